@@ -1,0 +1,229 @@
+//! The array in which packets travel together.
+#![expect(unsafe_code, reason = "an inline array that is only partly initialised")]
+
+use std::mem::MaybeUninit;
+use std::ops::{Deref, DerefMut};
+use std::{fmt, ptr, slice};
+
+use super::{Flags, Mbuf};
+
+/// The most packets that a burst can hold.
+pub const MAX_BURST: usize = 512;
+
+/// What a burst's packets add up to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// The sum of their lengths.
+    pub bytes: usize,
+    /// The union of their flags.
+    pub flags: Flags,
+}
+
+/// A reusable queue of packets: receiving appends to it, and sending takes from its front.
+///
+/// It dereferences to a slice of [`Mbuf`].
+#[repr(C, align(64))]
+pub struct Burst {
+    /// `slots[start..end]` are initialised.
+    slots: [MaybeUninit<Mbuf>; MAX_BURST],
+    start: usize,
+    end: usize,
+    limit: usize,
+    /// Kept while nothing could have changed it, so that counting bytes, looking for offloads and
+    /// freeing share one pass over the metadata.
+    tally: Option<Tally>,
+}
+
+impl Burst {
+    /// An empty burst that takes up to `limit` packets, brought within 1 to [`MAX_BURST`].
+    pub fn new(limit: usize) -> Self {
+        Self {
+            slots: [const { MaybeUninit::uninit() }; MAX_BURST],
+            start: 0,
+            end: 0,
+            limit: limit.clamp(1, MAX_BURST),
+            tally: Some(Tally::default()),
+        }
+    }
+
+    /// Changes how many packets the burst takes. Those already in it stay.
+    #[inline]
+    pub fn set_limit(&mut self, limit: usize) {
+        self.limit = limit.clamp(1, MAX_BURST);
+    }
+
+    /// How many more packets fit.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.limit.saturating_sub(self.len())
+    }
+
+    /// Appends a packet, or gives it back if there is no room.
+    #[inline]
+    pub fn push(&mut self, packet: Mbuf) -> Result<(), Mbuf> {
+        let added = Tally { bytes: packet.len(), flags: packet.flags() };
+        let Some(slot) = self.spare(1).first_mut() else { return Err(packet) };
+        slot.write(packet);
+        // SAFETY: the slot was just written.
+        unsafe { self.commit(1, Some(added)) };
+        Ok(())
+    }
+
+    /// Takes the first packet.
+    #[inline]
+    pub fn pop_front(&mut self) -> Option<Mbuf> {
+        // SAFETY: the slot is forgotten right after it is read.
+        let packet = unsafe { ptr::read(self.first()?) };
+        self.forget_front(1);
+        Some(packet)
+    }
+
+    /// Moves up to `count` packets from the front of `other` to the back of this burst.
+    #[inline]
+    pub fn take_from(&mut self, other: &mut Self, count: usize) {
+        let spare = self.spare(count.min(other.len()));
+        let count = spare.len();
+        // SAFETY: both sides have `count` slots; the packets are committed here and forgotten there.
+        unsafe {
+            ptr::copy_nonoverlapping(other.as_ptr(), spare.as_mut_ptr().cast(), count);
+            self.commit(count, None);
+        }
+        other.forget_front(count);
+    }
+
+    /// Passes each packet from position `from` on through `keep`, which returns those that stay.
+    #[inline]
+    pub fn filter_from(&mut self, from: usize, mut keep: impl FnMut(Mbuf) -> Option<Mbuf>) {
+        let unvisited = self.start + from.min(self.len())..self.end;
+        // Should `keep` panic, the unvisited packets leak and none is freed twice.
+        self.end = unvisited.start;
+        self.tally = None;
+        for index in unvisited {
+            // SAFETY: the slot was initialised, is now beyond `end`, and is read once.
+            if let Some(packet) = keep(unsafe { self.slots[index].assume_init_read() }) {
+                self.slots[self.end].write(packet);
+                self.end += 1;
+            }
+        }
+    }
+
+    /// Calls `edit` with each packet's first segment, after gathering any split headers into it.
+    ///
+    /// This is the fastest way to rewrite headers, because no length or flag can change.
+    #[inline]
+    pub fn edit_headers(&mut self, mut edit: impl FnMut(&mut [u8])) {
+        if self.tally().flags.contains(Flags::CHAINED) {
+            std::hint::cold_path();
+            self.iter_mut().for_each(Mbuf::gather_headers);
+        }
+        for packet in self.packets_mut() {
+            edit(packet.data_mut());
+        }
+    }
+
+    /// The packets' total length and the union of their flags.
+    #[inline]
+    pub fn tally(&mut self) -> Tally {
+        match self.tally {
+            Some(tally) => tally,
+            None => *self.tally.insert(Tally::of(self)),
+        }
+    }
+
+    /// Uninitialised slots for up to `wanted` more packets, as the limit allows.
+    #[inline]
+    pub(super) fn spare(&mut self, wanted: usize) -> &mut [MaybeUninit<Mbuf>] {
+        let count = wanted.min(self.room());
+        if self.end + count > MAX_BURST {
+            self.move_to_front();
+        }
+        &mut self.slots[self.end..self.end + count]
+    }
+
+    /// Appends the first `count` spare slots, whose tally is `added` if the caller knows it.
+    ///
+    /// # Safety
+    /// That many slots of the last `spare` were written.
+    #[inline]
+    pub(super) unsafe fn commit(&mut self, count: usize, added: Option<Tally>) {
+        self.end += count;
+        self.tally = self.tally.zip(added).map(|(old, added)| Tally {
+            bytes: old.bytes + added.bytes,
+            flags: old.flags | added.flags,
+        });
+    }
+
+    /// Gives up the first `count` packets without dropping them; the caller has moved them away.
+    #[inline]
+    pub(super) fn forget_front(&mut self, count: usize) {
+        if count >= self.len() {
+            (self.start, self.end, self.tally) = (0, 0, Some(Tally::default()));
+        } else {
+            self.start += count;
+            self.tally = None;
+        }
+    }
+
+    #[cold]
+    fn move_to_front(&mut self) {
+        self.slots[..self.end].rotate_left(self.start);
+        (self.start, self.end) = (0, self.end - self.start);
+    }
+
+    /// The packets, for changes that leave the tally right.
+    #[inline]
+    fn packets_mut(&mut self) -> &mut [Mbuf] {
+        let len = self.len();
+        // SAFETY: `slots[start..end]` are initialised.
+        unsafe { slice::from_raw_parts_mut(self.slots.as_mut_ptr().add(self.start).cast(), len) }
+    }
+}
+
+impl Tally {
+    #[inline]
+    fn of(packets: &[Mbuf]) -> Self {
+        let (mut bytes, mut flags) = (0, Flags::empty());
+        for packet in packets {
+            bytes += packet.data().len();
+            flags |= packet.flags();
+        }
+        if flags.contains(Flags::CHAINED) {
+            std::hint::cold_path();
+            bytes = packets.iter().map(Mbuf::len).sum();
+        }
+        Self { bytes, flags }
+    }
+}
+
+impl Deref for Burst {
+    type Target = [Mbuf];
+
+    #[inline]
+    fn deref(&self) -> &[Mbuf] {
+        // SAFETY: `slots[start..end]` are initialised.
+        unsafe {
+            slice::from_raw_parts(self.slots.as_ptr().add(self.start).cast(), self.end - self.start)
+        }
+    }
+}
+
+impl DerefMut for Burst {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [Mbuf] {
+        self.tally = None;
+        self.packets_mut()
+    }
+}
+
+impl Drop for Burst {
+    fn drop(&mut self) {
+        // SAFETY: the burst owns these packets, and is not used again.
+        unsafe { ptr::drop_in_place(self.packets_mut()) };
+    }
+}
+
+impl fmt::Debug for Burst {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
+    }
+}

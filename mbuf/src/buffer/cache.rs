@@ -1,0 +1,263 @@
+//! A thread's private stock of free buffers.
+#![expect(unsafe_code, reason = "moves whole runs of pointers between a stack and a burst")]
+
+use std::ops::Range;
+use std::ptr;
+
+use super::meta::State;
+use super::store::CHUNK;
+use super::{Burst, Flags, MAX_BURST, Mbuf, Pool, Tally};
+
+/// One thread's free buffers of one pool: a stack, so that the warmest buffer is used next.
+pub struct Cache {
+    /// Holds at most `limit` between calls, and has room for a burst and a chunk above that.
+    stack: Vec<Mbuf>,
+    limit: usize,
+    addresses: Range<usize>,
+    headroom: u16,
+    data_room: u16,
+    pool: Pool,
+}
+
+impl Cache {
+    fn new(pool: &Pool) -> Self {
+        let config = pool.config();
+        Self {
+            stack: Vec::with_capacity(config.cache_limit() + MAX_BURST + CHUNK),
+            limit: config.cache_limit(),
+            addresses: pool.store().addresses(),
+            headroom: config.headroom,
+            data_room: config.data_room() as u16,
+            pool: pool.clone(),
+        }
+    }
+
+    /// The longest packet that fits one new buffer.
+    #[inline]
+    pub fn data_room(&self) -> usize {
+        self.data_room.into()
+    }
+
+    /// A packet of `len` bytes, chained if need be, or `None` if the pool has too few buffers.
+    ///
+    /// The bytes are whatever the buffers last held.
+    #[inline]
+    pub fn alloc(&mut self, len: usize) -> Option<Mbuf> {
+        if len <= self.data_room() { self.alloc_segment(len) } else { self.alloc_chain(len) }
+    }
+
+    /// A packet that holds a copy of `bytes`, or `None` if the pool has too few buffers.
+    #[inline]
+    pub fn alloc_copy(&mut self, bytes: &[u8]) -> Option<Mbuf> {
+        self.alloc_joined(&[bytes])
+    }
+
+    /// A packet that holds a copy of `parts`, end to end.
+    #[inline]
+    pub fn alloc_joined(&mut self, parts: &[&[u8]]) -> Option<Mbuf> {
+        let mut packet = self.alloc(parts.iter().map(|part| part.len()).sum())?;
+        let mut offset = 0;
+        for part in parts {
+            packet.write_at(offset, part).ok()?;
+            offset += part.len();
+        }
+        Some(packet)
+    }
+
+    /// Fills `burst` with packets of `len` bytes, as far as the pool allows. Returns how many.
+    ///
+    /// The bytes are whatever the buffers last held.
+    #[inline]
+    pub fn alloc_burst(&mut self, burst: &mut Burst, len: usize) -> usize {
+        if len > self.data_room() {
+            return self.alloc_chains(burst, len);
+        }
+        if self.stack.len() < burst.room() {
+            self.refill(burst.room());
+        }
+        let spare = burst.spare(self.stack.len());
+        let count = spare.len();
+        let kept = self.stack.len() - count;
+        let fresh = State::new(self.headroom, len as u16);
+        for (slot, buffer) in spare.iter_mut().zip(&self.stack[kept..]) {
+            // SAFETY: the stack forgets this buffer below, and nothing in between can panic.
+            slot.write(unsafe { ptr::read(buffer) }).meta_mut().state = fresh;
+        }
+        // SAFETY: the top `count` buffers have moved into as many spare slots.
+        unsafe {
+            self.stack.set_len(kept);
+            burst.commit(count, Some(Tally { bytes: count * len, flags: Flags::empty() }));
+        }
+        count
+    }
+
+    #[inline]
+    fn alloc_segment(&mut self, len: usize) -> Option<Mbuf> {
+        if self.stack.is_empty() {
+            self.refill(1);
+        }
+        let mut segment = self.stack.pop()?;
+        segment.meta_mut().state = State::new(self.headroom, len as u16);
+        Some(segment)
+    }
+
+    #[cold]
+    fn alloc_chain(&mut self, len: usize) -> Option<Mbuf> {
+        i32::try_from(len).ok()?;
+        // Built from the back, so that linking never walks.
+        let full_segments = (len - 1) / self.data_room();
+        let mut chain = self.alloc_segment(len - full_segments * self.data_room())?;
+        for _ in 0..full_segments {
+            let mut head = self.alloc_segment(self.data_room())?;
+            head.link(chain);
+            chain = head;
+        }
+        Some(chain)
+    }
+
+    #[cold]
+    fn alloc_chains(&mut self, burst: &mut Burst, len: usize) -> usize {
+        (0..burst.room()).map_while(|_| burst.push(self.alloc_chain(len)?).ok()).count()
+    }
+
+    /// Takes the first `count` packets of `burst`, none of them chained, if all are of this pool.
+    #[inline]
+    fn try_free_run(&mut self, burst: &mut Burst, count: usize) -> bool {
+        let (first, last) = (self.addresses.start, self.addresses.end - 1);
+        let mut outside = 0;
+        for (slot, packet) in
+            self.stack.spare_capacity_mut()[..count].iter_mut().zip(&burst[..count])
+        {
+            // A difference wraps, setting the top bit, exactly when the address is out of range.
+            // Without a branch, the loop becomes vector code.
+            outside |= packet.address().wrapping_sub(first) | last.wrapping_sub(packet.address());
+            // SAFETY: the copy is inert in the spare capacity unless the original is forgotten below.
+            slot.write(unsafe { ptr::read(packet) });
+        }
+        if outside.cast_signed() < 0 {
+            return false;
+        }
+        burst.forget_front(count);
+        // SAFETY: `count` slots were written, with packets that the burst has now given up.
+        unsafe { self.stack.set_len(self.stack.len() + count) };
+        self.spill_if_over_limit();
+        true
+    }
+
+    #[inline]
+    fn spill_if_over_limit(&mut self) {
+        if self.stack.len() > self.limit {
+            self.spill(self.limit / 2);
+        }
+    }
+
+    /// Gives the coldest buffers to the store, in whole chunks, keeping at least `keep`.
+    #[cold]
+    fn spill(&mut self, keep: usize) {
+        let chunks = self.stack.len().saturating_sub(keep) / CHUNK;
+        let mut coldest = self.stack.drain(..chunks * CHUNK);
+        for _ in 0..chunks {
+            let chunk = std::array::from_fn(|_| coldest.next().expect("whole chunks were drained"));
+            self.pool.store().put_chunk(chunk);
+        }
+    }
+
+    /// Tries to have `wanted` buffers, at most a burst, in the stack.
+    #[cold]
+    fn refill(&mut self, wanted: usize) {
+        let store = self.pool.store();
+        // The return list comes first, so that it stays short.
+        for buffer in store.take_returned() {
+            self.stack.push(buffer);
+            if self.stack.len() > self.limit {
+                store.put_chunk(std::array::from_fn(|_| {
+                    self.stack.pop().expect("the limit exceeds a chunk")
+                }));
+            }
+        }
+        while self.stack.len() < wanted {
+            let Some(chunk) = store.take_chunk() else { return };
+            self.stack.extend(chunk);
+        }
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        self.spill(0);
+    }
+}
+
+/// One thread's caches, one for each pool that it uses. Receiving and sending borrow them.
+#[derive(Default)]
+pub struct Caches(Vec<Cache>);
+
+impl Caches {
+    /// Caches for `pools`, made now so that the poll loop need not.
+    pub fn new<'a>(pools: impl IntoIterator<Item = &'a Pool>) -> Self {
+        let mut caches = Self::default();
+        for pool in pools {
+            caches.of(pool);
+        }
+        caches
+    }
+
+    /// The cache for `pool`, which is made on first use.
+    #[inline]
+    pub fn of(&mut self, pool: &Pool) -> &mut Cache {
+        let index =
+            self.0.iter().position(|cache| cache.pool == *pool).unwrap_or_else(|| self.add(pool));
+        &mut self.0[index]
+    }
+
+    /// Frees every packet in `burst`.
+    #[inline]
+    pub fn free(&mut self, burst: &mut Burst) {
+        self.free_front(burst, burst.len());
+    }
+
+    /// Frees the first `count` packets in `burst`.
+    #[inline]
+    pub fn free_front(&mut self, burst: &mut Burst, count: usize) {
+        let count = count.min(burst.len());
+        if count == 0 {
+            return;
+        }
+        let plain = !burst.tally().flags.contains(Flags::CHAINED);
+        if !(plain && self.home_of(&burst[0]).is_some_and(|cache| cache.try_free_run(burst, count)))
+        {
+            self.free_one_by_one(burst, count);
+        }
+    }
+
+    /// Frees one packet. Buffers of a pool that has no cache here go straight back to that pool.
+    #[inline]
+    pub fn free_one(&mut self, packet: Mbuf) {
+        let mut rest = Some(packet);
+        while let Some(mut segment) = rest {
+            rest = segment.unlink();
+            if let Some(cache) = self.home_of(&segment) {
+                cache.stack.push(segment);
+                cache.spill_if_over_limit();
+            }
+        }
+    }
+
+    #[cold]
+    fn free_one_by_one(&mut self, burst: &mut Burst, count: usize) {
+        for packet in std::iter::from_fn(|| burst.pop_front()).take(count) {
+            self.free_one(packet);
+        }
+    }
+
+    #[inline]
+    fn home_of(&mut self, buffer: &Mbuf) -> Option<&mut Cache> {
+        self.0.iter_mut().find(|cache| cache.addresses.contains(&buffer.address()))
+    }
+
+    #[cold]
+    fn add(&mut self, pool: &Pool) -> usize {
+        self.0.push(Cache::new(pool));
+        self.0.len() - 1
+    }
+}

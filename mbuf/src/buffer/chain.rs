@@ -1,0 +1,177 @@
+//! Packets of several segments.
+
+use std::iter;
+
+use super::{Flags, Mbuf, NoRoom};
+
+/// Headers that [`Mbuf::gather_headers`] makes contiguous: room for stacked tags, IPv6 with
+/// extensions, and TCP with options.
+const HEADER_SPAN: usize = 256;
+
+impl Mbuf {
+    /// Whether the packet has more than one segment.
+    #[inline]
+    pub fn is_chained(&self) -> bool {
+        self.flags().contains(Flags::CHAINED)
+    }
+
+    /// The bytes of each segment, in order.
+    #[inline]
+    pub fn segments(&self) -> impl Iterator<Item = &[u8]> + Clone {
+        iter::successors(Some(self), |segment| segment.meta().next.as_ref()).map(Self::data)
+    }
+
+    /// The bytes of each segment, to change.
+    #[inline]
+    pub fn segments_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        let mut rest = Some(self);
+        iter::from_fn(move || {
+            let (bytes, next) = rest.take()?.split_first_mut();
+            rest = next;
+            Some(bytes)
+        })
+    }
+
+    /// The pieces that hold `len` bytes from `offset` on, or as many as the packet has.
+    pub fn range(&self, mut offset: usize, mut len: usize) -> impl Iterator<Item = &[u8]> {
+        self.segments().map(move |bytes| &bytes[overlap(bytes.len(), &mut offset, &mut len)])
+    }
+
+    /// Copies bytes from `offset` on into `out`, across segments.
+    #[inline]
+    pub fn read_at(&self, offset: usize, mut out: &mut [u8]) -> Result<(), NoRoom> {
+        self.check_range(offset, out.len())?;
+        if !self.is_chained() {
+            out.copy_from_slice(&self.data()[offset..offset + out.len()]);
+            return Ok(());
+        }
+        for piece in self.range(offset, out.len()) {
+            let (filled, rest) = out.split_at_mut(piece.len());
+            filled.copy_from_slice(piece);
+            out = rest;
+        }
+        Ok(())
+    }
+
+    /// Overwrites the packet from `offset` on with `bytes`, across segments.
+    #[inline]
+    pub fn write_at(&mut self, mut offset: usize, mut bytes: &[u8]) -> Result<(), NoRoom> {
+        self.check_range(offset, bytes.len())?;
+        if !self.is_chained() {
+            self.data_mut()[offset..offset + bytes.len()].copy_from_slice(bytes);
+            return Ok(());
+        }
+        let mut len = bytes.len();
+        for segment in self.segments_mut() {
+            let piece = overlap(segment.len(), &mut offset, &mut len);
+            let (now, later) = bytes.split_at(piece.len());
+            segment[piece].copy_from_slice(now);
+            bytes = later;
+        }
+        Ok(())
+    }
+
+    /// A copy of the whole packet. This allocates, so keep it out of the poll loop.
+    pub fn to_vec(&self) -> Vec<u8> {
+        self.segments().collect::<Vec<_>>().concat()
+    }
+
+    /// Appends `bytes` to the last segment.
+    pub fn extend(&mut self, bytes: &[u8]) -> Result<(), NoRoom> {
+        self.last_after_growing(0).extend_first(bytes)?;
+        self.last_after_growing(bytes.len() as u32);
+        Ok(())
+    }
+
+    /// Makes `tail` the end of this packet. Gives it back if the packet would exceed 2 GiB.
+    pub fn chain(&mut self, tail: Self) -> Result<(), Self> {
+        if self.len() + tail.len() > i32::MAX as usize {
+            return Err(tail);
+        }
+        self.last_after_growing(tail.len() as u32).link(tail);
+        Ok(())
+    }
+
+    /// Shortens the packet to `len` bytes, freeing the segments that are no longer needed.
+    pub fn truncate(&mut self, mut len: usize) {
+        let mut rest = Some(self);
+        while let Some(segment) = rest.filter(|segment| len < segment.len()) {
+            let own = segment.data().len();
+            if len <= own {
+                segment.meta_mut().state.len = len as u16;
+                segment.unlink();
+                return;
+            }
+            len -= own;
+            segment.meta_mut().tail_len = len as u32;
+            rest = segment.meta_mut().next.as_mut();
+        }
+    }
+
+    /// Moves bytes forward so that the headers are all in [`data`](Self::data), room permitting.
+    #[inline]
+    pub fn gather_headers(&mut self) {
+        if self.is_chained() {
+            self.pull_up(HEADER_SPAN.min(self.data().len() + self.tailroom()));
+        }
+    }
+
+    #[cold]
+    fn pull_up(&mut self, wanted: usize) {
+        while self.data().len() < wanted {
+            let Some(mut next) = self.unlink() else { return };
+            let count = (wanted - self.data().len()).min(next.data().len());
+            let moved = self.extend_first(&next.data()[..count]).and_then(|()| next.advance(count));
+            debug_assert!(moved.is_ok(), "`wanted` fits the buffer");
+            let rest = if next.data().is_empty() { next.unlink() } else { Some(next) };
+            if let Some(rest) = rest {
+                self.link(rest);
+            }
+        }
+    }
+
+    /// Makes `next` follow this segment, which must be the last.
+    #[inline]
+    pub(super) fn link(&mut self, next: Self) {
+        let meta = self.meta_mut();
+        meta.state.flags |= Flags::CHAINED;
+        meta.tail_len = next.len() as u32;
+        meta.next = Some(next);
+    }
+
+    /// Detaches all that follows this segment.
+    #[inline]
+    pub(super) fn unlink(&mut self) -> Option<Self> {
+        let meta = self.meta_mut();
+        let next = meta.next.take()?;
+        meta.state.flags -= Flags::CHAINED;
+        meta.tail_len = 0;
+        Some(next)
+    }
+
+    /// Walks to the last segment, telling those before it that `growth` more bytes follow.
+    fn last_after_growing(&mut self, growth: u32) -> &mut Self {
+        let mut segment = self;
+        while segment.meta().next.is_some() {
+            let meta = segment.meta_mut();
+            meta.tail_len += growth;
+            segment = meta.next.as_mut().expect("checked by the loop");
+        }
+        segment
+    }
+
+    #[inline]
+    fn check_range(&self, offset: usize, len: usize) -> Result<(), NoRoom> {
+        offset.checked_add(len).is_some_and(|end| end <= self.len()).then_some(()).ok_or(NoRoom)
+    }
+}
+
+/// The part of a segment that a range covers; moves the range past that segment.
+#[inline]
+fn overlap(segment_len: usize, offset: &mut usize, len: &mut usize) -> std::ops::Range<usize> {
+    let start = segment_len.min(*offset);
+    let count = (segment_len - start).min(*len);
+    *offset -= start;
+    *len -= count;
+    start..start + count
+}

@@ -1,0 +1,212 @@
+//! The cache line that describes a buffer, and what it says about the packet.
+
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use super::Mbuf;
+use super::store::Store;
+
+bitflags::bitflags! {
+    /// What is known about a packet, and what remains to be done to it.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Flags: u16 {
+        /// The packet has more than one segment.
+        const CHAINED = 1 << 0;
+        /// [`Mbuf::hash`] has a value.
+        const HASH = 1 << 1;
+        /// [`Mbuf::mark`] has a value.
+        const MARK = 1 << 2;
+        /// [`Mbuf::time`] has a value.
+        const TIME = 1 << 3;
+        /// [`Mbuf::user`] was set.
+        const USER = 1 << 4;
+        /// [`Mbuf::stripped_vlan`] has a value.
+        const VLAN_STRIPPED = 1 << 5;
+        /// The IPv4 header checksum was checked and is right.
+        const IP_CHECKSUM_GOOD = 1 << 6;
+        /// The IPv4 header checksum was checked and is wrong.
+        const IP_CHECKSUM_BAD = 1 << 7;
+        /// The TCP or UDP checksum was checked and is right.
+        const L4_CHECKSUM_GOOD = 1 << 8;
+        /// The TCP or UDP checksum was checked and is wrong.
+        const L4_CHECKSUM_BAD = 1 << 9;
+        /// Fill in the IPv4 header checksum when sending.
+        const FILL_IP_CHECKSUM = 1 << 10;
+        /// Fill in the TCP or UDP checksum when sending.
+        const FILL_L4_CHECKSUM = 1 << 11;
+        /// Cut the packet into pieces of [`Mbuf::segment_size`] when sending.
+        const SEGMENT = 1 << 12;
+    }
+}
+
+impl Flags {
+    /// Work that is left for the sending port.
+    pub const OFFLOADS: Self =
+        Self::FILL_IP_CHECKSUM.union(Self::FILL_L4_CHECKSUM).union(Self::SEGMENT);
+
+    /// Flags that stand for a value, and so are raised only by setting that value.
+    const DERIVED: Self = Self::CHAINED
+        .union(Self::HASH)
+        .union(Self::MARK)
+        .union(Self::TIME)
+        .union(Self::USER)
+        .union(Self::VLAN_STRIPPED)
+        .union(Self::SEGMENT);
+}
+
+/// All that must be reset to reuse a buffer: one eight-byte store. Flags guard the other fields.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+pub(super) struct State {
+    pub(super) len: u16,
+    pub(super) offset: u16,
+    pub(super) flags: Flags,
+    vlan_tci: u16,
+}
+
+impl State {
+    pub(super) const fn new(offset: u16, len: u16) -> Self {
+        Self { len, offset, flags: Flags::empty(), vlan_tci: 0 }
+    }
+}
+
+#[repr(C, align(64))]
+pub(super) struct Meta {
+    pub(super) state: State,
+    pub(super) buffer: NonNull<u8>,
+    pub(super) store: NonNull<Store>,
+    pub(super) next: Option<Mbuf>,
+    /// The bytes in all following segments.
+    pub(super) tail_len: u32,
+    pub(super) buffer_size: u16,
+    segment_size: u16,
+    hash: u32,
+    mark: u32,
+    time_nanos: u64,
+    /// The application's word; on the return list, the link to the next buffer.
+    pub(super) user: u64,
+}
+
+const _: () = assert!(size_of::<Meta>() == 64);
+
+impl Meta {
+    pub(super) fn new(buffer: NonNull<u8>, buffer_size: u16, store: NonNull<Store>) -> Self {
+        Self {
+            state: State::new(0, 0),
+            buffer,
+            store,
+            next: None,
+            tail_len: 0,
+            buffer_size,
+            segment_size: 0,
+            hash: 0,
+            mark: 0,
+            time_nanos: 0,
+            user: 0,
+        }
+    }
+}
+
+impl Mbuf {
+    /// What is known about the packet, and what remains to be done to it.
+    #[inline]
+    pub fn flags(&self) -> Flags {
+        self.meta().state.flags
+    }
+
+    /// Raises checksum verdicts and requests. A flag that stands for a value is left as it is.
+    #[inline]
+    pub fn insert_flags(&mut self, flags: Flags) {
+        self.raise(flags - Flags::DERIVED);
+    }
+
+    /// Lowers flags, forgetting any value that they stand for. [`Flags::CHAINED`] is left as it is.
+    #[inline]
+    pub fn remove_flags(&mut self, flags: Flags) {
+        self.meta_mut().state.flags -= flags - Flags::CHAINED;
+    }
+
+    /// The RSS hash, if one was computed.
+    #[inline]
+    pub fn hash(&self) -> Option<u32> {
+        self.guarded(Flags::HASH, self.meta().hash)
+    }
+
+    /// Sets the RSS hash.
+    #[inline]
+    pub fn set_hash(&mut self, hash: u32) {
+        self.raise(Flags::HASH).hash = hash;
+    }
+
+    /// The mark that a flow rule or the application gave the packet.
+    #[inline]
+    pub fn mark(&self) -> Option<u32> {
+        self.guarded(Flags::MARK, self.meta().mark)
+    }
+
+    /// Sets the mark.
+    #[inline]
+    pub fn set_mark(&mut self, mark: u32) {
+        self.raise(Flags::MARK).mark = mark;
+    }
+
+    /// When the packet was received or recorded, since the Unix epoch, if its port knows.
+    #[inline]
+    pub fn time(&self) -> Option<Duration> {
+        self.guarded(Flags::TIME, self.meta().time_nanos).map(Duration::from_nanos)
+    }
+
+    /// Sets the receive time.
+    #[inline]
+    pub fn set_time(&mut self, time: Duration) {
+        self.raise(Flags::TIME).time_nanos = time.as_nanos().try_into().unwrap_or(u64::MAX);
+    }
+
+    /// A word for the application's own use. It is 0 in a new buffer.
+    #[inline]
+    pub fn user(&self) -> u64 {
+        self.guarded(Flags::USER, self.meta().user).unwrap_or(0)
+    }
+
+    /// Sets the application's word.
+    #[inline]
+    pub fn set_user(&mut self, user: u64) {
+        self.raise(Flags::USER).user = user;
+    }
+
+    /// The priority and id of the VLAN tag that the port took off.
+    #[inline]
+    pub fn stripped_vlan(&self) -> Option<u16> {
+        self.guarded(Flags::VLAN_STRIPPED, self.meta().state.vlan_tci)
+    }
+
+    /// Records a VLAN tag that was taken off.
+    #[inline]
+    pub fn set_stripped_vlan(&mut self, tci: u16) {
+        self.raise(Flags::VLAN_STRIPPED).state.vlan_tci = tci;
+    }
+
+    /// The payload bytes in each piece, if the packet is to be segmented when sent.
+    #[inline]
+    pub fn segment_size(&self) -> Option<u16> {
+        self.guarded(Flags::SEGMENT, self.meta().segment_size)
+    }
+
+    /// Asks that this TCP or UDP packet be sent as pieces with `size` bytes of payload each.
+    #[inline]
+    pub fn set_segment_size(&mut self, size: u16) {
+        self.raise(Flags::SEGMENT).segment_size = size;
+    }
+
+    #[inline]
+    fn guarded<T>(&self, flag: Flags, value: T) -> Option<T> {
+        self.flags().contains(flag).then_some(value)
+    }
+
+    #[inline]
+    fn raise(&mut self, flags: Flags) -> &mut Meta {
+        let meta = self.meta_mut();
+        meta.state.flags |= flags;
+        meta
+    }
+}

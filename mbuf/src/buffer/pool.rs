@@ -1,0 +1,151 @@
+//! A fixed set of equal buffers.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::store::{CHUNK, Open, Store};
+use crate::{MemoryError, Placement, Region};
+
+const CACHE_LINE: usize = 64;
+
+/// The shape of a pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolConfig {
+    /// How many buffers.
+    pub count: u32,
+    /// The bytes in each, headroom included.
+    pub buffer_size: u16,
+    /// The bytes left free before a new packet.
+    pub headroom: u16,
+    /// The distance between buffers, for a device that dictates it.
+    pub stride: Option<u32>,
+    /// How many free buffers each [`Cache`](super::Cache) keeps to itself.
+    pub cache_size: u32,
+    /// Where the memory comes from.
+    pub placement: Placement,
+}
+
+impl PoolConfig {
+    /// The most buffers that a pool can have.
+    pub const MAX_COUNT: u32 = 1 << 28;
+    /// The fewest bytes that a buffer must have after its headroom: a minimal Ethernet frame.
+    pub const MIN_DATA_ROOM: u16 = 64;
+
+    /// `count` buffers, each with 2048 bytes after 128 of headroom.
+    pub fn new(count: u32) -> Self {
+        Self {
+            count,
+            buffer_size: 2176,
+            headroom: 128,
+            stride: None,
+            cache_size: 256,
+            placement: Placement::default(),
+        }
+    }
+
+    /// The bytes that a new buffer can hold.
+    pub fn data_room(&self) -> usize {
+        self.buffer_size.saturating_sub(self.headroom).into()
+    }
+
+    /// The distance between buffers. By default it is an odd number of cache lines, so that packet
+    /// headers spread over all the sets of the CPU's caches.
+    pub fn stride(&self) -> usize {
+        let odd_lines = usize::from(self.buffer_size).div_ceil(CACHE_LINE) | 1;
+        self.stride.map_or(odd_lines * CACHE_LINE, |stride| stride as usize)
+    }
+
+    /// The most buffers that one cache can keep from the others.
+    pub fn cache_limit(&self) -> usize {
+        (self.cache_size.min(self.count) as usize).max(2 * CHUNK)
+    }
+
+    /// Checks the shape without mapping anything.
+    pub fn check(&self) -> Result<(), PoolError> {
+        if !(1..=Self::MAX_COUNT).contains(&self.count) {
+            Err(PoolError::Count(self.count))
+        } else if self.data_room() < Self::MIN_DATA_ROOM.into() {
+            Err(PoolError::BufferSize { size: self.buffer_size, headroom: self.headroom })
+        } else if self.stride() < self.buffer_size.into() {
+            Err(PoolError::Stride { stride: self.stride(), size: self.buffer_size })
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Why a pool could not be made.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum PoolError {
+    #[error("a pool cannot have {0} buffers; ask for 1 to {max}", max = PoolConfig::MAX_COUNT)]
+    Count(u32),
+    #[error(
+        "buffers of {size} bytes are too small; they need {headroom} bytes of headroom and at least {min} more",
+        min = PoolConfig::MIN_DATA_ROOM
+    )]
+    BufferSize { size: u16, headroom: u16 },
+    #[error("buffers of {size} bytes would overlap at a stride of {stride}; raise the stride")]
+    Stride { stride: usize, size: u16 },
+    #[error(transparent)]
+    Memory(#[from] MemoryError),
+}
+
+/// A fixed set of equal buffers. Clones are handles to the same pool.
+///
+/// Buffers are taken through a [`Cache`](super::Cache). The memory is unmapped when the last handle
+/// is gone and the last buffer is back, in whichever order that happens.
+#[derive(Clone)]
+pub struct Pool(Arc<Shared>);
+
+struct Shared {
+    store: Open,
+    config: PoolConfig,
+}
+
+impl Pool {
+    /// Maps the pool and faults it in, so that a shortage shows here and not under traffic.
+    pub fn new(config: PoolConfig) -> Result<Self, PoolError> {
+        config.check()?;
+        Ok(Self(Arc::new(Shared { store: Open::new(&config)?, config })))
+    }
+
+    /// The pool's shape.
+    pub fn config(&self) -> &PoolConfig {
+        &self.0.config
+    }
+
+    /// The free buffers that no cache holds. With every cache and packet gone, that is all of them.
+    pub fn available(&self) -> usize {
+        self.store().available()
+    }
+
+    /// The memory that holds the packets' bytes, for a driver to register or share.
+    pub fn region(&self) -> &Region {
+        &self.store().data
+    }
+
+    pub(super) fn store(&self) -> &Store {
+        &self.0.store
+    }
+}
+
+impl PartialEq for Pool {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Pool {}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("config", self.config())
+            .field("available", &self.available())
+            .finish()
+    }
+}

@@ -1,0 +1,215 @@
+//! A bounded queue of packets from one thread to another, moved a burst at a time.
+#![expect(unsafe_code, reason = "copies runs of pointers through memory that two threads share")]
+
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crossbeam::utils::CachePadded;
+
+use super::{Burst, Mbuf};
+
+/// Makes a ring that holds `capacity` packets, rounded up to a power of two.
+pub fn new(capacity: usize) -> (Producer, Consumer) {
+    starting_at(capacity, 0)
+}
+
+fn starting_at(capacity: usize, position: usize) -> (Producer, Consumer) {
+    let ring = Arc::new(Ring {
+        produced: AtomicUsize::new(position).into(),
+        consumed: AtomicUsize::new(position).into(),
+        slots: (0..capacity.next_power_of_two())
+            .map(|_| UnsafeCell::new(MaybeUninit::uninit()))
+            .collect(),
+    });
+    (
+        Producer { ring: Arc::clone(&ring), produced: position, consumed: position },
+        Consumer { ring, produced: position, consumed: position },
+    )
+}
+
+/// Positions count up for ever and wrap. The slots from `consumed` to `produced` are initialised
+/// and are the consumer's; the rest are the producer's.
+struct Ring {
+    produced: CachePadded<AtomicUsize>,
+    consumed: CachePadded<AtomicUsize>,
+    slots: Box<[UnsafeCell<MaybeUninit<Mbuf>>]>,
+}
+
+// SAFETY: each slot belongs to one end at a time, and changes hands by release and acquire.
+unsafe impl Sync for Ring {}
+
+impl Ring {
+    #[inline]
+    fn slot(&self, position: usize) -> *mut Mbuf {
+        let index = position & (self.slots.len() - 1);
+        UnsafeCell::raw_get(self.slots.as_ptr().wrapping_add(index)).cast()
+    }
+
+    /// How many of `count` slots from `position` on come before the array's end.
+    #[inline]
+    fn before_wrap(&self, position: usize, count: usize) -> usize {
+        count.min(self.slots.len() - (position & (self.slots.len() - 1)))
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        let (produced, consumed) = (*self.produced.get_mut(), *self.consumed.get_mut());
+        for nth in 0..produced.wrapping_sub(consumed) {
+            // SAFETY: these slots are initialised, and both ends are gone.
+            unsafe { self.slot(consumed.wrapping_add(nth)).drop_in_place() };
+        }
+    }
+}
+
+/// The end that packets go into.
+pub struct Producer {
+    ring: Arc<Ring>,
+    produced: usize,
+    /// The last value seen; reloaded only when it leaves too little room.
+    consumed: usize,
+}
+
+impl Producer {
+    /// Moves packets from the front of `burst` into the ring, as many as fit. Returns how many.
+    #[inline]
+    pub fn send(&mut self, burst: &mut Burst) -> usize {
+        let count = self.room_for(burst.len());
+        if count == 0 {
+            return 0;
+        }
+        let ring = &*self.ring;
+        let first = ring.before_wrap(self.produced, count);
+        // SAFETY: `count` slots from `produced` on are free, and the burst forgets the packets below.
+        unsafe {
+            ptr::copy_nonoverlapping(burst.as_ptr(), ring.slot(self.produced), first);
+            if first < count {
+                ptr::copy_nonoverlapping(burst.as_ptr().add(first), ring.slot(0), count - first);
+            }
+        }
+        burst.forget_front(count);
+        self.produced = self.produced.wrapping_add(count);
+        // Pairs with the acquire in `Consumer::ready_of`.
+        ring.produced.store(self.produced, Ordering::Release);
+        count
+    }
+
+    /// How many of `wanted` packets would fit now.
+    #[inline]
+    pub fn room_for(&mut self, wanted: usize) -> usize {
+        let room = |consumed| self.ring.slots.len() - self.produced.wrapping_sub(consumed);
+        if room(self.consumed) < wanted {
+            self.consumed = self.ring.consumed.load(Ordering::Acquire);
+        }
+        room(self.consumed).min(wanted)
+    }
+
+    /// The packets that the consumer has not taken yet.
+    pub fn waiting(&self) -> usize {
+        self.produced.wrapping_sub(self.ring.consumed.load(Ordering::Acquire))
+    }
+}
+
+/// The end that packets come out of.
+pub struct Consumer {
+    ring: Arc<Ring>,
+    /// The last value seen; reloaded only when it offers too few packets.
+    produced: usize,
+    consumed: usize,
+}
+
+impl Consumer {
+    /// Appends waiting packets to `burst`, as many as fit. Returns how many.
+    #[inline]
+    pub fn receive(&mut self, burst: &mut Burst) -> usize {
+        let spare = burst.spare(self.ready_of(burst.room()));
+        let (out, count) = (spare.as_mut_ptr().cast::<Mbuf>(), spare.len());
+        if count == 0 {
+            return 0;
+        }
+        let ring = &*self.ring;
+        let first = ring.before_wrap(self.consumed, count);
+        // SAFETY: `count` slots from `consumed` on are initialised, and the ring gives them up below.
+        unsafe {
+            ptr::copy_nonoverlapping(ring.slot(self.consumed), out, first);
+            if first < count {
+                ptr::copy_nonoverlapping(ring.slot(0), out.add(first), count - first);
+            }
+            burst.commit(count, None);
+        }
+        self.consumed = self.consumed.wrapping_add(count);
+        // Pairs with the acquire in `Producer::room_for`.
+        ring.consumed.store(self.consumed, Ordering::Release);
+        count
+    }
+
+    /// The packets that are waiting.
+    pub fn waiting(&self) -> usize {
+        self.ring.produced.load(Ordering::Acquire).wrapping_sub(self.consumed)
+    }
+
+    /// Frees the packets that are waiting, and returns how many they were.
+    pub fn discard(&mut self) -> usize {
+        let (waiting, mut discarded) = (self.waiting(), 0);
+        while discarded < waiting {
+            discarded += self.receive(&mut Burst::new(waiting - discarded));
+        }
+        discarded
+    }
+
+    #[inline]
+    fn ready_of(&mut self, wanted: usize) -> usize {
+        if self.produced.wrapping_sub(self.consumed) < wanted {
+            self.produced = self.ring.produced.load(Ordering::Acquire);
+        }
+        self.produced.wrapping_sub(self.consumed).min(wanted)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{Caches, Hugepages, Pool, PoolConfig};
+
+    proptest! {
+        #[test]
+        fn behaves_like_a_bounded_queue_across_wrap_around(
+            before_overflow in 0..200_usize,
+            steps in prop::collection::vec((any::<bool>(), 1..40_usize), 1..60),
+        ) {
+            let mut config = PoolConfig::new(128);
+            config.placement.hugepages = Hugepages::Never;
+            let pool = Pool::new(config).unwrap();
+            let mut caches = Caches::default();
+            let (mut producer, mut consumer) = starting_at(32, usize::MAX - before_overflow);
+            let mut model = VecDeque::new();
+            let mut serials = 1..;
+
+            for (is_send, size) in steps {
+                let mut burst = Burst::new(size);
+                if is_send {
+                    caches.of(&pool).alloc_burst(&mut burst, 60);
+                    burst.iter_mut().zip(&mut serials).for_each(|(packet, serial)| packet.set_user(serial));
+                    let fits = size.min(32 - model.len());
+                    model.extend(burst[..fits].iter().map(Mbuf::user));
+                    prop_assert_eq!(producer.send(&mut burst), fits);
+                    prop_assert_eq!(burst.len(), size - fits);
+                } else {
+                    consumer.receive(&mut burst);
+                    let expected: Vec<_> = model.drain(..size.min(model.len())).collect();
+                    prop_assert_eq!(burst.iter().map(Mbuf::user).collect::<Vec<_>>(), expected);
+                }
+                prop_assert_eq!((producer.waiting(), consumer.waiting()), (model.len(), model.len()));
+            }
+            drop((producer, consumer, caches));
+            prop_assert_eq!(pool.available(), 128);
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! The Internet checksum (RFC 1071), for bytes and for whole packets.
+
+mod packet;
+mod sum;
+mod vector;
+
+pub use packet::{fill_ip, fill_partial, fill_transport, verify};
+pub use sum::{Sum, update};

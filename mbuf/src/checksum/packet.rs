@@ -1,0 +1,101 @@
+//! The checksum fields of IPv4, TCP and UDP.
+
+use std::mem::offset_of;
+
+use super::Sum;
+use crate::header::{Header, IpVersion, Ipv4, Layout, Network, Tcp, Transport, Udp, protocol};
+use crate::{Flags, Mbuf};
+
+const SCTP_CHECKSUM: usize = 8;
+
+/// Recomputes the header checksum of an IPv4 packet. IPv6 has none.
+#[inline]
+pub fn fill_ip(frame: &mut [u8], network: &Network) {
+    if let Some(header) = ipv4_header(frame, network) {
+        let field = offset_of!(Ipv4, checksum);
+        let checksum = Sum::of(&header[..field]).and(&header[field + 2..]).checksum();
+        frame[network.offset + field..][..2].copy_from_slice(&checksum.to_be_bytes());
+    }
+}
+
+/// Recomputes the TCP or UDP checksum, over all segments.
+///
+/// Returns `false`, changing nothing, where it cannot be known: for other protocols, fragments,
+/// cut-off packets and those that are still being source routed.
+#[inline]
+pub fn fill_transport(packet: &mut Mbuf, network: &Network) -> bool {
+    let Some((transport, field)) = transport_field(packet, network) else { return false };
+    let zeroed = packet.write_at(field, &[0, 0]);
+    let checksum = match transport_sum(packet, network, transport).checksum() {
+        // To UDP, zero means that there is no checksum.
+        0 if transport.protocol == protocol::UDP => 0xffff,
+        checksum => checksum,
+    };
+    zeroed.and(packet.write_at(field, &checksum.to_be_bytes())).is_ok()
+}
+
+/// Finishes a checksum that the sender left for a device to do, as Linux and virtio describe one:
+/// it covers all from `start` on, and its field, `field` bytes in, holds the pseudo-header's sum.
+///
+/// Returns `false` if the field is outside the packet.
+pub fn fill_partial(packet: &mut Mbuf, start: usize, field: usize) -> bool {
+    let sctp = Some(Transport { protocol: protocol::SCTP, offset: start });
+    if field == SCTP_CHECKSUM
+        && Layout::parse(packet.data()).and_then(|layout| layout.network?.transport) == sctp
+    {
+        let crc = packet.range(start, usize::MAX).fold(0, crc32c::crc32c_append);
+        return packet.write_at(start + field, &crc.to_le_bytes()).is_ok();
+    }
+    let checksum = match packet.range(start, usize::MAX).fold(Sum::default(), Sum::and).checksum() {
+        0 if field == offset_of!(Udp, checksum) => 0xffff,
+        checksum => checksum,
+    };
+    packet.write_at(start + field, &checksum.to_be_bytes()).is_ok()
+}
+
+/// Checks the checksums that can be checked, and returns the verdicts.
+pub fn verify(packet: &Mbuf, network: &Network) -> Flags {
+    let verdict = |sum: Sum, good, bad| if sum.checksum() == 0 { good } else { bad };
+    let mut flags = Flags::empty();
+    if let Some(header) = ipv4_header(packet.data(), network) {
+        flags |= verdict(Sum::of(header), Flags::IP_CHECKSUM_GOOD, Flags::IP_CHECKSUM_BAD);
+    }
+    if let Some((transport, field)) = transport_field(packet, network) {
+        let absent = transport.protocol == protocol::UDP
+            && packet.range(field, 2).flatten().all(|&byte| byte == 0);
+        if !absent {
+            let sum = transport_sum(packet, network, transport);
+            flags |= verdict(sum, Flags::L4_CHECKSUM_GOOD, Flags::L4_CHECKSUM_BAD);
+        }
+    }
+    flags
+}
+
+#[inline]
+fn ipv4_header<'a>(frame: &'a [u8], network: &Network) -> Option<&'a [u8]> {
+    let len =
+        Ipv4::at(frame, network.offset).filter(|_| network.version == IpVersion::V4)?.header_len();
+    frame.get(network.offset..network.offset + len.max(Ipv4::LEN))
+}
+
+/// The transport header and its checksum's offset, if all that the checksum covers is at hand.
+#[inline]
+fn transport_field(packet: &Mbuf, network: &Network) -> Option<(Transport, usize)> {
+    let transport = network.whole_transport().filter(|_| !network.source_routed)?;
+    let (header_len, field) = match transport.protocol {
+        protocol::TCP => (Tcp::LEN, offset_of!(Tcp, checksum)),
+        protocol::UDP => (Udp::LEN, offset_of!(Udp, checksum)),
+        _ => return None,
+    };
+    let complete = (transport.offset + header_len..=packet.len()).contains(&network.end);
+    complete.then_some((transport, transport.offset + field))
+}
+
+#[inline]
+fn transport_sum(packet: &Mbuf, network: &Network, transport: Transport) -> Sum {
+    let len = network.end - transport.offset;
+    let [high, low] = (len as u16).to_be_bytes();
+    let addresses = packet.data().get(network.addresses()).unwrap_or_default();
+    let pseudo_header = Sum::of(addresses).and(&[0, transport.protocol, high, low]);
+    packet.range(transport.offset, len).fold(pseudo_header, Sum::and)
+}

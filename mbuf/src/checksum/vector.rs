@@ -1,0 +1,88 @@
+//! The checksum's inner loop, compiled for each vector width and chosen at run time.
+#![cfg_attr(
+    target_arch = "x86_64",
+    expect(unsafe_code, reason = "calls code for detected CPU features")
+)]
+
+use std::sync::LazyLock;
+
+use super::sum::{fold, scalar};
+
+/// Below this many bytes, an indirect call costs more than vectors save.
+pub(super) const WORTHWHILE: usize = 128;
+
+type Routine = fn(&[u8]) -> u64;
+
+static BEST: LazyLock<Routine> =
+    LazyLock::new(|| supported().find(|&routine| agrees(routine)).unwrap_or(scalar));
+
+/// A number that folds to the sum of `bytes`.
+#[inline]
+pub(super) fn sum(bytes: &[u8]) -> u64 {
+    BEST(bytes)
+}
+
+/// The routines that this CPU can run, widest first.
+fn supported() -> impl Iterator<Item = Routine> {
+    #[cfg(target_arch = "x86_64")]
+    let wide = {
+        #[target_feature(enable = "avx512f")]
+        fn avx512(bytes: &[u8]) -> u64 {
+            lanes(bytes)
+        }
+        #[target_feature(enable = "avx2")]
+        fn avx2(bytes: &[u8]) -> u64 {
+            lanes(bytes)
+        }
+        // SAFETY: the routine is given out only if the CPU has the feature.
+        let avx512: Routine = |bytes| unsafe { avx512(bytes) };
+        // SAFETY: as above.
+        let avx2: Routine = |bytes| unsafe { avx2(bytes) };
+        [is_x86_feature_detected!("avx512f").then_some(avx512), is_x86_feature_detected!("avx2").then_some(avx2)]
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let wide: [Option<Routine>; 0] = [];
+    wide.into_iter().flatten().chain([lanes as Routine])
+}
+
+/// Adds the two halves of each 64-bit word, a form that the compiler widens to any vector size.
+#[expect(clippy::inline_always, reason = "it must take on its caller's CPU features")]
+#[inline(always)]
+fn lanes(bytes: &[u8]) -> u64 {
+    let (words, rest) = bytes.as_chunks::<8>();
+    let halves = words
+        .iter()
+        .map(|&word| u64::from_ne_bytes(word))
+        .map(|word| (word >> 32) + (word & 0xffff_ffff));
+    halves.sum::<u64>() + scalar(rest)
+}
+
+/// Whether `routine` gives what the scalar one does. Not every CPU is at hand for testing.
+fn agrees(routine: Routine) -> bool {
+    let bytes: [u8; 1031] = std::array::from_fn(|index| (index * index / 3 + 0x9d) as u8);
+    (0..bytes.len())
+        .step_by(103)
+        .all(|start| fold(routine(&bytes[start..])) == fold(scalar(&bytes[start..])))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_routine_matches_the_scalar_one_at_every_length() {
+        let mixed: Vec<u8> =
+            (0..1200_u32).map(|index| (index.wrapping_mul(2_654_435_761) >> 19) as u8).collect();
+        let carries = vec![0xff; 300_000];
+        for routine in supported() {
+            assert!(agrees(routine));
+            assert_eq!(fold(routine(&carries)), 0xffff);
+            for (start, end) in
+                (0..3).flat_map(|start| (start..mixed.len()).map(move |end| (start, end)))
+            {
+                assert_eq!(fold(routine(&mixed[start..end])), fold(scalar(&mixed[start..end])));
+            }
+        }
+        assert!(!agrees(|bytes| scalar(&bytes[1..])), "the check at start-up must be able to fail");
+    }
+}

@@ -1,0 +1,68 @@
+//! The time of day, which tests can set, and the CPU's cycle counter.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+/// A source of the time since the Unix epoch. Clones tell the same time.
+#[derive(Clone, Debug, Default)]
+pub struct Clock {
+    manual_nanos: Option<Arc<AtomicU64>>,
+}
+
+impl Clock {
+    /// The system's clock.
+    pub fn system() -> Self {
+        Self::default()
+    }
+
+    /// A clock that stands at `now` until it is advanced.
+    pub fn manual(now: Duration) -> Self {
+        Self { manual_nanos: Some(Arc::new(AtomicU64::new(now.as_nanos() as u64))) }
+    }
+
+    /// Moves a manual clock forward. The system's clock ignores this.
+    pub fn advance(&self, by: Duration) {
+        if let Some(nanos) = &self.manual_nanos {
+            nanos.fetch_add(by.as_nanos() as u64, Ordering::Relaxed);
+        }
+    }
+
+    /// The time since the Unix epoch.
+    pub fn now(&self) -> Duration {
+        match &self.manual_nanos {
+            Some(nanos) => Duration::from_nanos(nanos.load(Ordering::Relaxed)),
+            None => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+        }
+    }
+}
+
+/// The time-stamp counter, or nanoseconds where there is none. Only differences mean anything.
+#[inline]
+pub fn cycles() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    #[expect(unsafe_code, reason = "the intrinsic has no safe form")]
+    // SAFETY: every x86-64 CPU has RDTSC, and it touches no memory.
+    unsafe {
+        std::arch::x86_64::_rdtsc()
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        now.tv_sec.cast_unsigned() * 1_000_000_000 + now.tv_nsec.cast_unsigned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_manual_clock_moves_only_when_told_and_its_clones_follow() {
+        let clock = Clock::manual(Duration::from_secs(7));
+        let clone = clock.clone();
+        assert_eq!(clone.now(), Duration::from_secs(7));
+        clock.advance(Duration::from_nanos(5));
+        assert_eq!(clone.now(), Duration::new(7, 5));
+    }
+}

@@ -1,0 +1,184 @@
+//! The books of one queue: what passed, and why the rest did not.
+
+use std::iter::Sum;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+macro_rules! drop_reasons {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// Why a packet was lost.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum DropReason {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl DropReason {
+            /// Every reason.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The reason as statistics spell it.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+drop_reasons! {
+    /// The device or the kernel had no room for it, because it was not polled fast enough.
+    Missed = "missed",
+    /// A transmit queue, or a child queue of the software RSS parent, was full.
+    QueueFull = "queue_full",
+    /// It hashed to a receive queue that nobody polls.
+    Unpolled = "unpolled",
+    /// The MAC or VLAN filter did not admit it.
+    Filtered = "filtered",
+    /// It was longer than the port can carry.
+    Oversize = "oversize",
+    /// It was too short to be a frame, or asked for an offload that its headers do not allow.
+    Malformed = "malformed",
+    /// A capture recorded it on a link that is not Ethernet.
+    OtherLinkType = "other_link_type",
+    /// The pool was empty, and the packet could not wait.
+    NoBuffer = "no_buffer",
+    /// The link was down.
+    LinkDown = "link_down",
+    /// The device or the file refused it.
+    DeviceError = "device_error",
+    /// It was still queued when forwarding or the port stopped.
+    Stopped = "stopped",
+}
+
+impl DropReason {
+    /// Whether the packet or the device was at fault, as opposed to load or policy.
+    pub const fn is_error(self) -> bool {
+        matches!(
+            self,
+            Self::Oversize
+                | Self::Malformed
+                | Self::OtherLinkType
+                | Self::LinkDown
+                | Self::DeviceError
+        )
+    }
+}
+
+const REASONS: usize = DropReason::ALL.len();
+
+/// A count with one writer at a time, and any number of readers.
+///
+/// Adding is a plain load and store, not a locked instruction.
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    /// Adds `amount`. Two threads that add at once lose counts.
+    #[inline]
+    pub fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Ordering::Relaxed);
+    }
+
+    /// The count so far.
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// The live counters of one queue, on cache lines of their own.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct Ledger {
+    packets: Counter,
+    bytes: Counter,
+    alloc_failures: Counter,
+    drops: [Counter; REASONS],
+}
+
+impl Ledger {
+    /// Records packets that were delivered to the application, or that left through the device.
+    #[inline]
+    pub fn passed(&self, packets: usize, bytes: usize) {
+        self.packets.add(packets as u64);
+        self.bytes.add(bytes as u64);
+    }
+
+    /// Records lost packets.
+    #[inline]
+    pub fn dropped(&self, reason: DropReason, packets: usize) {
+        self.drops[reason as usize].add(packets as u64);
+    }
+
+    /// Records that the pool was empty. That alone loses nothing: the packet may be waiting.
+    #[inline]
+    pub fn alloc_failed(&self) {
+        self.alloc_failures.add(1);
+    }
+
+    /// Reads every counter.
+    pub fn counts(&self) -> Counts {
+        Counts {
+            packets: self.packets.get(),
+            bytes: self.bytes.get(),
+            alloc_failures: self.alloc_failures.get(),
+            drops: self.drops.each_ref().map(Counter::get),
+        }
+    }
+}
+
+/// A reading of one queue's counters, or the sum of several.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Packets that passed.
+    pub packets: u64,
+    /// Their bytes, in all segments, without FCS, preamble or gap.
+    pub bytes: u64,
+    /// Times that the pool had no buffer to give.
+    pub alloc_failures: u64,
+    drops: [u64; REASONS],
+}
+
+impl Counts {
+    /// Packets lost for `reason`.
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        self.drops[reason as usize]
+    }
+
+    /// Every reason with its count.
+    pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> + use<> {
+        DropReason::ALL.iter().copied().zip(self.drops)
+    }
+
+    /// Packets lost for any reason.
+    pub fn total_dropped(&self) -> u64 {
+        self.drops.iter().sum()
+    }
+
+    /// Packets lost for a reason that [is an error](DropReason::is_error).
+    pub fn errors(&self) -> u64 {
+        self.drops().filter(|(reason, _)| reason.is_error()).map(|(_, count)| count).sum()
+    }
+
+    /// What was counted after `earlier` was read.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        self.combine(earlier, u64::saturating_sub)
+    }
+
+    fn combine(&self, other: &Self, with: fn(u64, u64) -> u64) -> Self {
+        Self {
+            packets: with(self.packets, other.packets),
+            bytes: with(self.bytes, other.bytes),
+            alloc_failures: with(self.alloc_failures, other.alloc_failures),
+            drops: std::array::from_fn(|reason| with(self.drops[reason], other.drops[reason])),
+        }
+    }
+}
+
+impl Sum for Counts {
+    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
+        counts.fold(Self::default(), |total, next| total.combine(&next, u64::wrapping_add))
+    }
+}

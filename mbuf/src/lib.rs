@@ -1,0 +1,22 @@
+//! Memory and packets: hugepage regions, pools, buffers, bursts, headers and checksums.
+//!
+//! This is an inner package of pollmode. Depend on `pollmode`, which exports the stable part.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("pollmode runs on Linux only");
+
+mod buffer;
+pub mod checksum;
+mod clock;
+pub mod header;
+mod ledger;
+mod memory;
+mod token;
+
+pub use buffer::{
+    Burst, Cache, Caches, Flags, MAX_BURST, Mbuf, NoRoom, Pool, PoolConfig, PoolError, Tally, ring,
+};
+pub use clock::{Clock, cycles};
+pub use ledger::{Counter, Counts, DropReason, Ledger};
+pub use memory::{Backing, Hugepages, MemoryError, Pages, Placement, Region};
+pub use token::{Held, Token};

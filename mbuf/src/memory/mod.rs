@@ -1,0 +1,158 @@
+//! Regions of prefaulted memory, on the largest pages that the host has to give.
+
+mod host;
+mod mapping;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+use mapping::Mapping;
+
+const GIB: usize = 1 << 30;
+
+/// Whether to use hugepages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hugepages {
+    /// Use them if the host has enough, and ordinary pages if not.
+    #[default]
+    Prefer,
+    /// Fail without them.
+    Require,
+    /// Use ordinary pages.
+    Never,
+}
+
+/// Who can map a region.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backing {
+    /// This process alone.
+    #[default]
+    Private,
+    /// Whoever is given its descriptor, a memfd that is sealed against resizing.
+    Shared,
+}
+
+/// Where a region's pages come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// Whether to use hugepages.
+    pub hugepages: Hugepages,
+    /// Who can map the region.
+    pub backing: Backing,
+    /// The NUMA node to prefer.
+    pub node: Option<u32>,
+    /// Keep ordinary pages out of swap, as far as the locked-memory limit allows.
+    pub lock: bool,
+}
+
+/// The kind of page that a region got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pages {
+    /// The system's base pages.
+    Ordinary,
+    /// Hugepages of this many bytes.
+    Huge(usize),
+}
+
+impl std::fmt::Display for Pages {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::Ordinary => f.write_str("ordinary pages"),
+            Self::Huge(size) if size >= GIB => write!(f, "{} GiB hugepages", size / GIB),
+            Self::Huge(size) => write!(f, "{} MiB hugepages", size >> 20),
+        }
+    }
+}
+
+/// Why a region could not be made.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum MemoryError {
+    /// Hugepages were required and the host has too few.
+    #[error("{pages} more free hugepages are needed; add that many to `sysctl vm.nr_hugepages`")]
+    NoHugepages {
+        /// How many pages of the default size the region takes.
+        pages: usize,
+    },
+    /// Faulting the region in would get the process killed.
+    #[error("{} MiB are needed and {} MiB are available; use fewer or smaller buffers", needed >> 20, available >> 20)]
+    Shortage {
+        /// Bytes asked for.
+        needed: usize,
+        /// Bytes that the host, or the control group, has left.
+        available: usize,
+    },
+    /// The kernel refused.
+    #[error("cannot map memory: {0}; use fewer or smaller buffers")]
+    Map(#[from] io::Error),
+}
+
+/// One contiguous, page-aligned, zeroed mapping whose pages are all present.
+#[derive(Debug)]
+pub struct Region {
+    mapping: Mapping,
+    pages: Pages,
+}
+
+impl Region {
+    /// Maps at least `len` bytes.
+    pub fn new(len: usize, placement: Placement) -> Result<Self, MemoryError> {
+        let len = len.max(1);
+        if placement.hugepages != Hugepages::Never {
+            let default_size = host::default_hugepage_size();
+            // A gigabyte page is scarce: take one only to fill at least half of it.
+            let gigantic = (len >= GIB / 2).then_some(GIB);
+            for size in gigantic.into_iter().chain(default_size) {
+                if let Ok(region) = Self::map(len, Pages::Huge(size), placement) {
+                    return Ok(region);
+                }
+            }
+            if placement.hugepages == Hugepages::Require {
+                let pages = len.div_ceil(default_size.unwrap_or(2 << 20));
+                return Err(MemoryError::NoHugepages { pages });
+            }
+        }
+        if let Some(available) = host::available_memory().filter(|&available| available < len) {
+            return Err(MemoryError::Shortage { needed: len, available });
+        }
+        Ok(Self::map(len, Pages::Ordinary, placement)?)
+    }
+
+    fn map(len: usize, pages: Pages, placement: Placement) -> io::Result<Self> {
+        let mapping = match placement.backing {
+            Backing::Shared => Mapping::shared(len, pages)?,
+            Backing::Private => Mapping::private(len, pages)?,
+        };
+        if let Some(node) = placement.node {
+            mapping.prefer_node(node);
+        }
+        mapping.prefault()?;
+        if placement.lock && pages == Pages::Ordinary {
+            mapping.lock_if_allowed();
+        }
+        Ok(Self { mapping, pages })
+    }
+
+    /// The first byte.
+    pub fn base(&self) -> NonNull<u8> {
+        self.mapping.base()
+    }
+
+    /// The size in bytes, a whole number of pages.
+    pub fn size(&self) -> usize {
+        self.mapping.size()
+    }
+
+    /// The kind of page.
+    pub fn pages(&self) -> Pages {
+        self.pages
+    }
+
+    /// The descriptor to hand to a peer, if the region is [shared](Backing::Shared).
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.mapping.descriptor()
+    }
+}

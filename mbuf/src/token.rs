@@ -1,0 +1,97 @@
+//! A value that several workers take turns to use, and that none of them waits for.
+#![expect(unsafe_code, reason = "a std mutex may enter the kernel on release, and poisons")]
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crossbeam::utils::CachePadded;
+
+/// Guards a `T` for whoever gets there first. The others carry on with something else.
+#[derive(Default)]
+pub struct Token<T> {
+    taken: CachePadded<AtomicBool>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: `taken` admits one thread at a time, so `T` only ever moves between threads.
+unsafe impl<T: Send> Sync for Token<T> {}
+
+impl<T> Token<T> {
+    /// Wraps `value`.
+    pub fn new(value: T) -> Self {
+        Self { taken: CachePadded::default(), value: UnsafeCell::new(value) }
+    }
+
+    /// Takes the token, unless somebody has it.
+    #[inline]
+    pub fn try_take(&self) -> Option<Held<'_, T>> {
+        // Looking first keeps the line shared while another thread works.
+        // Acquire pairs with the release in `Held::drop`.
+        if self.taken.load(Ordering::Relaxed) || self.taken.swap(true, Ordering::Acquire) {
+            return None;
+        }
+        Some(Held { token: self, _exclusive: PhantomData })
+    }
+
+    /// Waits for the token. For control threads, never for a poll loop.
+    pub fn take(&self) -> Held<'_, T> {
+        loop {
+            if let Some(held) = self.try_take() {
+                return held;
+            }
+            std::thread::yield_now();
+        }
+    }
+}
+
+/// Access to the value, until dropped.
+pub struct Held<'a, T> {
+    token: &'a Token<T>,
+    /// Makes the guard `Sync` only if `T` is.
+    _exclusive: PhantomData<&'a mut T>,
+}
+
+impl<T> Deref for Held<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: this guard set `taken`, so no other exists.
+        unsafe { &*self.token.value.get() }
+    }
+}
+
+impl<T> DerefMut for Held<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this guard set `taken`, so no other exists, and it is borrowed exclusively.
+        unsafe { &mut *self.token.value.get() }
+    }
+}
+
+impl<T> Drop for Held<'_, T> {
+    fn drop(&mut self) {
+        self.token.taken.store(false, Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn admits_one_holder_at_a_time() {
+        let token = Token::new(0_u64);
+        let held = token.take();
+        assert!(token.try_take().is_none());
+        assert!(token.try_take().is_none(), "a refusal must not release the token");
+        drop(held);
+
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| (0..50_000).for_each(|_| *token.take() += 1));
+            }
+        });
+        assert_eq!(*token.take(), 200_000);
+    }
+}
