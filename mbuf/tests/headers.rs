@@ -103,7 +103,9 @@ proptest! {
         damage in prop::collection::vec((12..120_usize, any::<u8>()), 0..4),
     ) {
         let mut frame = frame(tags, ip, tcp, &[0xaa; 120]);
-        damage.into_iter().for_each(|(offset, byte)| frame[offset] = byte);
+        for (offset, byte) in damage {
+            frame[offset] = byte;
+        }
         frame.truncate(cut);
         if let Some(network) = Layout::parse(&frame).and_then(|layout| layout.network) {
             let mut packet = packet(&frame);

@@ -242,7 +242,9 @@ proptest! {
                 5 => {
                     let target = model.get_mut(number..number + bytes.len());
                     prop_assert_eq!(packet.write_at(number, &bytes).is_ok(), target.is_some());
-                    target.into_iter().for_each(|target| target.copy_from_slice(&bytes));
+                    if let Some(target) = target {
+                        target.copy_from_slice(&bytes);
+                    }
                 }
                 6 => {
                     packet.gather_headers();
@@ -284,7 +286,7 @@ proptest! {
                 }
                 3 => {
                     burst.iter_mut().for_each(|packet| packet.truncate(number));
-                    lengths.iter_mut().for_each(|len| *len = number.min(*len));
+                    lengths = lengths.iter().map(|&len| len.min(number)).collect();
                 }
                 4 => {
                     burst.filter_from(number, |packet| (packet.len() % 2 == 0).then_some(packet));

@@ -40,6 +40,12 @@ bitflags::bitflags! {
 }
 
 impl Flags {
+    /// What checking the checksums found.
+    pub const VERDICTS: Self = Self::IP_CHECKSUM_GOOD
+        .union(Self::IP_CHECKSUM_BAD)
+        .union(Self::L4_CHECKSUM_GOOD)
+        .union(Self::L4_CHECKSUM_BAD);
+
     /// Work that is left for the sending port.
     pub const OFFLOADS: Self =
         Self::FILL_IP_CHECKSUM.union(Self::FILL_L4_CHECKSUM).union(Self::SEGMENT);

@@ -38,7 +38,10 @@ fn supported() -> impl Iterator<Item = Routine> {
         let avx512: Routine = |bytes| unsafe { avx512(bytes) };
         // SAFETY: as above.
         let avx2: Routine = |bytes| unsafe { avx2(bytes) };
-        [is_x86_feature_detected!("avx512f").then_some(avx512), is_x86_feature_detected!("avx2").then_some(avx2)]
+        [
+            is_x86_feature_detected!("avx512f").then_some(avx512),
+            is_x86_feature_detected!("avx2").then_some(avx2),
+        ]
     };
     #[cfg(not(target_arch = "x86_64"))]
     let wide: [Option<Routine>; 0] = [];

@@ -1,0 +1,100 @@
+//! What to hash, with which key, and where each hash leads.
+
+/// The entries in the default indirection table.
+const DEFAULT_TABLE_SIZE: usize = 128;
+const MAX_TABLE_SIZE: usize = 512;
+
+bitflags::bitflags! {
+    /// The kinds of packet to hash.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct RssFields: u8 {
+        /// The addresses of any IPv4 or IPv6 packet.
+        const IP = 1 << 0;
+        /// The addresses and ports of UDP, unless it is a fragment.
+        const UDP = 1 << 1;
+        /// The addresses and ports of TCP, unless it is a fragment.
+        const TCP = 1 << 2;
+    }
+}
+
+impl std::fmt::Display for RssFields {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let names: Vec<_> = self.iter_names().map(|(name, _)| name.to_lowercase()).collect();
+        f.write_str(&names.join(" "))
+    }
+}
+
+/// A Toeplitz key: long enough for two IPv6 addresses and two ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RssKey(pub [u8; 40]);
+
+impl Default for RssKey {
+    /// The key of Microsoft's RSS specification, to which the published vectors apply.
+    fn default() -> Self {
+        Self([
+            0x6d, 0x5a, 0x56, 0xda, 0x25, 0x5b, 0x0e, 0xc2, 0x41, 0x67, 0x25, 0x3d, 0x43, 0xa3,
+            0x8f, 0xb0, 0xd0, 0xca, 0x2b, 0xcb, 0xae, 0x7b, 0x30, 0xb4, 0x77, 0xcb, 0x2d, 0xa3,
+            0x80, 0x30, 0xf2, 0x0c, 0x6a, 0x42, 0xb7, 0x3b, 0xbe, 0xac, 0x01, 0xfa,
+        ])
+    }
+}
+
+/// How a port spreads packets over its receive queues.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RssConfig {
+    /// The kinds of packet to hash. Others have no hash, and go to queue 0.
+    pub fields: RssFields,
+    /// The Toeplitz key.
+    pub key: RssKey,
+    /// Give both directions of a connection the same hash.
+    pub symmetric: bool,
+    /// The queue for each value of the hash's low bits. By default there are 128 entries, and entry
+    /// `i` holds `i` modulo the number of queues.
+    pub table: Option<Vec<u16>>,
+}
+
+impl RssConfig {
+    /// Hashes `fields` with the default key and table.
+    pub fn new(fields: RssFields) -> Self {
+        Self { fields, key: RssKey::default(), symmetric: false, table: None }
+    }
+
+    /// The key to hash with.
+    ///
+    /// For symmetry it is the first two bytes, repeated: source and destination then meet the same
+    /// key bits. Unlike sorting the addresses, that works in any device.
+    pub fn effective_key(&self) -> RssKey {
+        if self.symmetric {
+            RssKey(std::array::from_fn(|index| self.key.0[index % 2]))
+        } else {
+            self.key
+        }
+    }
+
+    /// The indirection table for a port with `queues` receive queues.
+    pub fn effective_table(&self, queues: u16) -> Result<Vec<u16>, RssError> {
+        let Some(table) = &self.table else {
+            let size = DEFAULT_TABLE_SIZE.max(usize::from(queues).next_power_of_two());
+            return Ok((0..queues.max(1)).cycle().take(size).collect());
+        };
+        if !table.len().is_power_of_two() || table.len() > MAX_TABLE_SIZE {
+            return Err(RssError::TableSize(table.len()));
+        }
+        match table.iter().find(|&&queue| queue >= queues) {
+            Some(&queue) => Err(RssError::NoSuchQueue { queue, queues }),
+            None => Ok(table.clone()),
+        }
+    }
+}
+
+/// Why RSS settings cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum RssError {
+    #[error("the RSS table has {0} entries; give it a power of two, up to {MAX_TABLE_SIZE}")]
+    TableSize(usize),
+    #[error("the RSS table names queue {queue}, but the port has {queues}; queues count from 0")]
+    NoSuchQueue { queue: u16, queues: u16 },
+}

@@ -1,0 +1,11 @@
+//! Receive-side scaling: which queue a packet belongs to. Nothing here does I/O.
+//!
+//! This is an inner package of pollmode. Depend on `pollmode`, which exports the stable part.
+
+mod config;
+mod spreader;
+mod toeplitz;
+
+pub use config::{RssConfig, RssError, RssFields, RssKey};
+pub use spreader::Spreader;
+pub use toeplitz::{Block, Method, Toeplitz};

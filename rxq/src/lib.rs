@@ -1,0 +1,17 @@
+//! The receive contract, and what all receivers share: filtering, software RSS and sleeping.
+//!
+//! This is an inner package of pollmode. Depend on `pollmode`, which exports the stable part.
+
+mod contract;
+mod filter;
+mod parent;
+mod policy;
+mod sleep;
+mod source;
+
+pub use contract::{Receive, Silence};
+pub use filter::MacFilter;
+pub use parent::{PARENT_BURST, spread};
+pub use policy::Policy;
+pub use sleep::{Doorbell, Sleeper};
+pub use source::{QueueState, Source};

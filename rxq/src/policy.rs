@@ -1,0 +1,71 @@
+//! What a NIC would do to arriving packets, for devices that do not.
+
+use pollmode_mbuf::header::{Layout, MacAddr};
+use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Mbuf, checksum};
+use pollmode_rss::Spreader;
+
+use crate::MacFilter;
+
+/// The receive-side work that a port leaves to software. The default is none.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    /// The port's address, and what else it admits.
+    pub filter: Option<(MacAddr, MacFilter)>,
+    /// Move the outermost VLAN tag into the packet's metadata.
+    pub strip_vlan: bool,
+    /// Check checksums, and raise the verdict flags.
+    pub verify_checksums: bool,
+    /// Hash each packet.
+    pub spreader: Option<Spreader>,
+}
+
+impl Policy {
+    /// Whether there is anything to do.
+    pub fn is_active(&self) -> bool {
+        self.inspects() || self.spreader.is_some()
+    }
+
+    fn inspects(&self) -> bool {
+        self.filter.is_some() || self.strip_vlan || self.verify_checksums
+    }
+
+    /// Does the work on the packets from position `from` on.
+    #[inline(never)]
+    pub(crate) fn apply(
+        &self,
+        burst: &mut Burst,
+        from: usize,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) {
+        if self.inspects() {
+            burst.filter_from(from, |mut packet| {
+                packet.gather_headers();
+                if self.filter.as_ref().is_some_and(|(own, filter)| !filter.admits(*own, &packet)) {
+                    ledger.dropped(DropReason::Filtered, 1);
+                    caches.free_one(packet);
+                    return None;
+                }
+                self.annotate(&mut packet);
+                Some(packet)
+            });
+        }
+        if let Some(spreader) = &self.spreader {
+            spreader.set_hashes(&mut burst[from..]);
+        }
+    }
+
+    fn annotate(&self, packet: &mut Mbuf) {
+        if self.strip_vlan
+            && let Some(tci) = packet.pop_vlan()
+        {
+            packet.set_stripped_vlan(tci);
+        }
+        if self.verify_checksums {
+            packet.remove_flags(pollmode_mbuf::Flags::VERDICTS);
+            if let Some(network) = Layout::parse(packet.data()).and_then(|layout| layout.network) {
+                packet.insert_flags(checksum::verify(packet, &network));
+            }
+        }
+    }
+}

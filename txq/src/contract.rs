@@ -1,0 +1,40 @@
+//! What a driver's transmit queue does.
+
+use pollmode_mbuf::{Burst, Caches, Flags, Ledger};
+
+/// One transmit queue of a device.
+///
+/// Except for [`close`](Self::close), these methods run in the poll loop: they must not allocate,
+/// lock, log, block or panic.
+pub trait Transmit: Send {
+    /// Takes packets, of any pool, from the front of `burst`.
+    ///
+    /// What is left means "no room, try again" and nothing else: a packet that can never be sent is
+    /// taken and counted as dropped. The driver records every packet that it takes in `ledger`, once,
+    /// as passed or dropped, at the time when it knows which.
+    fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger);
+
+    /// Pushes on what was taken earlier, and frees what is done. Returns whether any is left.
+    fn reap(&mut self, _caches: &mut Caches, _ledger: &Ledger) -> bool {
+        false
+    }
+
+    /// The requests among [`Flags::OFFLOADS`] that the device honours. Software does the others.
+    fn offloads(&self) -> Flags {
+        Flags::empty()
+    }
+
+    /// Records the packets that were taken and will now never leave. The queue is dropped next.
+    fn close(&mut self, _ledger: &Ledger) {}
+}
+
+/// A queue that sends into the void: it counts packets as sent, and frees them.
+#[derive(Debug)]
+pub struct Discard;
+
+impl Transmit for Discard {
+    fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        ledger.passed(burst.len(), burst.tally().bytes);
+        caches.free(burst);
+    }
+}

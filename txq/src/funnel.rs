@@ -1,0 +1,106 @@
+//! Several senders on one transmit queue. Each fills a ring of its own, and whichever gets the token
+//! empties all the rings into the device.
+
+use std::sync::Arc;
+
+use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Token, ring};
+
+use crate::sink::{Route, Sink};
+use crate::{Outlet, STAGED_BURST};
+
+/// Shares `outlet` among one sink for each ledger, through rings that are `depth` packets deep.
+pub fn funnel(outlet: Outlet, ledgers: &[Arc<Ledger>], depth: usize) -> Vec<Sink> {
+    let (producers, lanes): (Vec<_>, Vec<_>) = ledgers
+        .iter()
+        .map(|ledger| {
+            let (producer, ring) = ring::new(depth);
+            (producer, Lane { ring, ledger: Arc::clone(ledger) })
+        })
+        .unzip();
+    let neck =
+        Arc::new(Token::new(Neck { outlet, lanes, turn: 0, taken: Burst::new(STAGED_BURST) }));
+    let mouth = |ring| Route::Funnel(Mouth { ring, neck: Arc::clone(&neck) });
+    producers
+        .into_iter()
+        .zip(ledgers)
+        .map(|(ring, ledger)| Sink::new(mouth(ring), Arc::clone(ledger)))
+        .collect()
+}
+
+struct Neck {
+    outlet: Outlet,
+    lanes: Vec<Lane>,
+    /// The lane that `taken` came from.
+    turn: usize,
+    taken: Burst,
+}
+
+struct Lane {
+    ring: ring::Consumer,
+    /// Only the token's holder records what the device did with this lane's packets.
+    ledger: Arc<Ledger>,
+}
+
+impl Neck {
+    /// Sends what is in each ring, until the device is full. Returns whether it took everything.
+    fn drain(&mut self, caches: &mut Caches) -> bool {
+        if !self.send_taken(caches) {
+            return false;
+        }
+        for _ in 0..self.lanes.len() {
+            self.turn = (self.turn + 1) % self.lanes.len();
+            // No more than is there now, so that a busy sender cannot keep this thread for ever.
+            for _ in 0..self.lanes[self.turn].ring.waiting().div_ceil(STAGED_BURST) {
+                self.lanes[self.turn].ring.receive(&mut self.taken);
+                if !self.send_taken(caches) {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    fn send_taken(&mut self, caches: &mut Caches) -> bool {
+        if !self.taken.is_empty() {
+            self.outlet.send(&mut self.taken, caches, &self.lanes[self.turn].ledger);
+        }
+        self.taken.is_empty()
+    }
+}
+
+impl Drop for Neck {
+    fn drop(&mut self) {
+        for lane in &mut self.lanes {
+            lane.ledger.dropped(DropReason::Stopped, lane.ring.discard());
+        }
+        if let Some(lane) = self.lanes.get(self.turn) {
+            lane.ledger.dropped(DropReason::Stopped, self.taken.len());
+            self.outlet.close(&lane.ledger);
+        }
+    }
+}
+
+/// One sender's way into the funnel.
+pub(crate) struct Mouth {
+    ring: ring::Producer,
+    neck: Arc<Token<Neck>>,
+}
+
+impl Mouth {
+    #[inline(never)]
+    pub(crate) fn send(&mut self, burst: &mut Burst, caches: &mut Caches) {
+        self.ring.send(burst);
+        while self.neck.try_take().is_some_and(|mut neck| neck.drain(caches))
+            && self.ring.send(burst) > 0
+        {}
+    }
+
+    #[inline(never)]
+    pub(crate) fn reap(&mut self, caches: &mut Caches) -> bool {
+        // Whoever holds the token may have passed this lane already, so it takes another look.
+        let Some(mut neck) = self.neck.try_take() else { return true };
+        let drained = neck.drain(caches);
+        let Neck { outlet, lanes, turn, .. } = &mut *neck;
+        outlet.reap(caches, &lanes[*turn].ledger) || !drained
+    }
+}

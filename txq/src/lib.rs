@@ -1,0 +1,15 @@
+//! The transmit contract, and what all senders share: software offloads and funnelling.
+//!
+//! This is an inner package of pollmode. Depend on `pollmode`, which exports the stable part.
+
+mod contract;
+mod funnel;
+mod outlet;
+mod segment;
+mod sink;
+
+pub use contract::{Discard, Transmit};
+pub use funnel::funnel;
+pub use outlet::{Outlet, STAGED_BURST};
+pub use segment::{Frame, Segmenter};
+pub use sink::Sink;

@@ -1,0 +1,155 @@
+//! A device's transmit queue, with the offloads that it lacks done in software.
+
+use pollmode_mbuf::header::Layout;
+use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, Mbuf, Pool, checksum};
+
+use crate::{Segmenter, Transmit};
+
+/// The most packets that software holds on their way to one queue of a device.
+pub const STAGED_BURST: usize = 64;
+
+/// A device's transmit queue that honours every offload request.
+pub struct Outlet {
+    queue: Box<dyn Transmit>,
+    /// The requests that are left to software.
+    in_software: Flags,
+    /// Whether `staging` holds packets, which must leave before any other.
+    backlogged: bool,
+    staging: Box<Staging>,
+}
+
+struct Staging {
+    finished: Burst,
+    cutting: Option<(Mbuf, Segmenter)>,
+    /// Where the pieces of a segmented packet come from.
+    pool: Pool,
+}
+
+impl Outlet {
+    /// Wraps `queue`. Segmentation takes its buffers from `pool`.
+    pub fn new(queue: Box<dyn Transmit>, pool: Pool) -> Self {
+        Self {
+            in_software: Flags::OFFLOADS - queue.offloads(),
+            queue,
+            backlogged: false,
+            staging: Box::new(Staging { finished: Burst::new(STAGED_BURST), cutting: None, pool }),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn send(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        if self.backlogged || burst.tally().flags.intersects(self.in_software) {
+            self.send_through_staging(Some(burst), caches, ledger);
+        } else {
+            self.queue.transmit(burst, caches, ledger);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
+        if self.backlogged {
+            self.send_through_staging(None, caches, ledger);
+        }
+        self.queue.reap(caches, ledger) || self.backlogged
+    }
+
+    pub(crate) fn close(&mut self, ledger: &Ledger) {
+        let uncut = self.staging.cutting.as_ref().map_or(0, |(_, segmenter)| segmenter.remaining());
+        ledger.dropped(DropReason::Stopped, self.staging.finished.len() + uncut);
+        self.queue.close(ledger);
+    }
+
+    #[inline(never)]
+    fn send_through_staging(
+        &mut self,
+        mut burst: Option<&mut Burst>,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) {
+        let staging = &mut *self.staging;
+        loop {
+            // Take no new packet while an old one waits, so that back-pressure reaches the caller.
+            if staging.finished.is_empty() {
+                staging.fill(burst.as_deref_mut(), self.in_software, caches, ledger);
+            }
+            if staging.finished.is_empty() {
+                break;
+            }
+            self.queue.transmit(&mut staging.finished, caches, ledger);
+            if !staging.finished.is_empty() {
+                break;
+            }
+        }
+        self.backlogged = !staging.finished.is_empty() || staging.cutting.is_some();
+    }
+}
+
+impl Staging {
+    /// Finishes packets until there is no more room, no more input or no more buffers.
+    fn fill(
+        &mut self,
+        mut burst: Option<&mut Burst>,
+        requests: Flags,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) {
+        while self.finished.room() > 0 {
+            let finished = if let Some((whole, segmenter)) = &mut self.cutting {
+                let Some(piece) = segmenter.next_piece(whole, caches.of(&self.pool)) else {
+                    return ledger.alloc_failed();
+                };
+                if let Some((whole, _)) =
+                    self.cutting.take_if(|(_, segmenter)| segmenter.remaining() == 0)
+                {
+                    caches.free_one(whole);
+                }
+                piece
+            } else {
+                let Some(packet) = burst.as_mut().and_then(|burst| burst.pop_front()) else {
+                    return;
+                };
+                match self.begin(packet, requests) {
+                    Ok(Some(packet)) => packet,
+                    Ok(None) => continue,
+                    Err(packet) => {
+                        ledger.dropped(DropReason::Malformed, 1);
+                        caches.free_one(packet);
+                        continue;
+                    }
+                }
+            };
+            let pushed = self.finished.push(finished);
+            debug_assert!(pushed.is_ok(), "there was room");
+        }
+    }
+
+    /// Returns the finished packet, or nothing if it is now being cut. It is an error to ask for
+    /// what the headers do not allow.
+    fn begin(&mut self, mut packet: Mbuf, requests: Flags) -> Result<Option<Mbuf>, Mbuf> {
+        let requests = requests & packet.flags();
+        if requests.is_empty() {
+            return Ok(Some(packet));
+        }
+        packet.gather_headers();
+        if let Some(size) = packet.segment_size().filter(|_| requests.contains(Flags::SEGMENT)) {
+            let Some(segmenter) = Segmenter::new(packet.data(), packet.len(), size) else {
+                return Err(packet);
+            };
+            self.cutting = Some((packet, segmenter));
+            return Ok(None);
+        }
+        let Some(network) = Layout::parse(packet.data()).and_then(|layout| layout.network) else {
+            return Err(packet);
+        };
+        if requests.contains(Flags::FILL_L4_CHECKSUM)
+            && !checksum::fill_transport(&mut packet, &network)
+        {
+            return Err(packet);
+        }
+        if requests.contains(Flags::FILL_IP_CHECKSUM) {
+            checksum::fill_ip(packet.data_mut(), &network);
+        }
+        packet.remove_flags(requests);
+        Ok(Some(packet))
+    }
+}

@@ -1,0 +1,57 @@
+//! A transmit queue as the application sees it: a device's own, or a share of one.
+
+use std::sync::Arc;
+
+use pollmode_mbuf::{Burst, Caches, Ledger};
+
+use crate::Outlet;
+use crate::funnel::Mouth;
+
+/// Where one transmit queue's packets go.
+pub struct Sink {
+    route: Route,
+    ledger: Arc<Ledger>,
+}
+
+pub(crate) enum Route {
+    Device(Outlet),
+    Funnel(Mouth),
+}
+
+impl Sink {
+    /// A queue that is the device's own.
+    pub fn direct(outlet: Outlet, ledger: Arc<Ledger>) -> Self {
+        Self::new(Route::Device(outlet), ledger)
+    }
+
+    pub(crate) fn new(route: Route, ledger: Arc<Ledger>) -> Self {
+        Self { route, ledger }
+    }
+
+    /// Takes packets from the front of `burst`, and leaves those that do not fit.
+    #[inline]
+    pub fn send(&mut self, burst: &mut Burst, caches: &mut Caches) {
+        match &mut self.route {
+            Route::Device(outlet) => outlet.send(burst, caches, &self.ledger),
+            Route::Funnel(mouth) => mouth.send(burst, caches),
+        }
+    }
+
+    /// Pushes on what was taken earlier, and frees what is done. Returns whether any may be left.
+    #[inline]
+    pub fn reap(&mut self, caches: &mut Caches) -> bool {
+        match &mut self.route {
+            Route::Device(outlet) => outlet.reap(caches, &self.ledger),
+            Route::Funnel(mouth) => mouth.reap(caches),
+        }
+    }
+}
+
+impl Drop for Sink {
+    /// Counts what never left. A funnel does that once its last sender is gone.
+    fn drop(&mut self) {
+        if let Route::Device(outlet) = &mut self.route {
+            outlet.close(&self.ledger);
+        }
+    }
+}
