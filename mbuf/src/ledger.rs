@@ -141,6 +141,13 @@ pub struct Counts {
 }
 
 impl Counts {
+    /// Counts with nothing in them but `packets` lost for `reason`.
+    pub fn of_drops(reason: DropReason, packets: u64) -> Self {
+        let mut counts = Self::default();
+        counts.drops[reason as usize] = packets;
+        counts
+    }
+
     /// Packets lost for `reason`.
     pub fn dropped(&self, reason: DropReason) -> u64 {
         self.drops[reason as usize]

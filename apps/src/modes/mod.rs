@@ -1,0 +1,139 @@
+//! testpmd's forwarding modes, written with the library's public API.
+
+mod csum;
+mod generate;
+mod icmpecho;
+mod swap;
+
+use std::sync::Arc;
+
+use clap::ValueEnum;
+pub use csum::BadChecksums;
+pub use generate::FrameSettings;
+use generate::{FlowGen, TxOnly};
+use pollmode::header::{Ethernet, Header, MacAddr};
+use pollmode::{Burst, Context, Forward, Result, Runtime, Stream, Workers};
+
+/// What to do with each packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "lower")]
+pub enum Mode {
+    /// Forward without touching
+    Io,
+    /// Address to the peer, from the port
+    Mac,
+    /// Swap the Ethernet addresses
+    MacSwap,
+    /// Swap the Ethernet addresses, the IP addresses and the ports
+    #[value(name = "5tswap")]
+    TupleSwap,
+    /// Count and free
+    RxOnly,
+    /// Send one UDP frame over and over
+    TxOnly,
+    /// Send many UDP flows, and free what arrives
+    FlowGen,
+    /// Recompute the IP, TCP and UDP checksums, and address as `mac` does
+    Csum,
+    /// Answer ARP and ping
+    IcmpEcho,
+}
+
+impl std::fmt::Display for Mode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.to_possible_value().expect("no mode is hidden").get_name())
+    }
+}
+
+/// What a mode needs to know about the stream that it serves.
+#[derive(Clone)]
+pub struct Surroundings {
+    /// The address of the transmitting port, and that of its peer.
+    pub own: MacAddr,
+    pub peer: MacAddr,
+    pub lcore: u32,
+    pub bad_checksums: Arc<BadChecksums>,
+}
+
+impl Surroundings {
+    /// Addresses `frame` to the peer, from the port.
+    #[inline]
+    fn readdress(&self, frame: &mut [u8]) {
+        if let Some(ethernet) = Ethernet::at_mut(frame, 0) {
+            (ethernet.destination, ethernet.source) = (self.peer, self.own);
+        }
+    }
+}
+
+/// Everything that is needed to start forwarding.
+pub struct Launch<'a> {
+    pub runtime: &'a Runtime,
+    pub frames: &'a FrameSettings,
+    /// The bursts of txonly frames to send on each stream first.
+    pub first_bursts: u32,
+    pub surroundings: &'a dyn Fn(&Stream) -> Surroundings,
+}
+
+impl Launch<'_> {
+    /// Starts the workers. Each mode gets a poll loop of its own, with its work inlined.
+    pub fn start(&self, mode: Mode) -> Result<Workers> {
+        match mode {
+            Mode::Io => self.with(|_| |_: &mut Burst, _: &mut Context| ()),
+            Mode::Mac => self.with(|around| {
+                move |burst: &mut Burst, _: &mut Context| {
+                    burst.edit_headers(|frame| around.readdress(frame));
+                }
+            }),
+            Mode::MacSwap => {
+                self.with(|_| |burst: &mut Burst, _: &mut Context| burst.edit_headers(swap::macs))
+            }
+            Mode::TupleSwap => self.with(|_| {
+                |burst: &mut Burst, _: &mut Context| burst.edit_headers(swap::five_tuple)
+            }),
+            Mode::RxOnly => {
+                self.with(|_| |burst: &mut Burst, context: &mut Context| context.consume_all(burst))
+            }
+            Mode::TxOnly => self.with(|around| TxOnly::new(self.frames, &around)),
+            Mode::FlowGen => self.with(|_| FlowGen::new(self.frames)),
+            Mode::Csum => self.with(csum::Csum),
+            Mode::IcmpEcho => self.with(|around| icmpecho::IcmpEcho(around.own)),
+        }
+    }
+
+    fn with<F: Forward>(&self, mode: impl Fn(Surroundings) -> F) -> Result<Workers> {
+        self.runtime.launch(|stream| {
+            let around = (self.surroundings)(stream);
+            Seeded {
+                seed: TxOnly::new(self.frames, &around),
+                bursts_left: self.first_bursts,
+                mode: mode(around),
+            }
+        })
+    }
+}
+
+/// A mode that starts by sending txonly frames, which is how a loop gets its packets.
+struct Seeded<F> {
+    mode: F,
+    seed: TxOnly,
+    bursts_left: u32,
+}
+
+impl<F: Forward> Forward for Seeded<F> {
+    #[inline]
+    fn forward(&mut self, burst: &mut Burst, context: &mut Context<'_>) {
+        self.mode.forward(burst, context);
+    }
+
+    #[inline]
+    fn generates(&self) -> bool {
+        self.mode.generates()
+    }
+
+    fn prime(&mut self, burst: &mut Burst, context: &mut Context<'_>) {
+        if let Some(fewer) = self.bursts_left.checked_sub(1) {
+            self.bursts_left = fewer;
+            self.seed.forward(burst, context);
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! `macswap` and `5tswap`: turning a packet round. No checksum changes, because sums ignore order.
+
+use pollmode::header::{Ethernet, Header, IpVersion, Ipv6, Layout};
+
+#[inline]
+pub fn macs(frame: &mut [u8]) {
+    if let Some(ethernet) = Ethernet::at_mut(frame, 0) {
+        std::mem::swap(&mut ethernet.destination, &mut ethernet.source);
+    }
+}
+
+#[inline]
+pub fn five_tuple(frame: &mut [u8]) {
+    let network = Layout::parse(frame).and_then(|layout| layout.network);
+    macs(frame);
+    let Some(network) = network else { return };
+    let addresses = network.addresses().start;
+    match network.version {
+        IpVersion::V4 => halves::<4>(frame, addresses),
+        IpVersion::V6 => halves::<16>(frame, addresses),
+    }
+    // As in DPDK, ports behind IPv6 extension headers stay as they are.
+    let follows_directly = |ports: &std::ops::Range<usize>| {
+        network.version == IpVersion::V4 || ports.start == network.offset + Ipv6::LEN
+    };
+    if let Some(ports) = network.ports().filter(follows_directly) {
+        halves::<2>(frame, ports.start);
+    }
+}
+
+/// Swaps the `N` bytes at `offset` with the next `N`, if the frame has them.
+#[inline]
+fn halves<const N: usize>(frame: &mut [u8], offset: usize) {
+    if let Some(([first, second], _)) =
+        frame.get_mut(offset..offset + 2 * N).map(<[u8]>::as_chunks_mut::<N>)
+    {
+        std::mem::swap(first, second);
+    }
+}

@@ -1,0 +1,80 @@
+//! DPDK's flags that do nothing here. Each is either harmless and ignored, or refused by name.
+
+use clap::{Arg, ArgAction, Command};
+
+/// Flags are written `long`, with `/s` for a short form, and then `=` if they take a value or `?` if
+/// they may.
+pub struct Legacy {
+    ignored: &'static str,
+    /// The flags, and why they are refused.
+    refused: &'static [(&'static str, &'static str)],
+}
+
+const NOT_SUPPORTED: &str = "pollmode does not have this; leave it out";
+
+pub const EAL: Legacy = Legacy {
+    // These tune DPDK's memory, processes, plug-ins and bus scan. pollmode sizes its pools from the
+    // configuration, shares nothing with other processes, and opens only the devices that are named.
+    ignored: "no-pci block/b= file-prefix= in-memory no-shconf single-file-segments huge-dir= huge-unlink? \
+              socket-mem= socket-limit= numa-mem= numa-limit= pagesz-mem= legacy-mem match-allocations \
+              huge-worker-stack? base-virtaddr= memory-ranks/r= mbuf-pool-ops-name= driver-path/d= \
+              no-telemetry telemetry no-hpet vmware-tsc-map no-auto-probing/A auto-probing vfio-intr= \
+              create-uio-dev log-color? log-timestamp? force-max-simd-bitwidth=",
+    refused: &[(
+        "service-coremask/s= service-corelist/S= syslog? trace= trace-dir= trace-bufsz= trace-mode= vfio-vf-token=",
+        NOT_SUPPORTED,
+    )],
+};
+
+pub const APP: Legacy = Legacy {
+    // pollmode always starts forwarding, chains long frames and never discards waiting packets; the
+    // rest tune a NIC's descriptor rings or DPDK's allocator.
+    ignored: "auto-start/a no-flush-rx enable-scatter enable-drop-en enable-rx-timestamp no-rmv-interrupt \
+              disable-flow-flush no-iova-contig rss-level-outer rxpt= rxht= rxwt= rxfreet= txpt= txht= txwt= \
+              txfreet= txrst=",
+    refused: &[
+        (
+            "interactive/i cmdline-file= cmdline-file-noecho=",
+            "there is no prompt; use flags, with --duration or --stats-period to run unattended",
+        ),
+        (
+            "eth-peers-configfile= display-xstats= mp-anon mp-alloc= port-numa-config= ring-numa-config= socket-num= \
+             max-lro-pkt-size= latencystats= bitrate-stats= disable-crc-strip enable-lro enable-hw-vlan \
+             enable-hw-vlan-filter enable-hw-vlan-extend enable-hw-qinq-strip rss-level-inner hairpinq= \
+             hairpin-mode= hairpin-map= flowgen-clones= flow-isolate-all rxoffs= rxpkts= rxhdrs= multi-rx-mempool \
+             rxq-share? eth-link-speed= print-event= mask-event= hot-plug vxlan-gpe-port= geneve-parsed-port= \
+             noisy-tx-sw-buffer-size= noisy-tx-sw-buffer-flushtime= noisy-lkup-memory= noisy-lkup-num-writes= \
+             noisy-lkup-num-reads= noisy-lkup-num-reads-writes= noisy-forward-mode= rx-mq-mode= num-procs= proc-id=",
+            NOT_SUPPORTED,
+        ),
+    ],
+};
+
+impl Legacy {
+    pub fn add_to(&self, command: Command) -> Command {
+        let refused = self.refused.iter().flat_map(|&(flags, reason)| {
+            declare(flags).map(move |arg| arg.value_parser(move |_: &str| Err::<(), _>(reason)))
+        });
+        command.args(declare(self.ignored)).args(refused)
+    }
+}
+
+fn declare(flags: &'static str) -> impl Iterator<Item = Arg> {
+    flags.split_whitespace().map(|flag| {
+        let names = flag.trim_end_matches(['=', '?']);
+        let (long, short) = names
+            .split_once('/')
+            .map_or((names, None), |(long, short)| (long, short.chars().next()));
+        let arg = Arg::new(long)
+            .long(long)
+            .short(short)
+            .hide(true)
+            .value_name("VALUE")
+            .action(ArgAction::Set);
+        match flag.chars().last() {
+            Some('=') => arg,
+            Some('?') => arg.num_args(0..=1).require_equals(true).default_missing_value("on"),
+            _ => arg.num_args(0).default_missing_value("on"),
+        }
+    })
+}

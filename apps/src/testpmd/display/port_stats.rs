@@ -1,0 +1,76 @@
+//! A port's own counters.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use pollmode::{Counts, Port, PortId, PortStats};
+
+use super::{add_line, missed};
+
+/// Remembers each port's last display, which rates are measured from.
+#[derive(Default)]
+pub struct Rates(HashMap<PortId, (Instant, PortStats)>);
+
+impl Rates {
+    /// The "NIC statistics" block. Bits are 8 times bytes, with no FCS, preamble or gap.
+    pub fn block(&mut self, port: &Port) -> String {
+        let (stats, now) = (port.stats(), Instant::now());
+        let (then, earlier) =
+            self.0.insert(port.id(), (now, stats.clone())).unwrap_or_else(|| (now, stats.clone()));
+        let per_second =
+            |count: u64| u128::from(count) * 1_000_000_000 / (now - then).as_nanos().max(1);
+        let (PortStats { rx, tx, .. }, new, border) =
+            (&stats, stats.since(&earlier), "#".repeat(24));
+
+        let mut text = String::new();
+        add_line!(text, "\n  {border} NIC statistics for port {:<2} {border}", port.id());
+        add_line!(
+            text,
+            "  RX-packets: {:<10} RX-missed: {:<10} RX-bytes:  {}",
+            rx.packets,
+            missed(rx),
+            rx.bytes
+        );
+        add_line!(text, "  RX-errors: {}", rx.errors());
+        add_line!(text, "  RX-nombuf:  {:<10}", rx.alloc_failures);
+        add_line!(
+            text,
+            "  TX-packets: {:<10} TX-errors: {:<10} TX-bytes:  {}",
+            tx.packets,
+            tx.errors(),
+            tx.bytes
+        );
+        add_line!(text, "\n  Throughput (since last show)");
+        for (side, counts) in [("Rx", new.rx), ("Tx", new.tx)] {
+            add_line!(
+                text,
+                "  {side}-pps: {:>12}          {side}-bps: {:>12}",
+                per_second(counts.packets),
+                per_second(counts.bytes * 8)
+            );
+        }
+        add_line!(text, "  {}", "#".repeat(76));
+        text
+    }
+}
+
+/// One line for each port that lost packets, with the reasons.
+pub fn drop_ledger(ports: &[Port]) -> String {
+    let reasons = |side: &'static str, counts: Counts| {
+        counts
+            .drops()
+            .filter(|&(_, count)| count > 0)
+            .map(move |(reason, count)| format!("{side}_{}={count}", reason.name()))
+    };
+    let mut text = String::new();
+    for port in ports {
+        let stats = port.stats();
+        let unknown = stats.missed_is_unknown.then(|| "rx_missed=unknown".to_owned());
+        let lost: Vec<_> =
+            reasons("rx", stats.rx).chain(unknown).chain(reasons("tx", stats.tx)).collect();
+        if !lost.is_empty() {
+            add_line!(text, "Port {} drops: {}", port.id(), lost.join(" "));
+        }
+    }
+    text
+}

@@ -1,0 +1,172 @@
+//! The final statistics as JSON. Users keep these files: add keys, but never rename or remove one.
+
+use std::collections::BTreeMap;
+use std::fs::{File, OpenOptions};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use pollmode::{Counts, DropReason, Error, Port, QueueId, Result, StreamReport};
+use serde::Serialize;
+
+use super::forwarding::Summary;
+use super::setup::Setup;
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize)]
+struct Report {
+    version: u32,
+    mode: String,
+    seconds: f64,
+    error: Option<String>,
+    rx: Totals,
+    tx: Totals,
+    ports: Vec<PortReport>,
+    streams: Vec<StreamEntry>,
+}
+
+#[derive(Serialize)]
+struct Totals {
+    packets: u64,
+    bytes: u64,
+    dropped: u64,
+    /// `None` is a count that cannot be read.
+    drops: BTreeMap<&'static str, Option<u64>>,
+    alloc_failures: u64,
+}
+
+#[derive(Serialize)]
+struct PortReport {
+    id: usize,
+    name: String,
+    driver: &'static str,
+    mac: String,
+    rx: Totals,
+    tx: Totals,
+    rx_queues: Vec<Totals>,
+    tx_queues: Vec<Totals>,
+    extra: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize)]
+struct StreamEntry {
+    lcore: usize,
+    rx: Option<Queue>,
+    tx: Option<Queue>,
+    received: u64,
+    generated: u64,
+    sent: u64,
+    dropped: u64,
+    consumed: u64,
+}
+
+#[derive(Serialize)]
+struct Queue {
+    port: usize,
+    queue: u16,
+}
+
+/// The file for the report. It is opened before the run, so that a bad path costs no results.
+pub struct JsonFile(PathBuf, File);
+
+impl JsonFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = OpenOptions::new().write(true).create(true).truncate(false).open(path);
+        Ok(Self(path.to_owned(), file.map_err(|error| cannot_write(path, &error))?))
+    }
+
+    /// Writes the report. The ports have been closed, so that their counts are final.
+    pub fn write(
+        self,
+        setup: &Setup,
+        ports: &[Port],
+        summary: &Summary,
+        error: Option<&Error>,
+    ) -> Result<()> {
+        let stats: Vec<_> = ports.iter().map(Port::stats).collect();
+        let streams = setup.lcores.iter().zip(&summary.workers);
+        let report = Report {
+            version: VERSION,
+            mode: setup.flags.forward_mode.to_string(),
+            seconds: summary.elapsed.as_secs_f64(),
+            error: error.map(Error::to_string),
+            rx: Totals::new(
+                stats.iter().map(|stats| stats.rx).sum(),
+                stats.iter().any(|stats| stats.missed_is_unknown),
+            ),
+            tx: Totals::new(stats.iter().map(|stats| stats.tx).sum(), false),
+            ports: ports.iter().map(PortReport::new).collect(),
+            streams: streams
+                .flat_map(|((lcore, _), worker)| {
+                    worker.streams.iter().map(|stream| StreamEntry::new(lcore.id, stream))
+                })
+                .collect(),
+        };
+        let Self(path, mut file) = self;
+        let mut write = || {
+            if file.metadata()?.is_file() {
+                file.set_len(0)?;
+            }
+            file.write_all((serde_json::to_string_pretty(&report)? + "\n").as_bytes())
+        };
+        write().map_err(|error| cannot_write(&path, &error))
+    }
+}
+
+fn cannot_write(path: &Path, error: &std::io::Error) -> Error {
+    Error::runtime(format!("cannot write `{}`: {error}", path.display()))
+        .with_remedy("give --json another path")
+}
+
+impl Totals {
+    fn new(counts: Counts, missed_is_unknown: bool) -> Self {
+        let known = |reason| !(missed_is_unknown && reason == DropReason::Missed);
+        Self {
+            packets: counts.packets,
+            bytes: counts.bytes,
+            dropped: counts.total_dropped(),
+            drops: counts
+                .drops()
+                .map(|(reason, count)| (reason.name(), known(reason).then_some(count)))
+                .collect(),
+            alloc_failures: counts.alloc_failures,
+        }
+    }
+}
+
+impl PortReport {
+    fn new(port: &Port) -> Self {
+        let (info, stats) = (port.info(), port.stats());
+        let each = |queues: Vec<Counts>| {
+            queues.into_iter().map(|counts| Totals::new(counts, false)).collect()
+        };
+        Self {
+            id: port.id(),
+            name: info.name,
+            driver: info.driver,
+            mac: info.mac.to_string(),
+            rx: Totals::new(stats.rx, stats.missed_is_unknown),
+            tx: Totals::new(stats.tx, false),
+            rx_queues: each(stats.rx_queues),
+            tx_queues: each(stats.tx_queues),
+            extra: stats.extra.into_iter().collect(),
+        }
+    }
+}
+
+impl StreamEntry {
+    fn new(lcore: usize, report: &StreamReport) -> Self {
+        let queue = |QueueId { port, queue }| Queue { port, queue };
+        let StreamReport { stream, received, generated, sent, dropped, consumed, .. } = *report;
+        Self {
+            lcore,
+            rx: stream.rx.map(queue),
+            tx: stream.tx.map(queue),
+            received,
+            generated,
+            sent,
+            dropped,
+            consumed,
+        }
+    }
+}

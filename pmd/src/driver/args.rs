@@ -1,0 +1,170 @@
+//! A driver's arguments: declared once, checked against that, then read without further errors.
+
+use std::fmt;
+
+use crate::{DeviceSpec, Error, Result};
+
+/// The declaration of one argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Arg {
+    /// The key.
+    pub name: &'static str,
+    /// What its value may be.
+    pub kind: ArgKind,
+    /// What it is for, in a few words.
+    pub help: &'static str,
+    /// The value that it has when it is not given.
+    pub default: Option<&'static str>,
+    /// Whether it must be given.
+    pub required: bool,
+    /// Whether it may be given several times.
+    pub repeats: bool,
+}
+
+/// What an argument's value may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ArgKind {
+    /// On or off. The key alone means on.
+    Switch,
+    /// A number from the first to the second, in decimal or with `0x`.
+    Number(u32, u32),
+    /// One of these words.
+    Choice(&'static [&'static str]),
+    /// Any text, of the form that this shows.
+    Text(&'static str),
+    /// The path of a file that is read.
+    InputFile,
+    /// The path of a file that is overwritten. No plan lets it be an input or another output too.
+    OutputFile,
+}
+
+impl Arg {
+    /// An optional argument that is given at most once.
+    pub const fn new(name: &'static str, kind: ArgKind, help: &'static str) -> Self {
+        Self { name, kind, help, default: None, required: false, repeats: false }
+    }
+
+    /// Gives it a default.
+    #[must_use]
+    pub const fn or(self, default: &'static str) -> Self {
+        Self { default: Some(default), ..self }
+    }
+
+    /// Makes it required.
+    #[must_use]
+    pub const fn required(self) -> Self {
+        Self { required: true, ..self }
+    }
+
+    /// Lets it be given several times.
+    #[must_use]
+    pub const fn repeated(self) -> Self {
+        Self { repeats: true, ..self }
+    }
+
+    fn check(&self, value: &str) -> Result<()> {
+        let wrong = Error::config(format!("`{}={value}` is not valid", self.name));
+        let expected = match self.kind {
+            ArgKind::Switch if switch(value).is_none() => "0 or 1".to_owned(),
+            ArgKind::Number(min, max)
+                if number(value).is_none_or(|number| !(min..=max).contains(&number)) =>
+            {
+                format!("a whole number from {min} to {max}")
+            }
+            ArgKind::Choice(words) if !words.contains(&value) => {
+                return Err(wrong.with_choices(value, words.iter().copied()));
+            }
+            ArgKind::Text(_) | ArgKind::InputFile | ArgKind::OutputFile if value.is_empty() => {
+                format!("`{self}`")
+            }
+            _ => return Ok(()),
+        };
+        Err(wrong.with_remedy(format!("expected {expected}")))
+    }
+}
+
+impl fmt::Display for Arg {
+    /// Shows how the argument is written.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let value = match self.kind {
+            ArgKind::Switch => "0|1".to_owned(),
+            ArgKind::Number(min, max) => format!("{min}..{max}"),
+            ArgKind::Choice(words) => words.join("|"),
+            ArgKind::Text(form) => form.to_owned(),
+            ArgKind::InputFile | ArgKind::OutputFile => "FILE".to_owned(),
+        };
+        f.pad(&format!("{}={value}", self.name))
+    }
+}
+
+/// One device's arguments, checked against its driver's declaration.
+#[derive(Clone, Debug)]
+pub struct Args {
+    given: Vec<(&'static Arg, String)>,
+}
+
+impl Args {
+    pub(crate) fn check(declared: &'static [Arg], device: &DeviceSpec) -> Result<Self> {
+        let mut args = Self { given: Vec::new() };
+        for (key, value) in device.args() {
+            let Some(arg) = declared.iter().find(|arg| arg.name == key) else {
+                let unknown = Error::config(format!("unknown key `{key}`"));
+                return Err(unknown.with_choices(key, declared.iter().map(|arg| arg.name)));
+            };
+            if !arg.repeats && args.is_given(arg) {
+                return Err(
+                    Error::config(format!("`{key}` is given twice")).with_remedy("give it once")
+                );
+            }
+            let value = value.unwrap_or(if arg.kind == ArgKind::Switch { "1" } else { "" });
+            arg.check(value)?;
+            args.given.push((arg, value.to_owned()));
+        }
+        match declared.iter().find(|arg| arg.required && !args.is_given(arg)) {
+            Some(arg) => Err(Error::config(format!("`{}` is missing", arg.name))
+                .with_remedy(format!("add `,{arg}`"))),
+            None => Ok(args),
+        }
+    }
+
+    /// Every argument that was given, in order, with its value.
+    pub fn given(&self) -> impl Iterator<Item = (&Arg, &str)> {
+        self.given.iter().map(|(arg, value)| (*arg, value.as_str()))
+    }
+
+    /// Whether `arg` was given.
+    pub fn is_given(&self, arg: &Arg) -> bool {
+        self.given().any(|(given, _)| given == arg)
+    }
+
+    /// The value of `arg`, or its default.
+    pub fn text(&self, arg: &Arg) -> Option<&str> {
+        self.given().find(|(given, _)| *given == arg).map(|(_, value)| value).or(arg.default)
+    }
+
+    /// The value of a [`ArgKind::Number`], or its default.
+    pub fn number(&self, arg: &Arg) -> Option<u32> {
+        number(self.text(arg)?)
+    }
+
+    /// Whether a [`ArgKind::Switch`] is on.
+    pub fn is_on(&self, arg: &Arg) -> bool {
+        self.text(arg).and_then(switch).unwrap_or(false)
+    }
+}
+
+fn switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+fn number(text: &str) -> Option<u32> {
+    text.strip_prefix("0x")
+        .map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16))
+        .ok()
+}

@@ -1,0 +1,208 @@
+//! What a driver implements, and what it is given.
+//!
+//! A [`Driver`] declares its arguments and opens a [`Device`], which makes [`Receive`] and
+//! [`Transmit`] queues each time that its port starts. Whatever the device cannot do (spreading,
+//! filtering, checksums, segmentation, more queues) the port does in software.
+
+mod args;
+mod host;
+mod lease;
+mod table;
+
+pub use args::{Arg, ArgKind, Args};
+pub use host::Host;
+pub(crate) use lease::{Lease, Lender};
+pub use pollmode_mbuf::{Backing, Ledger};
+pub use pollmode_rxq::Receive;
+pub use pollmode_txq::Transmit;
+pub use table::Drivers;
+
+use crate::header::MacAddr;
+use crate::{DeviceSpec, MacFilter, Pool, PortConfig, Result};
+
+/// A kind of device.
+pub trait Driver: Send + Sync {
+    /// The name, as in `net_NAME0`.
+    fn name(&self) -> &'static str;
+
+    /// The arguments that it takes. Parsing, help and error messages all come from this.
+    fn arguments(&self) -> &'static [Arg];
+
+    /// Turns a specification that stands for several ports into one for each.
+    fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
+        vec![device]
+    }
+
+    /// Checks the arguments against each other and `port`, and says what the device will need.
+    /// This touches no device.
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs>;
+
+    /// Opens a device. It passes no traffic, and overwrites nothing, until it is started.
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>>;
+}
+
+/// What a device will make and hold, for a given configuration.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Needs {
+    /// The receive queues that it will make. If that is not what the port wants, they all feed the
+    /// software RSS parent.
+    pub rx_queues: u16,
+    /// The transmit queues that it will make. If the port wants more, they are funnelled.
+    pub tx_queues: u16,
+    /// Whether its queues follow the port's RSS settings, whatever those are.
+    pub follows_rss: bool,
+    /// Packets of its own pool that it keeps posted. It cannot start without them.
+    pub rx_packets: usize,
+    /// Packets of any pool that may wait in its transmit rings.
+    pub tx_packets: usize,
+    /// The length of the frames that it usually delivers, if that can exceed the port's MTU.
+    pub usual_frame: usize,
+    /// The length of the longest frame that it can deliver, if that can exceed the usual one.
+    pub longest_frame: usize,
+    /// The buffers that it can use.
+    pub buffers: BufferNeeds,
+}
+
+impl Needs {
+    /// The needs of a device that makes these queues and holds no buffers.
+    pub fn queues(rx_queues: u16, tx_queues: u16) -> Self {
+        Self { rx_queues, tx_queues, ..Self::default() }
+    }
+}
+
+/// What a device demands of its pool. Ports with equal demands share one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BufferNeeds {
+    /// Who must be able to map the buffers.
+    pub backing: Backing,
+    /// The exact distance between buffers, which also bounds their size.
+    pub stride: Option<u32>,
+    /// The least headroom.
+    pub headroom: u16,
+}
+
+/// What a device is started with.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Setup<'a> {
+    /// The port's settings.
+    pub port: &'a PortConfig,
+    /// What the driver said that it needs for them.
+    pub needs: &'a Needs,
+    /// The pool to receive into.
+    pub pool: &'a Pool,
+}
+
+/// A started device's queues, as many as its [`Needs`] said.
+#[derive(Default)]
+pub struct Queues {
+    /// The receive queues.
+    pub rx: Vec<Box<dyn Receive>>,
+    /// The transmit queues.
+    pub tx: Vec<Box<dyn Transmit>>,
+}
+
+/// An open device. Its methods run on control threads, one at a time.
+pub trait Device: Send {
+    /// What the device is like now.
+    fn status(&mut self) -> Status;
+
+    /// Makes the queues. If this fails, it leaves nothing behind.
+    fn start(&mut self, setup: Setup<'_>) -> Result<Queues>;
+
+    /// Releases what `start` made. The queues have been closed and dropped.
+    fn stop(&mut self) {}
+
+    /// Makes the device admit at least what `filter` does, and says who applies it exactly.
+    /// If this fails, the filter is as it was.
+    fn set_filter(&mut self, _filter: &MacFilter) -> Result<FilterBy> {
+        Ok(FilterBy::Software)
+    }
+
+    /// What the device itself has counted since it was opened.
+    fn counters(&mut self) -> DeviceCounters {
+        DeviceCounters::new(Some(0))
+    }
+
+    /// Looks after the device, several times a second. An error means that it has failed for good.
+    fn service(&mut self) -> Result<Health> {
+        Ok(Health::Good)
+    }
+}
+
+/// What a device is like now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// Its own address.
+    pub mac: MacAddr,
+    /// Its MTU, if it has one of its own.
+    pub mtu: Option<u16>,
+    /// Whether its link is up.
+    pub link_up: bool,
+    /// The NUMA node that it is attached to.
+    pub node: Option<u32>,
+    /// Where its packets come from.
+    pub input: Input,
+}
+
+impl Status {
+    /// A live device whose link is up.
+    pub fn up(mac: MacAddr) -> Self {
+        Self { mac, mtu: None, link_up: true, node: None, input: Input::Live }
+    }
+}
+
+/// Where a device's packets come from. Of several inputs, the greatest describes the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Input {
+    /// Not from a file.
+    Live,
+    /// From files that have been read to their end.
+    Ended,
+    /// From a file that has more.
+    Reading,
+    /// From a pipe whose writer has yet to send more.
+    Waiting,
+    /// From a file that is replayed for ever.
+    Endless,
+}
+
+/// Who applies a MAC filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FilterBy {
+    /// The device does.
+    Device,
+    /// The port must.
+    Software,
+}
+
+/// What a device asks of its port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Health {
+    /// Nothing.
+    Good,
+    /// To be stopped and started, because its queues no longer work.
+    Restart,
+}
+
+/// What a device itself has counted. No count ever goes down.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceCounters {
+    /// Packets that it had no room for; `None` if that cannot be read.
+    pub missed: Option<u64>,
+    /// Other counts, by name.
+    pub extra: Vec<(String, u64)>,
+}
+
+impl DeviceCounters {
+    /// Counters with no extras.
+    pub fn new(missed: Option<u64>) -> Self {
+        Self { missed, extra: Vec::new() }
+    }
+}

@@ -1,0 +1,19 @@
+//! The drivers that are built in. Nothing outside this folder names one, and none names another.
+
+mod af_packet;
+mod null;
+mod pcap;
+mod ring;
+
+use std::sync::Arc;
+
+use crate::driver::Driver;
+
+pub(crate) fn built_in() -> Vec<Arc<dyn Driver>> {
+    vec![
+        Arc::new(null::Null),
+        Arc::new(ring::Ring),
+        Arc::new(pcap::Pcap),
+        Arc::new(af_packet::AfPacket),
+    ]
+}

@@ -1,0 +1,180 @@
+//! A pcap port's files and interfaces, each of which is one queue.
+
+use std::sync::Arc;
+
+use super::progress::Progress;
+use super::reader::{FileQueue, Reader, Replay};
+use super::writer::{Outcome, Stamping, Writer};
+use super::{
+    ADD_ETHERNET, EOF, IFACE, INFINITE_RX, INPUTS, KEEP_TIME, OUTPUTS, PHY_MAC, RX_IFACE, RX_PCAP,
+    SNAPLEN, TX_PCAP,
+};
+use crate::driver::{
+    Args, Device, DeviceCounters, FilterBy, Health, Host, Input, Lender, Queues, Setup, Status,
+};
+use crate::header::MacAddr;
+use crate::transport::packet::{Link, Options};
+use crate::{MacFilter, Result};
+
+pub(super) struct PcapDevice {
+    mac: MacAddr,
+    /// In the order of their keys, which is that of the queues.
+    ends: Vec<End>,
+    endless: bool,
+    down_at_end: bool,
+}
+
+enum End {
+    Input(Lender<Reader>, Arc<Progress>),
+    Output(Lender<Writer>, Arc<Outcome>),
+    Interface { link: Box<Link>, receives: bool, sends: bool },
+}
+
+/// How many pcap ports a runtime has opened. DPDK numbers their addresses so, and scripts expect them.
+#[derive(Default)]
+struct Opened(u8);
+
+impl PcapDevice {
+    pub(super) fn open(args: &Args, host: &mut Host) -> Result<Self> {
+        let Opened(opened) = host.shared();
+        let mut mac = MacAddr([
+            0x02,
+            b'p',
+            b'c',
+            b'a',
+            b'p',
+            std::mem::replace(opened, opened.wrapping_add(1)),
+        ]);
+        let replay = Replay {
+            endless: args.is_on(&INFINITE_RX),
+            add_ethernet: args.is_on(&ADD_ETHERNET).then_some(mac),
+        };
+        let stamping = Stamping {
+            snaplen: args.number(&SNAPLEN).unwrap_or_default(),
+            keep_time: args.is_on(&KEEP_TIME),
+            clock: host.clock().clone(),
+        };
+        let mut ends = Vec::new();
+        for (arg, value) in args.given() {
+            let (receives, sends) = (INPUTS.contains(arg), OUTPUTS.contains(arg));
+            if *arg == RX_PCAP {
+                let (reader, progress) = Reader::open(value, replay)?;
+                ends.push(End::Input(Lender::new(reader), progress));
+            } else if *arg == TX_PCAP {
+                let (writer, outcome) = Writer::open(value, stamping.clone())?;
+                ends.push(End::Output(Lender::new(writer), outcome));
+            } else if receives || sends {
+                let link = Box::new(Link::open(
+                    value,
+                    Options { see_outgoing: *arg == RX_IFACE, ..Options::default() },
+                )?);
+                if *arg == IFACE && args.is_on(&PHY_MAC) {
+                    mac = link.status().mac;
+                }
+                ends.push(End::Interface { link, receives, sends });
+            }
+        }
+        Ok(Self { mac, ends, endless: replay.endless, down_at_end: args.is_on(&EOF) })
+    }
+
+    fn links(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.ends.iter_mut().filter_map(|end| {
+            if let End::Interface { link, .. } = end { Some(&mut **link) } else { None }
+        })
+    }
+
+    fn inputs(&self) -> impl Iterator<Item = &Progress> {
+        self.ends.iter().filter_map(|end| {
+            if let End::Input(_, progress) = end { Some(&**progress) } else { None }
+        })
+    }
+
+    fn make_queues(&mut self, setup: Setup<'_>) -> Result<Queues> {
+        let (mut queues, receiving) = (Queues::default(), setup.needs.rx_queues > 0);
+        for end in &mut self.ends {
+            match end {
+                End::Input(reader, _) if receiving => {
+                    queues.rx.push(Box::new(FileQueue {
+                        reader: reader.lend()?,
+                        pool: setup.pool.clone(),
+                    }));
+                }
+                End::Input(..) => {}
+                End::Output(writer, _) => {
+                    let mut writer = writer.lend()?;
+                    writer.begin()?;
+                    queues.tx.push(Box::new(writer));
+                }
+                End::Interface { link, receives, sends } => {
+                    let Queues { rx, tx } =
+                        link.start(setup, (*receives && receiving).into(), (*sends).into())?;
+                    queues.rx.extend(rx);
+                    queues.tx.extend(tx);
+                }
+            }
+        }
+        Ok(queues)
+    }
+}
+
+impl Device for PcapDevice {
+    fn status(&mut self) -> Status {
+        let input = match self.inputs().map(Progress::input).max() {
+            Some(Input::Reading) if self.endless => Input::Endless,
+            input => input.unwrap_or(Input::Live),
+        };
+        let mtu = self.links().filter_map(|link| link.status().mtu).min();
+        let link_up = self.links().all(|link| link.status().link_up)
+            && !(self.down_at_end && input == Input::Ended);
+        Status { mtu, link_up, input, ..Status::up(self.mac) }
+    }
+
+    fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
+        let (outputs, used) = (setup.needs.tx_queues, setup.port.tx_queues);
+        if outputs > used {
+            log::warn!(
+                "a pcap port has {outputs} outputs and {used} transmit queues, so the last {} get nothing",
+                outputs - used
+            );
+        }
+        self.make_queues(setup).inspect_err(|_| self.stop())
+    }
+
+    fn stop(&mut self) {
+        self.links().for_each(Link::stop);
+    }
+
+    fn set_filter(&mut self, filter: &MacFilter) -> Result<FilterBy> {
+        // The port's address is not the interface's, so the interface must be told of it.
+        let mut filter = filter.clone();
+        filter.addresses.extend((!filter.promiscuous).then_some(self.mac));
+        for end in &mut self.ends {
+            if let End::Interface { link, receives: true, .. } = end {
+                link.admit(&filter)?;
+            }
+        }
+        Ok(FilterBy::Software)
+    }
+
+    fn counters(&mut self) -> DeviceCounters {
+        let missed = self.links().map(|link| link.counters().missed).sum();
+        let cut_short = self.inputs().map(|progress| progress.cut_short.get()).sum();
+        DeviceCounters { missed, extra: vec![("rx_cut_short_packets".to_owned(), cut_short)] }
+    }
+
+    fn service(&mut self) -> Result<Health> {
+        let mut health = Health::Good;
+        for end in &mut self.ends {
+            match end {
+                End::Input(_, progress) => progress.check()?,
+                End::Output(_, outcome) => outcome.check()?,
+                End::Interface { link, .. } => {
+                    if link.service() == Health::Restart {
+                        health = Health::Restart;
+                    }
+                }
+            }
+        }
+        Ok(health)
+    }
+}

@@ -1,0 +1,104 @@
+//! `net_pcap`: capture files, and interfaces under the keys that DPDK's pcap driver gives them.
+
+mod device;
+mod format;
+mod link_type;
+mod progress;
+mod reader;
+mod window;
+mod writer;
+
+use device::PcapDevice;
+
+use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::{Error, PortConfig, Result};
+
+/// The longest packet that capture tools accept.
+const LONGEST_PACKET: usize = 262_144;
+
+const INTERFACE: ArgKind = ArgKind::Text("NAME");
+const RX_PCAP: Arg =
+    Arg::new("rx_pcap", ArgKind::InputFile, "receive from a pcap or pcapng file, plain or gzip")
+        .repeated();
+const TX_PCAP: Arg =
+    Arg::new("tx_pcap", ArgKind::OutputFile, "send into a pcap file, overwriting it").repeated();
+const RX_IFACE: Arg =
+    Arg::new("rx_iface", INTERFACE, "receive what an interface receives and sends").repeated();
+const RX_IFACE_IN: Arg =
+    Arg::new("rx_iface_in", INTERFACE, "receive what an interface receives").repeated();
+const TX_IFACE: Arg = Arg::new("tx_iface", INTERFACE, "send on an interface").repeated();
+const IFACE: Arg = Arg::new("iface", INTERFACE, "both `rx_iface_in` and `tx_iface`");
+const INFINITE_RX: Arg =
+    Arg::new("infinite_rx", ArgKind::Switch, "replay the files for ever").or("0");
+const PHY_MAC: Arg =
+    Arg::new("phy_mac", ArgKind::Switch, "use the address of `iface` as the port's").or("0");
+const EOF: Arg = Arg::new("eof", ArgKind::Switch, "take the link down when the files end").or("0");
+const SNAPLEN: Arg = Arg::new(
+    "snaplen",
+    ArgKind::Number(1, LONGEST_PACKET as u32),
+    "write at most this much of a packet",
+)
+.or("262144");
+const KEEP_TIME: Arg = Arg::new(
+    "keep_time",
+    ArgKind::Switch,
+    "write each packet's recorded time, not the time of sending",
+)
+.or("0");
+const ADD_ETHERNET: Arg =
+    Arg::new("add_ethernet", ArgKind::Switch, "give cooked and raw-IP packets an Ethernet header")
+        .or("0");
+
+/// The keys that each add a queue.
+const INPUTS: [Arg; 4] = [RX_PCAP, RX_IFACE, RX_IFACE_IN, IFACE];
+const OUTPUTS: [Arg; 3] = [TX_PCAP, TX_IFACE, IFACE];
+
+pub(super) struct Pcap;
+
+impl Driver for Pcap {
+    fn name(&self) -> &'static str {
+        "pcap"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        &[
+            RX_PCAP,
+            TX_PCAP,
+            RX_IFACE,
+            RX_IFACE_IN,
+            TX_IFACE,
+            IFACE,
+            INFINITE_RX,
+            PHY_MAC,
+            EOF,
+            SNAPLEN,
+            KEEP_TIME,
+            ADD_ETHERNET,
+        ]
+    }
+
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
+        let count = |keys: &[Arg]| {
+            args.given()
+                .filter(|(arg, _)| keys.contains(arg))
+                .count()
+                .try_into()
+                .unwrap_or(u16::MAX)
+        };
+        let (inputs, outputs) = (count(&INPUTS), count(&OUTPUTS));
+        if inputs == 0 && outputs == 0 {
+            let idle = Error::config("it has neither an input nor an output");
+            return Err(idle.with_remedy("add `,rx_pcap=FILE`, `,tx_pcap=FILE` or `,iface=NAME`"));
+        }
+        if args.is_on(&INFINITE_RX) && args.is_on(&EOF) {
+            return Err(Error::config("`infinite_rx` and `eof` exclude each other")
+                .with_remedy("leave one out"));
+        }
+        let queues = Needs::queues(if port.rx_queues == 0 { 0 } else { inputs }, outputs);
+        Ok(Needs { longest_frame: LONGEST_PACKET + 128, ..queues })
+    }
+
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        Ok(Box::new(PcapDevice::open(args, host)?))
+    }
+}

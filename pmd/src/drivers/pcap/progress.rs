@@ -1,0 +1,84 @@
+//! How far a capture has been read, and how that ended. The poll loop records; others put it in words.
+
+use std::io;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use pollmode_mbuf::Counter;
+
+use super::link_type::LinkType;
+use crate::driver::Input;
+use crate::error::Attempt;
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub(super) enum Ending {
+    Complete,
+    /// The capture stops in the middle of a record.
+    CutOff,
+    NotACapture,
+    NotEthernet(LinkType),
+    Damaged,
+    Unreadable(io::Error),
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    pub(super) path: String,
+    /// The ending, with the whole packets and the bytes that came before it.
+    pub(super) ending: OnceLock<(Ending, u64, u64)>,
+    /// Whether a pipe had nothing to give when it was last tried.
+    pub(super) starved: AtomicBool,
+    /// Packets of which the capture kept only the start.
+    pub(super) cut_short: Counter,
+    warned: AtomicBool,
+}
+
+impl Progress {
+    pub(super) fn new(path: &str) -> Self {
+        Self { path: path.to_owned(), ..Self::default() }
+    }
+
+    pub(super) fn input(&self) -> Input {
+        match self.ending.get() {
+            Some(_) => Input::Ended,
+            None if self.starved.load(Ordering::Relaxed) => Input::Waiting,
+            None => Input::Reading,
+        }
+    }
+
+    /// Fails if the capture could not be read to its end. One that was cut off gets one warning.
+    pub(super) fn check(&self) -> Result<()> {
+        let (path, Some((ending, packets, position))) = (&self.path, self.ending.get()) else {
+            return Ok(());
+        };
+        match ending {
+            Ending::Complete => Ok(()),
+            Ending::CutOff => {
+                if !self.warned.swap(true, Ordering::Relaxed) {
+                    log::warn!(
+                        "`{path}` is cut off: it ends in a truncated record at byte {position}, after {packets} whole packets"
+                    );
+                }
+                Ok(())
+            }
+            Ending::NotACapture => Err(Error::runtime(format!("`{path}` is not a capture"))
+                .with_remedy("give a pcap or pcapng file, plain or compressed with gzip")),
+            Ending::NotEthernet(link) => {
+                let remedy = if link.is_convertible() {
+                    "add `add_ethernet=1` to give its packets an Ethernet header"
+                } else {
+                    "capture on an Ethernet interface"
+                };
+                Err(Error::runtime(format!("`{path}` is a {link} capture, not an Ethernet one"))
+                    .with_remedy(remedy))
+            }
+            Ending::Damaged => Err(Error::runtime(format!(
+                "`{path}` is damaged at byte {position}, after {packets} whole packets"
+            ))
+            .with_remedy("copy it again, or repair it with `pcapfix`")),
+            Ending::Unreadable(error) => Err(io::Error::new(error.kind(), error.to_string()))
+                .or_cannot(format!("read `{path}` beyond byte {position}")),
+        }
+    }
+}

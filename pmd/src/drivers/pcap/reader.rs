@@ -1,0 +1,217 @@
+//! A receive queue that streams a capture.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::LONGEST_PACKET;
+use super::format::{Format, Packet, Unreadable};
+use super::link_type::LinkType;
+use super::progress::{Ending, Progress};
+use super::window::{self, Window};
+use crate::driver::{Lease, Ledger, Receive};
+use crate::error::Attempt;
+use crate::header::{Header, MacAddr};
+use crate::{Burst, Caches, DropReason, Error, Pool, Result, Sleeper};
+
+/// A pcapng file may describe an Ethernet interface late. After this many packets, we stop hoping.
+const FOREIGN_PACKET_LIMIT: u64 = 100_000;
+/// The most records that one poll steps over, so that it ends soon whatever the file holds.
+const RECORDS_PER_POLL: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub(super) struct Replay {
+    pub(super) endless: bool,
+    /// Give packets of other links an Ethernet header with this destination.
+    pub(super) add_ethernet: Option<MacAddr>,
+}
+
+pub(super) struct Reader {
+    window: Window,
+    format: Format,
+    replay: Replay,
+    progress: Arc<Progress>,
+    /// The packet at the start of the window and its record's length, once it has been found.
+    next: Option<(Packet, usize)>,
+    /// The packets read in this pass over the file.
+    packets: u64,
+    has_usable_link: bool,
+    has_usable_packet: bool,
+    /// The link of the last packet that was skipped, and how many the ledger has yet to hear of.
+    skipped: (Option<LinkType>, usize),
+}
+
+impl Reader {
+    /// Opens a capture and reads up to its first packet, so that the wrong file is refused at once.
+    pub(super) fn open(path: &str, replay: Replay) -> Result<(Self, Arc<Progress>)> {
+        let window = Window::open(path).or_cannot(format!("open `{path}`"))?;
+        if replay.endless && window.pipe().is_some() {
+            return Err(Error::config(format!("`{path}` cannot be read twice"))
+                .with_remedy("use `infinite_rx` with a file"));
+        }
+        let progress = Arc::new(Progress::new(path));
+        let mut reader = Self {
+            window,
+            format: Format::default(),
+            replay,
+            progress: Arc::clone(&progress),
+            next: None,
+            packets: 0,
+            has_usable_link: false,
+            has_usable_packet: false,
+            skipped: (None, 0),
+        };
+        while reader.next.is_none() && reader.step() {}
+        progress.check().map(|()| (reader, progress))
+    }
+
+    /// Takes one step towards the next usable packet. Returns `false` if there is none to take now.
+    #[inline]
+    fn step(&mut self) -> bool {
+        if self.progress.ending.get().is_some() {
+            return false;
+        }
+        match self.format.next_record(self.window.bytes()) {
+            Ok((len, Some(packet))) if self.can_use(packet.link) => {
+                self.has_usable_packet = true;
+                self.next = Some((packet, len));
+                true
+            }
+            Ok((len, packet)) => self.skip(len, packet.map(|packet| packet.link)),
+            Err(Unreadable::Incomplete(needed)) if needed <= window::MAX_SIZE => self.read_more(),
+            Err(Unreadable::Incomplete(_) | Unreadable::Damaged) => self.end(Ending::Damaged),
+            Err(Unreadable::NotACapture) => self.end(Ending::NotACapture),
+        }
+    }
+
+    #[inline]
+    fn can_use(&self, link: LinkType) -> bool {
+        link == LinkType::Ethernet || self.replay.add_ethernet.is_some() && link.is_convertible()
+    }
+
+    /// Steps over a record that has no packet, or one of a `foreign` link.
+    fn skip(&mut self, len: usize, foreign: Option<LinkType>) -> bool {
+        self.window.consume(len);
+        self.has_usable_link =
+            self.has_usable_link || self.format.links().any(|link| self.can_use(link));
+        if foreign.is_some() {
+            self.packets += 1;
+            self.skipped = (foreign, self.skipped.1 + 1);
+        }
+        let given_up =
+            foreign.filter(|_| !self.has_usable_link && self.packets >= FOREIGN_PACKET_LIMIT);
+        match self.format.only_link().filter(|&link| !self.can_use(link)).or(given_up) {
+            Some(link) => self.end(Ending::NotEthernet(link)),
+            None => true,
+        }
+    }
+
+    #[inline(never)]
+    fn read_more(&mut self) -> bool {
+        let result = self.window.extend();
+        let starved = result.as_ref().is_err_and(|error| {
+            matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+        });
+        self.progress.starved.store(starved, Ordering::Relaxed);
+        match result {
+            Ok(true) => true,
+            Ok(false) => self.reach_end(self.window.bytes().is_empty()),
+            Err(_) if starved => false,
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => self.reach_end(false),
+            Err(error) => self.end(Ending::Unreadable(error)),
+        }
+    }
+
+    fn reach_end(&mut self, is_whole: bool) -> bool {
+        match (&self.format, self.skipped.0) {
+            (Format::Undetected, _) => self.end(Ending::NotACapture),
+            (_, Some(link)) if !self.has_usable_link => self.end(Ending::NotEthernet(link)),
+            _ if self.replay.endless && self.has_usable_packet => {
+                (self.format, self.packets, self.has_usable_packet) = (Format::default(), 0, false);
+                self.window
+                    .rewind()
+                    .map_or_else(|error| self.end(Ending::Unreadable(error)), |()| true)
+            }
+            _ => self.end(if is_whole { Ending::Complete } else { Ending::CutOff }),
+        }
+    }
+
+    #[cold]
+    fn end(&mut self, ending: Ending) -> bool {
+        self.progress.ending.get_or_init(|| (ending, self.packets, self.window.position()));
+        false
+    }
+
+    fn record_skipped(&mut self, ledger: &Ledger) {
+        ledger.dropped(DropReason::OtherLinkType, std::mem::take(&mut self.skipped.1));
+    }
+}
+
+pub(super) struct FileQueue {
+    pub(super) reader: Lease<Reader>,
+    pub(super) pool: Pool,
+}
+
+impl Receive for FileQueue {
+    fn receive(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        let (reader, cache) = (&mut *self.reader, caches.of(&self.pool));
+        for _ in 0..RECORDS_PER_POLL {
+            let Some((packet, record_len)) = &reader.next else {
+                if reader.step() {
+                    continue;
+                }
+                break;
+            };
+            if burst.room() == 0 {
+                break;
+            }
+            let bytes = &reader.window.bytes()[packet.bytes.clone()];
+            let copy =
+                match reader.replay.add_ethernet.filter(|_| packet.link != LinkType::Ethernet) {
+                    _ if bytes.len() > LONGEST_PACKET => Err(DropReason::Oversize),
+                    None => Ok(cache.alloc_copy(bytes)),
+                    Some(destination) => packet
+                        .link
+                        .as_ethernet(bytes, destination)
+                        .ok_or(DropReason::Malformed)
+                        .map(|(header, payload)| cache.alloc_joined(&[header.bytes(), payload])),
+                };
+            match copy {
+                Ok(Some(mut copy)) => {
+                    if let Some(time) = packet.time {
+                        copy.set_time(time);
+                    }
+                    reader.progress.cut_short.add(u64::from(bytes.len() < packet.original_len));
+                    let pushed = burst.push(copy);
+                    debug_assert!(pushed.is_ok(), "there was room");
+                }
+                Ok(None) => {
+                    ledger.alloc_failed();
+                    break;
+                }
+                Err(reason) => ledger.dropped(reason, 1),
+            }
+            reader.window.consume(*record_len);
+            (reader.next, reader.packets) = (None, reader.packets + 1);
+        }
+        reader.record_skipped(ledger);
+    }
+
+    fn arm(&mut self, sleeper: &mut Sleeper) {
+        match self.reader.window.pipe() {
+            _ if !self.has_backlog() => {}
+            Some(pipe) if self.reader.progress.starved.load(Ordering::Relaxed) => {
+                sleeper.watch(pipe);
+            }
+            _ => sleeper.stay_awake(),
+        }
+    }
+
+    fn is_patient(&self) -> bool {
+        true
+    }
+
+    fn has_backlog(&self) -> bool {
+        self.reader.progress.ending.get().is_none()
+    }
+}

@@ -1,0 +1,164 @@
+//! `net_ring`: packet rings in memory. A lone port is a loopback; two that name the same rings are
+//! the ends of a cable. Transmit queue N feeds receive queue N.
+
+use std::collections::HashMap;
+
+use pollmode_mbuf::ring::{self, Consumer, Producer};
+
+use crate::driver::{
+    Arg, ArgKind, Args, Device, Driver, Host, Lease, Ledger, Lender, Needs, Queues, Receive, Setup,
+    Status, Transmit,
+};
+use crate::header::MacAddr;
+use crate::{Burst, Caches, DeviceSpec, DropReason, Error, PortConfig, Result, Sleeper};
+
+const RINGS: u16 = 16;
+const SLOTS: usize = 1024;
+
+const NODE_ACTION: Arg = Arg::new(
+    "nodeaction",
+    ArgKind::Text("NAME:NODE:CREATE|ATTACH"),
+    "be one end of the cable NAME; repeating the key makes more ports",
+);
+
+pub(super) struct Ring;
+
+impl Driver for Ring {
+    fn name(&self) -> &'static str {
+        "ring"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        &[NODE_ACTION]
+    }
+
+    fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
+        if device.args().count() < 2 {
+            return vec![device];
+        }
+        let port = |(nth, (key, value)): (usize, (&str, Option<&str>))| {
+            DeviceSpec::new(format!("{}_{nth}", device.name())).with(key, value.unwrap_or_default())
+        };
+        device.args().enumerate().map(port).collect()
+    }
+
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
+        action(args)?;
+        let queues = Needs::queues(port.rx_queues.min(RINGS), port.tx_queues.min(RINGS));
+        Ok(Needs { tx_packets: usize::from(queues.tx_queues) * SLOTS, ..queues })
+    }
+
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        let (producers, consumers): (Vec<_>, Vec<_>) = (0..RINGS)
+            .map(|_| ring::new(SLOTS))
+            .map(|(tx, rx)| (Lender::new(tx), Lender::new(rx)))
+            .unzip();
+        let consumers = Consumers::new(consumers.into());
+        if let Some((name, action)) = action(args)? {
+            host.shared::<Cables>().plug(name, action, &consumers)?;
+        }
+        Ok(Box::new(RingDevice { mac: host.spare_mac(), producers, consumers }))
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Action {
+    Create,
+    Attach,
+}
+
+fn action(args: &Args) -> Result<Option<(&str, Action)>> {
+    let Some(text) = args.text(&NODE_ACTION) else { return Ok(None) };
+    match *text.split(':').collect::<Vec<_>>() {
+        [name, node, "CREATE"] if node.parse::<u32>().is_ok() => Ok(Some((name, Action::Create))),
+        [name, node, "ATTACH"] if node.parse::<u32>().is_ok() => Ok(Some((name, Action::Attach))),
+        _ => Err(Error::config(format!("`nodeaction={text}` is not valid"))
+            .with_remedy(format!("expected `{NODE_ACTION}`"))),
+    }
+}
+
+/// The rings that a port receives from. They are its own until a second port plugs in and they swap.
+type Consumers = std::sync::Arc<crossbeam::atomic::AtomicCell<Vec<Lender<Consumer>>>>;
+
+/// The named cables of one runtime, each with its first port's rings while its other end is free.
+#[derive(Default)]
+struct Cables(HashMap<String, Option<Consumers>>);
+
+impl Cables {
+    fn plug(&mut self, name: &str, action: Action, own: &Consumers) -> Result<()> {
+        match (self.0.get_mut(name).map(Option::take), action) {
+            (None, Action::Create) => {
+                drop(self.0.insert(name.to_owned(), Some(Consumers::clone(own))));
+            }
+            (Some(Some(other)), _) => own.store(other.swap(own.take())),
+            (None, Action::Attach) => {
+                let missing =
+                    Error::config(format!("there are no rings named `{name}` to attach to"));
+                return Err(missing.with_remedy("CREATE them in an earlier device"));
+            }
+            (Some(None), _) => {
+                let full =
+                    Error::config(format!("the rings named `{name}` already join two ports"));
+                return Err(full.with_remedy("use another name"));
+            }
+        }
+        Ok(())
+    }
+}
+
+struct RingDevice {
+    mac: MacAddr,
+    producers: Vec<Lender<Producer>>,
+    consumers: Consumers,
+}
+
+impl Device for RingDevice {
+    fn status(&mut self) -> Status {
+        Status::up(self.mac)
+    }
+
+    fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
+        let consumers = self.consumers.take();
+        let rx: Result<_> = consumers[..setup.needs.rx_queues.into()]
+            .iter()
+            .map(|ring| Ok(Box::new(ring.lend()?) as _))
+            .collect();
+        self.consumers.store(consumers);
+        let tx = self.producers[..setup.needs.tx_queues.into()]
+            .iter()
+            .map(|ring| Ok(Box::new(ring.lend()?) as _));
+        Ok(Queues { rx: rx?, tx: tx.collect::<Result<_>>()? })
+    }
+}
+
+impl Receive for Lease<Consumer> {
+    fn receive(&mut self, burst: &mut Burst, _: &mut Caches, _: &Ledger) {
+        Consumer::receive(self, burst);
+    }
+
+    fn arm(&mut self, sleeper: &mut Sleeper) {
+        // A doorbell would cost every send a fence.
+        if self.has_backlog() { sleeper.stay_awake() } else { sleeper.back_off() }
+    }
+
+    /// What is not read stays in the ring, and the sender sees it fill.
+    fn is_patient(&self) -> bool {
+        true
+    }
+
+    fn has_backlog(&self) -> bool {
+        self.waiting() > 0
+    }
+
+    fn close(&mut self, ledger: &Ledger) {
+        ledger.dropped(DropReason::Stopped, self.discard());
+    }
+}
+
+impl Transmit for Lease<Producer> {
+    fn transmit(&mut self, burst: &mut Burst, _: &mut Caches, ledger: &Ledger) {
+        let offered = burst.tally().bytes;
+        let packets = self.send(burst);
+        ledger.passed(packets, offered - burst.tally().bytes);
+    }
+}

@@ -1,0 +1,102 @@
+//! Errors of the control plane. The poll loop has none: it counts.
+
+use std::fmt::{self, Display};
+
+/// The result of a control operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Whose fault an error is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// What was asked for is wrong, on any host.
+    Config,
+    /// The host, a device or a file failed.
+    Runtime,
+}
+
+/// What went wrong and, where it is known, what to do about it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    cause: String,
+    remedy: Option<String>,
+}
+
+impl Error {
+    /// An error in what was asked for.
+    pub fn config(cause: impl Display) -> Self {
+        Self { kind: ErrorKind::Config, cause: cause.to_string(), remedy: None }
+    }
+
+    /// A failure of the host, a device or a file.
+    pub fn runtime(cause: impl Display) -> Self {
+        Self { kind: ErrorKind::Runtime, ..Self::config(cause) }
+    }
+
+    /// Says what to do about it.
+    #[must_use]
+    pub fn with_remedy(self, remedy: impl Display) -> Self {
+        Self { remedy: Some(remedy.to_string()), ..self }
+    }
+
+    /// Offers the nearest of the `valid` words in place of `wrong`, and lists them all.
+    #[must_use]
+    pub fn with_choices<'a>(self, wrong: &str, valid: impl IntoIterator<Item = &'a str>) -> Self {
+        let valid: Vec<_> = valid.into_iter().collect();
+        let nearest = valid
+            .iter()
+            .map(|word| (strsim::jaro_winkler(&wrong.to_lowercase(), &word.to_lowercase()), word))
+            .max_by(|one, other| one.0.total_cmp(&other.0))
+            .filter(|&(similarity, _)| similarity > 0.7);
+        match nearest {
+            Some((_, word)) => self
+                .with_remedy(format!("did you mean `{word}`? Choose from: {}", valid.join(", "))),
+            None => self.with_remedy(format!("choose from: {}", valid.join(", "))),
+        }
+    }
+
+    /// Says what it happened to.
+    #[must_use]
+    pub fn about(self, subject: impl Display) -> Self {
+        Self { cause: format!("{subject}: {}", self.cause), ..self }
+    }
+
+    /// Whose fault it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.cause)?;
+        self.remedy.iter().try_for_each(|remedy| write!(f, "; {remedy}"))
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Turns the system's errors into ours.
+pub(crate) trait Attempt<T> {
+    /// Fails with "cannot `action`", and the system's reason.
+    fn or_cannot(self, action: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<std::io::Error>> Attempt<T> for Result<T, E> {
+    fn or_cannot(self, action: impl Display) -> Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            let failure = Error::runtime(format!("cannot {action}: {error}"));
+            match error.raw_os_error() {
+                Some(libc::EMFILE) => failure.with_remedy("raise `ulimit -n`, or use fewer queues"),
+                Some(libc::ENOENT) => failure.with_remedy("check the path"),
+                Some(libc::EACCES) => failure.with_remedy("check its owner and permissions"),
+                Some(libc::ENOSPC | libc::EDQUOT) => {
+                    failure.with_remedy("free some space, or write elsewhere")
+                }
+                _ => failure,
+            }
+        })
+    }
+}

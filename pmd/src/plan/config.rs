@@ -1,0 +1,237 @@
+//! What to run, before it is checked.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use crate::driver::Drivers;
+use crate::header::{Ethernet, Header, Vlan};
+use crate::{Clock, DeviceSpec, Hugepages, MacFilter, RssConfig, RssFields};
+
+/// A port's position among those of its runtime, from 0.
+pub type PortId = usize;
+
+/// Everything about a runtime. [`Plan::new`](crate::Plan::new) checks it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The devices, each with its settings.
+    pub ports: Vec<(DeviceSpec, PortConfig)>,
+    /// The workers. There are none if the application polls the queues itself.
+    pub workers: Vec<WorkerConfig>,
+    /// The buffer pools.
+    pub memory: MemoryConfig,
+    /// The most packets that a worker moves at a time.
+    pub burst: usize,
+    /// What a worker does when there is no traffic.
+    pub idle: Idle,
+    /// Have workers count the cycles that they spend on packets.
+    pub record_cycles: bool,
+    /// Have workers count their bursts by size.
+    pub record_bursts: bool,
+    /// Files that the application will write, which therefore no port may read or write.
+    pub reserved_files: Vec<PathBuf>,
+    /// The drivers to choose from.
+    pub drivers: Drivers,
+    /// The clock that stamps packets written to files.
+    pub clock: Clock,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            ports: Vec::new(),
+            workers: Vec::new(),
+            memory: MemoryConfig::default(),
+            burst: 32,
+            idle: Idle::default(),
+            record_cycles: false,
+            record_bursts: false,
+            reserved_files: Vec::new(),
+            drivers: Drivers::default(),
+            clock: Clock::system(),
+        }
+    }
+}
+
+impl Config {
+    /// Adds a port, and returns its id.
+    pub fn add_port(&mut self, device: DeviceSpec, port: PortConfig) -> PortId {
+        self.ports.push((device, port));
+        self.ports.len() - 1
+    }
+}
+
+/// The settings of one port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortConfig {
+    /// How many receive queues.
+    pub rx_queues: u16,
+    /// How many transmit queues.
+    pub tx_queues: u16,
+    /// The packets that a receive queue holds. By default the driver chooses, or else it is 512.
+    pub rx_depth: Option<u32>,
+    /// The packets that a transmit queue holds, likewise.
+    pub tx_depth: Option<u32>,
+    /// How packets are spread over the receive queues.
+    pub rss: Rss,
+    /// The most bytes in a frame after its Ethernet header and tags. By default, the device's own.
+    pub mtu: Option<u16>,
+    /// Which frames the port admits. By default, all.
+    pub filter: MacFilter,
+    /// Move the outermost VLAN tag of each received packet into its metadata.
+    pub strip_vlan: bool,
+    /// Check the checksums of received packets, and raise the verdict flags.
+    pub verify_checksums: bool,
+}
+
+impl Default for PortConfig {
+    fn default() -> Self {
+        Self {
+            rx_queues: 1,
+            tx_queues: 1,
+            rx_depth: None,
+            tx_depth: None,
+            rss: Rss::default(),
+            mtu: None,
+            filter: MacFilter::promiscuous(),
+            strip_vlan: false,
+            verify_checksums: false,
+        }
+    }
+}
+
+impl PortConfig {
+    /// The depth of a queue when neither the user nor the driver chooses one.
+    pub const DEFAULT_DEPTH: u32 = 512;
+    /// The MTU of a port when neither the user nor the device has one.
+    pub const DEFAULT_MTU: u16 = 1500;
+
+    /// The length of the longest frame that the MTU allows, with two tags and no FCS.
+    pub fn longest_frame(&self) -> usize {
+        usize::from(self.mtu.unwrap_or(Self::DEFAULT_MTU)) + Ethernet::LEN + 2 * Vlan::LEN
+    }
+
+    /// The Toeplitz settings to spread with, or `None` if there is nothing to hash for.
+    pub fn toeplitz(&self) -> Option<RssConfig> {
+        match &self.rss {
+            Rss::Toeplitz(config) => Some(config.clone()),
+            Rss::Any if self.rx_queues > 1 => Some(RssConfig::new(RssFields::IP)),
+            Rss::Any | Rss::Off => None,
+        }
+    }
+}
+
+/// How packets are spread over a port's receive queues.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rss {
+    /// In the device's own way if it has the queues, and otherwise by Toeplitz over the addresses.
+    #[default]
+    Any,
+    /// Exactly so, in software if the device cannot. Each packet then carries its hash.
+    Toeplitz(RssConfig),
+    /// Not by hash: a device's own queues stay as they are, and a single one feeds queue 0.
+    Off,
+}
+
+/// The buffer pools. Ports whose devices can use the same buffers share one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryConfig {
+    /// The buffers in each pool. By default, enough to fill every ring, burst and cache at once.
+    pub buffers: Option<u32>,
+    /// The bytes in each buffer, with 128 of headroom. A longer frame becomes a chain.
+    pub buffer_size: u16,
+    /// The segments in a packet that the application makes, if more than the MTU implies.
+    pub segments: usize,
+    /// The free buffers that each worker keeps to itself; at least two bursts.
+    pub cache_size: u32,
+    /// Whether to use hugepages.
+    pub hugepages: Hugepages,
+    /// Place each pool on the NUMA node of its devices or, failing that, of its first worker.
+    pub numa: bool,
+    /// Keep ordinary pages out of swap, as far as the locked-memory limit allows.
+    pub lock: bool,
+}
+
+impl Default for MemoryConfig {
+    fn default() -> Self {
+        Self {
+            buffers: None,
+            buffer_size: 2176,
+            segments: 1,
+            cache_size: 256,
+            hugepages: Hugepages::Prefer,
+            numa: true,
+            lock: true,
+        }
+    }
+}
+
+/// What a worker does when there is no traffic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Idle {
+    /// It keeps polling: the least delay, and a whole CPU.
+    #[default]
+    Poll,
+    /// It polls for a moment, and then sleeps until packets come.
+    Sleep,
+}
+
+/// One pinned thread, and the streams that it serves in turn.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WorkerConfig {
+    /// The CPUs that it may run on. If empty, the plan chooses one of those allowed.
+    pub cpus: Vec<usize>,
+    /// Its streams.
+    pub streams: Vec<Stream>,
+}
+
+impl WorkerConfig {
+    /// A worker for `streams`, on a CPU that the plan chooses.
+    pub fn new(streams: impl IntoIterator<Item = Stream>) -> Self {
+        Self { cpus: Vec::new(), streams: streams.into_iter().collect() }
+    }
+}
+
+/// The way from one receive queue, through the application, to one transmit queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stream {
+    /// Where packets come from. A generator has none.
+    pub rx: Option<QueueId>,
+    /// Where they go. With none, they end here.
+    pub tx: Option<QueueId>,
+}
+
+impl Stream {
+    /// A stream from `rx` to `tx`, either of which may be `None`.
+    pub fn new(rx: impl Into<Option<QueueId>>, tx: impl Into<Option<QueueId>>) -> Self {
+        Self { rx: rx.into(), tx: tx.into() }
+    }
+}
+
+/// One queue of one port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueId {
+    /// The port.
+    pub port: PortId,
+    /// The queue's number, from 0.
+    pub queue: u16,
+}
+
+impl QueueId {
+    /// Queue number `queue` of `port`.
+    pub const fn new(port: PortId, queue: u16) -> Self {
+        Self { port, queue }
+    }
+}
+
+impl fmt::Display for QueueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "queue {} of port {}", self.queue, self.port)
+    }
+}

@@ -1,0 +1,56 @@
+//! A device's name and arguments, as DPDK spells them.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use crate::{Error, Result};
+
+/// A device's name and arguments, such as `net_pcap0,rx_pcap=in.pcap`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceSpec {
+    name: String,
+    args: Vec<(String, Option<String>)>,
+}
+
+impl DeviceSpec {
+    /// A device with no arguments.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), args: Vec::new() }
+    }
+
+    /// Adds an argument. Unlike in the parsed form, the value may contain commas.
+    #[must_use]
+    pub fn with(mut self, key: impl Into<String>, value: impl Display) -> Self {
+        self.args.push((key.into(), Some(value.to_string())));
+        self
+    }
+
+    /// The name, which begins with the driver's.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The keys in order, each with its value if it has one.
+    pub fn args(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        self.args.iter().map(|(key, value)| (key.as_str(), value.as_deref()))
+    }
+}
+
+impl FromStr for DeviceSpec {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut parts = text.split(',').map(str::trim_start);
+        let name = parts.next().filter(|name| !name.is_empty() && !name.contains('=')).ok_or_else(
+            || {
+                Error::config(format!("`{text}` does not begin with a device's name"))
+                    .with_remedy("write it like `net_pcap0,rx_pcap=in.pcap`")
+            },
+        )?;
+        let args = parts.filter(|part| !part.is_empty()).map(|part| match part.split_once('=') {
+            Some((key, value)) => (key.to_owned(), Some(value.to_owned())),
+            None => (part.to_owned(), None),
+        });
+        Ok(Self { name: name.to_owned(), args: args.collect() })
+    }
+}

@@ -1,0 +1,82 @@
+//! The one validated description from which a runtime starts.
+
+mod config;
+mod device_spec;
+mod files;
+mod pools;
+mod port;
+mod workers;
+
+pub use config::{
+    Config, Idle, MemoryConfig, PortConfig, PortId, QueueId, Rss, Stream, WorkerConfig,
+};
+pub use device_spec::DeviceSpec;
+pub(crate) use pools::{PoolPlan, Sizing};
+pub(crate) use port::PortPlan;
+
+use crate::{Error, MAX_BURST, Result};
+
+const MAX_PORTS: usize = 1024;
+
+/// A [`Config`] that has been checked, with all that follows from it worked out.
+///
+/// Making one touches no device and changes nothing.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub(crate) config: Config,
+    pub(crate) ports: Vec<PortPlan>,
+    pub(crate) pools: Vec<PoolPlan>,
+}
+
+impl Plan {
+    /// Checks `config`, places its workers on the CPUs that this thread may use, and sizes its pools.
+    pub fn new(mut config: Config) -> Result<Self> {
+        if !(1..=MAX_BURST).contains(&config.burst) {
+            let wrong = Error::config(format!("a burst cannot have {} packets", config.burst));
+            return Err(wrong.with_remedy(format!("ask for 1 to {MAX_BURST}")));
+        }
+        if config.ports.len() > MAX_PORTS {
+            let wrong = Error::config(format!("there are {} ports", config.ports.len()));
+            return Err(wrong.with_remedy(format!("use at most {MAX_PORTS}")));
+        }
+        let mut ports: Vec<PortPlan> = Vec::new();
+        for (device, port) in &config.ports {
+            if ports.iter().any(|earlier| earlier.name == device.name()) {
+                let twice = Error::config(format!("two devices are named `{}`", device.name()));
+                return Err(twice
+                    .with_remedy("give each its own suffix, as in `net_null0` and `net_null1`"));
+            }
+            ports.push(PortPlan::new(&config.drivers, device, port.clone())?);
+        }
+        files::check(&ports, &config.reserved_files)?;
+        workers::check_streams(&config.workers, &ports)?;
+        workers::place(&mut config.workers)?;
+        let pools = Sizing::new(&config).pools(&ports)?;
+        Ok(Self { config, ports, pools })
+    }
+
+    /// The configuration, with each worker's CPUs filled in.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The receive queues that no worker polls, on ports where some are polled.
+    pub fn unpolled_queues(&self) -> Vec<QueueId> {
+        let polled: Vec<_> = self.streams().filter_map(|stream| stream.rx).collect();
+        let in_use = self
+            .ports
+            .iter()
+            .enumerate()
+            .filter(|(id, _)| polled.iter().any(|queue| queue.port == *id));
+        in_use
+            .flat_map(|(id, port)| {
+                (0..port.config.rx_queues).map(move |queue| QueueId::new(id, queue))
+            })
+            .filter(|queue| !polled.contains(queue))
+            .collect()
+    }
+
+    pub(crate) fn streams(&self) -> impl Iterator<Item = &Stream> {
+        self.config.workers.iter().flat_map(|worker| &worker.streams)
+    }
+}

@@ -1,0 +1,134 @@
+//! How many buffers a configuration needs.
+
+use pollmode_mbuf::{Backing, Placement};
+use pollmode_rxq::PARENT_BURST;
+use pollmode_txq::STAGED_BURST;
+
+use super::PortPlan;
+use crate::{Config, Error, MemoryConfig, PoolConfig, PortId, Result};
+
+#[derive(Clone, Debug)]
+pub(crate) struct PoolPlan {
+    pub(crate) config: PoolConfig,
+    pub(crate) ports: Vec<PortId>,
+}
+
+/// What, besides the ports, decides the size of a pool.
+#[derive(Clone, Debug)]
+pub(crate) struct Sizing {
+    memory: MemoryConfig,
+    burst: usize,
+    workers: usize,
+}
+
+/// Buffers, by where they may be.
+struct Demand {
+    caches: usize,
+    bursts: usize,
+    posted: usize,
+    /// These only smooth traffic. With too few buffers, the rings never fill.
+    rings: usize,
+}
+
+impl Sizing {
+    pub(crate) fn new(config: &Config) -> Self {
+        Self { memory: config.memory.clone(), burst: config.burst, workers: config.workers.len() }
+    }
+
+    /// One pool for each set of ports that can use the same buffers.
+    pub(crate) fn pools(&self, ports: &[PortPlan]) -> Result<Vec<PoolPlan>> {
+        let mut groups: Vec<Vec<PortId>> = Vec::new();
+        for (id, port) in ports.iter().enumerate() {
+            // A peer that maps a pool must not see the traffic of other ports in it.
+            let shareable = port.needs.buffers.backing == Backing::Private;
+            match groups
+                .iter_mut()
+                .find(|group| shareable && ports[group[0]].needs.buffers == port.needs.buffers)
+            {
+                Some(group) => group.push(id),
+                None => groups.push(vec![id]),
+            }
+        }
+        let plan = |group: Vec<PortId>| {
+            let members: Vec<_> = group.iter().map(|&id| &ports[id]).collect();
+            Ok(PoolPlan { config: self.pool(&members, ports)?, ports: group })
+        };
+        groups.into_iter().map(plan).collect()
+    }
+
+    /// The pool that `members` receive into. Its packets may wait to be sent on any of `all`.
+    pub(crate) fn pool(&self, members: &[&PortPlan], all: &[PortPlan]) -> Result<PoolConfig> {
+        let (memory, needs) = (&self.memory, members[0].needs.buffers);
+        let mut pool = PoolConfig::new(PoolConfig::MAX_COUNT);
+        pool.buffer_size = needs
+            .stride
+            .map_or(memory.buffer_size, |stride| stride.min(memory.buffer_size.into()) as u16);
+        pool.headroom = pool.headroom.max(needs.headroom);
+        pool.stride = needs.stride;
+        pool.cache_size = memory.cache_size.max(2 * self.burst as u32);
+        pool.placement = Placement {
+            hugepages: memory.hugepages,
+            backing: needs.backing,
+            node: None,
+            lock: memory.lock,
+        };
+        pool.check().map_err(Error::config)?;
+
+        let Demand { caches, bursts, posted, rings } = self.demand(&pool, members, all);
+        let least = caches + bursts + posted;
+        pool.count = match memory.buffers {
+            Some(count) if (count as usize) < least => {
+                return Err(Error::config(format!(
+                    "a pool of {count} buffers is too small: {caches} in caches + {bursts} in bursts + \
+                     {posted} for receiving = {least}"
+                ))
+                .with_remedy("ask for that many, use smaller caches, or leave the size out"));
+            }
+            Some(count) => count,
+            // One more cache is for a thread that is not a worker.
+            None => u32::try_from(least + rings + pool.cache_limit()).unwrap_or(u32::MAX),
+        };
+        pool.check().map_err(Error::config)?;
+        Ok(pool)
+    }
+
+    fn demand(&self, pool: &PoolConfig, members: &[&PortPlan], all: &[PortPlan]) -> Demand {
+        let segments_of = |len: usize| len.div_ceil(pool.data_room());
+        let usual_frame = members
+            .iter()
+            .map(|port| port.config.longest_frame().max(port.needs.usual_frame))
+            .max();
+        let segments = segments_of(usual_frame.unwrap_or(0)).max(self.memory.segments);
+        let queues =
+            |port: &PortPlan| usize::from(port.config.rx_queues.max(port.config.tx_queues));
+        let sum = |each: &dyn Fn(&PortPlan) -> usize| {
+            members.iter().map(|port| each(port)).sum::<usize>()
+        };
+
+        // An application that polls for itself is taken to have a thread for each queue number.
+        let threads =
+            if self.workers > 0 { self.workers } else { all.iter().map(queues).max().unwrap_or(1) };
+        let longest_frame =
+            members.iter().map(|port| segments_of(port.needs.longest_frame)).max().unwrap_or(0);
+        Demand {
+            caches: threads * pool.cache_limit(),
+            bursts: sum(&queues) * self.burst * segments,
+            posted: sum(&|port| port.needs.rx_packets) * segments + longest_frame,
+            rings: (sum(&waiting_for_receive) + all.iter().map(waiting_to_be_sent).sum::<usize>())
+                * segments,
+        }
+    }
+}
+
+fn waiting_for_receive(port: &PortPlan) -> usize {
+    if port.has_software_parent() {
+        usize::from(port.config.rx_queues) * port.child_depth() + PARENT_BURST
+    } else {
+        0
+    }
+}
+
+fn waiting_to_be_sent(port: &PortPlan) -> usize {
+    let funnel = if port.has_funnel() { port.funnel_depth() + STAGED_BURST } else { 0 };
+    port.needs.tx_packets + usize::from(port.config.tx_queues) * (funnel + STAGED_BURST)
+}

@@ -1,0 +1,114 @@
+//! One port's plan: its driver, and which of its work falls to software.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::driver::{Args, Driver, Drivers, Needs};
+use crate::{DeviceSpec, Error, PortConfig, Result, Rss};
+
+const MAX_QUEUES: u16 = 512;
+const MAX_DEPTH: u32 = 1 << 16;
+/// That of the shortest Ethernet frame.
+const MIN_MTU: u16 = 46;
+
+#[derive(Clone)]
+pub(crate) struct PortPlan {
+    pub(crate) name: String,
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) args: Args,
+    pub(crate) config: PortConfig,
+    pub(crate) needs: Needs,
+}
+
+impl PortPlan {
+    pub(crate) fn new(drivers: &Drivers, device: &DeviceSpec, config: PortConfig) -> Result<Self> {
+        let (name, driver) = (device.name().to_owned(), drivers.find(device)?);
+        let args = Args::check(driver.arguments(), device).map_err(|error| error.about(&name))?;
+        Self { name, driver, args, config: PortConfig::default(), needs: Needs::default() }
+            .with_config(config)
+    }
+
+    /// The plan for the same device with other settings.
+    pub(crate) fn with_config(&self, config: PortConfig) -> Result<Self> {
+        let needs = check(&config).and_then(|()| self.driver.needs(&self.args, &config));
+        Ok(Self { needs: needs.map_err(|error| error.about(&self.name))?, config, ..self.clone() })
+    }
+
+    /// Whether the device's receive queues feed the software parent.
+    pub(crate) fn has_software_parent(&self) -> bool {
+        let (wanted, own) = (self.config.rx_queues, self.needs.rx_queues);
+        let must_respread =
+            wanted > 1 && matches!(self.config.rss, Rss::Toeplitz(_)) && !self.needs.follows_rss;
+        wanted > 0 && own > 0 && (own != wanted || must_respread)
+    }
+
+    /// Whether software hashes the packets.
+    pub(crate) fn hashes_in_software(&self) -> bool {
+        self.has_software_parent()
+            || !self.needs.follows_rss && matches!(self.config.rss, Rss::Toeplitz(_))
+    }
+
+    /// Whether several transmit queues share each of the device's.
+    pub(crate) fn has_funnel(&self) -> bool {
+        self.needs.tx_queues > 0 && self.needs.tx_queues < self.config.tx_queues
+    }
+
+    /// The depth of a child queue of the software parent.
+    pub(crate) fn child_depth(&self) -> usize {
+        ring_depth(self.config.rx_depth)
+    }
+
+    /// The depth of a ring into a funnel.
+    pub(crate) fn funnel_depth(&self) -> usize {
+        ring_depth(self.config.tx_depth)
+    }
+}
+
+fn ring_depth(depth: Option<u32>) -> usize {
+    depth.unwrap_or(PortConfig::DEFAULT_DEPTH).next_power_of_two() as usize
+}
+
+fn check(config: &PortConfig) -> Result<()> {
+    let out_of_range = |cause: String, range: String| {
+        Err(Error::config(cause).with_remedy(format!("ask for {range}")))
+    };
+    let queues = config.rx_queues.max(config.tx_queues);
+    if !(1..=MAX_QUEUES).contains(&queues) {
+        return out_of_range(
+            format!("a port cannot have {queues} queues"),
+            format!("1 to {MAX_QUEUES}"),
+        );
+    }
+    if let Some(depth) = [config.rx_depth, config.tx_depth]
+        .into_iter()
+        .flatten()
+        .find(|depth| !(1..=MAX_DEPTH).contains(depth))
+    {
+        return out_of_range(
+            format!("a queue cannot be {depth} packets deep"),
+            format!("1 to {MAX_DEPTH}"),
+        );
+    }
+    if let Some(mtu) = config.mtu.filter(|&mtu| mtu < MIN_MTU) {
+        return out_of_range(
+            format!("an MTU of {mtu} is too small"),
+            format!("at least {MIN_MTU}"),
+        );
+    }
+    if let Some(id) = config.filter.vlans.last().filter(|&&id| id > 4095) {
+        return out_of_range(format!("there is no VLAN {id}"), "0 to 4095".to_owned());
+    }
+    if let Some(rss) = config.toeplitz() {
+        rss.effective_table(config.rx_queues).map_err(Error::config)?;
+    }
+    Ok(())
+}
+
+impl fmt::Debug for PortPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PortPlan")
+            .field("name", &self.name)
+            .field("needs", &self.needs)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,69 @@
+//! What a port says about itself.
+
+use super::State;
+use crate::driver::{FilterBy, Input};
+use crate::header::MacAddr;
+use crate::{PortConfig, RssFields};
+
+/// What a port is like, and which of its parts run in software.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortInfo {
+    /// The device's name.
+    pub name: String,
+    /// The driver's name.
+    pub driver: &'static str,
+    /// The port's settings.
+    pub config: PortConfig,
+    /// Its own address.
+    pub mac: MacAddr,
+    /// The MTU in force.
+    pub mtu: u16,
+    /// Whether it is started and its link is up.
+    pub link_up: bool,
+    /// The NUMA node that its device is attached to.
+    pub node: Option<u32>,
+    /// Where its packets come from.
+    pub input: Input,
+    /// Who spreads packets over its receive queues.
+    pub steering: Steering,
+    /// Who applies its MAC filter.
+    pub filter_by: FilterBy,
+    /// The transmit queues that its device has. If the port has more, they share these.
+    pub device_tx_queues: u16,
+}
+
+/// Who spreads packets over a port's receive queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Steering {
+    /// The queues are the device's own.
+    Device,
+    /// The software parent does, by Toeplitz over these fields. With none, all go to queue 0.
+    Software(RssFields),
+}
+
+impl State {
+    pub(super) fn info(&mut self) -> PortInfo {
+        let status = self.status();
+        let config = self.plan.config.clone();
+        let fields = config.toeplitz().map_or(RssFields::empty(), |rss| rss.fields);
+        PortInfo {
+            name: self.plan.name.clone(),
+            driver: self.plan.driver.name(),
+            mac: status.mac,
+            mtu: config.mtu.or(status.mtu).unwrap_or(PortConfig::DEFAULT_MTU),
+            link_up: status.link_up && self.is_started(),
+            node: status.node,
+            input: status.input,
+            steering: if self.plan.has_software_parent() {
+                Steering::Software(fields)
+            } else {
+                Steering::Device
+            },
+            filter_by: self.filter_by,
+            device_tx_queues: self.plan.needs.tx_queues,
+            config,
+        }
+    }
+}

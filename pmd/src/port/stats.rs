@@ -1,0 +1,77 @@
+//! A port's counts, gathered from its queues and its device.
+
+use super::State;
+use crate::queue::TxSlot;
+use crate::{Counts, DropReason};
+
+/// A port's counts. In each direction, the packets offered are those that passed plus those dropped.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortStats {
+    /// The sum over all receive queues, and what the device missed before it chose a queue.
+    pub rx: Counts,
+    /// The sum over all transmit queues.
+    pub tx: Counts,
+    /// Each receive queue that the port has had.
+    pub rx_queues: Vec<Counts>,
+    /// Each transmit queue that the port has had.
+    pub tx_queues: Vec<Counts>,
+    /// Whether the device cannot say what it missed, so that [`DropReason::Missed`] may be too low.
+    pub missed_is_unknown: bool,
+    /// The device's other counts, by name.
+    pub extra: Vec<(String, u64)>,
+}
+
+impl PortStats {
+    /// What was counted after `earlier` was read.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        let each = |now: &[Counts], then: &[Counts]| {
+            now.iter()
+                .enumerate()
+                .map(|(queue, now)| then.get(queue).map_or(*now, |then| now.since(then)))
+                .collect()
+        };
+        let earlier_extra = |name| {
+            earlier.extra.iter().find(|(other, _)| other == name).map_or(0, |(_, count)| *count)
+        };
+        Self {
+            rx: self.rx.since(&earlier.rx),
+            tx: self.tx.since(&earlier.tx),
+            rx_queues: each(&self.rx_queues, &earlier.rx_queues),
+            tx_queues: each(&self.tx_queues, &earlier.tx_queues),
+            missed_is_unknown: self.missed_is_unknown,
+            extra: self
+                .extra
+                .iter()
+                .map(|(name, count)| (name.clone(), count.saturating_sub(earlier_extra(name))))
+                .collect(),
+        }
+    }
+}
+
+impl State {
+    pub(super) fn stats(&mut self) -> PortStats {
+        self.stats_since_opening().since(&self.cleared_at)
+    }
+
+    /// Counters have one writer, so clearing leaves them alone and moves the origin instead.
+    pub(super) fn clear_stats(&mut self) {
+        self.cleared_at = self.stats_since_opening();
+    }
+
+    fn stats_since_opening(&mut self) -> PortStats {
+        let device = self.counters();
+        let rx_queues: Vec<_> = self.rx.iter().map(|slot| slot.state.ledger.counts()).collect();
+        let tx_queues: Vec<_> = self.tx.iter().map(TxSlot::counts).collect();
+        let missed = Counts::of_drops(DropReason::Missed, device.missed.unwrap_or(0));
+        PortStats {
+            rx: rx_queues.iter().copied().chain([missed]).sum(),
+            tx: tx_queues.iter().copied().sum(),
+            rx_queues,
+            tx_queues,
+            missed_is_unknown: device.missed.is_none(),
+            extra: device.extra,
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! A value that its owner uses at almost no cost, and that a control thread can still reach.
+//!
+//! This is Dekker's exclusion with all of its cost moved to the rare side. The owner raises `inside`
+//! and reads `gate`, with no fence. A visitor closes `gate`, has the kernel run a fence on every
+//! thread of the process (`membarrier`), and waits for `inside` to fall. So a port can stop or change
+//! a queue at once, whether its owner is polling, asleep, or the calling thread itself.
+#![expect(unsafe_code, reason = "a lock would cost two atomic exchanges for each burst")]
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering, compiler_fence, fence};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+const OPEN: u8 = 0;
+/// Open, where there is no `membarrier`, so that the owner must run its own fence.
+const OPEN_AFTER_FENCE: u8 = 1;
+const CLOSED: u8 = 2;
+
+#[repr(C, align(128))]
+pub(super) struct Biased<T> {
+    gate: AtomicU8,
+    inside: AtomicBool,
+    value: UnsafeCell<T>,
+    /// Which kind of open this gate is.
+    open: u8,
+    /// Whether an `Owner` exists. Holding the lock also keeps other visitors out.
+    owned: Mutex<bool>,
+}
+
+// SAFETY: the owner and a visitor exclude each other, so `T` only ever moves between threads.
+unsafe impl<T: Send> Sync for Biased<T> {}
+
+impl<T> Biased<T> {
+    pub(super) fn new(value: T) -> Arc<Self> {
+        let registered = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
+        Self::with_gate(value, if registered { OPEN } else { OPEN_AFTER_FENCE })
+    }
+
+    fn with_gate(value: T, open: u8) -> Arc<Self> {
+        Arc::new(Self {
+            gate: open.into(),
+            inside: false.into(),
+            value: value.into(),
+            open,
+            owned: false.into(),
+        })
+    }
+
+    /// Becomes the owner, unless there is one.
+    pub(super) fn own(self: &Arc<Self>) -> Option<Owner<T>> {
+        let mut owned = self.owned.lock().unwrap_or_else(PoisonError::into_inner);
+        (!std::mem::replace(&mut *owned, true)).then(|| Owner(Arc::clone(self)))
+    }
+
+    /// Runs `visit` on the value, once the owner has finished the call that it is in.
+    pub(super) fn visit<R>(&self, visit: impl FnOnce(&mut T) -> R) -> R {
+        let owned = self.owned.lock().unwrap_or_else(PoisonError::into_inner);
+        if *owned {
+            self.gate.store(CLOSED, Ordering::Relaxed);
+            fence(Ordering::SeqCst);
+            if self.open == OPEN {
+                membarrier(MembarrierCommand::PrivateExpedited)
+                    .expect("the process has registered");
+            }
+            // Pairs with the release in `Leave::drop`.
+            while self.inside.load(Ordering::Acquire) {
+                std::thread::yield_now();
+            }
+        }
+        // SAFETY: the lock keeps out other visitors and new owners. An owner has either been seen to
+        // leave, or will see the gate closed.
+        let result = visit(unsafe { &mut *self.value.get() });
+        // Pairs with the acquires in `Owner::enter`.
+        self.gate.store(self.open, Ordering::Release);
+        result
+    }
+}
+
+/// The one party with cheap access.
+pub(super) struct Owner<T>(Arc<Biased<T>>);
+
+impl<T> Owner<T> {
+    /// Runs `work` on the value, unless a visitor has it. This never waits.
+    #[inline]
+    pub(super) fn enter<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let cell = &*self.0;
+        cell.inside.store(true, Ordering::Relaxed);
+        let _leave = Leave(&cell.inside);
+        compiler_fence(Ordering::SeqCst);
+        if cell.gate.load(Ordering::Acquire) != OPEN {
+            std::hint::cold_path();
+            fence(Ordering::SeqCst);
+            if cell.gate.load(Ordering::Acquire) == CLOSED {
+                return None;
+            }
+        }
+        // SAFETY: there is one owner, borrowed exclusively. The gate was open after `inside` rose, so
+        // any visitor waits for `_leave`.
+        Some(work(unsafe { &mut *cell.value.get() }))
+    }
+}
+
+impl<T> Drop for Owner<T> {
+    fn drop(&mut self) {
+        *self.0.owned.lock().unwrap_or_else(PoisonError::into_inner) = false;
+    }
+}
+
+/// Lowers `inside`, after a panic too.
+struct Leave<'a>(&'a AtomicBool);
+
+impl Drop for Leave<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+
+    use super::*;
+
+    /// Two steps with a gap, so that an intruder is caught between them.
+    fn increment(pair: &mut (u64, u64)) {
+        assert_eq!(pair.0, pair.1);
+        black_box(&mut *pair).0 += 1;
+        black_box(&mut *pair).1 += 1;
+    }
+
+    #[test]
+    fn the_owner_and_a_visitor_never_meet() {
+        const VISITS: u64 = 20_000;
+        for cell in [Biased::new((0, 0)), Biased::with_gate((0, 0), OPEN_AFTER_FENCE)] {
+            let mut owner = cell.own().unwrap();
+            let mut entries = 0;
+            std::thread::scope(|scope| {
+                let visitor = scope.spawn(|| (0..VISITS).for_each(|_| cell.visit(increment)));
+                while !visitor.is_finished() {
+                    match owner.enter(increment) {
+                        Some(()) => entries += 1,
+                        None => std::thread::yield_now(),
+                    }
+                }
+            });
+            assert_eq!(cell.visit(|pair| *pair), (entries + VISITS, entries + VISITS));
+        }
+    }
+
+    #[test]
+    fn there_is_one_owner_at_a_time_and_it_is_kept_out_during_a_visit() {
+        let cell = Biased::new(7);
+        let mut owner = cell.own().unwrap();
+        assert!(cell.own().is_none());
+        assert_eq!(cell.visit(|_| owner.enter(|value| *value)), None);
+        drop(owner);
+        assert_eq!(cell.own().unwrap().enter(|value| *value), Some(7));
+    }
+}

@@ -1,0 +1,85 @@
+//! The handle to a receive queue.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use pollmode_rxq::{QueueState, Source};
+
+use super::biased::{Biased, Owner};
+use crate::error::Attempt;
+use crate::{Burst, Caches, Result, Sleeper};
+
+/// The port's side of a receive queue. It is empty while the port is stopped.
+pub(crate) struct RxSlot {
+    source: Arc<Biased<Option<Source>>>,
+    pub(crate) state: Arc<QueueState>,
+}
+
+impl RxSlot {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            source: Biased::new(None),
+            state: Arc::new(QueueState::new().or_cannot("make a receive queue")?),
+        })
+    }
+
+    pub(crate) fn handle(&self) -> Option<RxQueue> {
+        let source = self.source.own()?;
+        self.state.polled.store(true, Ordering::Relaxed);
+        Some(RxQueue { source, state: Arc::clone(&self.state), patient: false })
+    }
+
+    /// Changes the queue, and wakes its poller to see that.
+    pub(crate) fn change<R>(&self, change: impl FnOnce(&mut Option<Source>) -> R) -> R {
+        let result = self.source.visit(change);
+        self.state.doorbell.ring();
+        result
+    }
+}
+
+/// The right to poll one receive queue. It can move to another thread, but not be shared.
+///
+/// It stays valid while its port is stopped, reconfigured and started; a stopped queue is silent.
+pub struct RxQueue {
+    source: Owner<Option<Source>>,
+    state: Arc<QueueState>,
+    /// The last answer, for when the queue is stopped or being changed.
+    patient: bool,
+}
+
+impl RxQueue {
+    /// Appends the packets that have arrived to `burst`, and returns how many. This never waits.
+    #[inline]
+    pub fn receive(&mut self, burst: &mut Burst, caches: &mut Caches) -> usize {
+        self.source
+            .enter(|source| source.as_mut().map_or(0, |source| source.receive(burst, caches)))
+            .unwrap_or(0)
+    }
+
+    /// Has `sleeper` wake when packets arrive, or when the queue is changed.
+    pub fn arm(&mut self, sleeper: &mut Sleeper) {
+        self.state.doorbell.arm(sleeper);
+        if self.source.enter(|source| source.as_mut().map(|source| source.arm(sleeper))).is_none() {
+            sleeper.back_off();
+        }
+    }
+
+    /// Whether unread packets wait for as long as it takes, as a file's do. If so, hold those that
+    /// cannot be sent yet, and nothing is lost.
+    pub fn is_patient(&mut self) -> bool {
+        let answer = self.source.enter(|source| source.as_ref().map(Source::is_patient));
+        self.patient = answer.flatten().unwrap_or(self.patient);
+        self.patient
+    }
+
+    /// Whether a patient queue may have packets left to give.
+    pub fn has_backlog(&mut self) -> bool {
+        self.source.enter(|source| source.as_ref().is_some_and(Source::has_backlog)).unwrap_or(true)
+    }
+}
+
+impl Drop for RxQueue {
+    fn drop(&mut self) {
+        self.state.polled.store(false, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,71 @@
+//! The handle to a transmit queue.
+
+use std::sync::Arc;
+
+use pollmode_mbuf::Ledger;
+use pollmode_txq::Sink;
+
+use super::biased::{Biased, Owner};
+use crate::{Burst, Caches, Counts, DropReason};
+
+/// The port's side of a transmit queue. It is empty while the port is stopped.
+pub(crate) struct TxSlot {
+    sink: Arc<Biased<Option<Sink>>>,
+    /// What became of the packets that the queue took.
+    pub(crate) taken: Arc<Ledger>,
+    /// The packets that the handle's owner gave up on. Apart, because it has another writer.
+    refused: Arc<Ledger>,
+}
+
+impl TxSlot {
+    pub(crate) fn new() -> Self {
+        Self { sink: Biased::new(None), taken: Arc::default(), refused: Arc::default() }
+    }
+
+    pub(crate) fn handle(&self) -> Option<TxQueue> {
+        Some(TxQueue { sink: self.sink.own()?, refused: Arc::clone(&self.refused) })
+    }
+
+    pub(crate) fn replace(&self, sink: Option<Sink>) -> Option<Sink> {
+        self.sink.visit(|old| std::mem::replace(old, sink))
+    }
+
+    pub(crate) fn counts(&self) -> Counts {
+        [self.taken.counts(), self.refused.counts()].into_iter().sum()
+    }
+}
+
+/// The right to send on one transmit queue. It can move to another thread, but not be shared.
+///
+/// It stays valid while its port is stopped, reconfigured and started; a stopped queue is full.
+pub struct TxQueue {
+    sink: Owner<Option<Sink>>,
+    refused: Arc<Ledger>,
+}
+
+impl TxQueue {
+    /// Takes packets from the front of `burst`, and returns how many. This never waits.
+    ///
+    /// Those that are left did not fit: send them again, or [discard](Self::discard) them. A packet
+    /// that can never be sent is taken, and counted as dropped.
+    #[inline]
+    pub fn send(&mut self, burst: &mut Burst, caches: &mut Caches) -> usize {
+        let offered = burst.len();
+        self.sink.enter(|sink| sink.as_mut().map(|sink| sink.send(burst, caches)));
+        offered - burst.len()
+    }
+
+    /// Pushes on what was sent earlier, and frees what is done. Call it when there is nothing to
+    /// send. Returns whether packets may still be on their way.
+    #[inline]
+    pub fn reap(&mut self, caches: &mut Caches) -> bool {
+        self.sink.enter(|sink| sink.as_mut().is_some_and(|sink| sink.reap(caches))).unwrap_or(true)
+    }
+
+    /// Frees the packets in `burst`, and counts them as dropped on this queue.
+    #[inline]
+    pub fn discard(&mut self, burst: &mut Burst, caches: &mut Caches, reason: DropReason) {
+        self.refused.dropped(reason, burst.len());
+        caches.free(burst);
+    }
+}

@@ -1,0 +1,119 @@
+//! A running plan: its pools, its ports and its control thread.
+
+mod control;
+mod pools;
+
+use control::Control;
+pub use control::Event;
+
+use crate::driver::Host;
+use crate::plan::Sizing;
+use crate::port::State;
+use crate::{Caches, Forward, Plan, Pool, Port, Result, Stream, Workers};
+
+/// The pools and ports of a [`Plan`]. Dropping it closes them, and undoes what they changed.
+///
+/// Runtimes share no state, so several can run side by side.
+pub struct Runtime {
+    plan: Plan,
+    ports: Vec<Port>,
+    control: Control,
+}
+
+impl Runtime {
+    /// Opens the plan's devices, maps its pools, and starts every port.
+    pub fn start(plan: Plan) -> Result<Self> {
+        let runtime = Self::open(plan)?;
+        runtime.ports.iter().try_for_each(Port::start)?;
+        Ok(runtime)
+    }
+
+    /// Opens the plan's devices and maps its pools, leaving the ports stopped.
+    pub fn open(plan: Plan) -> Result<Self> {
+        let mut host = Host::new(plan.config.clock.clone());
+        let mut devices = Vec::new();
+        for (id, port) in plan.ports.iter().enumerate() {
+            host.port = id;
+            devices.push(
+                port.driver.open(&port.args, &mut host).map_err(|error| error.about(&port.name))?,
+            );
+        }
+        let nodes: Vec<_> = devices.iter_mut().map(|device| device.status().node).collect();
+        let mut ports = Vec::new();
+        for (id, (device, pool)) in devices.into_iter().zip(pools::map(&plan, &nodes)?).enumerate()
+        {
+            ports.push(Port::new(
+                id,
+                State::new(&plan.ports[id], device, pool, Sizing::new(&plan.config))?,
+            ));
+        }
+        Ok(Self { control: Control::spawn(ports.clone())?, plan, ports })
+    }
+
+    /// The plan that is running.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The ports, by id.
+    pub fn ports(&self) -> &[Port] {
+        &self.ports
+    }
+
+    /// The pools that the ports use, each once.
+    pub fn pools(&self) -> Vec<Pool> {
+        let mut pools = Vec::new();
+        for pool in self.ports.iter().map(Port::pool) {
+            if !pools.contains(&pool) {
+                pools.push(pool);
+            }
+        }
+        pools
+    }
+
+    /// Buffer caches for a thread that polls queues itself.
+    pub fn caches(&self) -> Caches {
+        Caches::new(&self.pools())
+    }
+
+    /// Starts the plan's workers. `forwarder` makes the handler of each stream.
+    pub fn launch<F: Forward>(&self, forwarder: impl FnMut(&Stream) -> F) -> Result<Workers> {
+        Workers::launch(self, forwarder)
+    }
+
+    /// The oldest event that has not been taken yet.
+    pub fn next_event(&self) -> Option<Event> {
+        self.control.next_event()
+    }
+
+    /// Fails if a port has failed for good, as when a file cannot be read or written.
+    pub fn check(&self) -> Result<()> {
+        self.ports.iter().try_for_each(|port| port.state().service())
+    }
+
+    /// Closes every port, and returns the first failure that any had. Their counts can still be read.
+    pub fn close(mut self) -> Result<()> {
+        self.close_ports()
+    }
+
+    fn close_ports(&mut self) -> Result<()> {
+        self.control.stop();
+        // Stop all before closing any, because one port's last packets may be another's.
+        self.ports.iter().for_each(Port::stop);
+        let verdicts: Vec<_> = self.ports.drain(..).map(|port| port.state().close()).collect();
+        verdicts.into_iter().collect()
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        // Whoever wants to know about failures calls `close`.
+        let _ = self.close_ports();
+    }
+}
+
+impl std::fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Runtime").field("ports", &self.plan.ports).finish_non_exhaustive()
+    }
+}

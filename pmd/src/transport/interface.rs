@@ -1,0 +1,176 @@
+//! One of the kernel's network interfaces.
+#![expect(unsafe_code, reason = "interface ioctls have no safe wrapper")]
+
+use std::ffi::c_int;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::{fs, io};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use crate::error::Attempt;
+use crate::header::MacAddr;
+use crate::{Error, Result};
+
+/// An interface that was named by the user. Dropping it undoes what was changed.
+pub(crate) struct Interface {
+    name: String,
+    /// Any socket will do for ioctls, and it remembers its network namespace.
+    socket: OwnedFd,
+    /// The MTU that it had, and the one that it was given.
+    raised_mtu: Option<(u32, u32)>,
+}
+
+/// What an interface is like at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Snapshot {
+    pub(crate) index: c_int,
+    pub(crate) mac: MacAddr,
+    pub(crate) mtu: u32,
+    /// Whether the administrator has it up.
+    pub(crate) enabled: bool,
+    /// Whether it has a carrier too.
+    pub(crate) running: bool,
+    is_ethernet: bool,
+}
+
+impl Snapshot {
+    /// What is left to say of an interface that has been deleted.
+    pub(crate) fn gone(self) -> Self {
+        Self { enabled: false, running: false, ..self }
+    }
+}
+
+/// The kernel's `struct ifreq`, with its union as plain bytes.
+#[repr(C, align(8))]
+struct Request {
+    name: [u8; libc::IFNAMSIZ],
+    value: [u8; 24],
+}
+
+const _: () = assert!(size_of::<Request>() >= size_of::<libc::ifreq>());
+
+/// The requests that carry a value and no pointer.
+#[derive(Clone, Copy)]
+enum Ioctl {
+    Index,
+    Address,
+    Flags,
+    Mtu,
+    SetMtu(u32),
+}
+
+impl Interface {
+    /// Finds an Ethernet interface. This needs no privilege.
+    pub(crate) fn find(name: &str) -> Result<(Self, Snapshot)> {
+        let socket =
+            socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+        let interface = Self {
+            name: name.to_owned(),
+            socket: socket.or_cannot("open a socket")?,
+            raised_mtu: None,
+        };
+        let snapshot = interface.snapshot()?;
+        if !snapshot.is_ethernet {
+            let foreign = Error::runtime(format!("`{name}` is not an Ethernet interface"));
+            return Err(foreign.with_remedy("name one that `ip link` shows as link/ether"));
+        }
+        Ok((interface, snapshot))
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn snapshot(&self) -> Result<Snapshot> {
+        match self.read_snapshot() {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {
+                let table = fs::read_to_string("/proc/thread-self/net/dev").unwrap_or_default();
+                let names = table.lines().filter_map(|line| Some(line.split_once(':')?.0.trim()));
+                Err(Error::runtime(format!("there is no interface `{}`", self.name))
+                    .with_choices(&self.name, names))
+            }
+            result => result.or_cannot(format!("query `{}`", self.name)),
+        }
+    }
+
+    fn read_snapshot(&self) -> io::Result<Snapshot> {
+        let number =
+            |ioctl| self.ioctl(ioctl).map(|[a, b, c, d, ..]| c_int::from_ne_bytes([a, b, c, d]));
+        let [low, high, ..] = self.ioctl(Ioctl::Flags)?;
+        let flags = c_int::from(u16::from_ne_bytes([low, high]));
+        let address = self.ioctl(Ioctl::Address)?;
+        let kind = u16::from_ne_bytes([address[0], address[1]]);
+        Ok(Snapshot {
+            index: number(Ioctl::Index)?,
+            mac: MacAddr(std::array::from_fn(|nth| address[2 + nth])),
+            mtu: number(Ioctl::Mtu)?.cast_unsigned(),
+            enabled: flags & libc::IFF_UP != 0,
+            running: flags & libc::IFF_RUNNING != 0,
+            is_ethernet: matches!(kind, libc::ARPHRD_ETHER | libc::ARPHRD_LOOPBACK),
+        })
+    }
+
+    /// Makes the MTU at least `mtu`, until this is dropped. Lowering it would hurt the host's traffic.
+    pub(crate) fn raise_mtu(&mut self, mtu: u32) -> Result<()> {
+        let current = self.snapshot()?.mtu;
+        if current < mtu {
+            self.ioctl(Ioctl::SetMtu(mtu))
+                .or_cannot(format!("raise the MTU of `{}` from {current} to {mtu}", self.name))
+                .map_err(|error| {
+                    error.with_remedy(format!(
+                        "run `ip link set {} mtu {mtu}` as root, or ask for shorter frames",
+                        self.name
+                    ))
+                })?;
+            self.raised_mtu =
+                Some((self.raised_mtu.map_or(current, |(original, _)| original), mtu));
+        }
+        Ok(())
+    }
+
+    /// The NUMA node of the device behind the interface, if there is one.
+    pub(crate) fn node(&self) -> Option<u32> {
+        fs::read_to_string(format!("/sys/class/net/{}/device/numa_node", self.name))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+    }
+
+    fn ioctl(&self, ioctl: Ioctl) -> io::Result<[u8; 24]> {
+        // The kernel would cut a long name short, or at a colon, and so find another interface.
+        if self.name.len() >= libc::IFNAMSIZ || self.name.contains(['\0', ':']) {
+            return Err(io::Error::from_raw_os_error(libc::ENODEV));
+        }
+        let mut request = Request { name: [0; libc::IFNAMSIZ], value: [0; 24] };
+        request.name[..self.name.len()].copy_from_slice(self.name.as_bytes());
+        let code = match ioctl {
+            Ioctl::Index => libc::SIOCGIFINDEX,
+            Ioctl::Address => libc::SIOCGIFHWADDR,
+            Ioctl::Flags => libc::SIOCGIFFLAGS,
+            Ioctl::Mtu => libc::SIOCGIFMTU,
+            Ioctl::SetMtu(mtu) => {
+                request.value[..4].copy_from_slice(&mtu.to_ne_bytes());
+                libc::SIOCSIFMTU
+            }
+        };
+        // SAFETY: each of these requests reads and writes one `ifreq`, and follows no pointer in it.
+        match unsafe { libc::ioctl(self.socket.as_raw_fd(), code as libc::Ioctl, &raw mut request) }
+        {
+            0 => Ok(request.value),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+impl Drop for Interface {
+    fn drop(&mut self) {
+        // An MTU that somebody else has set since is theirs to keep.
+        if let Some((original, raised)) = self.raised_mtu
+            && self.read_snapshot().is_ok_and(|now| now.mtu == raised)
+            && let Err(error) = self.ioctl(Ioctl::SetMtu(original))
+        {
+            log::warn!("cannot put the MTU of `{}` back to {original}: {error}", self.name);
+        }
+    }
+}

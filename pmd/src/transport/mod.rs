@@ -1,0 +1,4 @@
+//! What several drivers share.
+
+pub(crate) mod interface;
+pub(crate) mod packet;

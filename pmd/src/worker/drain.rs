@@ -1,0 +1,102 @@
+//! Telling when every input file has been forwarded.
+
+use std::time::{Duration, Instant};
+
+use super::{StreamReport, Workers};
+use crate::driver::Input;
+use crate::{Error, Port, Result, Runtime};
+
+/// How long to wait for live ports to fall quiet once the files are done. They may never do so.
+const LIVE_GRACE: Duration = Duration::from_millis(250);
+
+/// Watches for the moment when all input files have been read and every ring has drained.
+#[derive(Debug)]
+pub struct DrainWatch {
+    files: Vec<Port>,
+    patience: Duration,
+    last: Option<Sighting>,
+    last_progress: Instant,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Sighting {
+    /// Grows whenever a packet leaves a file or a ring, or a stream that reads one.
+    patient_work: u64,
+    live_work: u64,
+    finished: bool,
+}
+
+impl DrainWatch {
+    /// Watches the files that `runtime`'s workers read. It is an error if none does, or if one never
+    /// ends. `patience` is how long nothing may move before that counts as being stuck.
+    pub fn new(runtime: &Runtime, patience: Duration) -> Result<Self> {
+        let is_read = |port: &&Port| {
+            runtime.plan().streams().any(|stream| stream.rx.is_some_and(|rx| rx.port == port.id()))
+        };
+        let files: Vec<_> = runtime
+            .ports()
+            .iter()
+            .filter(is_read)
+            .filter(|port| port.info().input != Input::Live)
+            .cloned()
+            .collect();
+        if files.is_empty() {
+            let endless =
+                Error::config("no input file is being read, so there is no end to wait for");
+            return Err(endless.with_remedy("receive from a file, or end after a time instead"));
+        }
+        if let Some(info) = files.iter().map(Port::info).find(|info| info.input == Input::Endless) {
+            let endless = Error::config(format!(
+                "{} replays its file for ever, so there is no end to wait for",
+                info.name
+            ));
+            return Err(endless.with_remedy("replay it once, or end after a time instead"));
+        }
+        Ok(Self { files, patience, last: None, last_progress: Instant::now() })
+    }
+
+    /// Whether all is forwarded. Call it again and again; it fails when progress has stopped.
+    pub fn is_drained(&mut self, workers: &Workers) -> Result<bool> {
+        let input = self.files.iter().map(|port| port.info().input).max();
+        let streams: Vec<_> =
+            workers.reports()?.into_iter().flat_map(|report| report.streams).collect();
+        let work = |patient| {
+            let streams = streams.iter().filter(|stream| stream.patient == patient);
+            streams.map(|stream| stream.received + stream.sent).sum::<u64>()
+        };
+        let unfinished = streams.iter().find(|stream| stream.patient && stream.unfinished);
+        let now = Sighting {
+            patient_work: work(true)
+                + self.files.iter().map(|port| port.stats().rx.total_dropped()).sum::<u64>(),
+            live_work: work(false),
+            finished: input == Some(Input::Ended) && unfinished.is_none(),
+        };
+        // Workers answer at different moments, so one sighting could miss a packet between two of
+        // them. Two that agree, with no work done in between, cannot.
+        let unchanged = self.last.replace(now).filter(|last| last.patient_work == now.patient_work);
+        let Some(last) = unchanged.filter(|_| input != Some(Input::Waiting)) else {
+            self.last_progress = Instant::now();
+            return Ok(false);
+        };
+        if last.finished && now.finished {
+            return Ok(last.live_work == now.live_work || self.last_progress.elapsed() > LIVE_GRACE);
+        }
+        if self.last_progress.elapsed() > self.patience {
+            Err(self.stuck(unfinished))
+        } else {
+            Ok(false)
+        }
+    }
+
+    fn stuck(&self, unfinished: Option<&StreamReport>) -> Error {
+        let stuck = Error::runtime(format!(
+            "no packet has moved for {:?}, and the input is not all forwarded",
+            self.patience
+        ));
+        match unfinished.and_then(|report| report.stream.tx) {
+            Some(tx) => stuck
+                .with_remedy(format!("see that something takes the packets from transmit {tx}")),
+            None => stuck.with_remedy("see that every receive queue that has a file is polled"),
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! What the application does to each burst.
+
+use crate::{Burst, Cache, Caches, Mbuf, Pool};
+
+/// The work of one stream. Any `FnMut(&mut Burst, &mut Context)` will do.
+pub trait Forward: Send + 'static {
+    /// Turns the packets that were received into those to send, in place.
+    fn forward(&mut self, burst: &mut Burst, context: &mut Context<'_>);
+
+    /// Whether to call [`forward`](Self::forward) even when nothing was received.
+    fn generates(&self) -> bool {
+        false
+    }
+
+    /// Fills `burst` with packets to send before any is received. It is called until it adds none.
+    fn prime(&mut self, _burst: &mut Burst, _context: &mut Context<'_>) {}
+}
+
+impl<F: FnMut(&mut Burst, &mut Context<'_>) + Send + 'static> Forward for F {
+    #[inline]
+    fn forward(&mut self, burst: &mut Burst, context: &mut Context<'_>) {
+        self(burst, context);
+    }
+}
+
+/// The worker's buffers, for making packets and for freeing those that end here.
+pub struct Context<'a> {
+    pub(super) caches: &'a mut Caches,
+    pub(super) pool: &'a Pool,
+    pub(super) consumed: usize,
+}
+
+impl Context<'_> {
+    /// The cache to make packets from: that of the pool which the stream's output port uses.
+    #[inline]
+    pub fn cache(&mut self) -> &mut Cache {
+        self.caches.of(self.pool)
+    }
+
+    /// Frees every packet in `burst`, and counts them as consumed.
+    #[inline]
+    pub fn consume_all(&mut self, burst: &mut Burst) {
+        self.consumed += burst.len();
+        self.caches.free(burst);
+    }
+
+    /// Frees a packet, and counts it as consumed.
+    #[inline]
+    pub fn consume(&mut self, packet: Mbuf) {
+        self.consumed += 1;
+        self.caches.free_one(packet);
+    }
+}

@@ -1,0 +1,181 @@
+//! One stream at work: receive, transform, send.
+
+use pollmode_mbuf::cycles;
+
+use super::report::BurstSizes;
+use super::{Context, Forward, StreamReport};
+use crate::{Burst, Caches, DropReason, Pool, Result, Runtime, RxQueue, Sleeper, Stream, TxQueue};
+
+pub(super) struct Lane<F> {
+    /// Empty between turns, unless it holds the unsent tail of a patient input.
+    burst: Burst,
+    rx: Option<RxQueue>,
+    tx: Option<TxQueue>,
+    forwarder: F,
+    pool: Pool,
+    report: StreamReport,
+    record_cycles: bool,
+    burst_sizes: Option<Box<[BurstSizes; 2]>>,
+}
+
+/// The packets that one turn received and sent.
+#[derive(Clone, Copy, Default)]
+struct Turn {
+    received: usize,
+    sent: usize,
+}
+
+impl Turn {
+    #[inline]
+    fn moved_any(self) -> bool {
+        self.received | self.sent != 0
+    }
+}
+
+impl<F: Forward> Lane<F> {
+    pub(super) fn new(runtime: &Runtime, stream: Stream, forwarder: F) -> Result<Self> {
+        let (ports, config) = (runtime.ports(), runtime.plan().config());
+        let home = stream.tx.or(stream.rx).expect("the plan refuses a stream with neither end");
+        let mut rx = stream.rx.map(|rx| ports[rx.port].rx_queue(rx.queue)).transpose()?;
+        Ok(Self {
+            burst: Burst::new(config.burst),
+            report: StreamReport {
+                stream,
+                patient: rx.as_mut().is_some_and(RxQueue::is_patient),
+                ..Default::default()
+            },
+            rx,
+            tx: stream.tx.map(|tx| ports[tx.port].tx_queue(tx.queue)).transpose()?,
+            forwarder,
+            pool: ports[home.port].pool(),
+            record_cycles: config.record_cycles,
+            burst_sizes: config
+                .record_bursts
+                .then(|| Box::new([BurstSizes::new(), BurstSizes::new()])),
+        })
+    }
+
+    /// Sends what the forwarder wants sent before anything is received.
+    pub(super) fn prime(&mut self, caches: &mut Caches) {
+        while self.burst.is_empty() {
+            self.apply(caches, F::prime);
+            if self.burst.is_empty() {
+                return;
+            }
+            self.send(caches);
+        }
+    }
+
+    /// Moves one burst. Returns whether any packet moved.
+    #[inline]
+    pub(super) fn take_turn<const RECORD: bool>(&mut self, caches: &mut Caches) -> bool {
+        let start = if RECORD && self.record_cycles { cycles() } else { 0 };
+        let mut turn = Turn::default();
+        if self.burst.is_empty() {
+            turn.received = self.rx.as_mut().map_or(0, |rx| rx.receive(&mut self.burst, caches));
+            self.report.received += turn.received as u64;
+            if turn.received > 0 || self.forwarder.generates() {
+                self.apply(caches, F::forward);
+            }
+        }
+        if self.burst.is_empty() {
+            self.reap(caches);
+        } else {
+            turn.sent = self.send(caches);
+        }
+        if RECORD {
+            self.record(turn, start);
+        }
+        turn.moved_any()
+    }
+
+    /// Runs the application, and accounts for the packets that it added or took away.
+    #[inline]
+    fn apply(
+        &mut self,
+        caches: &mut Caches,
+        work: impl FnOnce(&mut F, &mut Burst, &mut Context<'_>),
+    ) {
+        let before = self.burst.len();
+        let mut context = Context { caches, pool: &self.pool, consumed: 0 };
+        work(&mut self.forwarder, &mut self.burst, &mut context);
+        let accounted = self.burst.len() + context.consumed;
+        self.report.generated += accounted.saturating_sub(before) as u64;
+        self.report.consumed += (context.consumed + before.saturating_sub(accounted)) as u64;
+    }
+
+    #[inline]
+    fn send(&mut self, caches: &mut Caches) -> usize {
+        let sent = self.tx.as_mut().map_or(0, |tx| tx.send(&mut self.burst, caches));
+        self.report.sent += sent as u64;
+        if !self.burst.is_empty() {
+            std::hint::cold_path();
+            // A file waits; live traffic does not.
+            if self.tx.is_none() || !self.rx.as_mut().is_some_and(RxQueue::is_patient) {
+                self.give_up(caches, DropReason::QueueFull);
+            }
+        }
+        sent
+    }
+
+    #[inline]
+    fn reap(&mut self, caches: &mut Caches) -> bool {
+        self.tx.as_mut().is_some_and(|tx| tx.reap(caches))
+    }
+
+    /// Frees what is in the burst, and counts it.
+    pub(super) fn give_up(&mut self, caches: &mut Caches, reason: DropReason) {
+        let count = self.burst.len() as u64;
+        if let Some(tx) = &mut self.tx {
+            self.report.dropped += count;
+            tx.discard(&mut self.burst, caches, reason);
+        } else {
+            self.report.consumed += count;
+            caches.free(&mut self.burst);
+        }
+    }
+
+    fn record(&mut self, turn: Turn, start: u64) {
+        if self.record_cycles && turn.moved_any() {
+            self.report.busy_cycles += cycles().wrapping_sub(start);
+        }
+        if let Some([received, sent]) = self.burst_sizes.as_deref_mut() {
+            if self.rx.is_some() {
+                received.record(turn.received);
+            }
+            if turn.sent > 0 {
+                sent.record(turn.sent);
+            }
+        }
+    }
+
+    /// Tries once more to send what is held. Returns whether anything is still on its way.
+    pub(super) fn flush(&mut self, caches: &mut Caches) -> bool {
+        if !self.burst.is_empty() {
+            self.send(caches);
+        }
+        self.reap(caches) || !self.burst.is_empty()
+    }
+
+    pub(super) fn arm(&mut self, sleeper: &mut Sleeper, caches: &mut Caches) {
+        // Nothing signals that there is room again, or that sent buffers are back.
+        if self.flush(caches) || self.forwarder.generates() {
+            sleeper.back_off();
+        }
+        if let Some(rx) = self.rx.as_mut().filter(|_| self.burst.is_empty()) {
+            rx.arm(sleeper);
+        }
+    }
+
+    pub(super) fn report(&mut self, caches: &mut Caches) -> StreamReport {
+        let [rx_bursts, tx_bursts] = self
+            .burst_sizes
+            .as_deref()
+            .map(|both| both.each_ref().map(BurstSizes::counts))
+            .unwrap_or_default();
+        let unfinished = !self.burst.is_empty()
+            || self.reap(caches)
+            || self.rx.as_mut().is_some_and(RxQueue::has_backlog);
+        StreamReport { rx_bursts, tx_bursts, unfinished, ..self.report.clone() }
+    }
+}

@@ -1,0 +1,164 @@
+//! The loop that a worker's thread runs.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{Receiver, Sender, TryRecvError};
+use pollmode_mbuf::cycles;
+use pollmode_rxq::Doorbell;
+
+use super::lane::Lane;
+use super::{Forward, WorkerReport};
+use crate::{Caches, DropReason, Error, Result, Sleeper};
+
+/// Empty rounds before a worker that may sleep does so: some tens of microseconds.
+const SPIN_ROUNDS: u32 = 1000;
+/// How long a stopping worker keeps trying to send what it holds.
+const LINGER: Duration = Duration::from_millis(200);
+
+pub(super) enum Command {
+    Report(Sender<WorkerReport>),
+    Stop,
+}
+
+/// Tells a worker to look at its channel, which costs too much to do in every round.
+pub(super) struct Pager {
+    paged: AtomicBool,
+    doorbell: Doorbell,
+}
+
+impl Pager {
+    pub(super) fn new() -> std::io::Result<Self> {
+        Ok(Self { paged: AtomicBool::new(false), doorbell: Doorbell::new()? })
+    }
+
+    pub(super) fn page(&self) {
+        self.paged.store(true, Ordering::Release);
+        self.doorbell.ring();
+    }
+}
+
+/// What a worker does in a round in which no packet moved.
+#[derive(Clone, Copy)]
+pub(super) enum Rest {
+    Spin,
+    /// It shares its CPU with another worker, which may have work.
+    Yield,
+    Sleep,
+}
+
+pub(super) struct Lcore<F> {
+    pub(super) lanes: Vec<Lane<F>>,
+    pub(super) caches: Caches,
+    pub(super) commands: Receiver<Command>,
+    pub(super) pager: Arc<Pager>,
+    pub(super) rest: Rest,
+    pub(super) sleeper: Sleeper,
+    pub(super) record: bool,
+    pub(super) launched: (Instant, u64),
+}
+
+impl<F: Forward> Lcore<F> {
+    /// Forwards until told to stop, or until the application panics.
+    pub(super) fn run(&mut self) -> Result<WorkerReport> {
+        // After a panic the forwarders are never called again, and the queues are in a sound state.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            self.lanes.iter_mut().for_each(|lane| lane.prime(&mut self.caches));
+            if self.record {
+                self.poll::<true>();
+            } else {
+                self.poll::<false>();
+            }
+            self.linger();
+        }));
+        for lane in &mut self.lanes {
+            lane.give_up(&mut self.caches, DropReason::Stopped);
+        }
+        match outcome {
+            Ok(()) => Ok(self.report()),
+            Err(panic) => {
+                let text = panic
+                    .downcast_ref::<String>()
+                    .map(String::as_str)
+                    .or_else(|| panic.downcast_ref().copied());
+                Err(Error::runtime(format!("panicked: {}", text.unwrap_or("with no message"))))
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn poll<const RECORD: bool>(&mut self) {
+        let mut empty_rounds = 0;
+        loop {
+            let mut moved = false;
+            for lane in &mut self.lanes {
+                moved |= lane.take_turn::<RECORD>(&mut self.caches);
+            }
+            if moved {
+                empty_rounds = 0;
+            } else {
+                empty_rounds = self.rest(empty_rounds);
+            }
+            if self.pager.paged.load(Ordering::Relaxed) && !self.obey() {
+                return;
+            }
+        }
+    }
+
+    /// Returns the new count of empty rounds.
+    #[inline(never)]
+    fn rest(&mut self, empty_rounds: u32) -> u32 {
+        match self.rest {
+            Rest::Sleep if empty_rounds >= SPIN_ROUNDS => self.sleep(),
+            Rest::Spin | Rest::Sleep => std::hint::spin_loop(),
+            Rest::Yield => thread::yield_now(),
+        }
+        empty_rounds.saturating_add(1)
+    }
+
+    fn sleep(&mut self) {
+        self.pager.doorbell.arm(&mut self.sleeper);
+        if self.pager.paged.load(Ordering::Relaxed) {
+            self.sleeper.stay_awake();
+        }
+        for lane in &mut self.lanes {
+            lane.arm(&mut self.sleeper, &mut self.caches);
+        }
+        self.sleeper.sleep(Duration::MAX);
+    }
+
+    /// Carries out the commands that are waiting. Returns whether to go on.
+    #[cold]
+    fn obey(&mut self) -> bool {
+        // Acquire pairs with the release in `Pager::page`, which follows the command.
+        self.pager.paged.swap(false, Ordering::Acquire);
+        loop {
+            match self.commands.try_recv() {
+                // The asker may have given up waiting.
+                Ok(Command::Report(reply)) => drop(reply.try_send(self.report())),
+                Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return false,
+                Err(TryRecvError::Empty) => return true,
+            }
+        }
+    }
+
+    fn linger(&mut self) {
+        let deadline = Instant::now() + LINGER;
+        while self.lanes.iter_mut().fold(false, |busy, lane| lane.flush(&mut self.caches) | busy)
+            && Instant::now() < deadline
+        {
+            thread::yield_now();
+        }
+    }
+
+    fn report(&mut self) -> WorkerReport {
+        WorkerReport {
+            streams: self.lanes.iter_mut().map(|lane| lane.report(&mut self.caches)).collect(),
+            elapsed: self.launched.0.elapsed(),
+            cycles: cycles().wrapping_sub(self.launched.1),
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Pinned workers that own their queues.
+
+mod drain;
+mod forward;
+mod lane;
+mod lcore;
+mod report;
+
+use std::any::Any;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{self, Sender};
+pub use drain::DrainWatch;
+pub use forward::{Context, Forward};
+use lane::Lane;
+use lcore::{Command, Lcore, Pager, Rest};
+pub use report::{StreamReport, WorkerReport};
+
+use crate::error::Attempt;
+use crate::{Config, Error, Idle, Result, Runtime, Sleeper, Stream, pin_current_thread};
+
+/// How long a worker may take to answer before it is taken to be stuck.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The running workers of a [`Runtime`]. Dropping this stops them.
+pub struct Workers {
+    remotes: Arc<[Remote]>,
+    threads: Vec<JoinHandle<Ended>>,
+}
+
+/// A worker's last word, and its queues, so that none counts as unpolled while another worker runs.
+type Ended = (Result<WorkerReport>, Box<dyn Any + Send>);
+
+/// The way to command one worker.
+struct Remote {
+    commands: Sender<Command>,
+    pager: Arc<Pager>,
+}
+
+impl Remote {
+    fn send(&self, command: Command) {
+        // A worker that has ended needs no telling.
+        let _ = self.commands.send(command);
+        self.pager.page();
+    }
+}
+
+impl Workers {
+    pub(crate) fn launch<F: Forward>(
+        runtime: &Runtime,
+        mut forwarder: impl FnMut(&Stream) -> F,
+    ) -> Result<Self> {
+        let config = runtime.plan().config();
+        for queue in runtime.plan().unpolled_queues() {
+            log::warn!("nobody polls receive {queue}, so what arrives there is not forwarded");
+        }
+        // Every queue is taken before any is polled, so that no packet meets one without a poller.
+        let (mut lcores, mut remotes) = (Vec::new(), Vec::new());
+        for (index, worker) in config.workers.iter().enumerate() {
+            let lanes =
+                worker.streams.iter().map(|stream| Lane::new(runtime, *stream, forwarder(stream)));
+            let pager = Arc::new(Pager::new().or_cannot("make a worker")?);
+            let (sender, commands) = channel::unbounded();
+            remotes.push(Remote { commands: sender, pager: Arc::clone(&pager) });
+            lcores.push(Lcore {
+                lanes: lanes.collect::<Result<_>>()?,
+                caches: runtime.caches(),
+                commands,
+                pager,
+                rest: rest_of(config, index),
+                sleeper: Sleeper::with_capacity(descriptors_of(runtime, &worker.streams)),
+                record: config.record_cycles || config.record_bursts,
+                launched: (Instant::now(), pollmode_mbuf::cycles()),
+            });
+        }
+        let mut workers = Self { remotes: remotes.into(), threads: Vec::new() };
+        for (lcore, worker) in lcores.into_iter().zip(&config.workers) {
+            workers.spawn(lcore, worker.cpus.clone())?;
+        }
+        Ok(workers)
+    }
+
+    fn spawn<F: Forward>(&mut self, mut lcore: Lcore<F>, cpus: Vec<usize>) -> Result<()> {
+        let (index, everyone) = (self.threads.len(), Arc::clone(&self.remotes));
+        let work = move || {
+            let outcome = pin_current_thread(&cpus).and_then(|()| lcore.run());
+            if outcome.is_err() {
+                everyone.iter().for_each(|remote| remote.send(Command::Stop));
+            }
+            (
+                outcome.map_err(|error| error.about(format!("worker {index}"))),
+                Box::new(lcore.lanes) as _,
+            )
+        };
+        let thread = thread::Builder::new().name(format!("pollmode-w{index}")).spawn(work);
+        self.threads.push(thread.or_cannot("start a worker")?);
+        Ok(())
+    }
+
+    /// Whether the workers have ended by themselves, because one failed. [`stop`](Self::stop) says why.
+    pub fn have_failed(&self) -> bool {
+        self.threads.iter().any(JoinHandle::is_finished)
+    }
+
+    /// Asks each worker what it has done so far.
+    pub fn reports(&self) -> Result<Vec<WorkerReport>> {
+        let ask = |remote: &Remote| {
+            let (reply, answer) = channel::bounded(1);
+            remote.send(Command::Report(reply));
+            answer
+        };
+        let answers: Vec<_> = self.remotes.iter().map(ask).collect();
+        let silent = |index| Error::runtime(format!("worker {index} does not answer"));
+        answers
+            .iter()
+            .enumerate()
+            .map(|(index, answer)| answer.recv_timeout(PATIENCE).map_err(|_| silent(index)))
+            .collect()
+    }
+
+    /// Stops the workers, and returns their last reports, or the first one's failure.
+    pub fn stop(mut self) -> Result<Vec<WorkerReport>> {
+        self.join()
+    }
+
+    fn join(&mut self) -> Result<Vec<WorkerReport>> {
+        self.remotes.iter().for_each(|remote| remote.send(Command::Stop));
+        let ended: Vec<_> = self.threads.drain(..).map(JoinHandle::join).collect();
+        ended
+            .into_iter()
+            .map(|ended| ended.map_err(|_| Error::runtime("a worker panicked while stopping"))?.0)
+            .collect()
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        // Whoever wants to know about failures calls `stop`.
+        let _ = self.join();
+    }
+}
+
+impl std::fmt::Debug for Workers {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Workers").field(&self.threads.len()).finish()
+    }
+}
+
+fn rest_of(config: &Config, index: usize) -> Rest {
+    let own = &config.workers[index].cpus;
+    let on_own_cpus =
+        config.workers.iter().filter(|worker| worker.cpus.iter().any(|cpu| own.contains(cpu)));
+    match config.idle {
+        Idle::Sleep => Rest::Sleep,
+        Idle::Poll if on_own_cpus.count() > 1 => Rest::Yield,
+        Idle::Poll => Rest::Spin,
+    }
+}
+
+/// The most descriptors that a worker may sleep on: its doorbell, each queue's, and each device queue's.
+fn descriptors_of(runtime: &Runtime, streams: &[Stream]) -> usize {
+    let inputs = streams.iter().filter_map(|stream| stream.rx);
+    1 + inputs
+        .map(|rx| 1 + usize::from(runtime.plan().ports[rx.port].needs.rx_queues))
+        .sum::<usize>()
+}

@@ -1,0 +1,66 @@
+//! What workers say about their streams.
+
+use hdrhistogram::Histogram;
+
+use crate::{MAX_BURST, Stream};
+
+/// What one worker has done since it was launched.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WorkerReport {
+    /// Its streams, in the plan's order.
+    pub streams: Vec<StreamReport>,
+    /// The cycles of the time-stamp counter since its launch.
+    pub cycles: u64,
+    /// The time that those took.
+    pub elapsed: std::time::Duration,
+}
+
+/// What one stream has done. Once it has stopped, `received + generated = sent + dropped + consumed`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StreamReport {
+    /// Which stream.
+    pub stream: Stream,
+    /// Packets from the receive queue.
+    pub received: u64,
+    /// Packets that the application made.
+    pub generated: u64,
+    /// Packets that the transmit queue took. The port counts what became of them.
+    pub sent: u64,
+    /// Packets that it had no room for.
+    pub dropped: u64,
+    /// Packets that ended in the application.
+    pub consumed: u64,
+    /// Cycles spent on bursts that were not empty, if they were recorded.
+    pub busy_cycles: u64,
+    /// Each size of received burst that occurred, and how often, if that was recorded.
+    pub rx_bursts: Vec<(usize, u64)>,
+    /// Likewise for the bursts that were sent.
+    pub tx_bursts: Vec<(usize, u64)>,
+    /// Whether its input waits for room, as a file does.
+    pub(super) patient: bool,
+    /// Whether packets wait before it, in it or after it.
+    pub(super) unfinished: bool,
+}
+
+/// Bursts, counted by size.
+pub(super) struct BurstSizes(Histogram<u64>);
+
+impl BurstSizes {
+    pub(super) fn new() -> Self {
+        // Three digits give every size a bucket of its own. Fixed bounds mean that recording never allocates.
+        Self(Histogram::new_with_max(MAX_BURST as u64, 3).expect("the bounds are valid"))
+    }
+
+    pub(super) fn record(&mut self, size: usize) {
+        self.0.saturating_record(size as u64);
+    }
+
+    pub(super) fn counts(&self) -> Vec<(usize, u64)> {
+        self.0
+            .iter_recorded()
+            .map(|bucket| (bucket.value_iterated_to() as usize, bucket.count_at_value()))
+            .collect()
+    }
+}
