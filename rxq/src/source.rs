@@ -60,7 +60,7 @@ impl Source {
     }
 
     /// Appends the packets that have arrived to `burst`, counts them, and returns how many.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, burst: &mut Burst, caches: &mut Caches) -> usize {
         let (packets_before, bytes_before) = (burst.len(), burst.tally().bytes);
         let (policy, ledger) = (self.policy.as_deref(), &self.state.ledger);

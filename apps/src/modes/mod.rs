@@ -84,9 +84,9 @@ impl Launch<'_> {
                     burst.edit_headers(|frame| around.readdress(frame));
                 }
             }),
-            Mode::MacSwap => {
-                self.with(|_| |burst: &mut Burst, _: &mut Context| burst.edit_headers(swap::macs))
-            }
+            Mode::MacSwap => self.with(|_| {
+                |burst: &mut Burst, _: &mut Context| burst.edit_headers(Ethernet::swap_addresses)
+            }),
             Mode::TupleSwap => self.with(|_| {
                 |burst: &mut Burst, _: &mut Context| burst.edit_headers(swap::five_tuple)
             }),

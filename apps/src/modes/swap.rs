@@ -1,18 +1,23 @@
-//! `macswap` and `5tswap`: turning a packet round. No checksum changes, because sums ignore order.
+//! `5tswap`: turning a packet round. No checksum changes, because sums ignore order.
 
-use pollmode::header::{Ethernet, Header, IpVersion, Ipv6, Layout};
+use pollmode::header::{Ethernet, Header, IpVersion, Ipv4, Ipv6, Layout};
 
-#[inline]
-pub fn macs(frame: &mut [u8]) {
-    if let Some(ethernet) = Ethernet::at_mut(frame, 0) {
-        std::mem::swap(&mut ethernet.destination, &mut ethernet.source);
+#[inline(always)]
+pub fn five_tuple(frame: &mut [u8]) {
+    if Layout::is_plain_ipv4(frame) {
+        // With the offsets known, nothing here has to wait for the packet's bytes.
+        Ethernet::swap_addresses(frame);
+        halves::<4>(frame, Ethernet::LEN + 12);
+        halves::<2>(frame, Ethernet::LEN + Ipv4::LEN);
+    } else {
+        any_five_tuple(frame);
     }
 }
 
-#[inline]
-pub fn five_tuple(frame: &mut [u8]) {
+#[inline(never)]
+fn any_five_tuple(frame: &mut [u8]) {
     let network = Layout::parse(frame).and_then(|layout| layout.network);
-    macs(frame);
+    Ethernet::swap_addresses(frame);
     let Some(network) = network else { return };
     let addresses = network.addresses().start;
     match network.version {

@@ -10,6 +10,10 @@ use super::{Flags, Mbuf};
 /// The most packets that a burst can hold.
 pub const MAX_BURST: usize = 512;
 
+/// Per-packet loops follow this many pointers before they store anything. A load may have to wait
+/// until the addresses of all earlier stores are known, so one by one, each packet would wait for the last.
+pub(super) const GROUP: usize = 4;
+
 /// What a burst's packets add up to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
@@ -28,10 +32,10 @@ pub struct Burst {
     slots: [MaybeUninit<Mbuf>; MAX_BURST],
     start: usize,
     end: usize,
-    limit: usize,
     /// Kept while nothing could have changed it, so that counting bytes, looking for offloads and
     /// freeing share one pass over the metadata.
-    tally: Option<Tally>,
+    tally: Tally,
+    limit: usize,
 }
 
 impl Burst {
@@ -42,7 +46,7 @@ impl Burst {
             start: 0,
             end: 0,
             limit: limit.clamp(1, MAX_BURST),
-            tally: Some(Tally::default()),
+            tally: Tally::default(),
         }
     }
 
@@ -65,7 +69,7 @@ impl Burst {
         let Some(slot) = self.spare(1).first_mut() else { return Err(packet) };
         slot.write(packet);
         // SAFETY: the slot was just written.
-        unsafe { self.commit(1, Some(added)) };
+        unsafe { self.commit(1, added) };
         Ok(())
     }
 
@@ -86,7 +90,7 @@ impl Burst {
         // SAFETY: both sides have `count` slots; the packets are committed here and forgotten there.
         unsafe {
             ptr::copy_nonoverlapping(other.as_ptr(), spare.as_mut_ptr().cast(), count);
-            self.commit(count, None);
+            self.commit(count, Tally::UNKNOWN);
         }
         other.forget_front(count);
     }
@@ -97,7 +101,7 @@ impl Burst {
         let unvisited = self.start + from.min(self.len())..self.end;
         // Should `keep` panic, the unvisited packets leak and none is freed twice.
         self.end = unvisited.start;
-        self.tally = None;
+        self.tally = Tally::UNKNOWN;
         for index in unvisited {
             // SAFETY: the slot was initialised, is now beyond `end`, and is read once.
             if let Some(packet) = keep(unsafe { self.slots[index].assume_init_read() }) {
@@ -110,13 +114,19 @@ impl Burst {
     /// Calls `edit` with each packet's first segment, after gathering any split headers into it.
     ///
     /// This is the fastest way to rewrite headers, because no length or flag can change.
-    #[inline]
+    #[inline(always)]
     pub fn edit_headers(&mut self, mut edit: impl FnMut(&mut [u8])) {
         if self.tally().flags.contains(Flags::CHAINED) {
             std::hint::cold_path();
             self.iter_mut().for_each(Mbuf::gather_headers);
         }
-        for packet in self.packets_mut() {
+        let (groups, rest) = self.packets_mut().as_chunks_mut::<GROUP>();
+        for group in groups {
+            for frame in group.each_mut().map(Mbuf::data_mut) {
+                edit(frame);
+            }
+        }
+        for packet in rest {
             edit(packet.data_mut());
         }
     }
@@ -124,10 +134,10 @@ impl Burst {
     /// The packets' total length and the union of their flags.
     #[inline]
     pub fn tally(&mut self) -> Tally {
-        match self.tally {
-            Some(tally) => tally,
-            None => *self.tally.insert(Tally::of(self)),
+        if self.tally.flags.intersects(Tally::UNKNOWN.flags) {
+            self.tally = Tally::of(self);
         }
+        self.tally
     }
 
     /// Uninitialised slots for up to `wanted` more packets, as the limit allows.
@@ -140,27 +150,25 @@ impl Burst {
         &mut self.slots[self.end..self.end + count]
     }
 
-    /// Appends the first `count` spare slots, whose tally is `added` if the caller knows it.
+    /// Appends the first `count` spare slots, whose tally is `added`, which may be unknown.
     ///
     /// # Safety
     /// That many slots of the last `spare` were written.
     #[inline]
-    pub(super) unsafe fn commit(&mut self, count: usize, added: Option<Tally>) {
+    pub(super) unsafe fn commit(&mut self, count: usize, added: Tally) {
         self.end += count;
-        self.tally = self.tally.zip(added).map(|(old, added)| Tally {
-            bytes: old.bytes + added.bytes,
-            flags: old.flags | added.flags,
-        });
+        self.tally.bytes += added.bytes;
+        self.tally.flags |= added.flags;
     }
 
     /// Gives up the first `count` packets without dropping them; the caller has moved them away.
     #[inline]
     pub(super) fn forget_front(&mut self, count: usize) {
         if count >= self.len() {
-            (self.start, self.end, self.tally) = (0, 0, Some(Tally::default()));
+            (self.start, self.end, self.tally) = (0, 0, Tally::default());
         } else {
             self.start += count;
-            self.tally = None;
+            self.tally = Tally::UNKNOWN;
         }
     }
 
@@ -180,13 +188,21 @@ impl Burst {
 }
 
 impl Tally {
-    #[inline]
+    /// A flag that no packet has. It survives a union, so adding to an unknown tally needs no branch.
+    pub(super) const UNKNOWN: Self = Self { bytes: 0, flags: Flags::from_bits_retain(1 << 15) };
+
+    #[inline(never)]
     fn of(packets: &[Mbuf]) -> Self {
         let (mut bytes, mut flags) = (0, Flags::empty());
-        for packet in packets {
+        let mut add = |packet: &Mbuf| {
             bytes += packet.data().len();
             flags |= packet.flags();
+        };
+        let (groups, rest) = packets.as_chunks::<{ 2 * GROUP }>();
+        for group in groups {
+            group.iter().for_each(&mut add);
         }
+        rest.iter().for_each(add);
         if flags.contains(Flags::CHAINED) {
             std::hint::cold_path();
             bytes = packets.iter().map(Mbuf::len).sum();
@@ -210,7 +226,7 @@ impl Deref for Burst {
 impl DerefMut for Burst {
     #[inline]
     fn deref_mut(&mut self) -> &mut [Mbuf] {
-        self.tally = None;
+        self.tally = Tally::UNKNOWN;
         self.packets_mut()
     }
 }

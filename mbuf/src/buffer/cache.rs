@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::ptr;
 
+use super::burst::GROUP;
 use super::meta::State;
 use super::store::CHUNK;
 use super::{Burst, Flags, MAX_BURST, Mbuf, Pool, Tally};
@@ -79,14 +80,20 @@ impl Cache {
         let count = spare.len();
         let kept = self.stack.len() - count;
         let fresh = State::new(self.headroom, len as u16);
-        for (slot, buffer) in spare.iter_mut().zip(&self.stack[kept..]) {
-            // SAFETY: the stack forgets this buffer below, and nothing in between can panic.
-            slot.write(unsafe { ptr::read(buffer) }).meta_mut().state = fresh;
+        let (groups, rest) = self.stack[kept..].as_chunks_mut::<{ 2 * GROUP }>();
+        for group in groups {
+            group.each_mut().map(Mbuf::meta_mut).into_iter().for_each(|meta| meta.state = fresh);
         }
-        // SAFETY: the top `count` buffers have moved into as many spare slots.
+        rest.iter_mut().for_each(|buffer| buffer.meta_mut().state = fresh);
+        // SAFETY: the top `count` buffers move into as many spare slots, and the stack forgets them.
         unsafe {
+            ptr::copy_nonoverlapping(
+                self.stack.as_ptr().add(kept),
+                spare.as_mut_ptr().cast(),
+                count,
+            );
             self.stack.set_len(kept);
-            burst.commit(count, Some(Tally { bytes: count * len, flags: Flags::empty() }));
+            burst.commit(count, Tally { bytes: count * len, flags: Flags::empty() });
         }
         count
     }
@@ -124,22 +131,21 @@ impl Cache {
     #[inline]
     fn try_free_run(&mut self, burst: &mut Burst, count: usize) -> bool {
         let (first, last) = (self.addresses.start, self.addresses.end - 1);
-        let mut outside = 0;
-        for (slot, packet) in
-            self.stack.spare_capacity_mut()[..count].iter_mut().zip(&burst[..count])
-        {
-            // A difference wraps, setting the top bit, exactly when the address is out of range.
-            // Without a branch, the loop becomes vector code.
-            outside |= packet.address().wrapping_sub(first) | last.wrapping_sub(packet.address());
-            // SAFETY: the copy is inert in the spare capacity unless the original is forgotten below.
-            slot.write(unsafe { ptr::read(packet) });
-        }
+        // A difference wraps, setting the top bit, exactly when the address is out of range.
+        // Without a branch, the loop becomes vector code.
+        let outside = burst[..count].iter().map(Mbuf::address).fold(0, |outside, address| {
+            outside | address.wrapping_sub(first) | last.wrapping_sub(address)
+        });
         if outside.cast_signed() < 0 {
             return false;
         }
+        let spare = &mut self.stack.spare_capacity_mut()[..count];
+        // SAFETY: `count` packets move into as many spare slots, and the burst forgets them.
+        unsafe {
+            ptr::copy_nonoverlapping(burst.as_ptr(), spare.as_mut_ptr().cast(), count);
+            self.stack.set_len(self.stack.len() + count);
+        }
         burst.forget_front(count);
-        // SAFETY: `count` slots were written, with packets that the burst has now given up.
-        unsafe { self.stack.set_len(self.stack.len() + count) };
         self.spill_if_over_limit();
         true
     }

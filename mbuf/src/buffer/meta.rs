@@ -123,7 +123,7 @@ impl Mbuf {
     /// Raises checksum verdicts and requests. A flag that stands for a value is left as it is.
     #[inline]
     pub fn insert_flags(&mut self, flags: Flags) {
-        self.raise(flags - Flags::DERIVED);
+        self.raise(flags & (Flags::all() - Flags::DERIVED));
     }
 
     /// Lowers flags, forgetting any value that they stand for. [`Flags::CHAINED`] is left as it is.

@@ -9,7 +9,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crossbeam::utils::CachePadded;
 
-use super::{Burst, Mbuf};
+use super::{Burst, Flags, Mbuf, Tally};
+
+/// There is one label for this many slots.
+const LABEL_SPAN: usize = 8;
 
 /// Makes a ring that holds `capacity` packets, rounded up to a power of two.
 pub fn new(capacity: usize) -> (Producer, Consumer) {
@@ -22,6 +25,9 @@ fn starting_at(capacity: usize, position: usize) -> (Producer, Consumer) {
         consumed: AtomicUsize::new(position).into(),
         slots: (0..capacity.next_power_of_two())
             .map(|_| UnsafeCell::new(MaybeUninit::uninit()))
+            .collect(),
+        labels: (0..capacity.next_power_of_two().div_ceil(LABEL_SPAN))
+            .map(|_| UnsafeCell::default())
             .collect(),
     });
     (
@@ -36,6 +42,18 @@ struct Ring {
     produced: CachePadded<AtomicUsize>,
     consumed: CachePadded<AtomicUsize>,
     slots: Box<[UnsafeCell<MaybeUninit<Mbuf>>]>,
+    /// A label belongs to whoever has all the slots that it spans.
+    labels: Box<[UnsafeCell<Label>]>,
+}
+
+/// The tally of a burst that went in whole. If it comes out whole too, as most do, counting its bytes
+/// takes no look at the packets, which are in another CPU's cache.
+#[derive(Clone, Copy, Default)]
+struct Label {
+    position: usize,
+    count: u32,
+    flags: Flags,
+    bytes: usize,
 }
 
 // SAFETY: each slot belongs to one end at a time, and changes hands by release and acquire.
@@ -46,6 +64,14 @@ impl Ring {
     fn slot(&self, position: usize) -> *mut Mbuf {
         let index = position & (self.slots.len() - 1);
         UnsafeCell::raw_get(self.slots.as_ptr().wrapping_add(index)).cast()
+    }
+
+    /// A label that lies wholly within `count` slots from `position` on, if they are enough to be sure of one.
+    #[inline]
+    fn label(&self, position: usize, count: usize) -> Option<*mut Label> {
+        let index = (position.wrapping_add(LABEL_SPAN - 1) & (self.slots.len() - 1)) / LABEL_SPAN;
+        (count >= 2 * LABEL_SPAN)
+            .then(|| UnsafeCell::raw_get(self.labels.as_ptr().wrapping_add(index)))
     }
 
     /// How many of `count` slots from `position` on come before the array's end.
@@ -75,13 +101,20 @@ pub struct Producer {
 
 impl Producer {
     /// Moves packets from the front of `burst` into the ring, as many as fit. Returns how many.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, burst: &mut Burst) -> usize {
         let count = self.room_for(burst.len());
         if count == 0 {
             return 0;
         }
         let ring = &*self.ring;
+        if let Some(label) = ring.label(self.produced, count).filter(|_| count == burst.len()) {
+            let Tally { bytes, flags } = burst.tally();
+            // SAFETY: the label lies within slots that are free.
+            unsafe {
+                label.write(Label { position: self.produced, count: count as u32, flags, bytes })
+            };
+        }
         let first = ring.before_wrap(self.produced, count);
         // SAFETY: `count` slots from `produced` on are free, and the burst forgets the packets below.
         unsafe {
@@ -131,6 +164,12 @@ impl Consumer {
             return 0;
         }
         let ring = &*self.ring;
+        // SAFETY: the label lies within slots that are ours.
+        let label = ring.label(self.consumed, count).map(|label| unsafe { label.read() });
+        let label =
+            label.filter(|label| (label.position, label.count) == (self.consumed, count as u32));
+        let tally =
+            label.map_or(Tally::UNKNOWN, |Label { bytes, flags, .. }| Tally { bytes, flags });
         let first = ring.before_wrap(self.consumed, count);
         // SAFETY: `count` slots from `consumed` on are initialised, and the ring gives them up below.
         unsafe {
@@ -138,7 +177,7 @@ impl Consumer {
             if first < count {
                 ptr::copy_nonoverlapping(ring.slot(0), out.add(first), count - first);
             }
-            burst.commit(count, None);
+            burst.commit(count, tally);
         }
         self.consumed = self.consumed.wrapping_add(count);
         // Pairs with the acquire in `Producer::room_for`.
@@ -182,7 +221,7 @@ mod tests {
         #[test]
         fn behaves_like_a_bounded_queue_across_wrap_around(
             before_overflow in 0..200_usize,
-            steps in prop::collection::vec((any::<bool>(), 1..40_usize), 1..60),
+            steps in prop::collection::vec((any::<bool>(), prop_oneof![1..40_usize, 16..18_usize]), 1..60),
         ) {
             let mut config = PoolConfig::new(128);
             config.placement.hugepages = Hugepages::Never;
@@ -195,7 +234,7 @@ mod tests {
             for (is_send, size) in steps {
                 let mut burst = Burst::new(size);
                 if is_send {
-                    caches.of(&pool).alloc_burst(&mut burst, 60);
+                    caches.of(&pool).alloc_burst(&mut burst, size + model.len());
                     burst.iter_mut().zip(&mut serials).for_each(|(packet, serial)| packet.set_user(serial));
                     let fits = size.min(32 - model.len());
                     model.extend(burst[..fits].iter().map(Mbuf::user));
@@ -203,6 +242,7 @@ mod tests {
                     prop_assert_eq!(burst.len(), size - fits);
                 } else {
                     consumer.receive(&mut burst);
+                    prop_assert_eq!(burst.tally().bytes, burst.iter().map(Mbuf::len).sum::<usize>());
                     let expected: Vec<_> = model.drain(..size.min(model.len())).collect();
                     prop_assert_eq!(burst.iter().map(Mbuf::user).collect::<Vec<_>>(), expected);
                 }

@@ -49,7 +49,6 @@ fn supported() -> impl Iterator<Item = Routine> {
 }
 
 /// Adds the two halves of each 64-bit word, a form that the compiler widens to any vector size.
-#[expect(clippy::inline_always, reason = "it must take on its caller's CPU features")]
 #[inline(always)]
 fn lanes(bytes: &[u8]) -> u64 {
     let (words, rest) = bytes.as_chunks::<8>();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Ethernet, Header, Ipv4, Ipv6, Vlan, ether_type, protocol};
+use super::{Be16, Ethernet, Header, Ipv4, Ipv6, Vlan, ether_type, protocol};
 
 /// The offsets of a frame's headers, as far as they are present and well formed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +65,7 @@ pub struct Transport {
 
 impl Layout {
     /// Reads the headers of `frame`; `None` if it is shorter than an Ethernet header.
-    #[inline]
+    #[inline(always)]
     pub fn parse(frame: &[u8]) -> Option<Self> {
         let (mut ether_type, mut link_len) =
             (Ethernet::at(frame, 0)?.ether_type.get(), Ethernet::LEN);
@@ -79,6 +79,23 @@ impl Layout {
             _ => None,
         };
         Some(Self { ether_type, link_len, network })
+    }
+
+    /// Whether `frame` has the commonest shape, in which the addresses and ports are at fixed places:
+    /// no tag, IPv4 with no options, not a fragment, and TCP or UDP. This is faster than parsing.
+    #[inline(always)]
+    pub fn is_plain_ipv4(frame: &[u8]) -> bool {
+        let Some(headers) = frame.get(..Ethernet::LEN + Ipv4::LEN + 4) else { return false };
+        let (Some(ethernet), Some(ip)) =
+            (Ethernet::at(headers, 0), Ipv4::at(headers, Ethernet::LEN))
+        else {
+            return false;
+        };
+        ethernet.ether_type == Be16::new(ether_type::IPV4)
+            && ip.version_ihl == 0x45
+            && ip.flags_offset.get().trailing_zeros() >= 14
+            && usize::from(ip.total_len.get()) >= Ipv4::LEN + 4
+            && matches!(ip.protocol, protocol::UDP | protocol::TCP)
     }
 }
 

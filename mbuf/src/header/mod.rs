@@ -5,6 +5,7 @@
 
 mod layout;
 mod mac;
+mod swap;
 mod tag;
 mod wire;
 

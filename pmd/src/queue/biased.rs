@@ -82,7 +82,7 @@ pub(super) struct Owner<T>(Arc<Biased<T>>);
 
 impl<T> Owner<T> {
     /// Runs `work` on the value, unless a visitor has it. This never waits.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let cell = &*self.0;
         cell.inside.store(true, Ordering::Relaxed);

@@ -49,10 +49,16 @@ pub struct RxQueue {
 
 impl RxQueue {
     /// Appends the packets that have arrived to `burst`, and returns how many. This never waits.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, burst: &mut Burst, caches: &mut Caches) -> usize {
         self.source
-            .enter(|source| source.as_mut().map_or(0, |source| source.receive(burst, caches)))
+            .enter(
+                #[inline(always)]
+                |source| match source {
+                    Some(source) => source.receive(burst, caches),
+                    None => 0,
+                },
+            )
             .unwrap_or(0)
     }
 

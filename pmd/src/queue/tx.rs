@@ -48,10 +48,17 @@ impl TxQueue {
     ///
     /// Those that are left did not fit: send them again, or [discard](Self::discard) them. A packet
     /// that can never be sent is taken, and counted as dropped.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, burst: &mut Burst, caches: &mut Caches) -> usize {
         let offered = burst.len();
-        self.sink.enter(|sink| sink.as_mut().map(|sink| sink.send(burst, caches)));
+        self.sink.enter(
+            #[inline(always)]
+            |sink| {
+                if let Some(sink) = sink {
+                    sink.send(burst, caches)
+                }
+            },
+        );
         offered - burst.len()
     }
 

@@ -75,7 +75,11 @@ impl<F: Forward> Lane<F> {
             turn.received = self.rx.as_mut().map_or(0, |rx| rx.receive(&mut self.burst, caches));
             self.report.received += turn.received as u64;
             if turn.received > 0 || self.forwarder.generates() {
-                self.apply(caches, F::forward);
+                self.apply(
+                    caches,
+                    #[inline(always)]
+                    |forwarder, burst, context| forwarder.forward(burst, context),
+                );
             }
         }
         if self.burst.is_empty() {
@@ -90,7 +94,7 @@ impl<F: Forward> Lane<F> {
     }
 
     /// Runs the application, and accounts for the packets that it added or took away.
-    #[inline]
+    #[inline(always)]
     fn apply(
         &mut self,
         caches: &mut Caches,
@@ -100,11 +104,13 @@ impl<F: Forward> Lane<F> {
         let mut context = Context { caches, pool: &self.pool, consumed: 0 };
         work(&mut self.forwarder, &mut self.burst, &mut context);
         let accounted = self.burst.len() + context.consumed;
-        self.report.generated += accounted.saturating_sub(before) as u64;
-        self.report.consumed += (context.consumed + before.saturating_sub(accounted)) as u64;
+        if accounted != before || context.consumed > 0 {
+            self.report.generated += accounted.saturating_sub(before) as u64;
+            self.report.consumed += (context.consumed + before.saturating_sub(accounted)) as u64;
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, caches: &mut Caches) -> usize {
         let sent = self.tx.as_mut().map_or(0, |tx| tx.send(&mut self.burst, caches));
         self.report.sent += sent as u64;
