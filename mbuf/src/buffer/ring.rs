@@ -112,7 +112,7 @@ impl Producer {
             let Tally { bytes, flags } = burst.tally();
             // SAFETY: the label lies within slots that are free.
             unsafe {
-                label.write(Label { position: self.produced, count: count as u32, flags, bytes })
+                label.write(Label { position: self.produced, count: count as u32, flags, bytes });
             };
         }
         let first = ring.before_wrap(self.produced, count);

@@ -27,8 +27,12 @@ pub(super) fn check(ports: &[PortPlan], reserved: &[PathBuf]) -> Result<()> {
             })
         })
     };
-    let mut uses: HashMap<_, _> =
-        named(ArgKind::InputFile).filter_map(|(path, by)| Some((identify(path)?, by))).collect();
+    // A pipe holds nothing to overwrite, so one port may feed another through it.
+    let is_pipe = |path: &Path| fs::metadata(path).is_ok_and(|file| file.file_type().is_fifo());
+    let mut uses: HashMap<_, _> = named(ArgKind::InputFile)
+        .filter(|(path, _)| !is_pipe(path))
+        .filter_map(|(path, by)| Some((identify(path)?, by)))
+        .collect();
     let reserved = reserved.iter().map(|path| (path.as_path(), format!("`{}`", path.display())));
     for (path, by) in named(ArgKind::OutputFile).chain(reserved) {
         if let Some(other) = identify(path).and_then(|file| uses.insert(file, by.clone())) {

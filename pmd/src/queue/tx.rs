@@ -55,7 +55,7 @@ impl TxQueue {
             #[inline(always)]
             |sink| {
                 if let Some(sink) = sink {
-                    sink.send(burst, caches)
+                    sink.send(burst, caches);
                 }
             },
         );

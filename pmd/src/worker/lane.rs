@@ -75,6 +75,10 @@ impl<F: Forward> Lane<F> {
             turn.received = self.rx.as_mut().map_or(0, |rx| rx.receive(&mut self.burst, caches));
             self.report.received += turn.received as u64;
             if turn.received > 0 || self.forwarder.generates() {
+                #[expect(
+                    clippy::redundant_closure_for_method_calls,
+                    reason = "the method alone is not inlined"
+                )]
                 self.apply(
                     caches,
                     #[inline(always)]

@@ -28,11 +28,11 @@ pub fn parse(arguments: &[OsString]) -> Result<(EalFlags, AppFlags), clap::Error
 }
 
 fn eal_command() -> Command {
-    like_getopt(legacy::EAL.add_to(EalFlags::command()))
+    legacy::EAL.add_to(like_getopt(EalFlags::command()))
 }
 
 fn app_command() -> Command {
-    like_getopt(legacy::APP.add_to(AppFlags::command()))
+    legacy::APP.add_to(like_getopt(AppFlags::command()))
 }
 
 /// Any unambiguous prefix names a flag, and the last of a repeated one wins.

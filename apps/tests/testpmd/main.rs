@@ -1,0 +1,9 @@
+//! `pollmode testpmd`, run as users run it.
+
+mod against_dpdk;
+mod bad_input;
+mod captures;
+mod life_cycle;
+mod modes;
+mod networks;
+mod process;

@@ -1,0 +1,183 @@
+//! Running a testpmd, ours or DPDK's, in a folder of its own.
+
+use std::fs::{self, File};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use pollmode_testbed::frames::Frame;
+use pollmode_testbed::{capture, eventually};
+use rustix::process::{Pid, Signal, kill_process};
+
+pub const TESTPMD: &str = env!("CARGO_BIN_EXE_pollmode-testpmd");
+/// One port that forwards `in.pcap` to `out.pcap`.
+pub const FILE_TO_FILE: &str = "--vdev net_pcap0,rx_pcap=in.pcap,tx_pcap=out.pcap";
+
+pub struct Folder(tempfile::TempDir, AtomicU32);
+
+impl Folder {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap(), AtomicU32::new(0))
+    }
+
+    /// A folder in which `in.pcap` holds `frames`.
+    pub fn with_input(frames: &[Frame]) -> Self {
+        let folder = Self::new();
+        capture::write(folder.path("in.pcap"), frames);
+        folder
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn frames(&self, name: &str) -> Vec<Frame> {
+        capture::read(self.path(name))
+    }
+
+    pub fn json(&self, name: &str) -> serde_json::Value {
+        serde_json::from_slice(&fs::read(self.path(name)).unwrap()).unwrap()
+    }
+
+    /// Starts `program`, with `arguments` split at spaces, and a pipe on standard input.
+    pub fn spawn_program(&self, program: impl AsRef<Path>, arguments: &str) -> Running {
+        let number = self.1.fetch_add(1, Ordering::Relaxed);
+        let [stdout, stderr] =
+            ["stdout", "stderr"].map(|name| self.path(&format!("{name}{number}")));
+        let mut command = Command::new(program.as_ref());
+        command.args(arguments.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::piped());
+        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+        Running { child: command.spawn().unwrap(), stdout, stderr }
+    }
+
+    pub fn spawn(&self, arguments: &str) -> Running {
+        self.spawn_program(TESTPMD, arguments)
+    }
+
+    /// Runs ours to its end, with nothing on standard input.
+    pub fn run(&self, arguments: &str) -> Ended {
+        self.spawn(arguments).close_stdin().wait()
+    }
+
+    /// Runs ours until its input files are forwarded. It must succeed.
+    #[track_caller]
+    pub fn forward(&self, devices: &str, flags: &str) -> Ended {
+        self.run(&format!("{devices} -- --exit-on-eof {flags}")).succeeded()
+    }
+}
+
+pub struct Running {
+    child: Child,
+    stdout: PathBuf,
+    stderr: PathBuf,
+}
+
+impl Running {
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn stdout(&self) -> String {
+        fs::read_to_string(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn until_it_prints(mut self, text: &str) -> Self {
+        eventually(text, || {
+            let has_ended = self.has_ended();
+            let printed = self.stdout().contains(text);
+            assert!(
+                printed || !has_ended,
+                "it ended early: {}",
+                fs::read_to_string(&self.stderr).unwrap()
+            );
+            printed
+        });
+        self
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn type_enter(&mut self) {
+        std::io::Write::write_all(self.child.stdin.as_mut().unwrap(), b"\n").unwrap();
+    }
+
+    pub fn close_stdin(mut self) -> Self {
+        self.child.stdin = None;
+        self
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    #[track_caller]
+    pub fn wait(mut self) -> Ended {
+        eventually("the program ends", || self.has_ended());
+        let status = self.child.wait().unwrap();
+        let status = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap();
+        Ended { status, stdout: self.stdout(), stderr: fs::read_to_string(&self.stderr).unwrap() }
+    }
+
+    #[track_caller]
+    pub fn interrupt(self) -> Ended {
+        self.signal(Signal::INT);
+        self.wait().succeeded()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // It has usually ended already.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[derive(Debug)]
+pub struct Ended {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert!(
+            self.status == 0 && self.stdout.contains("Bye..."),
+            "{}\n{}",
+            self.stdout,
+            self.stderr
+        );
+        self
+    }
+
+    /// Checks the exit status, and that the complaint has all these parts.
+    #[track_caller]
+    pub fn failed(self, status: i32, parts: &[&str]) -> Self {
+        assert!(
+            self.status == status && parts.iter().all(|part| self.stderr.contains(part)),
+            "{parts:?}: {self:#?}"
+        );
+        self
+    }
+
+    /// Every number that follows `label`.
+    pub fn all(&self, label: &str) -> Vec<u64> {
+        self.stdout
+            .split(label)
+            .skip(1)
+            .map(|rest| rest.split_whitespace().next().unwrap().parse().unwrap())
+            .collect()
+    }
+
+    /// The last number that follows `label`, which is what LISA reads.
+    #[track_caller]
+    pub fn last(&self, label: &str) -> u64 {
+        *self.all(label).last().unwrap_or_else(|| panic!("no {label} in {self:#?}"))
+    }
+}

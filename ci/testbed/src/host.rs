@@ -1,0 +1,106 @@
+//! What a test needs of the machine.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, thread};
+
+/// What is missing, if anything is.
+pub type Requirement<T = ()> = Result<T, String>;
+
+/// Says that the test is skipped, or fails it where skipping is not allowed.
+pub fn skip(missing: &str) {
+    assert!(
+        env::var_os("POLLMODE_NO_SKIP").is_none_or(|value| value != "1"),
+        "this test needs {missing}"
+    );
+    // Past the harness's capture, which would hide it.
+    eprintln!("skipped {}: it needs {missing}", test_name());
+}
+
+fn test_name() -> String {
+    thread::current().name().unwrap().to_owned()
+}
+
+/// Root, in the first user namespace or in one that stands in for it.
+pub fn root() -> Requirement {
+    rustix::process::geteuid().is_root().then_some(()).ok_or_else(|| "root".into())
+}
+
+/// A program on the `PATH`.
+pub fn program(name: &str) -> Requirement<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path)
+        .map(|folder| folder.join(name))
+        .find(|file| file.is_file())
+        .ok_or_else(|| format!("`{name}`"))
+}
+
+/// Hadriel Kaplan's pcapng test files, which are not ours to ship.
+pub fn public_captures() -> Requirement<PathBuf> {
+    let beside_checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/captures");
+    let folder = env::var_os("POLLMODE_CAPTURES").map_or(beside_checkout, PathBuf::from);
+    folder
+        .join("expected.tsv")
+        .exists()
+        .then_some(folder)
+        .ok_or_else(|| "the pcapng test files (POLLMODE_CAPTURES)".into())
+}
+
+/// Enough free hugepages for a few small pools.
+pub fn hugepages() -> Requirement {
+    let meminfo = fs::read_to_string("/proc/meminfo").unwrap();
+    let free = meminfo
+        .lines()
+        .find_map(|line| line.strip_prefix("HugePages_Free:")?.trim().parse::<u32>().ok());
+    free.filter(|&free| free >= 16).map(drop).ok_or_else(|| "16 free hugepages".into())
+}
+
+/// Runs a command line, split at spaces, and returns its output. It must succeed.
+#[track_caller]
+pub fn run(command_line: &str) -> String {
+    let mut words = command_line.split_whitespace();
+    let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
+    assert!(output.status.success(), "`{command_line}` failed: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Whether this is a process of the test's own. If not, runs the test in one, where it must pass.
+pub fn is_alone() -> bool {
+    const MARK: &str = "POLLMODE_TEST_ALONE";
+    if env::var_os(MARK).is_some() {
+        return true;
+    }
+    let output = Command::new(env::current_exe().unwrap())
+        .args(["--exact", &test_name()])
+        .env(MARK, "1")
+        .output()
+        .unwrap();
+    let (report, remarks) =
+        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success() && report.contains("1 passed"), "{report}{remarks}");
+    eprint!("{remarks}");
+    false
+}
+
+/// What the process holds. Only meaningful where it [is alone](is_alone).
+#[derive(Debug, PartialEq, Eq)]
+pub struct Holdings {
+    descriptors: Vec<String>,
+    /// Mappings that are shared, and private ones that are kept from children, as pools are.
+    mappings: usize,
+}
+
+impl Holdings {
+    /// Takes stock.
+    pub fn now() -> Self {
+        let names = fs::read_dir("/proc/self/fd")
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+        let flags = maps.lines().filter_map(|line| line.strip_prefix("VmFlags:"));
+        Self {
+            descriptors: names.collect(),
+            mappings: flags.filter(|flags| flags.contains(" dc") || flags.contains(" ms")).count(),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! What pollmode's tests share: frames, captures, network namespaces, and the conformance suite.
+
+pub mod allocations;
+pub mod capture;
+pub mod conformance;
+pub mod frames;
+pub mod host;
+pub mod network;
+
+use std::time::{Duration, Instant};
+
+/// Long enough for a loaded machine. It only turns a hang into a failure; no test depends on speed.
+pub const PATIENCE: Duration = Duration::from_secs(40);
+
+/// Repeats `condition` until it holds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
+/// Ends the test, as skipped, unless the requirement is met. With `POLLMODE_NO_SKIP=1` that is a failure.
+#[macro_export]
+macro_rules! require {
+    ($requirement:expr) => {
+        match $requirement {
+            Ok(met) => met,
+            Err(missing) => return $crate::host::skip(&missing),
+        }
+    };
+}

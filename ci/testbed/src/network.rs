@@ -1,0 +1,92 @@
+//! Network namespaces of the test's own. They have no name, so they vanish with their last user.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd};
+
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
+
+use crate::eventually;
+use crate::host::{Requirement, program, root, run};
+
+/// Moves this thread, and all that it starts from now on, into an empty namespace.
+#[expect(unsafe_code, reason = "`unshare` can do unsafe things, given other flags")]
+pub fn isolate() -> Requirement {
+    root()?;
+    program("ip")?;
+    // SAFETY: the descriptor table stays shared.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
+        .map_err(|error| format!("network namespaces ({error})"))?;
+    // Otherwise each interface would chatter by itself. A kernel without IPv6 has no such file.
+    let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+    Ok(())
+}
+
+/// Makes a veth pair in this thread's namespace, and brings it up.
+pub fn veth(one: &str, other: &str) {
+    run(&format!("ip link add name {one} type veth peer name {other}"));
+    run(&format!("ip link set dev {one} up"));
+    run(&format!("ip link set dev {other} up"));
+    wait_until_up(one);
+    wait_until_up(other);
+}
+
+/// Waits until the kernel has noticed the interface's carrier.
+pub fn wait_until_up(interface: &str) {
+    eventually("the link is up", || {
+        run(&format!("ip link show dev {interface}")).contains("state UP")
+    });
+}
+
+/// Another machine: a namespace whose `eth0` is joined to an interface in the caller's.
+pub struct Neighbour(File);
+
+impl Neighbour {
+    /// Makes one, with the addresses `192.0.2.N` and `2001:db8::N`. Our end is named `near`.
+    pub fn new(near: &str, number: u8) -> Self {
+        let make = || isolate().map(|()| File::open("/proc/thread-self/ns/net").unwrap());
+        let neighbour = Self(std::thread::spawn(make).join().unwrap().unwrap());
+        let namespace = format!("/proc/{}/fd/{}", std::process::id(), neighbour.0.as_raw_fd());
+        run(&format!("ip link add name {near} type veth peer name eth0 netns {namespace}"));
+        run(&format!("ip link set dev {near} up"));
+        neighbour.inside(|| {
+            fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "0").unwrap();
+            run(&format!("ip address add 192.0.2.{number}/24 dev eth0"));
+            run(&format!("ip address add 2001:db8::{number}/64 dev eth0 nodad"));
+            run("ip link set eth0 up");
+            wait_until_up("eth0");
+        });
+        wait_until_up(near);
+        neighbour
+    }
+
+    /// Runs `work` there. Sockets that it opens stay there.
+    pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let visit = || {
+            move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(visit).join().unwrap())
+    }
+
+    /// Copies `len` bytes over TCP to `other`, which has the address `to`, and checks every one.
+    pub fn copy_to(&self, other: &Self, to: &str, len: usize) {
+        use std::io::{Read, Write};
+        use std::net::{TcpListener, TcpStream};
+
+        let listener = other.inside(|| TcpListener::bind((to, 0)).unwrap());
+        let address = listener.local_addr().unwrap();
+        let mut sender =
+            self.inside(|| TcpStream::connect_timeout(&address, crate::PATIENCE).unwrap());
+        let (mut receiver, _) = listener.accept().unwrap();
+        sender.set_write_timeout(Some(crate::PATIENCE)).unwrap();
+        receiver.set_read_timeout(Some(crate::PATIENCE)).unwrap();
+
+        let (sent, mut received) = (crate::frames::noise(len as u32, len), Vec::new());
+        std::thread::scope(|scope| {
+            let sent = &sent;
+            scope.spawn(move || sender.write_all(sent).unwrap());
+            receiver.read_to_end(&mut received).unwrap();
+        });
+        assert!(received == sent, "{} of {len} bytes arrived, or they differ", received.len());
+    }
+}
