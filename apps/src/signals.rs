@@ -1,11 +1,17 @@
-//! Signals. A handler only sets a flag, so that one may come at any moment.
+//! Signals. One only sets a flag, so that it may come at any moment.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use pollmode::{Error, Result};
 use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
-use signal_hook::flag;
+use signal_hook::iterator::Signals;
+use signal_hook::{flag, low_level};
+
+/// Signals this close together are one request: `timeout` signals its child and then its whole group.
+const ECHO: Duration = Duration::from_millis(100);
 
 /// Whether the user has asked the program to end.
 pub struct Interruption(Arc<AtomicBool>);
@@ -13,22 +19,32 @@ pub struct Interruption(Arc<AtomicBool>);
 impl Interruption {
     /// From now on SIGINT or SIGTERM is a request to end, and a second one ends the process at once.
     pub fn catch() -> Result<Self> {
-        let (requested, unheeded) = (Arc::default(), Arc::default());
-        let register = || {
-            for signal in [SIGINT, SIGTERM] {
-                flag::register_conditional_default(signal, Arc::clone(&requested))?;
-                flag::register(signal, Arc::clone(&requested))?;
-            }
-            // Left alone, these would kill the process with its totals unprinted.
-            [SIGHUP, SIGUSR1, SIGUSR2, SIGALRM, SIGXFSZ]
-                .into_iter()
-                .try_for_each(|signal| flag::register(signal, Arc::clone(&unheeded)).map(drop))
-        };
-        register().map_err(|error| Error::runtime(format!("cannot catch signals: {error}")))?;
+        let requested = Arc::default();
+        register(Arc::clone(&requested))
+            .map_err(|error| Error::runtime(format!("cannot catch signals: {error}")))?;
         Ok(Self(requested))
     }
 
     pub fn is_requested(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }
+}
+
+fn register(requested: Arc<AtomicBool>) -> io::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    // Left alone, these would kill the process with its totals unprinted.
+    for signal in [SIGHUP, SIGUSR1, SIGUSR2, SIGALRM, SIGXFSZ] {
+        flag::register(signal, Arc::default())?;
+    }
+    let listen = move || {
+        let mut first = None;
+        for signal in &mut signals {
+            requested.store(true, Ordering::Relaxed);
+            if first.get_or_insert_with(Instant::now).elapsed() > ECHO {
+                // It does not return for these two signals.
+                let _ = low_level::emulate_default_handler(signal);
+            }
+        }
+    };
+    thread::Builder::new().name("pollmode-signal".into()).spawn(listen).map(drop)
 }

@@ -55,7 +55,7 @@ impl Forwarding {
             surroundings: &surroundings,
         };
         let started = Instant::now();
-        Ok(Self { workers: launch.start(setup.flags.forward_mode)?, started, bad_checksums })
+        Ok(Self { workers: launch.start(setup.flags.mode())?, started, bad_checksums })
     }
 
     /// Stops the workers. There are totals even if one of them failed.

@@ -87,7 +87,7 @@ impl JsonFile {
         let streams = setup.lcores.iter().zip(&summary.workers);
         let report = Report {
             version: VERSION,
-            mode: setup.flags.forward_mode.to_string(),
+            mode: setup.flags.mode().to_string(),
             seconds: summary.elapsed.as_secs_f64(),
             error: error.map(Error::to_string),
             rx: Totals::new(

@@ -33,6 +33,9 @@ pub fn run(arguments: &[OsString]) -> Result<(), Failure> {
     let runtime = Runtime::open(setup.plan.clone())?;
     let mut watch = Watch::new(&setup, &runtime, &interruption)?;
     let json = setup.flags.json.as_deref().map(JsonFile::open).transpose()?;
+    if let Some(mode) = setup.flags.forward_mode {
+        console::print(format_args!("Set {mode} packet forwarding mode\n"));
+    }
     console::print(display::pools(&runtime));
 
     let (summary, verdict) = if setup.flags.disable_device_start {

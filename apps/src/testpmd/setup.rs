@@ -43,7 +43,7 @@ impl Setup {
         add_ports(&mut config, eal, &flags)?;
         let ports = forwarding_ports(&flags, config.ports.len())?;
         let routes =
-            streams::routes(&ports, flags.port_topology, flags.forward_mode, flags.rxq, flags.txq);
+            streams::routes(&ports, flags.port_topology, flags.mode(), flags.rxq, flags.txq);
         let (main_lcore, lcores) = forwarding_lcores(eal, &flags)?;
         let runs = streams::share(&routes, lcores.len());
         let lcores: Vec<_> = lcores.into_iter().zip(runs).collect();
@@ -198,7 +198,7 @@ fn forwarding_lcores(eal: &EalFlags, flags: &AppFlags) -> Result<(Lcore, Vec<Lco
 }
 
 fn worker(lcore: &Lcore, routes: &[Route], flags: &AppFlags) -> Result<WorkerConfig> {
-    let mode = flags.forward_mode;
+    let mode = flags.mode();
     let (receives, sends) = (mode != Mode::TxOnly, mode != Mode::RxOnly || flags.tx_first);
     for (flag, needed, queues) in [("--rxq", receives, flags.rxq), ("--txq", sends, flags.txq)] {
         if needed && queues == 0 {
@@ -223,8 +223,8 @@ fn frames(flags: &AppFlags, data_room: usize) -> Result<FrameSettings> {
         txonly_flows: flags.txonly_multi_flow.then_some(flags.txonly_flows),
         flowgen_flows: flags.flowgen_flows,
     };
-    let shortest = FrameSettings::HEADERS
-        + if flags.forward_mode == Mode::FlowGen { FrameSettings::FCS } else { 0 };
+    let shortest =
+        FrameSettings::HEADERS + if flags.mode() == Mode::FlowGen { FrameSettings::FCS } else { 0 };
     if !(shortest..=u16::MAX.into()).contains(&frames.len()) {
         let wrong = Error::config(format!("--txpkts makes a frame of {} bytes", frames.len()));
         return Err(wrong.with_remedy(format!("ask for {shortest} to {}", u16::MAX)));

@@ -41,7 +41,7 @@ fn a_signal_at_any_moment_leaves_complete_files_and_totals() {
 }
 
 #[test]
-fn a_second_signal_ends_it_at_once_and_other_signals_change_nothing() {
+fn other_signals_change_nothing_and_an_echo_is_no_second_signal() {
     let folder = Folder::new();
     let mut running = folder
         .spawn(&format!("{NULL_PORTS} -- --stats-period=1"))
@@ -62,12 +62,28 @@ fn a_second_signal_ends_it_at_once_and_other_signals_change_nothing() {
         running.has_ended() || running.stdout().matches("Port statistics").count() > 1
     });
     assert!(!running.has_ended(), "neither the signals nor the end of stdin may end it");
-    // Stopped, so that both are pending before it can act on the first.
+    // Stopped, so that the two come together, as they do from `timeout`.
     for signal in [Signal::STOP, Signal::INT, Signal::TERM, Signal::CONT] {
         running.signal(signal);
     }
-    let ended = running.wait();
-    assert!(ended.status > 128 && !ended.stdout.contains("Bye"), "{ended:?}");
+    running.wait().succeeded();
+}
+
+#[test]
+fn a_second_signal_ends_it_even_when_it_is_stuck() {
+    let folder = Folder::new();
+    // Opening a pipe that nobody reads never returns.
+    pollmode_testbed::host::run(&format!("mkfifo {}", folder.path("stats.json").display()));
+    let mut running = folder.spawn(&format!("{NULL_PORTS} -- --json=stats.json"));
+    until_it_catches(&running, Signal::XFSZ);
+    running.signal(Signal::TERM);
+    std::thread::sleep(Duration::from_millis(300));
+    assert!(!running.has_ended());
+    eventually("it ends", || {
+        running.signal(Signal::INT);
+        running.has_ended()
+    });
+    assert_eq!(running.wait().status, 130);
 }
 
 #[test]

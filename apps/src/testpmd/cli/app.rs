@@ -24,9 +24,9 @@ pub enum Topology {
 #[derive(Debug, Parser)]
 #[expect(clippy::struct_excessive_bools, reason = "one for each switch")]
 pub struct AppFlags {
-    /// What to do with each packet
-    #[arg(long, value_name = "MODE", default_value = "io")]
-    pub forward_mode: Mode,
+    /// What to do with each packet [default: io]
+    #[arg(long, value_name = "MODE")]
+    pub forward_mode: Option<Mode>,
 
     /// End after this long, such as 3s
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
@@ -201,4 +201,10 @@ pub struct AppFlags {
     numa: bool,
     #[arg(long, hide = true)]
     mlockall: bool,
+}
+
+impl AppFlags {
+    pub fn mode(&self) -> Mode {
+        self.forward_mode.unwrap_or(Mode::Io)
+    }
 }

@@ -46,7 +46,7 @@ pub fn links(runtime: &Runtime) -> String {
 }
 
 pub fn forwarding(setup: &Setup, runtime: &Runtime) -> String {
-    let (mode, ports, cores) = (setup.flags.forward_mode, setup.ports.len(), setup.lcores.len());
+    let (mode, ports, cores) = (setup.flags.mode(), setup.ports.len(), setup.lcores.len());
     let socket_of = |port: PortId| socket(&runtime.ports()[port]);
     let numa = if setup.flags.no_numa { "disabled" } else { "enabled" };
     let mut text = String::new();

@@ -16,8 +16,7 @@ type Row<'a> = ((&'a Route, &'a StreamReport), &'a (u64, u64));
 pub fn forward_stats(setup: &Setup, summary: &Summary) -> String {
     let reports = summary.workers.iter().flat_map(|worker| &worker.streams);
     let rows: Vec<Row<'_>> = setup.routes().zip(reports).zip(&summary.bad_checksums).collect();
-    let (by_stream, is_csum) =
-        (rows.len() > setup.ports.len(), setup.flags.forward_mode == Mode::Csum);
+    let (by_stream, is_csum) = (rows.len() > setup.ports.len(), setup.flags.mode() == Mode::Csum);
 
     let mut text = String::new();
     if by_stream {
@@ -37,12 +36,9 @@ pub fn forward_stats(setup: &Setup, summary: &Summary) -> String {
     }
     add_line!(text, "  {}", "+".repeat(76));
     if setup.flags.record_core_cycles {
-        let generates = matches!(setup.flags.forward_mode, Mode::TxOnly | Mode::FlowGen);
-        text += &cycles(
-            setup.flags.forward_mode,
-            summary,
-            if generates { tx.packets } else { rx.packets },
-        );
+        let generates = matches!(setup.flags.mode(), Mode::TxOnly | Mode::FlowGen);
+        text +=
+            &cycles(setup.flags.mode(), summary, if generates { tx.packets } else { rx.packets });
     }
     text
 }

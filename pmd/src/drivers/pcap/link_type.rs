@@ -21,10 +21,10 @@ pub(super) enum LinkType {
     Other(u16),
 }
 
-impl From<DataLink> for LinkType {
-    fn from(link: DataLink) -> Self {
+impl From<u32> for LinkType {
+    fn from(number: u32) -> Self {
         // The upper half may describe a frame check sequence.
-        match u32::from(link) as u16 {
+        match number as u16 {
             1 => Self::Ethernet,
             113 => Self::Cooked,
             276 => Self::CookedV2,

@@ -3,6 +3,7 @@
 mod device;
 mod format;
 mod link_type;
+mod pcapng;
 mod progress;
 mod reader;
 mod window;

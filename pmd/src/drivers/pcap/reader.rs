@@ -92,8 +92,7 @@ impl Reader {
     /// Steps over a record that has no packet, or one of a `foreign` link.
     fn skip(&mut self, len: usize, foreign: Option<LinkType>) -> bool {
         self.window.consume(len);
-        self.has_usable_link =
-            self.has_usable_link || self.format.links().any(|link| self.can_use(link));
+        self.has_usable_link |= self.format.newest_link().is_some_and(|link| self.can_use(link));
         if foreign.is_some() {
             self.packets += 1;
             self.skipped = (foreign, self.skipped.1 + 1);
@@ -127,7 +126,8 @@ impl Reader {
             (Format::Undetected, _) => self.end(Ending::NotACapture),
             (_, Some(link)) if !self.has_usable_link => self.end(Ending::NotEthernet(link)),
             _ if self.replay.endless && self.has_usable_packet => {
-                (self.format, self.packets, self.has_usable_packet) = (Format::default(), 0, false);
+                (self.packets, self.has_usable_packet) = (0, false);
+                self.format.rewind();
                 self.window
                     .rewind()
                     .map_or_else(|error| self.end(Ending::Unreadable(error)), |()| true)
