@@ -136,7 +136,7 @@ impl Section {
                     interface.ticks_per_second = base.checked_pow((exponent & 0x7f).into());
                 }
                 (TIME_OFFSET, 8) => {
-                    interface.offset_seconds = i64::from_le_bytes(body.at(option + 4)?)
+                    interface.offset_seconds = i64::from_le_bytes(body.at(option + 4)?);
                 }
                 _ => {}
             }
