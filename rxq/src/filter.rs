@@ -3,19 +3,21 @@
 use std::collections::BTreeSet;
 
 use pollmode_mbuf::Mbuf;
-use pollmode_mbuf::header::{Ethernet, Header, MacAddr};
+use pollmode_mbuf::header::{Ethernet, Header, MacAddr, Vlan};
 
-/// The frames that a port admits. Those for the port's own address always pass, as does broadcast.
+/// The frames that a port admits. Those for the port's own address pass, as does broadcast.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MacFilter {
+    /// Admit nothing, whatever the rest says. On a port that the kernel shares, leave it all its traffic.
+    pub isolated: bool,
     /// Admit everything.
     pub promiscuous: bool,
     /// Admit every multicast group.
     pub all_multicast: bool,
     /// More unicast addresses, and multicast groups.
     pub addresses: BTreeSet<MacAddr>,
-    /// If not empty, a tagged frame must have one of these VLAN ids, or id 0.
+    /// If not empty, a frame must be in one of these VLANs. One with no tag is in VLAN 0.
     pub vlans: BTreeSet<u16>,
 }
 
@@ -25,10 +27,15 @@ impl MacFilter {
         Self { promiscuous: true, ..Self::default() }
     }
 
+    /// Whether there is nothing to check.
+    pub fn admits_everything(&self) -> bool {
+        self.promiscuous && !self.isolated
+    }
+
     /// Whether `packet` passes on a port whose address is `own`.
     pub fn admits(&self, own: MacAddr, packet: &Mbuf) -> bool {
-        if self.promiscuous {
-            return true;
+        if self.promiscuous || self.isolated {
+            return self.admits_everything();
         }
         let Some(&Ethernet { destination, .. }) = Ethernet::at(packet.data(), 0) else {
             return false;
@@ -37,7 +44,7 @@ impl MacFilter {
             || destination == MacAddr::BROADCAST
             || (self.all_multicast && destination.is_multicast())
             || self.addresses.contains(&destination);
-        let in_vlan = |id| id == 0 || self.vlans.contains(&id);
-        addressed && (self.vlans.is_empty() || packet.vlan().is_none_or(|tag| in_vlan(tag.id())))
+        addressed
+            && (self.vlans.is_empty() || self.vlans.contains(&packet.vlan().map_or(0, Vlan::id)))
     }
 }

@@ -186,7 +186,9 @@ fn the_filter_admits_what_it_was_told_to() {
     check(&|_| (), &[0, 1, 5, 6, 7]);
     check(&|filter| filter.addresses.extend([other, group]), &[0, 1, 2, 3, 5, 6, 7]);
     check(&|filter| filter.all_multicast = true, &[0, 1, 3, 4, 5, 6, 7]);
-    check(&|filter| filter.vlans.extend([5]), &[0, 1, 5, 7]);
+    check(&|filter| filter.vlans.extend([5]), &[5]);
+    check(&|filter| filter.vlans.extend([0, 5]), &[0, 1, 5, 7]);
+    check(&|filter| (filter.isolated, filter.promiscuous) = (true, true), &[]);
     check(&|filter| filter.promiscuous = true, &[0, 1, 2, 3, 4, 5, 6, 7, 8]);
 }
 

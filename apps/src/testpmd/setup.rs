@@ -84,15 +84,15 @@ impl Setup {
 }
 
 fn add_ports(config: &mut Config, eal: &EalFlags, flags: &AppFlags) -> Result<()> {
-    if let Some(device) = eal.allow.first() {
-        let unknown =
-            Error::config(format!("there is no driver for the PCI device {}", device.name()));
-        return Err(unknown.with_remedy(
-            "reach it through its interface, with `--vdev net_af_packet0,iface=NAME`",
-        ));
+    if let Some(device) = eal.allow.iter().find(|device| device.pci_address().is_none()) {
+        let wrong = Error::config(format!("`-a {}` is not a PCI address", device.name()));
+        return Err(
+            wrong.with_remedy("write it like 0000:03:00.0, or name a virtual device with --vdev")
+        );
     }
     let port = port_config(flags)?;
-    for device in &eal.vdev {
+    // PCI devices get the first ids, as in DPDK.
+    for device in eal.allow.iter().chain(&eal.vdev) {
         for device in config.drivers.ports_of(device.clone())? {
             config.add_port(device, port.clone());
         }
@@ -122,13 +122,13 @@ fn port_config(flags: &AppFlags) -> Result<PortConfig> {
     port.strip_vlan = flags.enable_hw_vlan_strip || rx_bits.contains(&RX_VLAN_STRIP);
     port.verify_checksums =
         flags.enable_rx_cksum || RX_CHECKSUMS.iter().any(|bit| rx_bits.contains(bit));
-    let hash_is_wanted = flags.enable_rss
-        || (flags.rxq > 1 && (flags.rss_ip || flags.rss_udp || rx_bits.contains(&RX_RSS_HASH)));
-    port.rss = match (flags.disable_rss, hash_is_wanted, flags.rss_udp) {
+    port.hash_packets = flags.enable_rss || rx_bits.contains(&RX_RSS_HASH);
+    port.filter.isolated = flags.flow_isolate_all;
+    port.rss = match (flags.disable_rss, flags.rss_ip, flags.rss_udp) {
         (true, ..) => Rss::Off,
-        (false, false, _) => Rss::Any,
+        (false, false, false) => Rss::Any,
         (false, true, false) => Rss::Toeplitz(RssConfig::new(RssFields::IP)),
-        (false, true, true) => Rss::Toeplitz(RssConfig::new(RssFields::IP | RssFields::UDP)),
+        (false, _, true) => Rss::Toeplitz(RssConfig::new(RssFields::IP | RssFields::UDP)),
     };
     Ok(port)
 }

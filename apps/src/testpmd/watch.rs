@@ -112,11 +112,18 @@ impl<'a> Watch<'a> {
 
     fn report_events(&self) {
         while let Some(event) = self.runtime.next_event() {
-            if let Event::LinkUp(port) | Event::LinkDown(port) = event
-                && !self.setup.flags.no_lsc_interrupt
-            {
-                console::print(format_args!("\nPort {port}: link state change event\n"));
-            }
+            let (port, what) = match event {
+                Event::LinkUp(port) | Event::LinkDown(port)
+                    if !self.setup.flags.no_lsc_interrupt =>
+                {
+                    (port, "link state change")
+                }
+                Event::Removed(port) if !self.setup.flags.no_rmv_interrupt => {
+                    (port, "device removal")
+                }
+                _ => continue,
+            };
+            console::print(format_args!("\nPort {port}: {what} event\n"));
         }
     }
 }

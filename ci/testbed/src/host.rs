@@ -4,11 +4,27 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, thread};
 
-/// What is missing, if anything is.
-pub type Requirement<T = ()> = Result<T, String>;
+/// What a test needs, or why it should go no further.
+pub type Requirement<T = ()> = Result<T, Unmet>;
+
+/// Why a test goes no further.
+#[derive(Debug)]
+pub enum Unmet {
+    /// The machine lacks this.
+    Needs(String),
+    /// It has been run in another process, and passed there.
+    PassedElsewhere,
+}
+
+impl<T: Into<String>> From<T> for Unmet {
+    fn from(missing: T) -> Self {
+        Self::Needs(missing.into())
+    }
+}
 
 /// Says that the test is skipped, or fails it where skipping is not allowed.
-pub fn skip(missing: &str) {
+pub fn skip(unmet: &Unmet) {
+    let Unmet::Needs(missing) = unmet else { return };
     assert!(
         env::var_os("POLLMODE_NO_SKIP").is_none_or(|value| value != "1"),
         "this test needs {missing}"
@@ -32,7 +48,7 @@ pub fn program(name: &str) -> Requirement<PathBuf> {
     env::split_paths(&path)
         .map(|folder| folder.join(name))
         .find(|file| file.is_file())
-        .ok_or_else(|| format!("`{name}`"))
+        .ok_or_else(|| format!("`{name}`").into())
 }
 
 /// Hadriel Kaplan's pcapng test files, which are not ours to ship.
@@ -64,25 +80,33 @@ pub fn run(command_line: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// Whether this is a process of the test's own. If not, runs the test in one, where it must pass.
-pub fn is_alone() -> bool {
-    const MARK: &str = "POLLMODE_TEST_ALONE";
-    if env::var_os(MARK).is_some() {
-        return true;
+/// A process of the test's own.
+pub fn alone() -> Requirement {
+    if env::var_os(ALONE).is_some() {
+        return Ok(());
     }
-    let output = Command::new(env::current_exe().unwrap())
+    run_again_under(Command::new("env"));
+    Err(Unmet::PassedElsewhere)
+}
+
+const ALONE: &str = "POLLMODE_TEST_ALONE";
+
+/// Has `launcher` run this test in a process of its own, where it must pass. Returns what it said.
+pub(crate) fn run_again_under(mut launcher: Command) -> String {
+    let output = launcher
+        .arg(env::current_exe().unwrap())
         .args(["--exact", &test_name()])
-        .env(MARK, "1")
+        .env(ALONE, "1")
         .output()
         .unwrap();
     let (report, remarks) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success() && report.contains("1 passed"), "{report}{remarks}");
     eprint!("{remarks}");
-    false
+    remarks.into_owned()
 }
 
-/// What the process holds. Only meaningful where it [is alone](is_alone).
+/// What the process holds. Only meaningful where it [is alone](alone).
 #[derive(Debug, PartialEq, Eq)]
 pub struct Holdings {
     descriptors: Vec<String>,

@@ -6,6 +6,7 @@ pub mod conformance;
 pub mod frames;
 pub mod host;
 pub mod network;
+pub mod softnic;
 
 use std::time::{Duration, Instant};
 

@@ -93,7 +93,17 @@ impl Mbuf {
     }
 
     /// Shortens the packet to `len` bytes, freeing the segments that are no longer needed.
-    pub fn truncate(&mut self, mut len: usize) {
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        if self.is_chained() {
+            return self.truncate_chain(len);
+        }
+        let state = &mut self.meta_mut().state;
+        state.len = len.min(state.len.into()) as u16;
+    }
+
+    #[inline(never)]
+    fn truncate_chain(&mut self, mut len: usize) {
         let mut rest = Some(self);
         while let Some(segment) = rest.filter(|segment| len < segment.len()) {
             let own = segment.data().len();

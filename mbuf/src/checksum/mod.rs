@@ -4,5 +4,5 @@ mod packet;
 mod sum;
 mod vector;
 
-pub use packet::{fill_ip, fill_partial, fill_transport, verify};
+pub use packet::{can_fill_transport, fill_ip, fill_partial, fill_transport, verify};
 pub use sum::{Sum, update};

@@ -34,6 +34,12 @@ pub fn fill_transport(packet: &mut Mbuf, network: &Network) -> bool {
     zeroed.and(packet.write_at(field, &checksum.to_be_bytes())).is_ok()
 }
 
+/// Whether [`fill_transport`] would succeed.
+#[inline]
+pub fn can_fill_transport(packet: &Mbuf, network: &Network) -> bool {
+    transport_field(packet, network).is_some()
+}
+
 /// Finishes a checksum that the sender left for a device to do, as Linux and virtio describe one:
 /// it covers all from `start` on, and its field, `field` bytes in, holds the pseudo-header's sum.
 ///

@@ -38,6 +38,8 @@ pub enum ArgKind {
     InputFile,
     /// The path of a file that is overwritten. No plan lets it be an input or another output too.
     OutputFile,
+    /// Anything. It means something to DPDK and nothing here, and the user is told so.
+    Ignored,
 }
 
 impl Arg {
@@ -94,6 +96,7 @@ impl fmt::Display for Arg {
             ArgKind::Choice(words) => words.join("|"),
             ArgKind::Text(form) => form.to_owned(),
             ArgKind::InputFile | ArgKind::OutputFile => "FILE".to_owned(),
+            ArgKind::Ignored => "ANY".to_owned(),
         };
         f.pad(&format!("{}={value}", self.name))
     }
@@ -111,7 +114,8 @@ impl Args {
         for (key, value) in device.args() {
             let Some(arg) = declared.iter().find(|arg| arg.name == key) else {
                 let unknown = Error::config(format!("unknown key `{key}`"));
-                return Err(unknown.with_choices(key, declared.iter().map(|arg| arg.name)));
+                let useful = declared.iter().filter(|arg| arg.kind != ArgKind::Ignored);
+                return Err(unknown.with_choices(key, useful.map(|arg| arg.name)));
             };
             if !arg.repeats && args.is_given(arg) {
                 return Err(
@@ -120,6 +124,9 @@ impl Args {
             }
             let value = value.unwrap_or(if arg.kind == ArgKind::Switch { "1" } else { "" });
             arg.check(value)?;
+            if arg.kind == ArgKind::Ignored {
+                log::info!("{}: `{key}` tunes DPDK's driver, and is ignored", device.name());
+            }
             args.given.push((arg, value.to_owned()));
         }
         match declared.iter().find(|arg| arg.required && !args.is_given(arg)) {

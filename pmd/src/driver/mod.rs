@@ -28,6 +28,12 @@ pub trait Driver: Send + Sync {
     /// The arguments that it takes. Parsing, help and error messages all come from this.
     fn arguments(&self) -> &'static [Arg];
 
+    /// Whether it drives the device at this full PCI address. [`split`](Self::split) then turns the
+    /// address into the driver's own form.
+    fn claims_pci(&self, _address: &str) -> bool {
+        false
+    }
+
     /// Turns a specification that stands for several ports into one for each.
     fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
         vec![device]
@@ -142,6 +148,10 @@ pub struct Status {
     pub mtu: Option<u16>,
     /// Whether its link is up.
     pub link_up: bool,
+    /// Whether it has been taken away.
+    pub removed: bool,
+    /// How many of its receive queues, from the first, get traffic, if it knows of a limit.
+    pub active_rx_queues: Option<u16>,
     /// The NUMA node that it is attached to.
     pub node: Option<u32>,
     /// Where its packets come from.
@@ -151,7 +161,15 @@ pub struct Status {
 impl Status {
     /// A live device whose link is up.
     pub fn up(mac: MacAddr) -> Self {
-        Self { mac, mtu: None, link_up: true, node: None, input: Input::Live }
+        Self {
+            mac,
+            mtu: None,
+            link_up: true,
+            removed: false,
+            active_rx_queues: None,
+            node: None,
+            input: Input::Live,
+        }
     }
 }
 

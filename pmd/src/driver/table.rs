@@ -26,14 +26,22 @@ impl Drivers {
         self.0.iter().map(Arc::as_ref)
     }
 
-    /// The ports that `device` stands for: nearly always one, itself.
+    /// The ports that `device` stands for: nearly always one, itself. A PCI address must go through this.
     pub fn ports_of(&self, device: DeviceSpec) -> Result<Vec<DeviceSpec>> {
         Ok(self.find(&device)?.split(device))
     }
 
-    /// A name is `net_` (or the older `eth_`), the driver's name, and any suffix.
+    /// A name is a PCI address, or `net_` (or the older `eth_`), the driver's name, and any suffix.
     pub(crate) fn find(&self, device: &DeviceSpec) -> Result<Arc<dyn Driver>> {
-        let name = device.name();
+        let (name, address) = (device.name(), device.pci_address());
+        if let Some(driver) =
+            address.and_then(|address| self.0.iter().rfind(|driver| driver.claims_pci(&address)))
+        {
+            return Ok(Arc::clone(driver));
+        }
+        if let Some(advice) = crate::drivers::elsewhere::advice(device) {
+            return Err(advice);
+        }
         let rest =
             name.strip_prefix("net_").or_else(|| name.strip_prefix("eth_")).unwrap_or_default();
         let matching = self.0.iter().filter(|driver| rest.starts_with(driver.name()));

@@ -1,9 +1,11 @@
 //! The drivers that are built in. Nothing outside this folder names one, and none names another.
 
 mod af_packet;
+pub(crate) mod elsewhere;
 mod null;
 mod pcap;
 mod ring;
+mod verbs;
 
 use std::sync::Arc;
 
@@ -15,5 +17,6 @@ pub(crate) fn built_in() -> Vec<Arc<dyn Driver>> {
         Arc::new(ring::Ring),
         Arc::new(pcap::Pcap),
         Arc::new(af_packet::AfPacket),
+        Arc::new(verbs::Verbs),
     ]
 }

@@ -75,6 +75,8 @@ pub struct PortConfig {
     pub tx_depth: Option<u32>,
     /// How packets are spread over the receive queues.
     pub rss: Rss,
+    /// Give each packet its hash even where the device does the spreading, or there is one queue.
+    pub hash_packets: bool,
     /// The most bytes in a frame after its Ethernet header and tags. By default, the device's own.
     pub mtu: Option<u16>,
     /// Which frames the port admits. By default, all.
@@ -93,6 +95,7 @@ impl Default for PortConfig {
             rx_depth: None,
             tx_depth: None,
             rss: Rss::default(),
+            hash_packets: false,
             mtu: None,
             filter: MacFilter::promiscuous(),
             strip_vlan: false,
@@ -116,7 +119,9 @@ impl PortConfig {
     pub fn toeplitz(&self) -> Option<RssConfig> {
         match &self.rss {
             Rss::Toeplitz(config) => Some(config.clone()),
-            Rss::Any if self.rx_queues > 1 => Some(RssConfig::new(RssFields::IP)),
+            Rss::Any if self.rx_queues > 1 || self.hash_packets => {
+                Some(RssConfig::new(RssFields::IP))
+            }
             Rss::Any | Rss::Off => None,
         }
     }
@@ -129,7 +134,7 @@ pub enum Rss {
     /// In the device's own way if it has the queues, and otherwise by Toeplitz over the addresses.
     #[default]
     Any,
-    /// Exactly so, in software if the device cannot. Each packet then carries its hash.
+    /// Exactly so, in software if the device cannot.
     Toeplitz(RssConfig),
     /// Not by hash: a device's own queues stay as they are, and a single one feeds queue 0.
     Off,

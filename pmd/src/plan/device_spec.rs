@@ -30,6 +30,19 @@ impl DeviceSpec {
         &self.name
     }
 
+    /// The name as a full PCI address, if it is one. The domain may be left out, as in `03:00.0`.
+    pub fn pci_address(&self) -> Option<String> {
+        let (slot, function) =
+            self.name.strip_prefix("pci:").unwrap_or(&self.name).split_once('.')?;
+        let hex = |digits: &str| u32::from_str_radix(digits, 16).ok();
+        let (domain, bus, device) = match *slot.split(':').map(hex).collect::<Option<Vec<_>>>()? {
+            [bus, device] => (0, bus, device),
+            [domain, bus, device] => (domain, bus, device),
+            _ => return None,
+        };
+        Some(format!("{domain:04x}:{bus:02x}:{device:02x}.{:x}", hex(function)?))
+    }
+
     /// The keys in order, each with its value if it has one.
     pub fn args(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
         self.args.iter().map(|(key, value)| (key.as_str(), value.as_deref()))

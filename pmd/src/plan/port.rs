@@ -44,8 +44,7 @@ impl PortPlan {
 
     /// Whether software hashes the packets.
     pub(crate) fn hashes_in_software(&self) -> bool {
-        self.has_software_parent()
-            || !self.needs.follows_rss && matches!(self.config.rss, Rss::Toeplitz(_))
+        self.has_software_parent() || self.config.hash_packets
     }
 
     /// Whether several transmit queues share each of the device's.

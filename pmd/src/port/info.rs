@@ -27,6 +27,8 @@ pub struct PortInfo {
     pub input: Input,
     /// Who spreads packets over its receive queues.
     pub steering: Steering,
+    /// How many of its receive queues, from the first, get traffic. The others are set up, but inactive.
+    pub active_rx_queues: u16,
     /// Who applies its MAC filter.
     pub filter_by: FilterBy,
     /// The transmit queues that its device has. If the port has more, they share these.
@@ -61,6 +63,7 @@ impl State {
             } else {
                 Steering::Device
             },
+            active_rx_queues: status.active_rx_queues.unwrap_or(config.rx_queues),
             filter_by: self.filter_by,
             device_tx_queues: self.plan.needs.tx_queues,
             config,

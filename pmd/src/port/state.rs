@@ -31,6 +31,7 @@ pub(crate) struct State {
     phase: Phase,
     /// The link state that was last reported; `None` while the user has the port stopped.
     reported_link: Option<bool>,
+    reported_removed: bool,
     failure: Option<Error>,
     sizing: Sizing,
     /// The buffers that a pool for this port alone would have; its share of the one that it uses.
@@ -55,6 +56,7 @@ impl State {
             device,
             phase: Phase::Stopped,
             reported_link: None,
+            reported_removed: false,
             failure: None,
             sizing,
         };
@@ -184,6 +186,12 @@ impl State {
         let up = self.is_started() && self.status().link_up;
         self.reported_link = Some(up);
         (up != before).then_some(up)
+    }
+
+    /// Whether the device was taken away since this was last asked.
+    pub(crate) fn was_just_removed(&mut self) -> bool {
+        let removed = self.status().removed;
+        !std::mem::replace(&mut self.reported_removed, removed) && removed
     }
 
     /// Looks after the device. Returns its first failure, from then on.

@@ -53,7 +53,7 @@ pub(super) fn policy(plan: &PortPlan, mac: MacAddr, filter_by: FilterBy) -> Arc<
     let config = &plan.config;
     let rss = config.toeplitz().filter(|_| plan.hashes_in_software());
     Arc::new(Policy {
-        filter: (filter_by == FilterBy::Software && !config.filter.promiscuous)
+        filter: (filter_by == FilterBy::Software && !config.filter.admits_everything())
             .then(|| (mac, config.filter.clone())),
         strip_vlan: config.strip_vlan,
         verify_checksums: config.verify_checksums,

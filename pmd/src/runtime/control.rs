@@ -20,6 +20,8 @@ pub enum Event {
     LinkDown(PortId),
     /// It came up.
     LinkUp(PortId),
+    /// Its device was taken away. The port resumes if it comes back.
+    Removed(PortId),
 }
 
 pub(super) struct Control {
@@ -38,6 +40,9 @@ impl Control {
                     let mut state = port.state();
                     // The port keeps a failure for `Runtime::check`.
                     let _ = state.service();
+                    if state.was_just_removed() {
+                        let _ = report.try_send(Event::Removed(port.id()));
+                    }
                     if let Some(up) = state.link_change() {
                         let _ = report.try_send(if up {
                             Event::LinkUp(port.id())

@@ -137,13 +137,24 @@ impl Interface {
             .ok()
     }
 
-    fn ioctl(&self, ioctl: Ioctl) -> io::Result<[u8; 24]> {
+    /// The counters of the interface's driver.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn statistics(&self) -> io::Result<Vec<(String, u64)>> {
+        super::ethtool::statistics(std::os::fd::AsFd::as_fd(&self.socket), self.padded_name()?)
+    }
+
+    fn padded_name(&self) -> io::Result<[u8; libc::IFNAMSIZ]> {
         // The kernel would cut a long name short, or at a colon, and so find another interface.
         if self.name.len() >= libc::IFNAMSIZ || self.name.contains(['\0', ':']) {
             return Err(io::Error::from_raw_os_error(libc::ENODEV));
         }
-        let mut request = Request { name: [0; libc::IFNAMSIZ], value: [0; 24] };
-        request.name[..self.name.len()].copy_from_slice(self.name.as_bytes());
+        let mut name = [0; libc::IFNAMSIZ];
+        name[..self.name.len()].copy_from_slice(self.name.as_bytes());
+        Ok(name)
+    }
+
+    fn ioctl(&self, ioctl: Ioctl) -> io::Result<[u8; 24]> {
+        let mut request = Request { name: self.padded_name()?, value: [0; 24] };
         let code = match ioctl {
             Ioctl::Index => libc::SIOCGIFINDEX,
             Ioctl::Address => libc::SIOCGIFHWADDR,

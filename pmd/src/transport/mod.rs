@@ -1,4 +1,6 @@
 //! What several drivers share.
 
+#[cfg(feature = "verbs")]
+mod ethtool;
 pub(crate) mod interface;
 pub(crate) mod packet;

@@ -108,6 +108,10 @@ pub struct AppFlags {
     #[arg(long)]
     pub disable_rss: bool,
 
+    /// Receive nothing; on a ConnectX, leave all traffic to the kernel
+    #[arg(long)]
+    pub flow_isolate_all: bool,
+
     /// The longest frame, with its FCS [default: the device's own, or 1518]
     #[arg(long, value_name = "BYTES", value_parser = value_parser!(u16).range(64..))]
     pub max_pkt_len: Option<u16>,
@@ -184,6 +188,10 @@ pub struct AppFlags {
     /// Do not report changes of a link
     #[arg(long)]
     pub no_lsc_interrupt: bool,
+
+    /// Do not report the removal of a device
+    #[arg(long)]
+    pub no_rmv_interrupt: bool,
 
     /// Open the ports, but do not start them
     #[arg(long)]

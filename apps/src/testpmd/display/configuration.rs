@@ -107,6 +107,13 @@ fn queues(port: &Port) -> String {
         _ if rx_queues > 1 => add_line!(text, "    RSS: the queues are the device's own"),
         _ => {}
     }
+    if info.active_rx_queues < rx_queues {
+        add_line!(
+            text,
+            "    RSS: {} of the queues are active, and the others are inactive",
+            info.active_rx_queues
+        );
+    }
     if (1..tx_queues).contains(&info.device_tx_queues) {
         add_line!(text, "    Tx: the queues share the device's {}", info.device_tx_queues);
     }

@@ -41,9 +41,8 @@ macro_rules! conformance {
 
             #[test]
             fn nothing_leaks() {
-                if $crate::host::is_alone() {
-                    $crate::conformance::nothing_leaks(&$crate::require!($rig));
-                }
+                $crate::require!($crate::host::alone());
+                $crate::conformance::nothing_leaks(&$crate::require!($rig));
             }
         }
     };
@@ -231,7 +230,8 @@ pub fn stopping_loses_nothing_uncounted(rig: &Rig) {
 /// With four queues, whether the device or the software parent does the work.
 pub fn rss_puts_each_flow_where_its_hash_says(rig: &Rig) {
     let mut wire = Wire::new(rig, |port| {
-        (port.rx_queues, port.rss) = (4, Rss::Toeplitz(RssConfig::new(RssFields::all())));
+        (port.rx_queues, port.rss, port.hash_packets) =
+            (4, Rss::Toeplitz(RssConfig::new(RssFields::all())), true);
     });
     let sent = sequence(500, 60);
     let (mut burst, mut arrived) = (wire.burst(&sent), vec![Vec::<Frame>::new(); 4]);
@@ -362,6 +362,8 @@ pub fn a_sleeping_receiver_wakes_for_traffic(rig: &Rig) {
 pub fn nothing_leaks(rig: &Rig) {
     let several_queues =
         |port: &mut pollmode::PortConfig| (port.rx_queues, port.tx_queues) = (2, 2);
+    // A C library may keep something from its first use.
+    drop(Runtime::open(Plan::new(rig.config(several_queues)).unwrap()).unwrap());
     let before = Holdings::now();
     for round in 0..100 {
         let mut config = rig.config(several_queues);

@@ -91,7 +91,7 @@ impl Link {
         // The new set is complete before the old one goes, so a failure changes nothing.
         let socket = Socket::open()?;
         let modes = [
-            (filter.promiscuous, Membership::Everything),
+            (filter.admits_everything(), Membership::Everything),
             (filter.all_multicast, Membership::AllMulticast),
         ];
         let modes = modes.into_iter().filter_map(|(on, membership)| on.then_some(membership));

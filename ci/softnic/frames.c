@@ -1,0 +1,86 @@
+/* What the device knows about frames: where the headers are, checksums, and the hash. */
+#include "model.h"
+
+unsigned be16_at(const uint8_t *bytes)
+{
+	return bytes[0] << 8 | bytes[1];
+}
+
+void put_be16(uint8_t *bytes, unsigned value)
+{
+	bytes[0] = value >> 8;
+	bytes[1] = value;
+}
+
+struct headers parse(const uint8_t *frame, unsigned len)
+{
+	struct headers at = { 0 };
+	unsigned next = 12, l4;
+
+	for (; next + 2 <= len && ((at.type = be16_at(frame + next)) == 0x8100 || at.type == 0x88a8) && next + 4 <= len; next += 4)
+		if (!at.tagged)
+			at.tagged = true, at.tci = be16_at(frame + next + 2);
+	const uint8_t *ip = frame + (next += 2);
+
+	if (at.type == 0x0800 && next + 20 <= len) {
+		l4 = next + 4 * (ip[0] & 15);
+		at.end = next + be16_at(ip + 2);
+		at.protocol = ip[9];
+		at.fragment = be16_at(ip + 6) & 0x3fff;
+	} else if (at.type == 0x86dd && next + 40 <= len) {
+		l4 = next + 40;
+		at.end = l4 + be16_at(ip + 4);
+		for (at.protocol = ip[6]; (at.protocol == 0 || at.protocol == 43 || at.protocol == 44 || at.protocol == 60) && l4 + 8 <= len;) {
+			at.fragment |= at.protocol == 44;
+			at.protocol = frame[l4];
+			l4 += 8 + 8 * frame[l4 + 1];
+		}
+	} else {
+		return at;
+	}
+	at.l3 = next;
+	at.l4 = l4 + (at.protocol == 6 ? 20 : 8) <= len ? l4 : 0;
+	return at;
+}
+
+static unsigned add_words(unsigned sum, const uint8_t *bytes, unsigned len)
+{
+	for (unsigned i = 0; i < len; i++) {
+		sum += i % 2 ? bytes[i] : bytes[i] << 8;
+		sum = (sum & 0xffff) + (sum >> 16);
+	}
+	return sum;
+}
+
+void fill_checksums(uint8_t *frame, unsigned len)
+{
+	struct headers at = parse(frame, len);
+	uint8_t *ip = frame + at.l3;
+	bool ipv4 = at.type == 0x0800;
+
+	if (at.l4 && ipv4) {
+		put_be16(ip + 10, 0);
+		put_be16(ip + 10, ~add_words(0, ip, at.l4 - at.l3));
+	}
+	if (!at.l4 || at.fragment || at.end > len || at.end < at.l4 || (at.protocol != 6 && at.protocol != 17))
+		return;
+	uint8_t *field = frame + at.l4 + (at.protocol == 6 ? 16 : 6);
+	unsigned pseudo = add_words(at.protocol + at.end - at.l4, ip + (ipv4 ? 12 : 8), ipv4 ? 8 : 32);
+
+	put_be16(field, 0);
+	unsigned checksum = ~add_words(pseudo, frame + at.l4, at.end - at.l4) & 0xffff;
+
+	put_be16(field, !checksum && at.protocol == 17 ? 0xffff : checksum);
+}
+
+uint32_t toeplitz(const uint8_t *key, const uint8_t *input, unsigned len)
+{
+	uint32_t hash = 0, window = (uint32_t)be16_at(key) << 16 | be16_at(key + 2);
+
+	for (unsigned bit = 0; bit < 8 * len; bit++) {
+		if (input[bit / 8] >> (7 - bit % 8) & 1)
+			hash ^= window;
+		window = window << 1 | (key[4 + bit / 8] >> (7 - bit % 8) & 1);
+	}
+	return hash;
+}

@@ -1,0 +1,182 @@
+/* Posting requests, and carrying them out. As on a device, a buffer is touched only later. */
+#include "model.h"
+
+/* mlx5 copies this much of each frame into the request, and refuses a shorter one. */
+enum { MLX5_INLINE_HEADER = 18 };
+
+void ring_init(struct ring *ring, unsigned size, unsigned max_sge, struct ibv_pd *pd, struct ibv_cq *cq, uint32_t number, bool sends)
+{
+	*ring = (struct ring){
+		.requests = calloc(size ?: 1, sizeof(struct request)), .size = size, .max_sge = max_sge,
+		.pd = (struct pd *)pd, .cq = (struct cq *)cq, .number = number, .sends = sends,
+	};
+	ring->cq->users++;
+}
+
+void ring_flush(struct ring *ring)
+{
+	while (ring->done < ring->posted)
+		complete(ring, IBV_WC_WR_FLUSH_ERR, 0, true);
+}
+
+void ring_reset(struct ring *ring)
+{
+	forget_completions(ring);
+	ring->posted = ring->done = ring->freed = 0;
+}
+
+void ring_destroy(struct ring *ring)
+{
+	forget_completions(ring);
+	ring->cq->users--;
+	for (unsigned i = 0; i < ring->size; i++)
+		free(ring->requests[i].inline_data);
+	free(ring->requests);
+}
+
+static int push(struct ring *ring, uint64_t id, const struct ibv_sge *sge, int count, unsigned flags)
+{
+	if (ring->posted - ring->freed == ring->size)
+		return ENOMEM;
+	if (count < 0 || (unsigned)count > ring->max_sge)
+		return model.mlx5 && !ring->sends ? EINVAL : ENOMEM;
+	struct request *request = &ring->requests[ring->posted++ % ring->size];
+
+	request->id = id;
+	request->flags = flags;
+	request->count = count;
+	memcpy(request->sge, sge, count * sizeof(*sge));
+	return 0;
+}
+
+static int post_receives(struct ring *ring, bool in_error, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+	int error = 0;
+
+	while (wr && !(error = push(ring, wr->wr_id, wr->sg_list, wr->num_sge, 0)))
+		wr = wr->next;
+	if (error)
+		*bad = wr;
+	if (in_error)
+		ring_flush(ring);
+	return error;
+}
+
+int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+	struct qp *qp = (struct qp *)ibv;
+	LOCKED;
+
+	if (qp->table || ibv->state == IBV_QPS_RESET)
+		return *bad = wr, EINVAL;
+	return post_receives(&qp->rq, ibv->state == IBV_QPS_ERR, wr, bad);
+}
+
+int post_wq_recv(struct ibv_wq *ibv, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+	LOCKED;
+	return post_receives(&((struct wq *)ibv)->ring, ibv->state == IBV_WQS_ERR, wr, bad);
+}
+
+static int push_send(struct qp *qp, const struct ibv_send_wr *wr)
+{
+	uint64_t len = 0;
+
+	if (wr->opcode != IBV_WR_SEND || wr->num_sge < 1)
+		return EINVAL;
+	for (int i = 0; i < wr->num_sge; i++)
+		len += wr->sg_list[i].length;
+	if (model.mlx5 && len < MLX5_INLINE_HEADER)
+		return EINVAL;
+	if (wr->send_flags & IBV_SEND_INLINE && len > qp->cap.max_inline_data)
+		return ENOMEM;
+	int error = push(&qp->sq, wr->wr_id, wr->sg_list, wr->num_sge, wr->send_flags);
+
+	if (error || !(wr->send_flags & IBV_SEND_INLINE))
+		return error;
+	struct request *request = &qp->sq.requests[(qp->sq.posted - 1) % qp->sq.size];
+
+	request->inline_data = request->inline_data ?: malloc(MAX_INLINE);
+	request->inline_len = request->count = 0;
+	for (int i = 0; i < wr->num_sge; request->inline_len += wr->sg_list[i++].length)
+		memcpy(request->inline_data + request->inline_len, (void *)wr->sg_list[i].addr, wr->sg_list[i].length);
+	return 0;
+}
+
+int post_send(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+{
+	struct qp *qp = (struct qp *)ibv;
+	LOCKED;
+	int error = qp->table || (ibv->state != IBV_QPS_RTS && ibv->state != IBV_QPS_ERR) ? EINVAL : 0;
+
+	while (!error && wr && !(error = push_send(qp, wr)))
+		wr = wr->next;
+	if (error)
+		*bad = wr;
+	if (ibv->state == IBV_QPS_ERR)
+		ring_flush(&qp->sq);
+	wake_device_thread();
+	return error;
+}
+
+/* Returns false if the ring must now go into error. */
+bool ring_receive(struct device *device, struct ring *ring, const uint8_t *frame, unsigned len)
+{
+	if (ring->done == ring->posted) {
+		count_drops(device, 1);
+		return true;
+	}
+	struct request *request = &ring->requests[ring->done % ring->size];
+	enum ibv_wc_status status = IBV_WC_SUCCESS;
+	unsigned done = 0;
+
+	for (struct ibv_sge *sge = request->sge; sge < request->sge + request->count && done < len && !status; sge++) {
+		unsigned piece = len - done < sge->length ? len - done : sge->length;
+
+		if (may_access(ring->pd, sge, true))
+			memcpy((void *)sge->addr, frame + done, piece);
+		else
+			status = IBV_WC_LOC_PROT_ERR;
+		done += piece;
+	}
+	if (!status && done < len)
+		status = IBV_WC_LOC_LEN_ERR;
+	complete(ring, status, len, true);
+	return !status;
+}
+
+static enum ibv_wc_status gather(struct ring *ring, const struct request *request, uint8_t *frame, unsigned *len)
+{
+	if (request->flags & IBV_SEND_INLINE)
+		memcpy(frame, request->inline_data, *len = request->inline_len);
+	for (const struct ibv_sge *sge = request->sge; sge < request->sge + request->count; *len += sge++->length) {
+		/* To the hardware, a length of 0 means 2 GiB. */
+		if (!sge->length || sge->length > MAX_FRAME - *len)
+			return IBV_WC_LOC_LEN_ERR;
+		if (!may_access(ring->pd, sge, false))
+			return IBV_WC_LOC_PROT_ERR;
+		memcpy(frame + *len, (void *)sge->addr, sge->length);
+	}
+	return IBV_WC_SUCCESS;
+}
+
+void run_sends(struct context *context, struct qp *qp)
+{
+	static uint8_t frame[MAX_FRAME];
+
+	while (qp->ibv.state == IBV_QPS_RTS && qp->sq.done < qp->sq.posted) {
+		struct request *request = &qp->sq.requests[qp->sq.done % qp->sq.size];
+		unsigned len = 0;
+		enum ibv_wc_status status = gather(&qp->sq, request, frame, &len);
+
+		if (!status) {
+			if (request->flags & IBV_SEND_IP_CSUM)
+				fill_checksums(frame, len);
+			wire_send(context->device, frame, len);
+			steer(context->device, context, frame, len);
+		}
+		complete(&qp->sq, status, len, qp->signal_all || request->flags & IBV_SEND_SIGNALED);
+		if (status)
+			qp_to_error(qp);
+	}
+}

@@ -1,0 +1,61 @@
+//! Running a test on the software RDMA device, and making things go wrong there.
+#![expect(unsafe_code, reason = "calls the preloaded model")]
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::process::Command;
+
+use crate::host::{self, Requirement, Unmet};
+use crate::network::{isolate, veth};
+
+/// The script that preloads the device.
+pub const RUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../softnic/run");
+
+/// A process in which `soft0` and `soft1`, of `model`, are cabled together as interfaces `a` and `b`.
+pub fn cabled(model: &str) -> Requirement {
+    if std::env::var_os("SOFTNIC_MODEL").is_some() {
+        return Ok(());
+    }
+    isolate()?;
+    veth("a", "b");
+    let mut launcher = Command::new(RUN);
+    launcher.args(["--model", model, "--wire", "a", "--wire", "b", "--"]);
+    assert!(!host::run_again_under(launcher).contains("softnic:"), "the model complained");
+    Err(Unmet::PassedElsewhere)
+}
+
+/// # Safety
+/// `F` is the type of the function that the model exports as `name`.
+unsafe fn exported<F>(name: &CStr) -> F {
+    // SAFETY: the name is a C string, and the caller vouches for the type.
+    unsafe {
+        let symbol = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        assert!(!symbol.is_null(), "the model is not loaded");
+        std::mem::transmute_copy(&symbol)
+    }
+}
+
+/// Gives the model a command, such as `rx-fatal 0 1`.
+#[track_caller]
+pub fn command(text: &str) {
+    let text = CString::new(text).unwrap();
+    // SAFETY: this is its declaration in `control.c`.
+    let done = unsafe {
+        exported::<extern "C" fn(*const c_char) -> bool>(c"softnic_command")(text.as_ptr())
+    };
+    assert!(done, "the model cannot do {text:?}");
+}
+
+/// The call that the last `fail` command hit, if it hit one.
+pub fn failed_call() -> Option<String> {
+    // SAFETY: this is its declaration in `control.c`, and it returns a string constant.
+    let name = unsafe {
+        CStr::from_ptr(exported::<extern "C" fn() -> *const c_char>(c"softnic_failed_call")())
+    };
+    (!name.is_empty()).then(|| name.to_str().unwrap().to_owned())
+}
+
+/// How many of the model's objects exist.
+pub fn objects() -> c_int {
+    // SAFETY: this is its declaration in `control.c`.
+    unsafe { exported::<extern "C" fn() -> c_int>(c"softnic_objects")() }
+}

@@ -1,0 +1,38 @@
+//! Devices that DPDK drives and we do not, each with what to write instead.
+
+use std::fs;
+
+use crate::{DeviceSpec, Error};
+
+/// The advice for `device`, if it is one of those.
+pub(crate) fn advice(device: &DeviceSpec) -> Option<Error> {
+    if let Some(address) = device.pci_address() {
+        return Some(for_pci(&address));
+    }
+    device.name().starts_with("net_vdev_netvsc").then(|| {
+        let interface = device.args().find_map(|(key, value)| value.filter(|_| key == "iface")).unwrap_or("NAME");
+        Error::config(format!("`{}` is not supported", device.name())).with_remedy(format!(
+            "name the accelerated function itself with `-a BDF`, or use the synthetic interface with \
+             `--vdev net_af_packet0,iface={interface}`"
+        ))
+    })
+}
+
+fn for_pci(address: &str) -> Error {
+    let folder = format!("/sys/bus/pci/devices/{address}");
+    let Ok(vendor) = fs::read_to_string(format!("{folder}/vendor")) else {
+        return Error::runtime(format!("there is no PCI device {address}"))
+            .with_remedy("`lspci -D` lists them");
+    };
+    let interface = fs::read_dir(format!("{folder}/net"))
+        .ok()
+        .and_then(|mut entries| entries.next()?.ok()?.file_name().into_string().ok());
+    Error::config(format!(
+        "there is no driver for the PCI device {address}, of vendor {}",
+        vendor.trim()
+    ))
+    .with_remedy(format!(
+        "leave it with the kernel's, and use `--vdev net_af_packet0,iface={}`",
+        interface.as_deref().unwrap_or("NAME")
+    ))
+}

@@ -1,0 +1,243 @@
+//! One port of a ConnectX, from the control thread's side.
+
+mod card;
+mod counters;
+mod flows;
+mod parents;
+mod queues;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use card::Card;
+pub(super) use card::ports_at;
+use counters::Counters;
+use flows::Flows;
+use parents::Family;
+use pollmode_verbs::{Event, MemoryRegion, ObjectId, RingShape, Sender, SenderShape};
+use queues::{RxQueue, TxQueue, Vitals};
+
+use crate::driver::{Device, DeviceCounters, FilterBy, Health, Queues, Setup, Status};
+use crate::{Error, MacFilter, PortConfig, Result};
+
+/// mlx5 copies this much of each frame into its request, and refuses a shorter one.
+const SHORTEST_FRAME: usize = 18;
+/// Up to here a frame and its request fill two cache lines, and copying beats a second read by the device.
+const INLINE_FRAME: usize = 92;
+/// A chain may always have this many segments before it is copied.
+const FEWEST_TX_SEGMENTS: usize = 4;
+
+pub(super) struct ConnectX {
+    name: String,
+    port: u8,
+    running: Option<Running>,
+    card: Card,
+    /// The card has failed or was removed, and must be opened anew.
+    is_gone: bool,
+    link_up: bool,
+    filter: MacFilter,
+    counters: Counters,
+    past_recoveries: u64,
+}
+
+struct Running {
+    flows: Flows,
+    queues: Vec<Watched>,
+    active_rx_queues: u16,
+    /// The longest MTU that the receive queues have room for.
+    mtu: u16,
+    must_restart: bool,
+}
+
+struct Watched {
+    id: ObjectId,
+    vitals: Arc<Vitals>,
+    /// Its recoveries when it was last looked at.
+    seen: u64,
+}
+
+impl ConnectX {
+    pub(super) fn open(name: &str, port: u8) -> Result<Self> {
+        let card = Card::open(name, port)?;
+        let mut counters = Counters::default();
+        counters.read(&card);
+        Ok(Self {
+            name: name.to_owned(),
+            port,
+            running: None,
+            link_up: card.context.port(port)?.active,
+            card,
+            is_gone: false,
+            filter: MacFilter::default(),
+            counters,
+            past_recoveries: 0,
+        })
+    }
+
+    fn interface_mtu(&self) -> Option<u16> {
+        self.card.interface.as_ref()?.snapshot().ok()?.mtu.try_into().ok()
+    }
+
+    /// The shapes of the queues, for frames of up to `longest` bytes.
+    fn shapes(&self, setup: Setup<'_>, longest: usize) -> Result<(RingShape, SenderShape)> {
+        let (limits, room) = (&self.card.capabilities, setup.pool.config().data_room());
+        let [rx_depth, tx_depth] = [setup.port.rx_depth, setup.port.tx_depth]
+            .map(|depth| depth.unwrap_or(PortConfig::DEFAULT_DEPTH) as usize);
+        if rx_depth.max(tx_depth) > limits.max_requests {
+            let deep = Error::config(format!(
+                "a queue cannot be {} packets deep on this device",
+                rx_depth.max(tx_depth)
+            ));
+            return Err(deep.with_remedy(format!("ask for at most {}", limits.max_requests)));
+        }
+        let segments = longest.div_ceil(room);
+        if segments > limits.max_segments {
+            let small = Error::config(format!(
+                "a frame of {longest} bytes takes {segments} buffers, and the device allows {}",
+                limits.max_segments
+            ));
+            return Err(small.with_remedy("use larger buffers"));
+        }
+        // The pool was sized for the port's MTU. If the interface's is larger, fewer frames fit.
+        let budget = rx_depth * setup.port.longest_frame().div_ceil(room);
+        Ok((
+            RingShape { requests: (budget / segments).clamp(1, rx_depth), segments },
+            SenderShape {
+                requests: tx_depth,
+                segments: segments.max(FEWEST_TX_SEGMENTS).min(limits.max_segments),
+                inline: INLINE_FRAME,
+            },
+        ))
+    }
+
+    fn take_events(&mut self) {
+        while let Some(event) = self.card.context.next_event() {
+            match (event, &mut self.running) {
+                (Event::DeviceFailed, _) => {
+                    log::warn!(
+                        "`{}` has failed or was removed; its port resumes if it comes back",
+                        self.name
+                    );
+                    self.is_gone = true;
+                }
+                (Event::CompletionQueueFailed, Some(running)) => running.must_restart = true,
+                (Event::QueueFailed(id), Some(running)) => {
+                    // A queue that has recovered since the last look saw this failure for itself.
+                    for queue in running.queues.iter().filter(|queue| queue.id == id) {
+                        queue.vitals.recoveries_due.store(queue.seen + 1, Ordering::Relaxed);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn recoveries(&self) -> u64 {
+        let queues = self.running.iter().flat_map(|running| &running.queues);
+        self.past_recoveries + queues.map(|queue| queue.vitals.recoveries.get()).sum::<u64>()
+    }
+}
+
+impl Device for ConnectX {
+    fn status(&mut self) -> Status {
+        Status {
+            mtu: self.interface_mtu(),
+            link_up: self.link_up && !self.is_gone,
+            removed: self.is_gone,
+            node: self.card.node,
+            active_rx_queues: self.running.as_ref().map(|running| running.active_rx_queues),
+            ..Status::up(self.card.mac)
+        }
+    }
+
+    fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
+        // What is left is about queues that no longer exist, or says that the card is gone.
+        self.take_events();
+        if self.is_gone {
+            (self.card, self.is_gone) = (Card::open(&self.name, self.port)?, false);
+        }
+        if let (Some(mtu), Some(interface)) = (setup.port.mtu, &mut self.card.interface) {
+            interface.raise_mtu(mtu.into())?;
+        }
+        // A frame too long for its buffers puts the queue in error, so there is room for any that the port lets in.
+        let mtu = self.interface_mtu().max(setup.port.mtu).unwrap_or(PortConfig::DEFAULT_MTU);
+        let longest = |mtu| PortConfig { mtu: Some(mtu), ..PortConfig::default() }.longest_frame();
+        let (rx_shape, tx_shape) = self.shapes(setup, longest(mtu))?;
+
+        let region = MemoryRegion::new(&self.card.domain, setup.pool)?;
+        let Family { children, parents, active } =
+            Family::new(&self.card, self.port, &region, setup.port, rx_shape)?;
+        let senders = (0..setup.port.tx_queues)
+            .map(|_| Sender::new(&region, self.port, tx_shape))
+            .collect::<Result<Vec<_>, _>>()?;
+        // Last, so that no frame comes before there are buffers for it.
+        let mut flows = Flows::new(parents, self.card.mac, self.card.capabilities.is_mlx4());
+        flows.apply(&self.filter)?;
+
+        let (mut queues, mut watched) = (Queues::default(), Vec::new());
+        let mut watch = |id| {
+            Arc::clone(&watched.push_mut(Watched { id, vitals: Arc::default(), seen: 0 }).vitals)
+        };
+        for receiver in children {
+            queues.rx.push(Box::new(RxQueue { vitals: watch(receiver.id()), receiver }));
+        }
+        for sender in senders {
+            queues.tx.push(Box::new(TxQueue {
+                vitals: watch(sender.id()),
+                sender,
+                pool: setup.pool.clone(),
+                lengths: SHORTEST_FRAME..=longest(setup.port.mtu.unwrap_or(mtu)),
+                fills_checksums: self.card.capabilities.checksum_offload,
+            }));
+        }
+        if active < setup.port.rx_queues && setup.port.toeplitz().is_some() {
+            log::warn!(
+                "`{}` spreads over a power of two of queues: it uses {active} of the {}, and the others are inactive",
+                self.name,
+                setup.port.rx_queues
+            );
+        }
+        self.running = Some(Running {
+            flows,
+            queues: watched,
+            active_rx_queues: active,
+            mtu,
+            must_restart: false,
+        });
+        Ok(queues)
+    }
+
+    fn stop(&mut self) {
+        self.past_recoveries = self.recoveries();
+        self.running = None;
+    }
+
+    fn set_filter(&mut self, filter: &MacFilter) -> Result<FilterBy> {
+        let by = flows::check(filter, self.card.capabilities.is_mlx4())?;
+        if let Some(running) = &mut self.running {
+            running.flows.apply(filter)?;
+        }
+        self.filter = filter.clone();
+        Ok(by)
+    }
+
+    fn counters(&mut self) -> DeviceCounters {
+        let mut counters = self.counters.read(&self.card);
+        counters.extra.push(("queue_recoveries".to_owned(), self.recoveries()));
+        counters
+    }
+
+    fn service(&mut self) -> Result<Health> {
+        self.take_events();
+        // Asked each time, so that no event that is lost can leave it wrong.
+        self.link_up = self.card.context.port(self.port).map_or(self.link_up, |port| port.active);
+        let interface_mtu = self.interface_mtu();
+        let Some(running) = &mut self.running else { return Ok(Health::Good) };
+        for queue in &mut running.queues {
+            queue.seen = queue.vitals.recoveries.get();
+            running.must_restart |= queue.vitals.broken.load(Ordering::Relaxed);
+        }
+        let restart = running.must_restart || self.is_gone || interface_mtu > Some(running.mtu);
+        Ok(if restart { Health::Restart } else { Health::Good })
+    }
+}

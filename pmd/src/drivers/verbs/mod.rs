@@ -1,0 +1,110 @@
+//! `net_verbs`: raw Ethernet on ConnectX cards. Each receive queue is a child of an RSS parent in the
+//! device, and MAC flows attach to the parent.
+
+#[cfg(feature = "verbs")]
+mod connectx;
+
+use std::fs;
+
+use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::{DeviceSpec, PortConfig, Result};
+
+const DEV: Arg =
+    Arg::new("dev", ArgKind::Text("NAME"), "the RDMA device, by name or PCI address").required();
+const PORT: Arg = Arg::new("port", ArgKind::Number(1, 255), "its port, from 1").or("1");
+const DATAPATH: Arg =
+    Arg::new("datapath", ArgKind::Choice(&["verbs"]), "how packets are moved").or("verbs");
+
+macro_rules! with_ignored {
+    ($($own:ident),*; $($name:literal)*) => { [$($own,)* $(Arg::new($name, ArgKind::Ignored, "")),*] };
+}
+
+/// Ours, and those that tune DPDK's own data path, which scripts pass.
+const ARGUMENTS: &[Arg] = &with_ignored![DEV, PORT, DATAPATH;
+    "mprq_en" "mprq_log_stride_num" "mprq_log_stride_size" "mprq_max_memcpy_len" "rxqs_min_mprq" "rx_vec_en"
+    "rxq_cqe_comp_en" "rxq_cqe_pad_en" "rxq_pkt_pad_en" "txq_inline" "txq_inline_min" "txq_inline_max"
+    "txq_inline_mpw" "txqs_min_inline" "txq_mpw_en" "txq_mpw_hdr_dseg_en" "txq_max_inline_len" "txqs_max_vec"
+    "tx_vec_en" "tx_db_nc" "sq_db_nc" "tx_pp" "tx_skew" "txq_mem_algn" "dv_flow_en" "dv_esw_en" "dv_xmeta_en"
+    "mr_ext_memseg_en" "mr_mempool_reg_en" "sys_mem_en" "reclaim_mem_mode" "l3_vxlan_en" "vf_nl_en" "decap_en"
+    "lacp_by_user" "delay_drop" "allow_duplicate_pattern" "max_dump_files_num" "lro_timeout_usec" "hp_buf_log_sz"
+];
+
+const MELLANOX: &str = "0x15b3";
+
+pub(super) struct Verbs;
+
+impl Driver for Verbs {
+    fn name(&self) -> &'static str {
+        "verbs"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        ARGUMENTS
+    }
+
+    fn claims_pci(&self, address: &str) -> bool {
+        let vendor = fs::read_to_string(format!("/sys/bus/pci/devices/{address}/vendor"));
+        vendor.map_or_else(|_| ports_at(address).is_some(), |vendor| vendor.trim() == MELLANOX)
+    }
+
+    /// One ConnectX-3 address has two ports. DPDK takes both unless `port` picks some, from 0.
+    fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
+        let Some(address) = device.pci_address() else { return vec![device] };
+        let (picked, others): (Vec<_>, Vec<_>) =
+            device.args().partition(|(key, _)| *key == PORT.name);
+        let from_one = |text: &str| {
+            text.parse::<u8>()
+                .map_or_else(|_| text.to_owned(), |port| (u16::from(port) + 1).to_string())
+        };
+        let mut ports: Vec<_> =
+            picked.iter().map(|(_, value)| from_one(value.unwrap_or_default())).collect();
+        if ports.is_empty() {
+            ports = (1..=ports_at(&address).unwrap_or(1)).map(|port| port.to_string()).collect();
+        }
+        let spec = |port: &String| {
+            let spec = DeviceSpec::new(format!("net_verbs_{address}_{port}"))
+                .with(DEV.name, &address)
+                .with(PORT.name, port);
+            others
+                .iter()
+                .fold(spec, |spec, (key, value)| spec.with(*key, value.unwrap_or_default()))
+        };
+        ports.iter().map(spec).collect()
+    }
+
+    fn needs(&self, _: &Args, port: &PortConfig) -> Result<Needs> {
+        let packets = |queues: u16, depth: Option<u32>| {
+            usize::from(queues) * depth.unwrap_or(PortConfig::DEFAULT_DEPTH) as usize
+        };
+        Ok(Needs {
+            follows_rss: true,
+            rx_packets: packets(port.rx_queues, port.rx_depth),
+            tx_packets: packets(port.tx_queues, port.tx_depth),
+            ..Needs::queues(port.rx_queues, port.tx_queues)
+        })
+    }
+
+    #[cfg(feature = "verbs")]
+    fn open(&self, args: &Args, _: &mut Host) -> Result<Box<dyn Device>> {
+        let port = args.number(&PORT).unwrap_or(1) as u8;
+        Ok(Box::new(connectx::ConnectX::open(args.text(&DEV).unwrap_or_default(), port)?))
+    }
+
+    #[cfg(not(feature = "verbs"))]
+    fn open(&self, _: &Args, _: &mut Host) -> Result<Box<dyn Device>> {
+        Err(crate::Error::config("this build of pollmode has no verbs support").with_remedy(
+            "install libibverbs-dev, librdmacm-dev, libclang-dev and pkg-config, and build with `cargo build --release --features verbs`",
+        ))
+    }
+}
+
+/// How many ports the RDMA device at a PCI address has, if there is one.
+#[cfg(feature = "verbs")]
+fn ports_at(address: &str) -> Option<usize> {
+    connectx::ports_at(address)
+}
+
+#[cfg(not(feature = "verbs"))]
+fn ports_at(_: &str) -> Option<usize> {
+    None
+}

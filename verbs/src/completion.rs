@@ -1,0 +1,101 @@
+//! Completion queues, and sleeping on one.
+
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::Arc;
+
+use rdma_sys::{
+    ibv_ack_cq_events, ibv_comp_channel, ibv_cq, ibv_create_comp_channel, ibv_create_cq,
+    ibv_destroy_comp_channel, ibv_destroy_cq, ibv_get_cq_event, ibv_poll_cq, ibv_req_notify_cq,
+    ibv_wc,
+};
+
+use crate::context::never_block;
+use crate::raw::Raw;
+use crate::{Context, Error, Result};
+
+pub(crate) struct CompletionQueue {
+    pub(crate) raw: Raw<ibv_cq>,
+    channel: Option<Channel>,
+    _context: Arc<Context>,
+}
+
+/// The descriptor that becomes readable when an armed queue gets a completion.
+struct Channel(Raw<ibv_comp_channel>);
+
+impl CompletionQueue {
+    /// Overrunning one is fatal, so `entries` must cover every request that can be outstanding.
+    pub(crate) fn new(
+        context: &Arc<Context>,
+        entries: usize,
+        can_sleep: bool,
+    ) -> Result<Arc<Self>> {
+        let channel = can_sleep.then(|| Channel::new(context)).transpose()?;
+        let raw_channel = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.0.get());
+        let entries = entries.try_into().unwrap_or(i32::MAX);
+        // SAFETY: the context and the channel are alive, and the queue keeps them so.
+        let raw = Raw::new("ibv_create_cq", unsafe {
+            ibv_create_cq(context.raw(), entries, ptr::null_mut(), raw_channel, 0)
+        })?;
+        Ok(Arc::new(Self { raw, channel, _context: Arc::clone(context) }))
+    }
+
+    /// Fills the start of `completions`, and returns how many. A broken queue has none.
+    #[inline]
+    pub(crate) fn poll(&self, completions: &mut [ibv_wc]) -> usize {
+        let room = completions.len().try_into().unwrap_or(i32::MAX);
+        // SAFETY: the queue is alive, and the call writes no more than `room` entries.
+        unsafe { ibv_poll_cq(self.raw.get(), room, completions.as_mut_ptr()) }
+            .try_into()
+            .unwrap_or(0)
+    }
+
+    /// Returns a descriptor that the next completion makes readable. Those that came earlier do not.
+    pub(crate) fn arm(&self) -> Option<BorrowedFd<'_>> {
+        let channel = self.channel.as_ref()?;
+        let (mut queue, mut user_data) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel never blocks, and has only this queue. Unless they are acknowledged,
+        // events block the queue's end.
+        unsafe {
+            while ibv_get_cq_event(channel.0.get(), &raw mut queue, &raw mut user_data) == 0 {
+                ibv_ack_cq_events(queue, 1);
+            }
+            (ibv_req_notify_cq(self.raw.get(), 0) == 0).then(|| channel.descriptor())
+        }
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: every queue that completed here held this one, and so is gone.
+        unsafe { ibv_destroy_cq(self.raw.get()) };
+    }
+}
+
+impl Channel {
+    fn new(context: &Context) -> Result<Self> {
+        // SAFETY: the context is alive, and the channel's queue keeps it so.
+        let channel = Self(Raw::new("ibv_create_comp_channel", unsafe {
+            ibv_create_comp_channel(context.raw())
+        })?);
+        never_block(channel.descriptor()).map(|()| channel)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel owns this descriptor, and is alive.
+        unsafe { BorrowedFd::borrow_raw((*self.0.get()).fd) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its queue was destroyed first, or never made.
+        unsafe { ibv_destroy_comp_channel(self.0.get()) };
+    }
+}
+
+/// Whether a device that answered a request to stop a queue with `result` has let go of its buffers.
+/// One that is gone has too.
+pub(crate) fn has_let_go(result: Result<()>) -> bool {
+    matches!(result, Ok(()) | Err(Error { errno: libc::EIO | libc::ENODEV, .. }))
+}

@@ -1,0 +1,167 @@
+//! An open device, and what it can do.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::Arc;
+
+use rdma_sys::{
+    ibv_close_device, ibv_context, ibv_device_attr_ex, ibv_device_cap_flags, ibv_open_device,
+    ibv_port_attr, ibv_port_state, ibv_query_device, ibv_query_port,
+};
+use rustix::fs::{OFlags, fcntl_setfl};
+
+use crate::device::List;
+use crate::raw::{Raw, Zeroed, extended};
+use crate::{Error, HashFields, Result};
+
+const LINK_LAYER_ETHERNET: u8 = 2;
+
+/// An open device.
+pub struct Context(Raw<ibv_context>);
+
+/// A device's identity and limits.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// The vendor's IEEE number.
+    pub vendor: u32,
+    /// The vendor's number for the device.
+    pub part: u32,
+    /// How many ports it has. They count from 1.
+    pub ports: u8,
+    /// The most requests in one queue.
+    pub max_requests: usize,
+    /// The most buffers in one request.
+    pub max_segments: usize,
+    /// Whether flows can be attached.
+    pub flow_steering: bool,
+    /// Whether it fills in the checksums of raw frames.
+    pub checksum_offload: bool,
+    /// The most entries in an indirection table; 0 without RSS.
+    pub max_table_size: usize,
+    /// The fields that it can hash.
+    pub hash_fields: HashFields,
+}
+
+/// What a port is like now.
+#[derive(Clone, Copy, Debug)]
+pub struct PortState {
+    /// Whether its link is up.
+    pub active: bool,
+    /// Whether it is Ethernet, and not InfiniBand.
+    pub ethernet: bool,
+}
+
+impl Context {
+    /// Opens the device with this name.
+    pub fn open(name: &str) -> Result<Arc<Self>> {
+        const STEP: &str = "ibv_open_device";
+        let list = List::get()?;
+        let (device, _) = list
+            .iter()
+            .find(|(_, info)| info.name == name)
+            .ok_or(Error { step: STEP, errno: libc::ENODEV })?;
+        // SAFETY: the list keeps the device valid.
+        let context = Self(Raw::new(STEP, unsafe { ibv_open_device(device) })?);
+        // SAFETY: the context owns this descriptor, and is alive.
+        never_block(unsafe { BorrowedFd::borrow_raw((*context.raw()).async_fd) })?;
+        Ok(Arc::new(context))
+    }
+
+    pub(crate) fn raw(&self) -> *mut ibv_context {
+        self.0.get()
+    }
+
+    /// The device's identity and limits.
+    pub fn capabilities(&self) -> Result<Capabilities> {
+        const STEP: &str = "ibv_query_device_ex";
+        let mut all = ibv_device_attr_ex::zeroed();
+        let queried = extended!(self, query_device_ex, STEP).and_then(|query| {
+            // SAFETY: the context is alive, and the call writes no more than the size that it is given.
+            Error::check(STEP, unsafe {
+                query(self.raw(), ptr::null(), &raw mut all, size_of_val(&all))
+            })
+        });
+        match queried {
+            Err(Error { errno: libc::EOPNOTSUPP | libc::ENOSYS, .. }) => {
+                // SAFETY: the context is alive, and the call writes one `ibv_device_attr`.
+                Error::check("ibv_query_device", unsafe {
+                    ibv_query_device(self.raw(), &raw mut all.orig_attr)
+                })?;
+            }
+            other => other?,
+        }
+        let basic = &all.orig_attr;
+        let has = |flag: ibv_device_cap_flags| basic.device_cap_flags & flag.0 != 0;
+        Ok(Capabilities {
+            vendor: basic.vendor_id,
+            part: basic.vendor_part_id,
+            ports: basic.phys_port_cnt,
+            max_requests: basic.max_qp_wr.try_into().unwrap_or(0),
+            max_segments: basic.max_sge.try_into().unwrap_or(0),
+            flow_steering: has(ibv_device_cap_flags::IBV_DEVICE_MANAGED_FLOW_STEERING),
+            checksum_offload: has(ibv_device_cap_flags::IBV_DEVICE_RAW_IP_CSUM),
+            max_table_size: all.rss_caps.max_rwq_indirection_table_size as usize,
+            hash_fields: HashFields::from_bits_truncate(all.rss_caps.rx_hash_fields_mask),
+        })
+    }
+
+    /// What `port` is like now.
+    pub fn port(&self, port: u8) -> Result<PortState> {
+        let mut state = ibv_port_attr::zeroed();
+        // SAFETY: the context is alive. This old entry point fills a prefix of the struct, with all that is read here.
+        Error::check("ibv_query_port", unsafe {
+            ibv_query_port(self.raw(), port, (&raw mut state).cast())
+        })?;
+        Ok(PortState {
+            active: state.state == ibv_port_state::IBV_PORT_ACTIVE,
+            ethernet: state.link_layer == LINK_LAYER_ETHERNET,
+        })
+    }
+
+    /// Has an mlx4 device number its next `count` work queues consecutively, as its tables demand.
+    ///
+    /// Other devices refuse. `count` is a power of two.
+    pub fn reserve_mlx4_work_queues(&self, count: usize) -> Result<()> {
+        const STEP: &str = "mlx4dv_set_context_attr";
+        const LOG_WQS_RANGE_SIZE: c_int = 0;
+        type Set = unsafe extern "C" fn(*mut ibv_context, c_int, *mut c_void) -> c_int;
+        if !self.capabilities()?.is_mlx4() {
+            return Err(Error { step: STEP, errno: libc::EOPNOTSUPP });
+        }
+        let mut log_count = count.ilog2() as u8;
+        // SAFETY: the library is the provider that drives this context, so it is loaded already and
+        // stays so; this only makes its symbols visible. `Set` is the declaration in `mlx4dv.h`.
+        unsafe {
+            libc::dlopen(c"libmlx4.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_GLOBAL);
+            let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"mlx4dv_set_context_attr".as_ptr());
+            let set = std::mem::transmute::<*mut c_void, Option<Set>>(symbol)
+                .ok_or(Error { step: STEP, errno: libc::ELIBACC })?;
+            Error::check(STEP, set(self.raw(), LOG_WQS_RANGE_SIZE, (&raw mut log_count).cast()))
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: all that was made from the context held it, and so is gone.
+        unsafe { ibv_close_device(self.raw()) };
+    }
+}
+
+impl Capabilities {
+    /// Whether this is a ConnectX of any generation.
+    pub fn is_connectx(&self) -> bool {
+        self.vendor == 0x02c9
+    }
+
+    /// Whether this is a ConnectX-3 or older, or a virtual function of one.
+    pub fn is_mlx4(&self) -> bool {
+        self.is_connectx() && matches!(self.part, 0x1002..=0x1010 | 0x6340..=0x6778)
+    }
+}
+
+pub(crate) fn never_block(descriptor: BorrowedFd<'_>) -> Result<()> {
+    fcntl_setfl(descriptor, OFlags::NONBLOCK)
+        .map_err(|errno| Error { step: "fcntl", errno: errno.raw_os_error() })
+}

@@ -1,0 +1,127 @@
+//! The children of an RSS parent, and the table that leads to them.
+
+use std::sync::Arc;
+
+use rdma_sys::{
+    ibv_rwq_ind_table, ibv_rwq_ind_table_init_attr, ibv_wq, ibv_wq_attr, ibv_wq_attr_mask,
+    ibv_wq_init_attr, ibv_wq_state, ibv_wq_type,
+};
+
+use crate::completion::CompletionQueue;
+use crate::raw::{Raw, Zeroed, extended};
+use crate::{Error, ProtectionDomain, Result};
+
+bitflags::bitflags! {
+    /// What a hash covers. Each flag is a source and a destination.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct HashFields: u64 {
+        /// IPv4 addresses.
+        const IPV4 = 0x03;
+        /// IPv6 addresses.
+        const IPV6 = 0x0c;
+        /// TCP ports.
+        const TCP = 0x30;
+        /// UDP ports.
+        const UDP = 0xc0;
+    }
+}
+
+/// A receive queue that gets its frames through an [`IndirectionTable`].
+pub struct WorkQueue {
+    pub(crate) raw: Raw<ibv_wq>,
+    _completions: Arc<CompletionQueue>,
+    domain: Arc<ProtectionDomain>,
+}
+
+impl WorkQueue {
+    /// Makes one in the reset state.
+    pub(crate) fn new(
+        domain: &Arc<ProtectionDomain>,
+        completions: &Arc<CompletionQueue>,
+        requests: u32,
+        segments: u32,
+    ) -> Result<Self> {
+        const STEP: &str = "ibv_create_wq";
+        let mut request = ibv_wq_init_attr {
+            wq_type: ibv_wq_type::IBV_WQT_RQ,
+            max_wr: requests,
+            max_sge: segments,
+            pd: domain.raw.get(),
+            cq: completions.raw.get(),
+            ..Zeroed::zeroed()
+        };
+        let create = extended!(domain.context, create_wq, STEP)?;
+        // SAFETY: the domain and the completion queue are alive, and the work queue keeps them so.
+        let raw = Raw::new(STEP, unsafe { create(domain.context.raw(), &raw mut request) })?;
+        // SAFETY: nobody else has the queue yet. `verbs.h` leaves these fields to the caller.
+        unsafe {
+            let queue = raw.get();
+            ((*queue).wq_context, (*queue).events_completed) = (std::ptr::null_mut(), 0);
+            libc::pthread_mutex_init((&raw mut (*queue).mutex).cast(), std::ptr::null());
+            libc::pthread_cond_init((&raw mut (*queue).cond).cast(), std::ptr::null());
+        }
+        Ok(Self { raw, _completions: Arc::clone(completions), domain: Arc::clone(domain) })
+    }
+
+    pub(crate) fn move_to(&self, state: ibv_wq_state::Type) -> Result<()> {
+        const STEP: &str = "ibv_modify_wq";
+        let mut change = ibv_wq_attr {
+            attr_mask: ibv_wq_attr_mask::IBV_WQ_ATTR_STATE.0,
+            wq_state: state,
+            ..Zeroed::zeroed()
+        };
+        let modify = extended!(self.domain.context, modify_wq, STEP)?;
+        // SAFETY: the queue is alive, and no state makes it touch a buffer that is not posted.
+        Error::check(STEP, unsafe { modify(self.raw.get(), &raw mut change) })
+    }
+}
+
+impl Drop for WorkQueue {
+    fn drop(&mut self) {
+        if let Ok(destroy) = extended!(self.domain.context, destroy_wq, "ibv_destroy_wq") {
+            // SAFETY: its tables held it, and so are gone.
+            unsafe { destroy(self.raw.get()) };
+        }
+    }
+}
+
+/// The work queue for each value of a hash's low bits.
+pub struct IndirectionTable {
+    pub(crate) raw: Raw<ibv_rwq_ind_table>,
+    _entries: Vec<Arc<WorkQueue>>,
+    pub(crate) domain: Arc<ProtectionDomain>,
+}
+
+impl IndirectionTable {
+    /// Makes a table of `entries`: a power of two of queues, all of one domain.
+    pub fn new(entries: Vec<Arc<WorkQueue>>) -> Result<Arc<Self>> {
+        const STEP: &str = "ibv_create_rwq_ind_table";
+        if !entries.len().is_power_of_two()
+            || entries.iter().any(|queue| !Arc::ptr_eq(&queue.domain, &entries[0].domain))
+        {
+            return Err(Error { step: STEP, errno: libc::EINVAL });
+        }
+        let domain = Arc::clone(&entries[0].domain);
+        let mut queues: Vec<_> = entries.iter().map(|queue| queue.raw.get()).collect();
+        let mut request = ibv_rwq_ind_table_init_attr {
+            log_ind_tbl_size: queues.len().ilog2(),
+            ind_tbl: queues.as_mut_ptr(),
+            comp_mask: 0,
+        };
+        let create = extended!(domain.context, create_rwq_ind_table, STEP)?;
+        // SAFETY: the array has as many queues as the size says, and the table keeps them alive.
+        let raw = Raw::new(STEP, unsafe { create(domain.context.raw(), &raw mut request) })?;
+        Ok(Arc::new(Self { raw, _entries: entries, domain }))
+    }
+}
+
+impl Drop for IndirectionTable {
+    fn drop(&mut self) {
+        if let Ok(destroy) =
+            extended!(self.domain.context, destroy_rwq_ind_table, "ibv_destroy_rwq_ind_table")
+        {
+            // SAFETY: its queue pairs held it, and so are gone.
+            unsafe { destroy(self.raw.get()) };
+        }
+    }
+}
