@@ -154,10 +154,10 @@ impl Child {
     }
 
     pub(crate) fn has_backlog(&self) -> bool {
-        // The parent first: a packet that leaves it meanwhile is then seen in the ring.
-        let upstream = self.parent.try_take().is_none_or(|parent| {
-            parent.is_blocked() || parent.inputs.iter().any(|input| input.has_backlog())
-        });
+        // The parent first: a packet that leaves it meanwhile is then seen in the ring. Idle children
+        // have the token much of the time, so a token that is taken says nothing.
+        let parent = self.parent.take();
+        let upstream = parent.is_blocked() || parent.inputs.iter().any(|input| input.has_backlog());
         upstream || self.ring.waiting() > 0
     }
 }

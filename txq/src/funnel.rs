@@ -60,6 +60,11 @@ impl Neck {
         true
     }
 
+    fn reap(&mut self, caches: &mut Caches) -> bool {
+        let drained = self.drain(caches);
+        self.outlet.reap(caches, &self.lanes[self.turn].ledger) || !drained
+    }
+
     fn send_taken(&mut self, caches: &mut Caches) -> bool {
         if !self.taken.is_empty() {
             self.outlet.send(&mut self.taken, caches, &self.lanes[self.turn].ledger);
@@ -98,9 +103,10 @@ impl Mouth {
     #[inline(never)]
     pub(crate) fn reap(&mut self, caches: &mut Caches) -> bool {
         // Whoever holds the token may have passed this lane already, so it takes another look.
-        let Some(mut neck) = self.neck.try_take() else { return true };
-        let drained = neck.drain(caches);
-        let Neck { outlet, lanes, turn, .. } = &mut *neck;
-        outlet.reap(caches, &lanes[*turn].ledger) || !drained
+        self.neck.try_take().is_none_or(|mut neck| neck.reap(caches))
+    }
+
+    pub(crate) fn has_backlog(&mut self, caches: &mut Caches) -> bool {
+        self.neck.take().reap(caches)
     }
 }

@@ -45,6 +45,14 @@ impl Sink {
             Route::Funnel(mouth) => mouth.reap(caches),
         }
     }
+
+    /// Like [`reap`](Self::reap), but waits for another sender's turn to end, and so is exact.
+    pub fn has_backlog(&mut self, caches: &mut Caches) -> bool {
+        match &mut self.route {
+            Route::Device(outlet) => outlet.reap(caches, &self.ledger),
+            Route::Funnel(mouth) => mouth.has_backlog(caches),
+        }
+    }
 }
 
 impl Drop for Sink {

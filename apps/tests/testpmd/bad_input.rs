@@ -40,6 +40,7 @@ fn wrong_flags_are_named() {
         ("--total-num-mbufs=100", &["250 in caches + 32 in bursts + 0 for receiving = 282"]),
         ("--tx-offloads=0x1", &["--tx-offloads", "bit 0"]),
         ("--exit-on-eof", &["no input file"]),
+        ("--exit-on-eof --disable-device-start", &["cannot be used with"]),
         ("--hairpinq=2", &["--hairpinq", "does not have"]),
         ("-i", &["--interactive", "no prompt"]),
     ] {

@@ -342,12 +342,64 @@ fn exit_on_eof_fails_when_progress_stops() {
     let dead_end = folder.spawn("--vdev net_pcap0,rx_pcap=in.pcap --vdev net_ring0,nodeaction=r:0:CREATE,nodeaction=r:0:ATTACH -- --portmask=3 --exit-on-eof");
     let unread =
         folder.spawn("--vdev net_pcap0,rx_pcap=in.pcap,rx_pcap=in.pcap -- --rxq=2 --exit-on-eof");
+    capture::write(folder.path("few.pcap"), &sequence(10, 60));
+    let left_in_ring = folder.spawn("--vdev net_pcap0,rx_pcap=few.pcap --vdev net_ring0,nodeaction=r:0:CREATE,nodeaction=r:0:ATTACH -- --portmask=3 --exit-on-eof");
     let ended = dead_end.wait().failed(1, &["no packet has moved", "queue 0 of port 1"]);
     assert_eq!(
         (ended.last("TX-packets:"), ended.last("TX-total:")),
         (1024, ended.last("RX-packets:"))
     );
-    unread.wait().failed(1, &["no packet has moved", "is polled"]);
+    unread.wait().failed(1, &["no packet has moved", "queue 1 of port 0 is polled"]);
+    left_in_ring.wait().failed(1, &["no packet has moved", "queue 0 of port 2 is polled"]);
+}
+
+#[test]
+fn exit_on_eof_ends_however_many_queues_share_a_parent_or_an_output() {
+    let folder = Folder::with_input(&sequence(5000, 60));
+    for _ in 0..3 {
+        folder.forward(FILE_TO_FILE, "--rxq=64 --txq=64 --nb-cores=2 --rss-udp --rxd=32 --txd=32");
+        assert_eq!(folder.frames("out.pcap").len(), 5000);
+    }
+}
+
+/// Makes `out.pcap` a pipe that is open and not being read.
+fn unread_output(folder: &Folder) -> fs::File {
+    run(&format!("mkfifo {}", folder.path("out.pcap").display()));
+    let flags =
+        rustix::fs::OFlags::RDONLY | rustix::fs::OFlags::NONBLOCK | rustix::fs::OFlags::CLOEXEC;
+    rustix::fs::open(folder.path("out.pcap"), flags, rustix::fs::Mode::empty()).unwrap().into()
+}
+
+#[test]
+fn a_pipe_that_waits_for_its_writer_does_not_excuse_a_blocked_output() {
+    let folder = Folder::new();
+    run(&format!("mkfifo {}", folder.path("in.pcap").display()));
+    let _output = unread_output(&folder);
+    let running = folder
+        .spawn(&format!("{FILE_TO_FILE} -- --exit-on-eof"))
+        .until_it_prints("nb forwarding cores");
+    // A few at a time, so that each poll ends with the pipe empty.
+    let mut input = fs::File::create(folder.path("in.pcap")).unwrap();
+    for piece in Dialect::USUAL.encode(&sequence(100, 1000)).chunks(5000) {
+        input.write_all(piece).unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    running.wait().failed(1, &["no packet has moved"]);
+}
+
+#[test]
+fn stopping_finishes_the_record_that_a_pipe_has_half_of_or_fails() {
+    let folder = Folder::with_input(&sequence(100, 9000));
+    let mut output = unread_output(&folder);
+    let running =
+        folder.spawn(&format!("{FILE_TO_FILE} -- --duration=100ms")).until_it_prints("Accumulated");
+    // Past the time for which stopping waits for all that is queued.
+    std::thread::sleep(std::time::Duration::from_millis(800));
+    let mut written = Vec::new();
+    eventually("the pipe ends", || std::io::Read::read_to_end(&mut output, &mut written).is_ok());
+    running.wait().succeeded();
+    assert!(capture::decode(&written).len() > 5);
+    folder.run(&format!("{FILE_TO_FILE} -- --duration=300ms")).failed(1, &["middle of a packet"]);
 }
 
 #[test]

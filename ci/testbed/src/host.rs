@@ -29,8 +29,12 @@ pub fn skip(unmet: &Unmet) {
         env::var_os("POLLMODE_NO_SKIP").is_none_or(|value| value != "1"),
         "this test needs {missing}"
     );
-    // Past the harness's capture, which would hide it.
-    eprintln!("skipped {}: it needs {missing}", test_name());
+    tell(&format!("skipped {}: it needs {missing}\n", test_name()));
+}
+
+/// Writes past the harness's capture, which would hide it.
+fn tell(text: &str) {
+    std::io::stderr().write_all(text.as_bytes()).unwrap();
 }
 
 fn test_name() -> String {
@@ -102,7 +106,7 @@ pub(crate) fn run_again_under(mut launcher: Command) -> String {
     let (report, remarks) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success() && report.contains("1 passed"), "{report}{remarks}");
-    eprint!("{remarks}");
+    tell(&remarks);
     remarks.into_owned()
 }
 

@@ -91,6 +91,12 @@ impl Port {
         self.state().clear_stats();
     }
 
+    /// A patient receive queue in which packets wait, and that nobody polls.
+    pub(crate) fn neglected_queue(&self) -> Option<QueueId> {
+        let queue = self.state().rx.iter().position(crate::queue::RxSlot::is_neglected)?;
+        Some(QueueId::new(self.id, queue as u16))
+    }
+
     fn take<T>(
         &self,
         side: &str,

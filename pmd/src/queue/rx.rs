@@ -29,6 +29,12 @@ impl RxSlot {
         Some(RxQueue { source, state: Arc::clone(&self.state), patient: false })
     }
 
+    /// Whether packets wait here, and nobody will come for them.
+    pub(crate) fn is_neglected(&self) -> bool {
+        !self.state.polled.load(Ordering::Relaxed)
+            && self.source.visit(|source| source.as_ref().is_some_and(Source::has_backlog))
+    }
+
     /// Changes the queue, and wakes its poller to see that.
     pub(crate) fn change<R>(&self, change: impl FnOnce(&mut Option<Source>) -> R) -> R {
         let result = self.source.visit(change);
@@ -78,7 +84,7 @@ impl RxQueue {
         self.patient
     }
 
-    /// Whether a patient queue may have packets left to give.
+    /// Whether a patient queue may have packets left to give. This may wait for another poller's burst.
     pub fn has_backlog(&mut self) -> bool {
         self.source.enter(|source| source.as_ref().is_some_and(Source::has_backlog)).unwrap_or(true)
     }

@@ -69,6 +69,13 @@ impl TxQueue {
         self.sink.enter(|sink| sink.as_mut().is_some_and(|sink| sink.reap(caches))).unwrap_or(true)
     }
 
+    /// Whether packets are still on their way. This may wait for another sender's burst.
+    pub(crate) fn has_backlog(&mut self, caches: &mut Caches) -> bool {
+        self.sink
+            .enter(|sink| sink.as_mut().is_some_and(|sink| sink.has_backlog(caches)))
+            .unwrap_or(true)
+    }
+
     /// Frees the packets in `burst`, and counts them as dropped on this queue.
     #[inline]
     pub fn discard(&mut self, burst: &mut Burst, caches: &mut Caches, reason: DropReason) {

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::{StreamReport, Workers};
+use super::Workers;
 use crate::driver::Input;
-use crate::{Error, Port, Result, Runtime};
+use crate::{Error, Port, QueueId, Result, Runtime};
 
 /// How long to wait for live ports to fall quiet once the files are done. They may never do so.
 const LIVE_GRACE: Duration = Duration::from_millis(250);
@@ -12,6 +12,8 @@ const LIVE_GRACE: Duration = Duration::from_millis(250);
 /// Watches for the moment when all input files have been read and every ring has drained.
 #[derive(Debug)]
 pub struct DrainWatch {
+    ports: Vec<Port>,
+    /// Those whose files the workers read.
     files: Vec<Port>,
     patience: Duration,
     last: Option<Sighting>,
@@ -52,7 +54,13 @@ impl DrainWatch {
             ));
             return Err(endless.with_remedy("replay it once, or end after a time instead"));
         }
-        Ok(Self { files, patience, last: None, last_progress: Instant::now() })
+        Ok(Self {
+            ports: runtime.ports().to_vec(),
+            files,
+            patience,
+            last: None,
+            last_progress: Instant::now(),
+        })
     }
 
     /// Whether all is forwarded. Call it again and again; it fails when progress has stopped.
@@ -64,17 +72,21 @@ impl DrainWatch {
             let streams = streams.iter().filter(|stream| stream.patient == patient);
             streams.map(|stream| stream.received + stream.sent).sum::<u64>()
         };
-        let unfinished = streams.iter().find(|stream| stream.patient && stream.unfinished);
+        let patient = || streams.iter().filter(|stream| stream.patient);
+        let blocked = patient().find(|stream| stream.blocked).and_then(|stream| stream.stream.tx);
+        let unread = patient().any(|stream| stream.has_input) || self.neglected_queue().is_some();
         let now = Sighting {
             patient_work: work(true)
                 + self.files.iter().map(|port| port.stats().rx.total_dropped()).sum::<u64>(),
             live_work: work(false),
-            finished: input == Some(Input::Ended) && unfinished.is_none(),
+            finished: input == Some(Input::Ended) && blocked.is_none() && !unread,
         };
         // Workers answer at different moments, so one sighting could miss a packet between two of
         // them. Two that agree, with no work done in between, cannot.
         let unchanged = self.last.replace(now).filter(|last| last.patient_work == now.patient_work);
-        let Some(last) = unchanged.filter(|_| input != Some(Input::Waiting)) else {
+        // Waiting for a pipe's writer is no fault, unless what it wrote is stuck.
+        let Some(last) = unchanged.filter(|_| input != Some(Input::Waiting) || blocked.is_some())
+        else {
             self.last_progress = Instant::now();
             return Ok(false);
         };
@@ -82,21 +94,26 @@ impl DrainWatch {
             return Ok(last.live_work == now.live_work || self.last_progress.elapsed() > LIVE_GRACE);
         }
         if self.last_progress.elapsed() > self.patience {
-            Err(self.stuck(unfinished))
+            Err(self.stuck(blocked))
         } else {
             Ok(false)
         }
     }
 
-    fn stuck(&self, unfinished: Option<&StreamReport>) -> Error {
+    fn neglected_queue(&self) -> Option<QueueId> {
+        self.ports.iter().find_map(Port::neglected_queue)
+    }
+
+    fn stuck(&self, blocked: Option<QueueId>) -> Error {
         let stuck = Error::runtime(format!(
             "no packet has moved for {:?}, and the input is not all forwarded",
             self.patience
         ));
-        match unfinished.and_then(|report| report.stream.tx) {
-            Some(tx) => stuck
+        match (blocked, self.neglected_queue()) {
+            (Some(tx), _) => stuck
                 .with_remedy(format!("see that something takes the packets from transmit {tx}")),
-            None => stuck.with_remedy("see that every receive queue that has a file is polled"),
+            (None, Some(rx)) => stuck.with_remedy(format!("see that receive {rx} is polled")),
+            (None, None) => stuck,
         }
     }
 }

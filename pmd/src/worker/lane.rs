@@ -183,9 +183,9 @@ impl<F: Forward> Lane<F> {
             .as_deref()
             .map(|both| both.each_ref().map(BurstSizes::counts))
             .unwrap_or_default();
-        let unfinished = !self.burst.is_empty()
-            || self.reap(caches)
-            || self.rx.as_mut().is_some_and(RxQueue::has_backlog);
-        StreamReport { rx_bursts, tx_bursts, unfinished, ..self.report.clone() }
+        let blocked =
+            !self.burst.is_empty() || self.tx.as_mut().is_some_and(|tx| tx.has_backlog(caches));
+        let has_input = self.rx.as_mut().is_some_and(RxQueue::has_backlog);
+        StreamReport { rx_bursts, tx_bursts, has_input, blocked, ..self.report.clone() }
     }
 }

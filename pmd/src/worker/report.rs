@@ -40,8 +40,10 @@ pub struct StreamReport {
     pub tx_bursts: Vec<(usize, u64)>,
     /// Whether its input waits for room, as a file does.
     pub(super) patient: bool,
-    /// Whether packets wait before it, in it or after it.
-    pub(super) unfinished: bool,
+    /// Whether packets wait before it.
+    pub(super) has_input: bool,
+    /// Whether packets wait in it or after it.
+    pub(super) blocked: bool,
 }
 
 /// Bursts, counted by size.

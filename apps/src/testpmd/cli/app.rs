@@ -33,7 +33,7 @@ pub struct AppFlags {
     pub duration: Option<Duration>,
 
     /// End once all input files are forwarded
-    #[arg(long)]
+    #[arg(long, conflicts_with = "disable_device_start")]
     pub exit_on_eof: bool,
 
     /// Write the final statistics to a file

@@ -1,6 +1,7 @@
 //! DPDK's flags that do nothing here. Each is either harmless and ignored, or refused by name.
 
-use clap::{Arg, ArgAction, Command};
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Command};
 
 /// Flags are written `long`, with `/s` for a short form, and then `=` if they take a value or `?` if
 /// they may.
@@ -52,10 +53,24 @@ pub const APP: Legacy = Legacy {
 
 impl Legacy {
     pub fn add_to(&self, command: Command) -> Command {
-        let refused = self.refused.iter().flat_map(|&(flags, reason)| {
-            declare(flags).map(move |arg| arg.value_parser(move |_: &str| Err::<(), _>(reason)))
-        });
-        command.args(declare(self.ignored)).args(refused)
+        command
+            .args(declare(self.ignored))
+            .args(self.refused.iter().flat_map(|(flags, _)| declare(flags)))
+    }
+
+    /// Fails if a flag that is refused was given.
+    pub fn check(&self, given: &ArgMatches) -> Result<(), clap::Error> {
+        for (flags, reason) in self.refused {
+            if let Some(flag) =
+                declare(flags).find(|flag| given.contains_id(flag.get_id().as_str()))
+            {
+                let short =
+                    flag.get_short().map(|short| format!(" (-{short})")).unwrap_or_default();
+                let message = format!("--{}{short} is not supported: {reason}\n", flag.get_id());
+                return Err(clap::Error::raw(ErrorKind::UnknownArgument, message));
+            }
+        }
+        Ok(())
     }
 }
 

@@ -20,10 +20,20 @@ const USAGE: &str = "pollmode testpmd [EAL FLAGS] -- [APPLICATION FLAGS]";
 
 pub fn parse(arguments: &[OsString]) -> Result<(EalFlags, AppFlags), clap::Error> {
     let mut halves = arguments.splitn(2, |argument| argument == "--");
-    let eal =
-        parse_half(eal_command(), halves.next().unwrap_or_default(), &app_command(), "after")?;
-    let app =
-        parse_half(app_command(), halves.next().unwrap_or_default(), &eal_command(), "before")?;
+    let eal = parse_half(
+        eal_command(),
+        &legacy::EAL,
+        halves.next().unwrap_or_default(),
+        &app_command(),
+        "after",
+    )?;
+    let app = parse_half(
+        app_command(),
+        &legacy::APP,
+        halves.next().unwrap_or_default(),
+        &eal_command(),
+        "before",
+    )?;
     Ok((eal, app))
 }
 
@@ -52,12 +62,13 @@ fn like_getopt(command: Command) -> Command {
 
 fn parse_half<T: FromArgMatches>(
     command: Command,
+    legacy: &legacy::Legacy,
     arguments: &[OsString],
     other: &Command,
     other_side: &str,
 ) -> Result<T, clap::Error> {
     let mut error = match command.try_get_matches_from(arguments) {
-        Ok(matches) => return T::from_arg_matches(&matches),
+        Ok(matches) => return legacy.check(&matches).and_then(|()| T::from_arg_matches(&matches)),
         Err(error) => error,
     };
     if error.kind() == ErrorKind::DisplayHelp {

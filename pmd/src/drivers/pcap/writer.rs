@@ -19,7 +19,7 @@ use crate::{Burst, Caches, Clock, DropReason, Error, Mbuf, Result};
 
 const RECORD_HEADER: usize = 16;
 const BUFFER_SIZE: usize = RECORD_HEADER + LONGEST_PACKET;
-/// How long to wait for a reader to open a named pipe.
+/// How long to wait for a pipe's reader to come, or to take the end of a record.
 const READER_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -39,8 +39,10 @@ pub(super) struct Outcome {
 impl Outcome {
     pub(super) fn check(&self) -> Result<()> {
         let Some(error) = self.error.get() else { return Ok(()) };
-        Err(error.raw_os_error().map_or_else(|| error.kind().into(), io::Error::from_raw_os_error))
-            .or_cannot(format!("write `{}`", self.path))
+        Err(error
+            .raw_os_error()
+            .map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error))
+        .or_cannot(format!("write `{}`", self.path))
     }
 }
 
@@ -160,9 +162,7 @@ impl Writer {
 
     fn count_written(&mut self, count: usize, ledger: &Ledger) {
         self.written += count;
-        for (record_len, packet_len) in
-            records(self.buffer.get(self.counted..self.written).unwrap_or_default())
-        {
+        for (record_len, packet_len) in records(&self.buffer[self.counted..self.written]) {
             ledger.passed(1, packet_len);
             self.counted += record_len;
             self.whole_len += record_len as u64;
@@ -209,12 +209,21 @@ impl Transmit for Lease<Writer> {
 
     fn close(&mut self, ledger: &Ledger) {
         let writer = &mut **self;
-        // A record that a pipe has had half of must be finished if the port starts again.
-        let begun = records(&writer.buffer[writer.counted..])
-            .next()
-            .filter(|_| writer.written > writer.counted);
-        ledger.dropped(DropReason::Stopped, records(&writer.buffer[writer.counted..]).count());
-        writer.counted += begun.map_or(0, |(record_len, _)| record_len);
-        writer.buffer.truncate(writer.counted);
+        let mut unsent = records(&writer.buffer[writer.counted..]);
+        let begun = if writer.written > writer.counted { unsent.next() } else { None };
+        ledger.dropped(DropReason::Stopped, unsent.count());
+        writer.buffer.truncate(writer.counted + begun.map_or(0, |(record_len, _)| record_len));
+
+        // A pipe's reader has half a record, and needs the rest.
+        let deadline = Instant::now() + READER_PATIENCE;
+        while !writer.flush(ledger) {
+            if Instant::now() > deadline {
+                return writer.fail(
+                    io::Error::other("its reader stopped in the middle of a packet"),
+                    ledger,
+                );
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 }
