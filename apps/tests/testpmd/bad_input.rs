@@ -121,3 +121,31 @@ fn a_missing_interface_or_privilege_is_explained() {
     without("net_admin", "--max-pkt-len=9018").failed(1, &["ip link set uplink0 mtu 9000"]);
     without("net_admin", "").succeeded();
 }
+
+#[test]
+fn devices_that_we_do_not_drive_get_the_line_to_use_instead() {
+    let folder = Folder::new();
+    folder
+        .run("--vdev net_vdev_netvsc0,iface=eth1")
+        .failed(2, &["--vdev net_af_packet0,iface=eth1"]);
+    folder.run("-a ffff:ff:1f.7").failed(1, &["no PCI device ffff:ff:1f.7", "lspci"]);
+    folder.run("-a eth0").failed(2, &["not a PCI address"]);
+
+    // A PCI bus of the test's own, with one of Intel's cards on it.
+    require!(root().and(program("unshare")));
+    let script = format!(
+        "mount -t tmpfs none /sys/bus && cd /sys/bus && mkdir -p pci/devices/0000:03:00.0/net/ens3 &&
+         echo 0x8086 >pci/devices/0000:03:00.0/vendor && exec {TESTPMD} -a 03:00.0"
+    );
+    std::fs::write(folder.path("run.sh"), script).unwrap();
+    let ended = folder.spawn_program("unshare", "--mount sh run.sh").wait();
+    ended.failed(2, &["vendor 0x8086", "--vdev net_af_packet0,iface=ens3"]);
+}
+
+#[cfg(not(feature = "verbs"))]
+#[test]
+fn a_build_without_verbs_says_how_to_get_it() {
+    Folder::new()
+        .run("--vdev net_verbs0,dev=mlx5_0")
+        .failed(2, &["libibverbs-dev", "--features verbs"]);
+}

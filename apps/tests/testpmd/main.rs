@@ -3,6 +3,8 @@
 mod against_dpdk;
 mod bad_input;
 mod captures;
+#[cfg(feature = "verbs")]
+mod connectx;
 mod life_cycle;
 mod modes;
 mod networks;
