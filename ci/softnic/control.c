@@ -81,7 +81,7 @@ static bool break_queue(struct device *device, const char *kind, int nth)
 	return false;
 }
 
-/* Carries out one command; docs/connectx.md lists them. Returns whether it could. */
+/* Carries out one command; docs/testing.md lists them. Returns whether it could. */
 EXPORT bool softnic_command(const char *command)
 {
 	static const struct { const char *name; bool *flag; } conditions[] = {

@@ -1,5 +1,6 @@
 //! What a test needs of the machine.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, thread};
