@@ -12,13 +12,18 @@ EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *cont
 		return fail(error ?: errno);
 	struct channel *channel = make(sizeof(*channel));
 
-	*channel = (struct channel){ { context, ends[0], 0 }, ends[1] };
+	*channel = (struct channel){ { context, ends[0], 0 }, ends[1], false };
 	return &channel->ibv;
 }
 
 EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *ibv)
 {
 	LOCKED;
+	if (((struct channel *)ibv)->orphaned) {
+		close(((struct channel *)ibv)->write_end);
+		unmake(ibv);
+		return EBUSY;
+	}
 	if (ibv->refcnt)
 		return EBUSY;
 	close(ibv->fd);
@@ -53,16 +58,21 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv)
 	/* The real call would wait for the acknowledgements for ever. */
 	if (cq->users || cq->unacknowledged)
 		return EBUSY;
-	if (ibv->channel)
+	/* On a device that is gone this fails, and the library then never closes the channel. */
+	bool gone = context_of(ibv->context)->device->removed;
+
+	if (ibv->channel) {
 		ibv->channel->refcnt--;
+		((struct channel *)ibv->channel)->orphaned = gone;
+	}
 	context_of(ibv->context)->children--;
 	free(cq->entries);
 	unmake(cq);
-	return 0;
+	return gone ? EIO : 0;
 }
 
 /* Finishes the ring's oldest request. One that fails is reported even if it is not signalled. */
-void complete(struct ring *ring, enum ibv_wc_status status, unsigned len, bool signalled)
+void complete(struct ring *ring, enum ibv_wc_status status, unsigned len, bool signalled, const struct ibv_wc *extra)
 {
 	struct request *request = &ring->requests[ring->done++ % ring->size];
 	struct cq *cq = ring->cq;
@@ -80,6 +90,7 @@ void complete(struct ring *ring, enum ibv_wc_status status, unsigned len, bool s
 		.wr_id = request->id, .status = status, .qp_num = ring->number,
 		.opcode = !good ? (enum ibv_wc_opcode)0xdead : ring->sends ? IBV_WC_SEND : IBV_WC_RECV,
 		.byte_len = good ? len : 0xdeadbeef,
+		.src_qp = extra ? extra->src_qp : 0, .imm_data = extra ? extra->imm_data : 0, .wc_flags = extra ? extra->wc_flags : 0,
 	};
 
 	cq->entries[cq->produced++ % cq->ibv.cqe] = (struct completion){ wc, ring, ring->done };

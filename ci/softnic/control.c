@@ -19,9 +19,34 @@ void unlock(const int *held __attribute__((unused)))
 	errno = error;
 }
 
+static uint64_t *count_of(const char *name)
+{
+	static struct { char name[32]; uint64_t count; } tallies[64];
+	unsigned i = 0;
+
+	while (*tallies[i].name && strcmp(tallies[i].name, name))
+		if (++i == sizeof(tallies) / sizeof(*tallies))
+			abort();
+	snprintf(tallies[i].name, sizeof(tallies[i].name), "%s", name);
+	return &tallies[i].count;
+}
+
+void tally(const char *name)
+{
+	++*count_of(name);
+}
+
+/* How often `tally` was called with this name. */
+EXPORT uint64_t softnic_calls(const char *name)
+{
+	LOCKED;
+	return *count_of(name);
+}
+
 /* The reason for which a set-up call must fail before it starts, or 0. */
 int refusal(const char *call, struct ibv_context *context)
 {
+	tally(call);
 	if (calls_until_failure && --calls_until_failure == 0) {
 		failed_call = call;
 		return EAGAIN;
@@ -45,6 +70,11 @@ void unmake(void *object)
 {
 	model.objects--;
 	free(object);
+}
+
+unsigned power_of_two(unsigned at_least)
+{
+	return at_least < 2 ? 1 : 2u << (31 - __builtin_clz(at_least - 1));
 }
 
 /* Fails the `nth` receive queue, send queue or completion queue, counted from the oldest. */
@@ -88,6 +118,7 @@ EXPORT bool softnic_command(const char *command)
 		{ "no-device", &model.no_device },     { "no-net-raw", &model.no_net_raw },
 		{ "low-memlock", &model.low_memlock }, { "infiniband", &model.infiniband },
 		{ "no-steering", &model.no_steering }, { "no-raw-qp", &model.no_raw_qp },
+		{ "other-vendor", &model.other_vendor },
 	};
 	char verb[32] = "";
 	int first = 0, second = 0;
@@ -108,6 +139,15 @@ EXPORT bool softnic_command(const char *command)
 		devices[first].removed = *verb == 'r';
 		if (devices[first].removed)
 			raise_port_event(&devices[first], IBV_EVENT_DEVICE_FATAL);
+		return true;
+	}
+	if (!strcmp(verb, "link-down") || !strcmp(verb, "link-up")) {
+		devices[first].cut = !strcmp(verb, "link-down");
+		catch_up();
+		return true;
+	}
+	if (!strcmp(verb, "missed")) {
+		count_drops(&devices[first], second);
 		return true;
 	}
 	if (!strcmp(verb, "rx-fatal") || !strcmp(verb, "tx-fatal") || !strcmp(verb, "cq-overrun"))
@@ -133,6 +173,7 @@ void configure(void)
 	char *commands = strdupa(getenv("SOFTNIC_COMMANDS") ?: "");
 
 	model.mlx5 = !strcmp(getenv("SOFTNIC_MODEL") ?: "", "mlx5");
+	model.efa = !strcmp(getenv("SOFTNIC_MODEL") ?: "", "efa");
 	for (char *command; (command = strtok_r(commands, ";", &commands));)
 		if (!softnic_command(command)) {
 			fprintf(stderr, "softnic: cannot do `%s`\n", command);

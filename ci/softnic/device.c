@@ -77,10 +77,11 @@ static int query_device_ex(struct ibv_context *context, const struct ibv_query_d
 			.fw_ver = "0.0.0-model",
 			.node_guid = ibv_get_device_guid(context->device),
 			.max_mr_size = UINT64_MAX,
-			.vendor_id = model.no_raw_qp ? 0xffffff : 0x02c9,
+			.vendor_id = model.other_vendor ? 0xffffff : 0x02c9,
 			.vendor_part_id = model.mlx5 ? 4117 : 4103,
 			.max_qp = 1 << 16, .max_cq = 1 << 16, .max_mr = 1 << 16, .max_pd = 1 << 16,
 			.max_qp_wr = MAX_WR, .max_sge = MAX_SGE, .max_cqe = MAX_CQE,
+			.max_qp_rd_atom = 16, .max_qp_init_rd_atom = 16,
 			.device_cap_flags = IBV_DEVICE_RAW_IP_CSUM | (model.no_steering ? 0 : IBV_DEVICE_MANAGED_FLOW_STEERING),
 			.phys_port_cnt = 1,
 		},
@@ -99,6 +100,8 @@ static int query_device_ex(struct ibv_context *context, const struct ibv_query_d
 
 	if (error || (input && input->comp_mask))
 		return error ?: EINVAL;
+	if (model.efa)
+		describe_efa(&all);
 	memcpy(out, &all, size < sizeof(all) ? size : sizeof(all));
 	return 0;
 }
@@ -108,16 +111,22 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
 	return query_device_ex(context, NULL, (struct ibv_device_attr_ex *)out, sizeof(*out));
 }
 
+unsigned packet_size(void)
+{
+	return model.efa ? 4096 : 1024;
+}
+
 static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *out, size_t size)
 {
 	LOCKED;
-	bool up = context_of(context)->device->link_up;
+	/* EFA says that it is active whatever happens. */
+	bool up = model.efa || context_of(context)->device->link_up;
 	struct ibv_port_attr all = {
 		.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
-		.max_mtu = IBV_MTU_4096, .active_mtu = IBV_MTU_1024,
-		.gid_tbl_len = 1, .pkey_tbl_len = 1, .max_msg_sz = 1 << 30,
+		.max_mtu = IBV_MTU_4096, .active_mtu = __builtin_ctz(packet_size() / 128),
+		.gid_tbl_len = 1, .pkey_tbl_len = 1, .max_msg_sz = model.efa ? EFA_MAX_MESSAGE : MAX_FRAME,
 		.active_width = 1, .active_speed = 4, .phys_state = up ? 5 : 3,
-		.link_layer = model.infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
+		.link_layer = model.efa ? IBV_LINK_LAYER_UNSPECIFIED : model.infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
 	};
 	int error = refusal("ibv_query_port", context);
 
@@ -132,11 +141,29 @@ EXPORT int ibv_query_port(struct ibv_context *context, uint8_t port, struct _com
 	return query_port(context, port, (struct ibv_port_attr *)out, offsetof(struct ibv_port_attr, port_cap_flags2));
 }
 
+union ibv_gid gid_of(struct device *device)
+{
+	return (union ibv_gid){ .global = { htobe64(0xfe80ULL << 48), ibv_get_device_guid(&device->ibv) } };
+}
+
+/* Neither RoCE nor EFA has LIDs, so a path needs a GID. */
+bool is_valid_path(const struct ibv_ah_attr *path)
+{
+	return path->is_global && path->port_num == 1 && path->grh.sgid_index == 0;
+}
+
 EXPORT int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
 {
-	gid->global.subnet_prefix = htobe64(0xfe80ULL << 48);
-	gid->global.interface_id = ibv_get_device_guid(context->device);
+	*gid = gid_of(context_of(context)->device);
 	return port == 1 && index == 0 ? 0 : -1;
+}
+
+EXPORT int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index, struct ibv_gid_entry *entry, uint32_t flags, size_t size)
+{
+	if (port != 1 || index || flags || size < sizeof(*entry))
+		return EINVAL;
+	*entry = (struct ibv_gid_entry){ gid_of(context_of(context)->device), 0, 1, model.efa ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V1, 0 };
+	return 0;
 }
 
 /* Private to rdma-core, whose tools call it. Type 0 is RoCE v1. */
@@ -197,6 +224,8 @@ void raise_event(struct context *context, enum ibv_event_type type, void *elemen
 {
 	struct ibv_async_event event = { .element.qp = element, .event_type = type };
 
+	if (model.efa && type != IBV_EVENT_DEVICE_FATAL)
+		return;
 	if (!element)
 		event.element.port_num = 1;
 	if (write(context->event_pipe[1], &event, sizeof(event)) != sizeof(event))

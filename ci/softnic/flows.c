@@ -100,11 +100,11 @@ static int rank(const struct flow *flow, const uint8_t *frame, const struct head
 	for (int i = 0; i < flow->attr.num_of_specs; i++)
 		if (!spec_matches(&flow->specs[i], frame, at))
 			return INT_MAX;
-	/* mlx5 keeps rules that match only multicast in a later table. */
+	/* mlx5 keeps rules that match only multicast in a later table, all with one priority. */
 	const struct ibv_flow_spec_eth *eth = &flow->specs[0].eth;
 	bool multicast_only = flow->attr.num_of_specs && eth->type == IBV_FLOW_SPEC_ETH && eth->val.dst_mac[0] & eth->mask.dst_mac[0] & 1;
 
-	return flow->attr.priority + (model.mlx5 && multicast_only ? 16 : 0);
+	return model.mlx5 && multicast_only ? 16 : flow->attr.priority;
 }
 
 static struct wq *child_for(const struct qp *qp, const uint8_t *frame, const struct headers *at)
@@ -137,7 +137,7 @@ static void deliver(struct device *device, struct qp *qp, const uint8_t *frame, 
 		qp_to_error(qp);
 }
 
-/* Gives a frame to the best flow that matches, and a copy to each that is the same as that one.
+/* Gives a frame to the best flow that matches, or the oldest of several, and a copy to each that is the same as that one.
  * A frame that the device sent is seen too, by the contexts other than its sender's. */
 void steer(struct device *device, const struct context *sender, const uint8_t *frame, unsigned len)
 {
@@ -147,7 +147,7 @@ void steer(struct device *device, const struct context *sender, const uint8_t *f
 
 	EACH(struct context, context, device->contexts)
 		EACH(struct flow, flow, context->flows)
-			if (context != sender && len >= 14 && rank(flow, frame, &at) < best_rank)
+			if (context != sender && len >= 14 && rank(flow, frame, &at) <= best_rank && rank(flow, frame, &at) < INT_MAX)
 				best_rank = rank(best = flow, frame, &at);
 	EACH(struct context, context, device->contexts)
 		EACH(struct flow, flow, context->flows)

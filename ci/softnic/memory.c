@@ -54,6 +54,8 @@ EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *ibv, void *start, size_t l
 	next_key += 0x101;
 	mr->ibv = (struct ibv_mr){ ibv->context, ibv, start, len, .lkey = next_key, .rkey = next_key };
 	mr->access = access;
+	if (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE))
+		tally("remote access");
 	LINK(pd->mrs, mr);
 	return &mr->ibv;
 }
@@ -73,14 +75,14 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *ibv)
 	return 0;
 }
 
-bool may_access(struct pd *pd, const struct ibv_sge *sge, bool write)
+bool may_access(struct pd *pd, const struct ibv_sge *sge, unsigned access)
 {
 	EACH(struct mr, mr, pd->mrs) {
 		uint64_t offset = sge->addr - (uintptr_t)mr->ibv.addr;
 
 		if (mr->ibv.lkey == sge->lkey)
 			return offset <= mr->ibv.length && sge->length <= mr->ibv.length - offset &&
-			       (!write || mr->access & IBV_ACCESS_LOCAL_WRITE);
+			       (mr->access & access) == access;
 	}
 	return false;
 }

@@ -1,4 +1,4 @@
-/* A software ConnectX behind the libibverbs ABI, for testing without hardware.
+/* A software ConnectX or EFA behind the libibverbs ABI, for testing without hardware.
  *
  * It is written in C against the system's verbs.h, so that it shares nothing with the driver that it
  * tests: not its bindings, its parser or its hash. One lock guards everything. */
@@ -37,13 +37,14 @@ enum {
 	MAX_FRAME = 1 << 17,
 	MAX_SPECS = 10,
 	KEY_LEN = 40,
+	EFA_MAX_MESSAGE = 8928,
 };
 
 struct device {
 	struct ibv_device ibv;
 	char wire[IF_NAMESIZE];
 	int index, socket, users, drop_file;
-	bool link_up, removed;
+	bool link_up, cut, removed;
 	uint64_t drops;
 	struct context *contexts;
 };
@@ -63,7 +64,8 @@ struct context {
 
 struct pd { struct ibv_pd ibv; struct mr *mrs; int users; };
 struct mr { struct ibv_mr ibv; struct mr *next; unsigned access; };
-struct channel { struct ibv_comp_channel ibv; int write_end; };
+struct channel { struct ibv_comp_channel ibv; int write_end; bool orphaned; };
+struct ah { struct ibv_ah ibv; union ibv_gid gid; };
 
 struct completion {
 	struct ibv_wc wc;
@@ -85,6 +87,10 @@ struct request {
 	unsigned flags, count, inline_len;
 	struct ibv_sge sge[MAX_SGE];
 	uint8_t *inline_data;
+	enum ibv_wr_opcode opcode;
+	uint32_t imm_data, rkey, remote_qpn, remote_qkey;
+	uint64_t remote_addr;
+	union ibv_gid gid;
 };
 
 /* A send or receive queue. Requests from `freed` to `done` have completed, but still hold their slots. */
@@ -108,6 +114,9 @@ struct qp {
 	struct ibv_qp_cap cap;
 	bool signal_all;
 	int flows;
+	/* What the transitions have set, and since when the oldest request has been retried. */
+	struct ibv_qp_attr attr;
+	uint64_t stalled_since;
 	/* Only a hash QP has these. */
 	struct table *table;
 	uint8_t key[KEY_LEN];
@@ -130,23 +139,28 @@ struct headers {
 
 /* control.c */
 extern struct model {
-	bool mlx5, no_device, no_net_raw, low_memlock, infiniband, no_steering, no_raw_qp;
+	bool mlx5, efa, other_vendor, no_device, no_net_raw, low_memlock, infiniband, no_steering, no_raw_qp;
 	int objects;
 } model;
 int lock(void);
 void unlock(const int *);
 /* Holds the lock until the end of the block. */
 #define LOCKED const int held __attribute__((cleanup(unlock), unused)) = lock()
+void tally(const char *name);
 int refusal(const char *call, struct ibv_context *);
 void *fail(int error);
 void *make(size_t size);
 void unmake(void *object);
 void configure(void);
+unsigned power_of_two(unsigned at_least);
 
 /* device.c */
 extern struct device devices[MAX_DEVICES];
 extern int device_count;
 struct context *context_of(struct ibv_context *);
+union ibv_gid gid_of(struct device *);
+unsigned packet_size(void);
+bool is_valid_path(const struct ibv_ah_attr *);
 void raise_event(struct context *, enum ibv_event_type, void *element);
 void raise_port_event(struct device *, enum ibv_event_type);
 
@@ -155,12 +169,12 @@ void sysfs_add(struct device *);
 void count_drops(struct device *, unsigned count);
 
 /* memory.c */
-bool may_access(struct pd *, const struct ibv_sge *, bool write);
+bool may_access(struct pd *, const struct ibv_sge *, unsigned access);
 
 /* completions.c */
 int poll_cq(struct ibv_cq *, int, struct ibv_wc *);
 int req_notify_cq(struct ibv_cq *, int);
-void complete(struct ring *, enum ibv_wc_status, unsigned len, bool signalled);
+void complete(struct ring *, enum ibv_wc_status, unsigned len, bool signalled, const struct ibv_wc *extra);
 void forget_completions(struct ring *);
 
 /* rings.c */
@@ -172,9 +186,19 @@ int post_send(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
 int post_recv(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **);
 int post_wq_recv(struct ibv_wq *, struct ibv_recv_wr *, struct ibv_recv_wr **);
 bool ring_receive(struct device *, struct ring *, const uint8_t *frame, unsigned len);
+enum ibv_wc_status scatter(struct ring *, const uint8_t *bytes, unsigned len);
+enum ibv_wc_status gather(struct ring *, const struct request *, uint8_t *bytes, unsigned *len);
 void run_sends(struct context *, struct qp *);
 
+/* messages.c */
+void run_messages(struct qp *);
+
+/* efa.c */
+void describe_efa(struct ibv_device_attr_ex *);
+int grant_efa(struct ibv_qp_cap *);
+
 /* queue_pairs.c */
+struct ibv_qp *create_qp(const char *call, struct ibv_context *, struct ibv_qp_init_attr_ex *, bool srd);
 struct ibv_qp *create_qp_ex(struct ibv_context *, struct ibv_qp_init_attr_ex *);
 void qp_to_error(struct qp *);
 

@@ -1,4 +1,4 @@
-/* Raw Ethernet queue pairs, plain and hash, and their states. */
+/* Queue pairs of every kind, and their states. */
 #include "model.h"
 
 enum {
@@ -9,15 +9,10 @@ enum {
 	UDP = IBV_RX_HASH_SRC_PORT_UDP | IBV_RX_HASH_DST_PORT_UDP,
 };
 
-static int check_mlx4_hash(const struct table *table, uint64_t fields)
+/* Each source bit has its destination bit above it, and they come only as pairs. */
+static int check_mlx4_hash(uint64_t fields)
 {
-	/* Each source bit has its destination bit above it, and they come only as pairs. */
-	if ((fields & 0x55) << 1 != (fields & 0xaa) || (fields & (TCP | UDP) && !(fields & (IPV4 | IPV6))))
-		return EOPNOTSUPP;
-	for (unsigned i = 0; i < table->size; i++)
-		if (table->entries[i]->ibv.wq_num != table->entries[0]->ibv.wq_num + i)
-			return EINVAL;
-	return table->entries[0]->ibv.wq_num % table->size ? EINVAL : 0;
+	return (fields & 0x55) << 1 != (fields & 0xaa) || (fields & (TCP | UDP) && !(fields & (IPV4 | IPV6))) ? EOPNOTSUPP : 0;
 }
 
 static int check_hash(const struct ibv_qp_init_attr_ex *attr)
@@ -33,20 +28,37 @@ static int check_hash(const struct ibv_qp_init_attr_ex *attr)
 	if (attr->rx_hash_conf.rx_hash_key_len != KEY_LEN)
 		return model.mlx5 ? EINVAL : ENOTSUP;
 	if (!model.mlx5)
-		return check_mlx4_hash(table, fields);
+		return check_mlx4_hash(fields);
 	return (fields & IPV4 && fields & IPV6) || (fields & TCP && fields & UDP) || (!fields && table->size > 1) ? EINVAL : 0;
 }
 
-static int check_plain(const struct ibv_qp_init_attr_ex *attr)
+/* Checks what is asked for, and turns it into what is granted. */
+static int grant(struct ibv_qp_init_attr_ex *attr)
 {
-	const struct ibv_qp_cap *cap = &attr->cap;
-	bool too_big = cap->max_send_wr > MAX_WR || cap->max_recv_wr > MAX_WR || cap->max_send_sge > MAX_SGE ||
-		       cap->max_recv_sge > MAX_SGE || cap->max_inline_data > MAX_INLINE;
+	struct ibv_qp_cap *cap = &attr->cap;
 
-	return too_big || !attr->send_cq || !attr->recv_cq || attr->srq ? EINVAL : 0;
+	if (!attr->send_cq || !attr->recv_cq || attr->srq)
+		return EINVAL;
+	if (model.efa)
+		return grant_efa(cap);
+	if (cap->max_send_wr > MAX_WR || cap->max_recv_wr > MAX_WR || cap->max_send_sge > MAX_SGE ||
+	    cap->max_recv_sge > MAX_SGE || cap->max_inline_data > MAX_INLINE)
+		return EINVAL;
+	if (attr->qp_type != IBV_QPT_RAW_PACKET) {
+		cap->max_send_wr = power_of_two(cap->max_send_wr);
+		cap->max_recv_wr = power_of_two(cap->max_recv_wr);
+	}
+	return 0;
 }
 
-static struct ibv_qp *create(const char *call, struct ibv_context *ibv, struct ibv_qp_init_attr_ex *attr)
+static bool exists(enum ibv_qp_type type, bool srd)
+{
+	if (model.efa)
+		return type == IBV_QPT_UD || srd;
+	return type == IBV_QPT_RC || type == IBV_QPT_UD || (type == IBV_QPT_RAW_PACKET && !model.no_raw_qp && !model.infiniband);
+}
+
+struct ibv_qp *create_qp(const char *call, struct ibv_context *ibv, struct ibv_qp_init_attr_ex *attr, bool srd)
 {
 	static uint32_t next_number = 0x40;
 	bool hashes = attr->comp_mask & HASH_MASK;
@@ -55,16 +67,16 @@ static struct ibv_qp *create(const char *call, struct ibv_context *ibv, struct i
 
 	if (error || !(attr->comp_mask & IBV_QP_INIT_ATTR_PD))
 		return fail(error ?: EINVAL);
-	if (attr->qp_type != IBV_QPT_RAW_PACKET || model.no_raw_qp || model.infiniband ||
+	if (!exists(attr->qp_type, srd) || (hashes && attr->qp_type != IBV_QPT_RAW_PACKET) ||
 	    attr->comp_mask & ~(HASH_MASK | IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS))
 		return fail(EOPNOTSUPP);
-	if ((error = model.no_net_raw ? EPERM : hashes ? check_hash(attr) : check_plain(attr)))
+	if ((error = model.no_net_raw && attr->qp_type == IBV_QPT_RAW_PACKET ? EPERM : hashes ? check_hash(attr) : grant(attr)))
 		return fail(error);
 	struct qp *qp = make(sizeof(*qp));
 
 	qp->ibv = (struct ibv_qp){
 		.context = ibv, .qp_context = attr->qp_context, .pd = attr->pd, .send_cq = attr->send_cq, .recv_cq = attr->recv_cq,
-		.qp_num = next_number++, .state = IBV_QPS_RESET, .qp_type = IBV_QPT_RAW_PACKET,
+		.qp_num = next_number++, .state = IBV_QPS_RESET, .qp_type = attr->qp_type,
 	};
 	if (hashes) {
 		qp->table = (struct table *)attr->rwq_ind_tbl;
@@ -84,7 +96,7 @@ static struct ibv_qp *create(const char *call, struct ibv_context *ibv, struct i
 
 struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
 {
-	return create("ibv_create_qp_ex", context, attr);
+	return create_qp("ibv_create_qp_ex", context, attr, false);
 }
 
 EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
@@ -93,8 +105,10 @@ EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *
 		attr->qp_context, attr->send_cq, attr->recv_cq, attr->srq, attr->cap, attr->qp_type, attr->sq_sig_all,
 		.comp_mask = IBV_QP_INIT_ATTR_PD, .pd = pd,
 	};
+	struct ibv_qp *qp = create_qp("ibv_create_qp", pd->context, &all, false);
 
-	return create("ibv_create_qp", pd->context, &all);
+	attr->cap = all.cap;
+	return qp;
 }
 
 /* None is made with the extended send operations. */
@@ -110,6 +124,36 @@ void qp_to_error(struct qp *qp)
 	ring_flush(&qp->sq);
 }
 
+/* The attributes that a step forward needs, besides the state. */
+static int needed(enum ibv_qp_type type, enum ibv_qp_state to)
+{
+	static const int raw[] = { [IBV_QPS_INIT] = IBV_QP_PORT, [IBV_QPS_RTS] = 0 };
+	static const int datagram[] = { [IBV_QPS_INIT] = IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_QKEY, [IBV_QPS_RTS] = IBV_QP_SQ_PSN };
+	static const int connected[] = {
+		[IBV_QPS_INIT] = IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS,
+		[IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+		[IBV_QPS_RTS] = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC,
+	};
+
+	return to > IBV_QPS_RTS ? 0 : (type == IBV_QPT_RAW_PACKET ? raw : type == IBV_QPT_RC ? connected : datagram)[to];
+}
+
+static bool are_valid(const struct ibv_qp_attr *attr, int mask)
+{
+	return !(mask & IBV_QP_PORT && attr->port_num != 1) && !(mask & IBV_QP_PKEY_INDEX && attr->pkey_index) &&
+	       !(mask & IBV_QP_AV && !is_valid_path(&attr->ah_attr)) &&
+	       !(mask & IBV_QP_PATH_MTU && (attr->path_mtu < IBV_MTU_256 || 128u << attr->path_mtu > packet_size())) &&
+	       !(mask & IBV_QP_MAX_DEST_RD_ATOMIC && attr->max_dest_rd_atomic > 16) && !(mask & IBV_QP_MAX_QP_RD_ATOMIC && attr->max_rd_atomic > 16);
+}
+
+static void remember(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
+{
+#define KEEP(bit, field) if (mask & IBV_QP_##bit) qp->attr.field = attr->field
+	KEEP(ACCESS_FLAGS, qp_access_flags); KEEP(QKEY, qkey); KEEP(AV, ah_attr); KEEP(PATH_MTU, path_mtu);
+	KEEP(DEST_QPN, dest_qp_num); KEEP(RQ_PSN, rq_psn); KEEP(SQ_PSN, sq_psn); KEEP(MAX_DEST_RD_ATOMIC, max_dest_rd_atomic);
+	KEEP(TIMEOUT, timeout); KEEP(RETRY_CNT, retry_cnt); KEEP(RNR_RETRY, rnr_retry);
+}
+
 static int check_transition(const struct qp *qp, const struct ibv_qp_attr *attr, int mask)
 {
 	enum ibv_qp_state from = qp->ibv.state, to = attr->qp_state;
@@ -119,9 +163,9 @@ static int check_transition(const struct qp *qp, const struct ibv_qp_attr *attr,
 		return EOPNOTSUPP;
 	if (!forward && to != IBV_QPS_RESET && !(to == IBV_QPS_ERR && from != IBV_QPS_RESET))
 		return EINVAL;
-	if (to == IBV_QPS_INIT)
-		return mask == (IBV_QP_STATE | IBV_QP_PORT) && attr->port_num == 1 ? 0 : EINVAL;
-	return mask == IBV_QP_STATE ? 0 : EINVAL;
+	int optional = qp->ibv.qp_type == IBV_QPT_DRIVER && to == IBV_QPS_RTS ? IBV_QP_RNR_RETRY : 0;
+
+	return (mask & ~optional) == (IBV_QP_STATE | needed(qp->ibv.qp_type, to)) && are_valid(attr, mask) ? 0 : EINVAL;
 }
 
 EXPORT int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
@@ -135,6 +179,11 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
 	if (error)
 		return error;
 	ibv->state = attr->qp_state;
+	qp->stalled_since = 0;
+	remember(qp, attr, mask);
+	if (mask & IBV_QP_ACCESS_FLAGS && attr->qp_access_flags)
+		tally("remote access");
+	wake_device_thread();
 	if (ibv->state == IBV_QPS_ERR)
 		qp_to_error(qp);
 	if (ibv->state == IBV_QPS_RESET) {
@@ -151,7 +200,10 @@ EXPORT int ibv_query_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask _
 
 	if (qp->table)
 		return EOPNOTSUPP;
-	*attr = (struct ibv_qp_attr){ .qp_state = ibv->state, .cur_qp_state = ibv->state, .cap = qp->cap, .port_num = 1 };
+	*attr = qp->attr;
+	attr->qp_state = attr->cur_qp_state = ibv->state;
+	attr->cap = qp->cap;
+	attr->port_num = 1;
 	*init = (struct ibv_qp_init_attr){ ibv->qp_context, ibv->send_cq, ibv->recv_cq, NULL, qp->cap, ibv->qp_type, qp->signal_all };
 	return 0;
 }

@@ -16,7 +16,7 @@ void ring_init(struct ring *ring, unsigned size, unsigned max_sge, struct ibv_pd
 void ring_flush(struct ring *ring)
 {
 	while (ring->done < ring->posted)
-		complete(ring, IBV_WC_WR_FLUSH_ERR, 0, true);
+		complete(ring, IBV_WC_WR_FLUSH_ERR, 0, true, NULL);
 }
 
 void ring_reset(struct ring *ring)
@@ -53,6 +53,7 @@ static int post_receives(struct ring *ring, bool in_error, struct ibv_recv_wr *w
 {
 	int error = 0;
 
+	tally("ibv_post_recv");
 	while (wr && !(error = push(ring, wr->wr_id, wr->sg_list, wr->num_sge, 0)))
 		wr = wr->next;
 	if (error)
@@ -69,6 +70,9 @@ int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv_wr **b
 
 	if (qp->table || ibv->state == IBV_QPS_RESET)
 		return *bad = wr, EINVAL;
+	/* A sender may be waiting for these. */
+	if (ibv->qp_type != IBV_QPT_RAW_PACKET)
+		wake_device_thread();
 	return post_receives(&qp->rq, ibv->state == IBV_QPS_ERR, wr, bad);
 }
 
@@ -78,24 +82,58 @@ int post_wq_recv(struct ibv_wq *ibv, struct ibv_recv_wr *wr, struct ibv_recv_wr 
 	return post_receives(&((struct wq *)ibv)->ring, ibv->state == IBV_WQS_ERR, wr, bad);
 }
 
+static bool is_allowed(const struct qp *qp, const struct ibv_send_wr *wr)
+{
+	enum ibv_qp_type type = qp->ibv.qp_type;
+
+	if (model.efa && (wr->send_flags & ~IBV_SEND_INLINE) != (qp->signal_all ? wr->send_flags & IBV_SEND_SIGNALED : IBV_SEND_SIGNALED))
+		return false;
+	if (type == IBV_QPT_RAW_PACKET)
+		return wr->opcode == IBV_WR_SEND;
+	if (wr->send_flags & IBV_SEND_IP_CSUM || (type != IBV_QPT_RC && wr->wr.ud.ah->pd != qp->ibv.pd))
+		return false;
+	if (wr->opcode == IBV_WR_RDMA_READ)
+		return type == IBV_QPT_RC && !(wr->send_flags & IBV_SEND_INLINE);
+	return wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM || (type == IBV_QPT_RC && wr->opcode == IBV_WR_RDMA_WRITE);
+}
+
+static void note_destination(const struct qp *qp, const struct ibv_send_wr *wr, struct request *request)
+{
+	request->opcode = wr->opcode;
+	request->imm_data = wr->imm_data;
+	if (qp->ibv.qp_type == IBV_QPT_RC) {
+		request->remote_addr = wr->wr.rdma.remote_addr;
+		request->rkey = wr->wr.rdma.rkey;
+	} else if (qp->ibv.qp_type != IBV_QPT_RAW_PACKET) {
+		request->gid = ((struct ah *)wr->wr.ud.ah)->gid;
+		request->remote_qpn = wr->wr.ud.remote_qpn;
+		request->remote_qkey = wr->wr.ud.remote_qkey;
+	}
+}
+
 static int push_send(struct qp *qp, const struct ibv_send_wr *wr)
 {
 	uint64_t len = 0;
 
-	if (wr->opcode != IBV_WR_SEND || wr->num_sge < 1)
+	if (!is_allowed(qp, wr) || wr->num_sge < 1)
 		return EINVAL;
 	for (int i = 0; i < wr->num_sge; i++)
 		len += wr->sg_list[i].length;
-	if (model.mlx5 && len < MLX5_INLINE_HEADER)
+	if (model.mlx5 && qp->ibv.qp_type == IBV_QPT_RAW_PACKET && len < MLX5_INLINE_HEADER)
 		return EINVAL;
 	if (wr->send_flags & IBV_SEND_INLINE && len > qp->cap.max_inline_data)
 		return ENOMEM;
 	int error = push(&qp->sq, wr->wr_id, wr->sg_list, wr->num_sge, wr->send_flags);
 
-	if (error || !(wr->send_flags & IBV_SEND_INLINE))
+	if (error)
 		return error;
 	struct request *request = &qp->sq.requests[(qp->sq.posted - 1) % qp->sq.size];
 
+	note_destination(qp, wr, request);
+	if (wr->send_flags & IBV_SEND_SIGNALED)
+		tally("signalled send");
+	if (!(wr->send_flags & IBV_SEND_INLINE))
+		return 0;
 	request->inline_data = request->inline_data ?: malloc(MAX_INLINE);
 	request->inline_len = request->count = 0;
 	for (int i = 0; i < wr->num_sge; request->inline_len += wr->sg_list[i++].length)
@@ -107,8 +145,9 @@ int post_send(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send_wr **b
 {
 	struct qp *qp = (struct qp *)ibv;
 	LOCKED;
-	int error = qp->table || (ibv->state != IBV_QPS_RTS && ibv->state != IBV_QPS_ERR) ? EINVAL : 0;
+	int error = qp->table || (ibv->state != IBV_QPS_RTS && (model.efa || ibv->state != IBV_QPS_ERR)) ? EINVAL : 0;
 
+	tally("ibv_post_send");
 	while (!error && wr && !(error = push_send(qp, wr)))
 		wr = wr->next;
 	if (error)
@@ -119,13 +158,9 @@ int post_send(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send_wr **b
 	return error;
 }
 
-/* Returns false if the ring must now go into error. */
-bool ring_receive(struct device *device, struct ring *ring, const uint8_t *frame, unsigned len)
+/* Copies into the buffers of the ring's oldest request. */
+enum ibv_wc_status scatter(struct ring *ring, const uint8_t *frame, unsigned len)
 {
-	if (ring->done == ring->posted) {
-		count_drops(device, 1);
-		return true;
-	}
 	struct request *request = &ring->requests[ring->done % ring->size];
 	enum ibv_wc_status status = IBV_WC_SUCCESS;
 	unsigned done = 0;
@@ -133,19 +168,29 @@ bool ring_receive(struct device *device, struct ring *ring, const uint8_t *frame
 	for (struct ibv_sge *sge = request->sge; sge < request->sge + request->count && done < len && !status; sge++) {
 		unsigned piece = len - done < sge->length ? len - done : sge->length;
 
-		if (may_access(ring->pd, sge, true))
+		if (may_access(ring->pd, sge, IBV_ACCESS_LOCAL_WRITE))
 			memcpy((void *)sge->addr, frame + done, piece);
 		else
 			status = IBV_WC_LOC_PROT_ERR;
 		done += piece;
 	}
-	if (!status && done < len)
-		status = IBV_WC_LOC_LEN_ERR;
-	complete(ring, status, len, true);
+	return !status && done < len ? IBV_WC_LOC_LEN_ERR : status;
+}
+
+/* Returns false if the ring must now go into error. */
+bool ring_receive(struct device *device, struct ring *ring, const uint8_t *frame, unsigned len)
+{
+	if (ring->done == ring->posted) {
+		count_drops(device, 1);
+		return true;
+	}
+	enum ibv_wc_status status = scatter(ring, frame, len);
+
+	complete(ring, status, len, true, NULL);
 	return !status;
 }
 
-static enum ibv_wc_status gather(struct ring *ring, const struct request *request, uint8_t *frame, unsigned *len)
+enum ibv_wc_status gather(struct ring *ring, const struct request *request, uint8_t *frame, unsigned *len)
 {
 	if (request->flags & IBV_SEND_INLINE)
 		memcpy(frame, request->inline_data, *len = request->inline_len);
@@ -153,7 +198,7 @@ static enum ibv_wc_status gather(struct ring *ring, const struct request *reques
 		/* To the hardware, a length of 0 means 2 GiB. */
 		if (!sge->length || sge->length > MAX_FRAME - *len)
 			return IBV_WC_LOC_LEN_ERR;
-		if (!may_access(ring->pd, sge, false))
+		if (!may_access(ring->pd, sge, 0))
 			return IBV_WC_LOC_PROT_ERR;
 		memcpy(frame + *len, (void *)sge->addr, sge->length);
 	}
@@ -175,7 +220,7 @@ void run_sends(struct context *context, struct qp *qp)
 			wire_send(context->device, frame, len);
 			steer(context->device, context, frame, len);
 		}
-		complete(&qp->sq, status, len, qp->signal_all || request->flags & IBV_SEND_SIGNALED);
+		complete(&qp->sq, status, len, qp->signal_all || request->flags & IBV_SEND_SIGNALED, NULL);
 		if (status)
 			qp_to_error(qp);
 	}

@@ -41,6 +41,7 @@ void sysfs_add(struct device *device)
 	snprintf(mac, sizeof(mac), "02:50:4d:00:00:%02x", device->index);
 
 	close(create("4: ACTIVE", "%s/ports/1/state", own));
+	close(create(model.infiniband ? "InfiniBand" : "Ethernet", "%s/ports/1/link_layer", own));
 	close(create("-1", "%s/numa_node", pci));
 	close(create(mac, "%s/net/%s/address", pci, interface));
 	close(create("0", "%s/net/%s/dev_port", pci, interface));
@@ -54,7 +55,7 @@ void sysfs_add(struct device *device)
 void count_drops(struct device *device, unsigned count)
 {
 	char text[32];
-	int len = snprintf(text, sizeof(text), "%lu\n", device->drops += count);
+	int len = snprintf(text, sizeof(text), "%020lu\n", (device->drops += count) & (model.mlx5 ? UINT32_MAX : UINT64_MAX));
 
 	if (count && pwrite(device->drop_file, text, len, 0) != len)
 		perror("softnic: counting drops");

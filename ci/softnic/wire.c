@@ -19,6 +19,9 @@ static bool has_carrier(const struct device *device)
 {
 	struct ifreq request = { 0 };
 
+	/* One that was given no wire has a link to nowhere. */
+	if (device->cut || !*device->wire)
+		return !device->cut;
 	strcpy(request.ifr_name, device->wire);
 	return device->socket >= 0 && !ioctl(device->socket, SIOCGIFFLAGS, &request) && request.ifr_flags & IFF_RUNNING;
 }
@@ -102,18 +105,18 @@ void catch_up(void)
 	for (struct device *device = devices; device < devices + device_count; device++)
 		EACH(struct context, context, device->removed ? NULL : device->contexts)
 			EACH(struct qp, qp, context->qps)
-				run_sends(context, qp);
+				qp->ibv.qp_type == IBV_QPT_RAW_PACKET ? run_sends(context, qp) : run_messages(qp);
 	for (struct device *device = devices; device < devices + device_count; device++) {
 		struct tpacket_stats kernel = { 0 };
 
+		if (!device->removed && device->link_up != has_carrier(device))
+			raise_port_event(device, (device->link_up ^= 1) ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
 		if (device->socket < 0 || device->removed)
 			continue;
 		for (int i = 0; i < FRAMES_PER_TURN && take_frame(device); i++)
 			continue;
 		getsockopt(device->socket, SOL_PACKET, PACKET_STATISTICS, &kernel, &(socklen_t){ sizeof(kernel) });
 		count_drops(device, kernel.tp_drops);
-		if (device->link_up != has_carrier(device))
-			raise_port_event(device, (device->link_up ^= 1) ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
 	}
 }
 

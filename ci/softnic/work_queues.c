@@ -35,8 +35,11 @@ struct ibv_wq *create_wq(struct ibv_context *ibv, struct ibv_wq_init_attr *attr)
 	LOCKED;
 	int error = refusal("ibv_create_wq", ibv);
 
-	if (error || attr->wq_type != IBV_WQT_RQ || attr->comp_mask)
+	if (error || attr->wq_type != IBV_WQT_RQ || attr->comp_mask || model.no_raw_qp || model.efa)
 		return fail(error ?: ENOTSUP);
+	/* The mlx4 provider accepts any size, and then masks with it. Here that mistake shows. */
+	if (!model.mlx5 && (attr->max_wr != power_of_two(attr->max_wr) || attr->max_sge != power_of_two(attr->max_sge)))
+		return fail(EINVAL);
 	uint32_t number = attr->max_wr <= MAX_WR && attr->max_sge <= MAX_SGE ? take_number(context) : 0;
 
 	if (!number)
@@ -96,12 +99,22 @@ int destroy_wq(struct ibv_wq *ibv)
 	return 0;
 }
 
+/* mlx4 knows a table by its first number alone. */
+static bool is_one_range(struct ibv_wq *const *entries, unsigned size)
+{
+	for (unsigned i = 0; i < size; i++)
+		if (entries[i]->wq_num != entries[0]->wq_num + i)
+			return false;
+	return entries[0]->wq_num % size == 0;
+}
+
 struct ibv_rwq_ind_table *create_table(struct ibv_context *context, struct ibv_rwq_ind_table_init_attr *attr)
 {
 	LOCKED;
 	int error = refusal("ibv_create_rwq_ind_table", context);
 
-	if (error || attr->comp_mask || attr->log_ind_tbl_size > (model.mlx5 ? 11 : 7))
+	if (error || attr->comp_mask || attr->log_ind_tbl_size > (model.mlx5 ? 11 : 7) ||
+	    (!model.mlx5 && !is_one_range(attr->ind_tbl, 1u << attr->log_ind_tbl_size)))
 		return fail(error ?: EINVAL);
 	struct table *table = make(sizeof(*table));
 

@@ -47,6 +47,8 @@ drop_reasons! {
     LinkDown = "link_down",
     /// The device or the file refused it.
     DeviceError = "device_error",
+    /// Its connection failed before the peer acknowledged it. It may have arrived all the same.
+    Unconfirmed = "unconfirmed",
     /// It was still queued when forwarding or the port stopped.
     Stopped = "stopped",
 }
@@ -61,6 +63,7 @@ impl DropReason {
                 | Self::OtherLinkType
                 | Self::LinkDown
                 | Self::DeviceError
+                | Self::Unconfirmed
         )
     }
 }

@@ -14,7 +14,8 @@ mod memory;
 mod token;
 
 pub use buffer::{
-    Burst, Cache, Caches, Flags, MAX_BURST, Mbuf, NoRoom, Pool, PoolConfig, PoolError, Tally, ring,
+    Burst, Cache, Caches, Flags, MAX_BURST, Mbuf, NoRoom, Pool, PoolConfig, PoolError, Tally,
+    device, ring,
 };
 pub use clock::{Clock, cycles};
 pub use ledger::{Counter, Counts, DropReason, Ledger};

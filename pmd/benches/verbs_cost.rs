@@ -1,48 +1,82 @@
-//! Moves 64-byte frames from `soft1` to `soft0`, in bursts of 32, and prints how many. `ci/bench` runs
-//! this under callgrind, and counts the instructions of the two functions below, less the device's.
+//! What a driver itself spends on a packet. `ci/bench` runs this on the software device.
+//!
+//! `verbs_cost BURSTS RECEIVER [SENDER]` sends 64-byte frames in bursts of 32, lets the device finish, and
+//! receives them, `BURSTS` at a time. It prints how many packets it moved, and the median cycles for one
+//! in each of the two functions below. Under callgrind, their instructions are counted.
 
 use std::time::Duration;
 
-use pollmode::{Burst, Caches, Config, Plan, Pool, PortConfig, Result, Runtime, RxQueue, TxQueue};
+use pollmode::{Burst, Caches, Config, Plan, PortConfig, Result, Runtime, RxQueue, TxQueue};
+use pollmode_mbuf::cycles;
 
-const BURSTS: usize = 2000;
+const PACKETS: usize = 1 << 16;
 const BURST: usize = 32;
 
-/// Takes buffers, posts them, and frees those of the burst before.
+/// Posts a burst, and frees those that are done.
 #[inline(never)]
-fn measured_send(tx: &mut TxQueue, pool: &Pool, burst: &mut Burst, caches: &mut Caches) -> usize {
-    caches.of(pool).alloc_burst(burst, 64);
+fn measured_send(tx: &mut TxQueue, burst: &mut Burst, caches: &mut Caches) -> usize {
     tx.send(burst, caches)
 }
 
-/// Receives, refills the queue, and frees what came.
+/// Receives a burst, and allocates and posts as many buffers.
 #[inline(never)]
 fn measured_receive(rx: &mut RxQueue, burst: &mut Burst, caches: &mut Caches) -> usize {
-    let received = rx.receive(burst, caches);
-    caches.free(burst);
-    received
+    rx.receive(burst, caches)
+}
+
+fn timed(samples: &mut Vec<u64>, work: impl FnOnce() -> usize) -> usize {
+    let start = cycles();
+    let packets = work();
+    samples.extend((packets == BURST).then_some(cycles() - start));
+    packets
 }
 
 fn main() -> Result<()> {
+    let mut arguments = std::env::args().skip(1);
+    let bursts: usize =
+        arguments.next().and_then(|count| count.parse().ok()).expect("a count of bursts");
     let (mut config, mut port) = (Config::default(), PortConfig::default());
-    // With an RSS parent. The frames are not IP, so all reach the first child.
+    // With an RSS parent, where the device has one. The frames are not IP, so all reach the first child.
     port.rx_queues = 2;
-    config.add_port("net_verbs0,dev=soft0".parse()?, port.clone());
-    config.add_port("net_verbs1,dev=soft1".parse()?, port);
+    for device in arguments {
+        config.add_port(device.parse()?, port.clone());
+    }
     let runtime = Runtime::start(Plan::new(config)?)?;
-    let (mut rx, mut tx) = (runtime.ports()[0].rx_queue(0)?, runtime.ports()[1].tx_queue(0)?);
-    let (pool, mut caches, mut burst) =
-        (runtime.ports()[1].pool(), runtime.caches(), Burst::new(BURST));
+    while !runtime.ports().iter().all(|port| port.info().link_up) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let sender = runtime.ports().last().expect("a device");
+    let (mut rx, mut tx) = (runtime.ports()[0].rx_queue(0)?, sender.tx_queue(0)?);
+    let (pool, mut caches, mut burst) = (sender.pool(), runtime.caches(), Burst::new(BURST));
 
-    for _ in 0..BURSTS {
-        let mut expected = measured_send(&mut tx, &pool, &mut burst, &mut caches);
-        assert_eq!(expected, BURST);
+    let (mut receiving, mut sending) = (Vec::new(), Vec::new());
+    for _ in 0..PACKETS / BURST / bursts {
+        for _ in 0..bursts {
+            caches.of(&pool).alloc_burst(&mut burst, 64);
+            assert_eq!(
+                timed(&mut sending, || measured_send(&mut tx, &mut burst, &mut caches)),
+                BURST
+            );
+        }
+        let mut expected = bursts * BURST;
         while expected > 0 {
             // The model works meanwhile, so that few polls are empty. Those that are count too.
-            std::thread::sleep(Duration::from_millis(2));
-            expected -= measured_receive(&mut rx, &mut burst, &mut caches);
+            std::thread::sleep(Duration::from_millis(4));
+            while let count @ 1.. =
+                timed(&mut receiving, || measured_receive(&mut rx, &mut burst, &mut caches))
+            {
+                caches.free(&mut burst);
+                expected -= count;
+                if expected == 0 {
+                    break;
+                }
+            }
         }
     }
-    println!("{}", BURSTS * BURST);
+    let [receive, send] = [receiving, sending].map(|mut samples| {
+        samples.sort_unstable();
+        samples[samples.len() / 2] as f64 / BURST as f64
+    });
+    println!("{PACKETS} {receive:.1} {send:.1}");
     Ok(())
 }

@@ -30,6 +30,8 @@ mod error;
 mod plan;
 mod port;
 mod queue;
+#[cfg(feature = "verbs")]
+pub mod rdma;
 mod runtime;
 mod transport;
 mod worker;

@@ -118,6 +118,15 @@ fn every_kind_of_frame_arrives_once_on_the_queue_that_its_hash_names(rig: &Rig, 
         }
         assert!(by_queue(&mut wire, &sent) == expected, "{queues} queues on {fields}");
     }
+    // Broadcasts have flows of their own, among which mlx5 knows no priorities.
+    let broadcasts: Vec<_> =
+        sequence(100, 60).iter().map(|frame| addressed(frame, [0xff; 6])).collect();
+    let mut wire = Wire::new(rig, with_rss(4, RssFields::all()));
+    wire.receiver.set_filter(MacFilter::default()).unwrap();
+    for (queue, frames) in by_queue(&mut wire, &broadcasts).iter().enumerate() {
+        assert!(frames.iter().all(|frame| frames::queue_of(frame, 4) == queue));
+    }
+    drop(wire);
     let mut wire = Wire::new(rig, |port| (port.rx_queues, port.rss) = (2, Rss::Off));
     assert!(
         by_queue(&mut wire, &sent) == [sent, vec![]] && wire.receiver.info().active_rx_queues == 1
@@ -358,6 +367,11 @@ fn an_overrun_or_a_raised_mtu_restarts_the_port(rig: &Rig, _: bool) {
     wire.runtime.check().unwrap();
     let sent = sequence(300, 9000);
     assert!(wire.receiver.pool().config().data_room() == 2048 && wire.carry(&sent) == sent);
+
+    // The depth and the segments that this leaves for a work queue are not powers of two.
+    drop(wire);
+    let mut wire = Wire::new(rig, |port| port.rx_queues = 2);
+    assert_eq!(wire.carry(&sent).len(), sent.len());
 }
 
 fn links_and_removal_are_reported_and_heal(rig: &Rig, _: bool) {
@@ -370,7 +384,7 @@ fn links_and_removal_are_reported_and_heal(rig: &Rig, _: bool) {
     run("ip link set dev b up");
     expect(&wire, Event::LinkUp(0));
 
-    let objects = softnic::objects();
+    let (objects, descriptors) = (softnic::objects(), Holdings::now().descriptors());
     softnic::command("remove 0");
     expect(&wire, Event::Removed(0));
     assert!(!wire.receiver.info().link_up && wire.poll_all(32).is_empty());
@@ -378,6 +392,7 @@ fn links_and_removal_are_reported_and_heal(rig: &Rig, _: bool) {
     expect(&wire, Event::LinkUp(0));
     wire.adopt_settings();
     assert_eq!((wire.carry(&sequence(100, 60)).len(), softnic::objects()), (100, objects));
+    assert_eq!(Holdings::now().descriptors(), descriptors);
 }
 
 fn the_devices_own_counters_appear(rig: &Rig, _: bool) {
@@ -397,6 +412,12 @@ fn the_devices_own_counters_appear(rig: &Rig, _: bool) {
             .filter(|name| name.contains("drop"))
             .collect();
         assert!(!drops.is_empty() && drops.iter().all(|name| extra(&wire.receiver, name) == 0));
+    }
+    // On mlx5 the count has 32 bits.
+    let wire = Wire::new(rig, |_| ());
+    for round in 1..=5 {
+        softnic::command("missed 0 2000000000");
+        assert_eq!(wire.receiver.stats().rx.dropped(DropReason::Missed), round * 2_000_000_000);
     }
 }
 

@@ -19,6 +19,11 @@ pub trait Transmit: Send {
         false
     }
 
+    /// Whether it has no room because its link is down, and not because it is full.
+    fn is_link_down(&self) -> bool {
+        false
+    }
+
     /// The requests among [`Flags::OFFLOADS`] that the device honours. Software does the others.
     fn offloads(&self) -> Flags {
         Flags::empty()

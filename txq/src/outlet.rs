@@ -53,6 +53,10 @@ impl Outlet {
         self.queue.reap(caches, ledger) || self.backlogged
     }
 
+    pub(crate) fn is_link_down(&self) -> bool {
+        self.queue.is_link_down()
+    }
+
     pub(crate) fn close(&mut self, ledger: &Ledger) {
         let uncut = self.staging.cutting.as_ref().map_or(0, |(_, segmenter)| segmenter.remaining());
         ledger.dropped(DropReason::Stopped, self.staging.finished.len() + uncut);

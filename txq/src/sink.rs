@@ -46,6 +46,11 @@ impl Sink {
         }
     }
 
+    /// See [`Transmit::is_link_down`](crate::Transmit::is_link_down). A funnel is only ever full.
+    pub fn is_link_down(&self) -> bool {
+        matches!(&self.route, Route::Device(outlet) if outlet.is_link_down())
+    }
+
     /// Like [`reap`](Self::reap), but waits for another sender's turn to end, and so is exact.
     pub fn has_backlog(&mut self, caches: &mut Caches) -> bool {
         match &mut self.route {

@@ -1,32 +1,32 @@
-//! Owned, safe RDMA objects over `rdma-sys`.
+//! Owned, safe RDMA objects over `rdma-sys`, and endpoints made of them.
 //!
 //! Each object keeps those that it was made from alive, so they are destroyed in the order that the
 //! library demands however they are dropped. Buffers that a device may still touch are owned by the
 //! [`Receiver`] or [`Sender`] that posted them.
 //!
 //! This is an inner package of pollmode. Depend on `pollmode`, which exports the stable part.
-#![expect(unsafe_code, reason = "every object here wraps one of libibverbs")]
 
-mod completion;
-mod context;
-mod device;
+mod endpoint;
 mod error;
-mod events;
-mod flow;
-mod memory;
-mod queue_pair;
-mod raw;
-mod receiver;
-mod rss;
-mod sender;
+mod fault;
+mod object;
+mod queue;
 
-pub use context::{Capabilities, Context, PortState};
-pub use device::DeviceInfo;
+pub use endpoint::adapter::Adapter;
+pub use endpoint::channel::{Channel, Pair, Transport};
+pub use endpoint::datagram::{DatagramEndpoint, Origin};
+pub use endpoint::reliable::{Leftovers, RcEndpoint, RcStatus};
+pub use endpoint::settings::{DatagramSettings, Depths, RcSettings};
 pub use error::{Error, Result};
-pub use events::{Event, ObjectId};
-pub use flow::{Flow, FlowKind, Match, Protocol};
-pub use memory::{MemoryRegion, ProtectionDomain};
-pub use queue_pair::QueuePair;
-pub use receiver::{Inlet, Receiver, RingShape};
-pub use rss::{HashFields, IndirectionTable, WorkQueue};
-pub use sender::{Obstacle, Sender, SenderShape};
+pub use fault::Fault;
+pub use object::address::{Address, Route};
+pub use object::context::{Capabilities, Context, PortState};
+pub use object::device::DeviceInfo;
+pub use object::events::{Event, ObjectId};
+pub use object::exposed::{Access, ExposedRegion, Remote};
+pub use object::flow::{Flow, FlowKind, Match, Protocol};
+pub use object::memory::{MemoryRegion, ProtectionDomain};
+pub use object::queue_pair::{QueuePair, State};
+pub use object::rss::{HashFields, IndirectionTable, WorkQueue};
+pub use queue::receiver::{Inlet, Receiver, RingShape};
+pub use queue::sender::{Action, Sender, SenderShape};

@@ -9,3 +9,5 @@ mod life_cycle;
 mod modes;
 mod networks;
 mod process;
+#[cfg(feature = "verbs")]
+mod rdma_link;

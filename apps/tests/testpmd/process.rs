@@ -97,6 +97,13 @@ impl Running {
         self
     }
 
+    #[cfg(feature = "verbs")]
+    #[track_caller]
+    pub fn until_it_complains(self, text: &str) -> Self {
+        eventually(text, || fs::read_to_string(&self.stderr).unwrap().contains(text));
+        self
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

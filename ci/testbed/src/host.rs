@@ -56,6 +56,13 @@ pub fn program(name: &str) -> Requirement<PathBuf> {
         .ok_or_else(|| format!("`{name}`").into())
 }
 
+/// One of the library's examples, which a whole `cargo test` builds beside the tests.
+pub fn example(name: &str) -> PathBuf {
+    let path = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
+    assert!(path.exists(), "first run `cargo build --all-features --examples`");
+    path
+}
+
 /// Hadriel Kaplan's pcapng test files, which are not ours to ship.
 pub fn public_captures() -> Requirement<PathBuf> {
     let beside_checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/captures");
@@ -120,6 +127,11 @@ pub struct Holdings {
 }
 
 impl Holdings {
+    /// How many descriptors are open.
+    pub fn descriptors(&self) -> usize {
+        self.descriptors.len()
+    }
+
     /// Takes stock.
     pub fn now() -> Self {
         let names = fs::read_dir("/proc/self/fd")

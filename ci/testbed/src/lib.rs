@@ -4,6 +4,7 @@ pub mod allocations;
 pub mod capture;
 pub mod conformance;
 pub mod frames;
+pub mod guest;
 pub mod host;
 pub mod network;
 pub mod softnic;

@@ -21,6 +21,12 @@ pub fn isolate() -> Requirement {
     Ok(())
 }
 
+/// A TCP address on the loopback interface that no other process's test uses.
+pub fn own_loopback() -> std::net::SocketAddr {
+    let [_, high, middle, low] = std::process::id().to_be_bytes();
+    ([127, high | 0x40, middle, low], 7471).into()
+}
+
 /// Makes a veth pair in this thread's namespace, and brings it up.
 pub fn veth(one: &str, other: &str) {
     run(&format!("ip link add name {one} type veth peer name {other}"));

@@ -12,13 +12,26 @@ pub const RUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../softnic/run");
 
 /// A process in which `soft0` and `soft1`, of `model`, are cabled together as interfaces `a` and `b`.
 pub fn cabled(model: &str) -> Requirement {
-    if std::env::var_os("SOFTNIC_MODEL").is_some() {
+    if is_loaded() {
         return Ok(());
     }
     isolate()?;
     veth("a", "b");
+    run_again_on(model, &["--wire", "a", "--wire", "b"])
+}
+
+/// A process that has `soft0`, of `model`, with no wire. This needs no root.
+pub fn unplugged(model: &str) -> Requirement {
+    if is_loaded() { Ok(()) } else { run_again_on(model, &[]) }
+}
+
+fn is_loaded() -> bool {
+    std::env::var_os("SOFTNIC_MODEL").is_some()
+}
+
+fn run_again_on(model: &str, options: &[&str]) -> Requirement {
     let mut launcher = Command::new(RUN);
-    launcher.args(["--model", model, "--wire", "a", "--wire", "b", "--"]);
+    launcher.args(["--model", model]).args(options).arg("--");
     assert!(!host::run_again_under(launcher).contains("softnic:"), "the model complained");
     Err(Unmet::PassedElsewhere)
 }
@@ -58,4 +71,11 @@ pub fn failed_call() -> Option<String> {
 pub fn objects() -> c_int {
     // SAFETY: this is its declaration in `control.c`.
     unsafe { exported::<extern "C" fn() -> c_int>(c"softnic_objects")() }
+}
+
+/// How often the model has seen a set-up call, a post call, a `signalled send` or a grant of `remote access`.
+pub fn calls(name: &str) -> u64 {
+    let name = CString::new(name).unwrap();
+    // SAFETY: this is its declaration in `control.c`.
+    unsafe { exported::<extern "C" fn(*const c_char) -> u64>(c"softnic_calls")(name.as_ptr()) }
 }

@@ -98,12 +98,18 @@ impl Cache {
         count
     }
 
+    /// The stack, with `wanted` buffers in it if the pool has them. More than a burst is not tried for.
+    #[inline]
+    pub(super) fn stock(&mut self, wanted: usize) -> &mut Vec<Mbuf> {
+        if self.stack.len() < wanted {
+            self.refill(wanted.min(MAX_BURST));
+        }
+        &mut self.stack
+    }
+
     #[inline]
     fn alloc_segment(&mut self, len: usize) -> Option<Mbuf> {
-        if self.stack.is_empty() {
-            self.refill(1);
-        }
-        let mut segment = self.stack.pop()?;
+        let mut segment = self.stock(1).pop()?;
         segment.meta_mut().state = State::new(self.headroom, len as u16);
         Some(segment)
     }

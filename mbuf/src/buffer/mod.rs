@@ -10,6 +10,7 @@
 mod burst;
 mod cache;
 mod chain;
+pub mod device;
 mod mbuf;
 mod meta;
 mod pool;

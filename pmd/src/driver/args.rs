@@ -1,6 +1,7 @@
 //! A driver's arguments: declared once, checked against that, then read without further errors.
 
 use std::fmt;
+use std::net::SocketAddr;
 
 use crate::{DeviceSpec, Error, Result};
 
@@ -34,6 +35,10 @@ pub enum ArgKind {
     Choice(&'static [&'static str]),
     /// Any text, of the form that this shows.
     Text(&'static str),
+    /// Any text, which is never shown. The key must be `secret`.
+    Secret,
+    /// An IP address and a port.
+    SocketAddress,
     /// The path of a file that is read.
     InputFile,
     /// The path of a file that is overwritten. No plan lets it be an input or another output too.
@@ -78,7 +83,10 @@ impl Arg {
             ArgKind::Choice(words) if !words.contains(&value) => {
                 return Err(wrong.with_choices(value, words.iter().copied()));
             }
-            ArgKind::Text(_) | ArgKind::InputFile | ArgKind::OutputFile if value.is_empty() => {
+            ArgKind::SocketAddress if socket_address(value).is_none() => {
+                "an IP address and a port other than 0, such as 192.0.2.1:7000 or [2001:db8::1]:7000".to_owned()
+            }
+            ArgKind::Text(_) | ArgKind::Secret | ArgKind::InputFile | ArgKind::OutputFile if value.is_empty() => {
                 format!("`{self}`")
             }
             _ => return Ok(()),
@@ -95,6 +103,8 @@ impl fmt::Display for Arg {
             ArgKind::Number(min, max) => format!("{min}..{max}"),
             ArgKind::Choice(words) => words.join("|"),
             ArgKind::Text(form) => form.to_owned(),
+            ArgKind::Secret => "TEXT".to_owned(),
+            ArgKind::SocketAddress => "IP:PORT".to_owned(),
             ArgKind::InputFile | ArgKind::OutputFile => "FILE".to_owned(),
             ArgKind::Ignored => "ANY".to_owned(),
         };
@@ -103,9 +113,18 @@ impl fmt::Display for Arg {
 }
 
 /// One device's arguments, checked against its driver's declaration.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Args {
     given: Vec<(&'static Arg, String)>,
+}
+
+impl fmt::Debug for Args {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = self
+            .given()
+            .map(|(arg, value)| (arg.name, if arg.kind == ArgKind::Secret { "…" } else { value }));
+        f.debug_map().entries(shown).finish()
+    }
 }
 
 impl Args {
@@ -113,6 +132,10 @@ impl Args {
         let mut args = Self { given: Vec::new() };
         for (key, value) in device.args() {
             let Some(arg) = declared.iter().find(|arg| arg.name == key) else {
+                if args.given.last().is_some_and(|(arg, _)| arg.kind == ArgKind::Secret) {
+                    return Err(Error::config("the key after `secret` is unknown, and is not shown in case it is part of the secret")
+                        .with_remedy("check its spelling, and use no comma in a secret"));
+                }
                 let unknown = Error::config(format!("unknown key `{key}`"));
                 let useful = declared.iter().filter(|arg| arg.kind != ArgKind::Ignored);
                 return Err(unknown.with_choices(key, useful.map(|arg| arg.name)));
@@ -156,6 +179,11 @@ impl Args {
         number(self.text(arg)?)
     }
 
+    /// The value of a [`ArgKind::SocketAddress`], or its default.
+    pub fn socket_address(&self, arg: &Arg) -> Option<SocketAddr> {
+        socket_address(self.text(arg)?)
+    }
+
     /// Whether a [`ArgKind::Switch`] is on.
     pub fn is_on(&self, arg: &Arg) -> bool {
         self.text(arg).and_then(switch).unwrap_or(false)
@@ -174,4 +202,8 @@ fn number(text: &str) -> Option<u32> {
     text.strip_prefix("0x")
         .map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16))
         .ok()
+}
+
+fn socket_address(text: &str) -> Option<SocketAddr> {
+    text.parse().ok().filter(|address: &SocketAddr| address.port() != 0)
 }

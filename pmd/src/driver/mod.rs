@@ -75,6 +75,15 @@ impl Needs {
     pub fn queues(rx_queues: u16, tx_queues: u16) -> Self {
         Self { rx_queues, tx_queues, ..Self::default() }
     }
+
+    /// Those of one whose queues hold buffers, to the depths of `port`.
+    pub(crate) fn posting(port: &PortConfig, rx_queues: u16, tx_queues: u16) -> Self {
+        Self {
+            rx_packets: usize::from(rx_queues) * port.effective_rx_depth(),
+            tx_packets: usize::from(tx_queues) * port.effective_tx_depth(),
+            ..Self::queues(rx_queues, tx_queues)
+        }
+    }
 }
 
 /// What a device demands of its pool. Ports with equal demands share one.

@@ -4,6 +4,7 @@ mod af_packet;
 pub(crate) mod elsewhere;
 mod null;
 mod pcap;
+mod rdma_link;
 mod ring;
 mod verbs;
 
@@ -18,5 +19,6 @@ pub(crate) fn built_in() -> Vec<Arc<dyn Driver>> {
         Arc::new(pcap::Pcap),
         Arc::new(af_packet::AfPacket),
         Arc::new(verbs::Verbs),
+        Arc::new(rdma_link::RdmaLink),
     ]
 }

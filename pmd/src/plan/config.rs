@@ -115,6 +115,22 @@ impl PortConfig {
         usize::from(self.mtu.unwrap_or(Self::DEFAULT_MTU)) + Ethernet::LEN + 2 * Vlan::LEN
     }
 
+    /// The MTU that allows frames of up to `longest` bytes.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn mtu_for(longest: usize) -> u16 {
+        longest.saturating_sub(Ethernet::LEN + 2 * Vlan::LEN).try_into().unwrap_or(u16::MAX)
+    }
+
+    /// The receive depth, for a driver with no default of its own.
+    pub(crate) fn effective_rx_depth(&self) -> usize {
+        self.rx_depth.unwrap_or(Self::DEFAULT_DEPTH) as usize
+    }
+
+    /// The transmit depth, likewise.
+    pub(crate) fn effective_tx_depth(&self) -> usize {
+        self.tx_depth.unwrap_or(Self::DEFAULT_DEPTH) as usize
+    }
+
     /// The Toeplitz settings to spread with, or `None` if there is nothing to hash for.
     pub fn toeplitz(&self) -> Option<RssConfig> {
         match &self.rss {

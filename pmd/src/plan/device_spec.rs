@@ -1,12 +1,12 @@
 //! A device's name and arguments, as DPDK spells them.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use crate::{Error, Result};
 
 /// A device's name and arguments, such as `net_pcap0,rx_pcap=in.pcap`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct DeviceSpec {
     name: String,
     args: Vec<(String, Option<String>)>,
@@ -49,6 +49,21 @@ impl DeviceSpec {
     }
 }
 
+impl fmt::Debug for DeviceSpec {
+    /// It ends at a secret, since what follows a comma may be more of it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)?;
+        for (key, value) in self.args() {
+            match value {
+                _ if key == "secret" => return f.write_str(",secret=…"),
+                Some(value) => write!(f, ",{key}={value}")?,
+                None => write!(f, ",{key}")?,
+            }
+        }
+        Ok(())
+    }
+}
+
 impl FromStr for DeviceSpec {
     type Err = Error;
 
@@ -56,7 +71,7 @@ impl FromStr for DeviceSpec {
         let mut parts = text.split(',').map(str::trim_start);
         let name = parts.next().filter(|name| !name.is_empty() && !name.contains('=')).ok_or_else(
             || {
-                Error::config(format!("`{text}` does not begin with a device's name"))
+                Error::config("the arguments do not begin with a device's name")
                     .with_remedy("write it like `net_pcap0,rx_pcap=in.pcap`")
             },
         )?;

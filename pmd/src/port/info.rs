@@ -54,7 +54,7 @@ impl State {
             name: self.plan.name.clone(),
             driver: self.plan.driver.name(),
             mac: status.mac,
-            mtu: config.mtu.or(status.mtu).unwrap_or(PortConfig::DEFAULT_MTU),
+            mtu: config.mtu.into_iter().chain(status.mtu).min().unwrap_or(PortConfig::DEFAULT_MTU),
             link_up: status.link_up && self.is_started(),
             node: status.node,
             input: status.input,

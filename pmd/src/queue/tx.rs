@@ -76,6 +76,12 @@ impl TxQueue {
             .unwrap_or(true)
     }
 
+    /// Why it did not take a packet.
+    pub(crate) fn obstacle(&mut self) -> DropReason {
+        let is_down = self.sink.enter(|sink| sink.as_ref().is_some_and(Sink::is_link_down));
+        if is_down == Some(true) { DropReason::LinkDown } else { DropReason::QueueFull }
+    }
+
     /// Frees the packets in `burst`, and counts them as dropped on this queue.
     #[inline]
     pub fn discard(&mut self, burst: &mut Burst, caches: &mut Caches, reason: DropReason) {

@@ -4,3 +4,4 @@
 mod ethtool;
 pub(crate) mod interface;
 pub(crate) mod packet;
+pub(crate) mod rdma;

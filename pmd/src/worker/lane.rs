@@ -122,7 +122,8 @@ impl<F: Forward> Lane<F> {
             std::hint::cold_path();
             // A file waits; live traffic does not.
             if self.tx.is_none() || !self.rx.as_mut().is_some_and(RxQueue::is_patient) {
-                self.give_up(caches, DropReason::QueueFull);
+                let reason = self.tx.as_mut().map_or(DropReason::QueueFull, TxQueue::obstacle);
+                self.give_up(caches, reason);
             }
         }
         sent

@@ -91,7 +91,20 @@ fn parse_half<T: FromArgMatches>(
             error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
         }
     }
-    Err(error)
+    Err(without_secrets(error))
+}
+
+/// An error quotes the argument at fault, which may be a device with its secret.
+fn without_secrets(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidValue] {
+        if let Some((before, _)) =
+            error.get(kind).map(ToString::to_string).unwrap_or_default().split_once("secret=")
+        {
+            error.insert(kind, ContextValue::String(format!("{before}secret=…")));
+            error.remove(ContextKind::Suggested);
+        }
+    }
+    error
 }
 
 fn help() -> String {

@@ -59,7 +59,7 @@ impl Driver for Verbs {
         let mut ports: Vec<_> =
             picked.iter().map(|(_, value)| from_one(value.unwrap_or_default())).collect();
         if ports.is_empty() {
-            ports = (1..=ports_at(&address).unwrap_or(1)).map(|port| port.to_string()).collect();
+            ports = ports_at(&address).unwrap_or(vec![1]).iter().map(u8::to_string).collect();
         }
         let spec = |port: &String| {
             let spec = DeviceSpec::new(format!("net_verbs_{address}_{port}"))
@@ -73,15 +73,7 @@ impl Driver for Verbs {
     }
 
     fn needs(&self, _: &Args, port: &PortConfig) -> Result<Needs> {
-        let packets = |queues: u16, depth: Option<u32>| {
-            usize::from(queues) * depth.unwrap_or(PortConfig::DEFAULT_DEPTH) as usize
-        };
-        Ok(Needs {
-            follows_rss: true,
-            rx_packets: packets(port.rx_queues, port.rx_depth),
-            tx_packets: packets(port.tx_queues, port.tx_depth),
-            ..Needs::queues(port.rx_queues, port.tx_queues)
-        })
+        Ok(Needs { follows_rss: true, ..Needs::posting(port, port.rx_queues, port.tx_queues) })
     }
 
     #[cfg(feature = "verbs")]
@@ -92,19 +84,17 @@ impl Driver for Verbs {
 
     #[cfg(not(feature = "verbs"))]
     fn open(&self, _: &Args, _: &mut Host) -> Result<Box<dyn Device>> {
-        Err(crate::Error::config("this build of pollmode has no verbs support").with_remedy(
-            "install libibverbs-dev, librdmacm-dev, libclang-dev and pkg-config, and build with `cargo build --release --features verbs`",
-        ))
+        Err(crate::transport::rdma::not_built())
     }
 }
 
-/// How many ports the RDMA device at a PCI address has, if there is one.
+/// The ports to use of the RDMA device at a PCI address, if there is one.
 #[cfg(feature = "verbs")]
-fn ports_at(address: &str) -> Option<usize> {
+fn ports_at(address: &str) -> Option<Vec<u8>> {
     connectx::ports_at(address)
 }
 
 #[cfg(not(feature = "verbs"))]
-fn ports_at(_: &str) -> Option<usize> {
+fn ports_at(_: &str) -> Option<Vec<u8>> {
     None
 }

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use pollmode_verbs::{Capabilities, Context, DeviceInfo, ProtectionDomain};
+use pollmode_verbs::{Capabilities, Context, ProtectionDomain};
 
 use crate::header::MacAddr;
 use crate::transport::interface::Interface;
-use crate::{DeviceSpec, Error, Result};
+use crate::transport::rdma::{find, node_of, read};
+use crate::{Error, Result};
 
 pub(super) struct Card {
     pub(super) context: Arc<Context>,
@@ -53,7 +54,7 @@ impl Card {
             context,
             capabilities,
             mac: read(&folder.join("address")).ok_or_else(no_interface)?,
-            node: read(&device.sysfs.join("device/numa_node")),
+            node: node_of(&device),
             interface: folder
                 .file_name()
                 .and_then(|name| Some(Interface::find(name.to_str()?).ok()?.0)),
@@ -63,7 +64,12 @@ impl Card {
 }
 
 fn check_fit(name: &str, capabilities: &Capabilities, is_ethernet: bool) -> Result<()> {
-    let (cause, remedy) = if !capabilities.is_connectx() {
+    let (cause, remedy) = if capabilities.is_efa() {
+        (
+            "is an EFA, which has no raw Ethernet",
+            "carry frames to a peer with `--vdev net_rdma_link0,transport=srd`, or use the ENA interface with `net_af_packet`",
+        )
+    } else if !capabilities.is_connectx() {
         (
             "has no raw Ethernet queue pairs, as a ConnectX does",
             "use its interface, with `--vdev net_af_packet0,iface=NAME`",
@@ -84,29 +90,20 @@ fn check_fit(name: &str, capabilities: &Capabilities, is_ethernet: bool) -> Resu
     Err(Error::runtime(format!("`{name}` {cause}")).with_remedy(remedy))
 }
 
-fn find(name: &str) -> Result<DeviceInfo> {
-    let mut devices = DeviceInfo::all()?;
-    let address = DeviceSpec::new(name).pci_address();
-    if let Some(index) = devices.iter().position(|device| {
-        device.name == name || address.is_some() && address_of(device) == address
-    }) {
-        return Ok(devices.swap_remove(index));
-    }
-    if devices.is_empty() {
-        return Err(Error::runtime(format!("there is no RDMA device, so no `{name}`")).with_remedy(
-            "install ibverbs-providers, run `modprobe -a ib_uverbs mlx5_ib` (or mlx4_ib), and in a container pass in /dev/infiniband",
-        ));
-    }
-    Err(Error::runtime(format!("there is no RDMA device `{name}`"))
-        .with_choices(name, devices.iter().map(|device| device.name.as_str())))
+pub(in crate::drivers::verbs) fn ports_at(address: &str) -> Option<Vec<u8>> {
+    Some(usable_ports(&find(address).ok()?.sysfs))
 }
 
-pub(in crate::drivers::verbs) fn ports_at(address: &str) -> Option<usize> {
-    Some(fs::read_dir(find(address).ok()?.sysfs.join("ports")).ok()?.count())
-}
-
-fn address_of(device: &DeviceInfo) -> Option<String> {
-    Some(fs::read_link(device.sysfs.join("device")).ok()?.file_name()?.to_str()?.to_owned())
+/// The Ethernet ports that have an interface. If there is none, the first, which will say why.
+fn usable_ports(sysfs: &Path) -> Vec<u8> {
+    let is_ethernet = |port| {
+        read::<String>(&sysfs.join(format!("ports/{port}/link_layer")))
+            .is_some_and(|layer| layer == "Ethernet")
+    };
+    let usable: Vec<_> = (1..=u8::MAX)
+        .filter(|&port| is_ethernet(port) && interface_folder(sysfs, port).is_some())
+        .collect();
+    if usable.is_empty() { vec![1] } else { usable }
 }
 
 /// The sysfs folder of the kernel's interface on `port`. A switch's representors, which share the
@@ -121,24 +118,30 @@ fn interface_folder(sysfs: &Path, port: u8) -> Option<PathBuf> {
         .find(|folder| read(&folder.join("dev_port")) == Some(port - 1))
 }
 
-pub(super) fn read<T: std::str::FromStr>(file: &Path) -> Option<T> {
-    fs::read_to_string(file).ok()?.trim().parse().ok()
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl From<pollmode_verbs::Error> for Error {
-    fn from(error: pollmode_verbs::Error) -> Self {
-        let failure = Self::runtime(error);
-        match (error.step, error.errno) {
-            ("ibv_create_qp" | "ibv_create_qp_ex" | "ibv_create_flow", libc::EPERM) => {
-                failure.with_remedy("raw Ethernet needs CAP_NET_RAW: run as root, or grant it with `setcap cap_net_raw+ep PROGRAM`")
-            }
-            ("ibv_reg_mr" | "ibv_create_cq" | "ibv_create_qp" | "ibv_create_wq", libc::ENOMEM | libc::EPERM) => failure.with_remedy(
-                "the locked-memory limit may be too low: raise it with `ulimit -l unlimited` or `LimitMEMLOCK=infinity`, or grant CAP_IPC_LOCK",
-            ),
-            ("ibv_open_device", libc::EACCES | libc::EPERM | libc::ENOENT) => {
-                failure.with_remedy("see that this user may read and write /dev/infiniband/uverbs*")
-            }
-            _ => failure,
+    #[test]
+    fn an_address_stands_for_its_ethernet_ports_alone() {
+        let sysfs = tempfile::tempdir().unwrap();
+        let write = |file: &str, text: &str| {
+            let path = sysfs.path().join(file);
+            fs::create_dir_all(path.parent().unwrap())
+                .and_then(|()| fs::write(path, text))
+                .unwrap();
+        };
+        assert_eq!(usable_ports(sysfs.path()), [1]);
+        for (port, layer, name) in [
+            (1, "InfiniBand", ""),
+            (2, "Ethernet", "p1"),
+            (3, "Ethernet", "pf0vf0"),
+            (4, "Ethernet", ""),
+        ] {
+            write(&format!("ports/{port}/link_layer"), layer);
+            write(&format!("device/net/if{port}/dev_port"), &(port - 1).to_string());
+            write(&format!("device/net/if{port}/phys_port_name"), name);
         }
+        assert_eq!(usable_ports(sysfs.path()), [2, 4]);
     }
 }

@@ -3,8 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use super::card::{Card, read};
+use super::card::Card;
 use crate::driver::DeviceCounters;
+use crate::transport::rdma::read;
 
 /// The ethtool counters whose names have one of these tell of loss or back-pressure.
 const OF_INTEREST: [&str; 6] = ["discard", "drop", "crc", "pause", "err", "out_of_buffer"];
@@ -35,9 +36,25 @@ impl Growth {
 }
 
 impl Counters {
+    /// Reads what the card has missed. On mlx5 that has 32 bits, so it must be read before it wraps twice.
+    pub(super) fn sample(&mut self, card: &Card) {
+        let Some(now) = read(&card.missed_file) else { return };
+        let growth = self.missed.get_or_insert(Growth::from(now));
+        if !card.capabilities.is_mlx4() && now < growth.last {
+            growth.observe(1 << 32);
+            growth.last = 0;
+        }
+        growth.observe(now);
+    }
+
+    /// Takes `card`, which was opened anew, to have missed nothing so far.
+    pub(super) fn rebase(&mut self, card: &Card) {
+        if let Some(growth) = &mut self.missed {
+            growth.last = read(&card.missed_file).unwrap_or(0);
+        }
+    }
+
     pub(super) fn read(&mut self, card: &Card) -> DeviceCounters {
-        let missed = read(&card.missed_file)
-            .map(|now| self.missed.get_or_insert(Growth::from(now)).observe(now));
         let statistics = card
             .interface
             .as_ref()
@@ -50,7 +67,7 @@ impl Counters {
         }
         DeviceCounters {
             // A card that is gone has missed no more than it had.
-            missed: missed.or(self.missed.map(|growth| growth.total)),
+            missed: self.missed.map(|growth| growth.total),
             extra: self.ethtool.iter().map(|(name, growth)| (name.clone(), growth.total)).collect(),
         }
     }

@@ -48,7 +48,8 @@ impl Flows {
     }
 
     /// Attaches what is new before it detaches what is old, so that no wanted frame is lost, and a
-    /// failure leaves the old filter in force.
+    /// failure leaves the old filter in force. The more specific parents come first: mlx5 gives all
+    /// multicast flows one priority, and then only their order can decide.
     pub(super) fn apply(&mut self, filter: &MacFilter) -> Result<()> {
         let wanted: BTreeSet<_> = self
             .parents

@@ -8,6 +8,7 @@ mod queues;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use card::Card;
 pub(super) use card::ports_at;
@@ -26,6 +27,8 @@ const SHORTEST_FRAME: usize = 18;
 const INLINE_FRAME: usize = 92;
 /// A chain may always have this many segments before it is copied.
 const FEWEST_TX_SEGMENTS: usize = 4;
+/// At 400 Gb/s, a 32-bit count of frames takes seven seconds to wrap.
+const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 
 pub(super) struct ConnectX {
     name: String,
@@ -37,6 +40,7 @@ pub(super) struct ConnectX {
     link_up: bool,
     filter: MacFilter,
     counters: Counters,
+    sampled: Instant,
     past_recoveries: u64,
 }
 
@@ -60,6 +64,7 @@ impl ConnectX {
     pub(super) fn open(name: &str, port: u8) -> Result<Self> {
         let card = Card::open(name, port)?;
         let mut counters = Counters::default();
+        counters.sample(&card);
         counters.read(&card);
         Ok(Self {
             name: name.to_owned(),
@@ -70,6 +75,7 @@ impl ConnectX {
             is_gone: false,
             filter: MacFilter::default(),
             counters,
+            sampled: Instant::now(),
             past_recoveries: 0,
         })
     }
@@ -81,31 +87,46 @@ impl ConnectX {
     /// The shapes of the queues, for frames of up to `longest` bytes.
     fn shapes(&self, setup: Setup<'_>, longest: usize) -> Result<(RingShape, SenderShape)> {
         let (limits, room) = (&self.card.capabilities, setup.pool.config().data_room());
-        let [rx_depth, tx_depth] = [setup.port.rx_depth, setup.port.tx_depth]
-            .map(|depth| depth.unwrap_or(PortConfig::DEFAULT_DEPTH) as usize);
-        if rx_depth.max(tx_depth) > limits.max_requests {
+        let (rx_depth, tx_depth) =
+            (setup.port.effective_rx_depth(), setup.port.effective_tx_depth());
+        // A work queue's sizes are rounded up to powers of two.
+        let [deepest, most_segments] = [limits.receive.requests, limits.receive.segments]
+            .map(|limit| 1 << limit.max(1).ilog2());
+        if rx_depth.max(tx_depth) > deepest {
             let deep = Error::config(format!(
                 "a queue cannot be {} packets deep on this device",
                 rx_depth.max(tx_depth)
             ));
-            return Err(deep.with_remedy(format!("ask for at most {}", limits.max_requests)));
+            return Err(deep.with_remedy(format!("ask for at most {deepest}")));
         }
         let segments = longest.div_ceil(room);
-        if segments > limits.max_segments {
+        if segments > most_segments {
             let small = Error::config(format!(
-                "a frame of {longest} bytes takes {segments} buffers, and the device allows {}",
-                limits.max_segments
+                "a frame of {longest} bytes takes {segments} buffers, and the device allows {most_segments}"
             ));
             return Err(small.with_remedy("use larger buffers"));
         }
         // The pool was sized for the port's MTU. If the interface's is larger, fewer frames fit.
         let budget = rx_depth * setup.port.longest_frame().div_ceil(room);
+        let requests = (budget / segments).clamp(1, rx_depth);
+        if requests < rx_depth {
+            log::warn!(
+                "the interface of `{}` lets in frames of {longest} bytes, so each receive queue holds {requests} and not {rx_depth}; give the port that MTU, or lower the interface's",
+                self.name
+            );
+        }
         Ok((
-            RingShape { requests: (budget / segments).clamp(1, rx_depth), segments },
+            RingShape { requests, segments },
             SenderShape {
                 requests: tx_depth,
-                segments: segments.max(FEWEST_TX_SEGMENTS).min(limits.max_segments),
+                segments: segments.max(FEWEST_TX_SEGMENTS).min(most_segments),
                 inline: INLINE_FRAME,
+                shortest: SHORTEST_FRAME,
+                longest: if setup.port.mtu.is_some() {
+                    setup.port.longest_frame()
+                } else {
+                    longest
+                },
             },
         ))
     }
@@ -120,7 +141,7 @@ impl ConnectX {
                     );
                     self.is_gone = true;
                 }
-                (Event::CompletionQueueFailed, Some(running)) => running.must_restart = true,
+                (Event::CompletionQueueFailed(_), Some(running)) => running.must_restart = true,
                 (Event::QueueFailed(id), Some(running)) => {
                     // A queue that has recovered since the last look saw this failure for itself.
                     for queue in running.queues.iter().filter(|queue| queue.id == id) {
@@ -129,6 +150,14 @@ impl ConnectX {
                 }
                 _ => {}
             }
+        }
+    }
+
+    /// A card that has come back counts from 0, which must not be taken for a wrap.
+    fn sample(&mut self) {
+        self.sampled = Instant::now();
+        if !self.is_gone {
+            self.counters.sample(&self.card);
         }
     }
 
@@ -155,20 +184,21 @@ impl Device for ConnectX {
         self.take_events();
         if self.is_gone {
             (self.card, self.is_gone) = (Card::open(&self.name, self.port)?, false);
+            self.counters.rebase(&self.card);
         }
         if let (Some(mtu), Some(interface)) = (setup.port.mtu, &mut self.card.interface) {
             interface.raise_mtu(mtu.into())?;
         }
         // A frame too long for its buffers puts the queue in error, so there is room for any that the port lets in.
         let mtu = self.interface_mtu().max(setup.port.mtu).unwrap_or(PortConfig::DEFAULT_MTU);
-        let longest = |mtu| PortConfig { mtu: Some(mtu), ..PortConfig::default() }.longest_frame();
-        let (rx_shape, tx_shape) = self.shapes(setup, longest(mtu))?;
+        let longest = PortConfig { mtu: Some(mtu), ..PortConfig::default() }.longest_frame();
+        let (rx_shape, tx_shape) = self.shapes(setup, longest)?;
 
         let region = MemoryRegion::new(&self.card.domain, setup.pool)?;
         let Family { children, parents, active } =
             Family::new(&self.card, self.port, &region, setup.port, rx_shape)?;
         let senders = (0..setup.port.tx_queues)
-            .map(|_| Sender::new(&region, self.port, tx_shape))
+            .map(|_| Sender::ethernet(&region, self.port, tx_shape))
             .collect::<Result<Vec<_>, _>>()?;
         // Last, so that no frame comes before there are buffers for it.
         let mut flows = Flows::new(parents, self.card.mac, self.card.capabilities.is_mlx4());
@@ -185,8 +215,6 @@ impl Device for ConnectX {
             queues.tx.push(Box::new(TxQueue {
                 vitals: watch(sender.id()),
                 sender,
-                pool: setup.pool.clone(),
-                lengths: SHORTEST_FRAME..=longest(setup.port.mtu.unwrap_or(mtu)),
                 fills_checksums: self.card.capabilities.checksum_offload,
             }));
         }
@@ -222,6 +250,7 @@ impl Device for ConnectX {
     }
 
     fn counters(&mut self) -> DeviceCounters {
+        self.sample();
         let mut counters = self.counters.read(&self.card);
         counters.extra.push(("queue_recoveries".to_owned(), self.recoveries()));
         counters
@@ -229,6 +258,9 @@ impl Device for ConnectX {
 
     fn service(&mut self) -> Result<Health> {
         self.take_events();
+        if self.sampled.elapsed() > SAMPLE_PERIOD {
+            self.sample();
+        }
         // Asked each time, so that no event that is lost can leave it wrong.
         self.link_up = self.card.context.port(self.port).map_or(self.link_up, |port| port.active);
         let interface_mtu = self.interface_mtu();

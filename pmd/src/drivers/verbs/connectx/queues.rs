@@ -1,15 +1,14 @@
 //! The poll loop's side. A queue that fails recovers in place, on its own thread, while the others run.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use pollmode_mbuf::Counter;
-use pollmode_verbs::{Obstacle, Receiver, Sender};
+use pollmode_verbs::{Action, Receiver, Sender};
 
 use crate::driver::{Ledger, Receive, Transmit};
 use crate::header::Layout;
-use crate::{Burst, Cache, Caches, DropReason, Flags, Mbuf, Pool, Sleeper, checksum};
+use crate::{Burst, Caches, DropReason, Flags, Sleeper, checksum};
 
 /// What a queue and the control thread tell each other.
 #[derive(Default)]
@@ -43,28 +42,27 @@ pub(super) struct RxQueue {
 impl Receive for RxQueue {
     fn receive(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
         self.receiver.receive(burst, caches, ledger);
-        self.vitals.heal(self.receiver.has_failed(), || self.receiver.recover(ledger));
+        self.vitals.heal(self.receiver.fault().is_some(), || self.receiver.recover(caches, ledger));
     }
 
     fn arm(&mut self, sleeper: &mut Sleeper) {
+        if self.receiver.is_short() || self.receiver.fault().is_some() {
+            sleeper.back_off();
+        }
         match self.receiver.arm() {
             Some(channel) => sleeper.watch(channel),
-            None if self.vitals.broken.load(Ordering::Relaxed) => sleeper.back_off(),
             None => sleeper.stay_awake(),
         }
     }
 
     fn close(&mut self, ledger: &Ledger) {
-        self.receiver.halt(DropReason::Stopped, ledger);
+        self.receiver.halt(ledger, |_| ledger.dropped(DropReason::Stopped, 1));
     }
 }
 
 pub(super) struct TxQueue {
     pub(super) sender: Sender,
     pub(super) vitals: Arc<Vitals>,
-    /// The registered pool, into which a packet of any other is copied.
-    pub(super) pool: Pool,
-    pub(super) lengths: RangeInclusive<usize>,
     pub(super) fills_checksums: bool,
 }
 
@@ -74,24 +72,13 @@ impl Transmit for TxQueue {
         if burst.tally().flags.intersects(Flags::OFFLOADS) {
             prepare_checksums(burst, caches, ledger);
         }
-        while let Some(obstacle) = self.sender.post(burst, &self.lengths) {
-            let reason = match obstacle {
-                Obstacle::Full => return,
-                Obstacle::Length if burst[0].len() < *self.lengths.start() => DropReason::Malformed,
-                Obstacle::Length => DropReason::Oversize,
-                Obstacle::Refused => DropReason::DeviceError,
-                Obstacle::Unreachable if self.bring_within_reach(burst, caches) => continue,
-                Obstacle::Unreachable => return ledger.alloc_failed(),
-            };
-            ledger.dropped(reason, 1);
-            caches.free_front(burst, 1);
-        }
+        self.sender.send(burst, Action::Send, caches, ledger);
     }
 
     #[inline]
     fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
         self.sender.reap(caches, ledger);
-        self.vitals.heal(self.sender.has_failed(), || self.sender.recover(caches, ledger));
+        self.vitals.heal(self.sender.fault().is_some(), || self.sender.recover(caches, ledger));
         self.sender.in_flight() > 0
     }
 
@@ -104,36 +91,8 @@ impl Transmit for TxQueue {
     }
 
     fn close(&mut self, ledger: &Ledger) {
-        if self.sender.halt(DropReason::Stopped, &mut Caches::default(), ledger).is_err() {
-            ledger.dropped(DropReason::Stopped, self.sender.in_flight());
-        }
+        self.sender.close(ledger);
     }
-}
-
-impl TxQueue {
-    /// Copies every packet that the device cannot reach, so that the rest of the burst takes one
-    /// doorbell. Returns whether the first can now be sent.
-    #[cold]
-    fn bring_within_reach(&self, burst: &mut Burst, caches: &mut Caches) -> bool {
-        for packet in burst
-            .iter_mut()
-            .filter(|packet| self.lengths.contains(&packet.len()) && !self.sender.can_reach(packet))
-        {
-            let Some(copy) = copy_of(packet, caches.of(&self.pool)) else { break };
-            caches.free_one(std::mem::replace(packet, copy));
-        }
-        self.sender.can_reach(&burst[0])
-    }
-}
-
-fn copy_of(packet: &Mbuf, cache: &mut Cache) -> Option<Mbuf> {
-    let (mut copy, mut copied) = (cache.alloc(packet.len())?, 0);
-    for bytes in packet.segments() {
-        copy.write_at(copied, bytes).ok()?;
-        copied += bytes.len();
-    }
-    copy.insert_flags(packet.flags());
-    Some(copy)
 }
 
 /// The device fills in both checksums or neither, and says nothing when it cannot. So a request for the

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use rdma_sys::{ibv_device, ibv_free_device_list, ibv_get_device_list};
 
-use crate::raw::Raw;
+use super::raw::Raw;
 use crate::{Error, Result};
 
 /// An RDMA device, not yet opened.
@@ -22,7 +22,7 @@ impl DeviceInfo {
     pub fn all() -> Result<Vec<Self>> {
         match List::get() {
             Ok(list) => Ok(list.iter().map(|(_, info)| info).collect()),
-            Err(Error { errno: libc::ENOSYS, .. }) => Ok(Vec::new()),
+            Err(Error::Call { errno: libc::ENOSYS, .. }) => Ok(Vec::new()),
             Err(error) => Err(error),
         }
     }

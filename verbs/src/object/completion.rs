@@ -10,8 +10,8 @@ use rdma_sys::{
     ibv_wc,
 };
 
-use crate::context::never_block;
-use crate::raw::Raw;
+use super::context::never_block;
+use super::raw::{Raw, Zeroed};
 use crate::{Context, Error, Result};
 
 pub(crate) struct CompletionQueue {
@@ -38,6 +38,16 @@ impl CompletionQueue {
             ibv_create_cq(context.raw(), entries, ptr::null_mut(), raw_channel, 0)
         })?;
         Ok(Arc::new(Self { raw, channel, _context: Arc::clone(context) }))
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        // SAFETY: the queue is alive, and is never resized.
+        unsafe { (*self.raw.get()).cqe }.try_into().unwrap_or(0)
+    }
+
+    /// Discards what a reset has left, which would be taken for the completion of a later request.
+    pub(crate) fn clear(&self) {
+        while self.poll(&mut [Zeroed::zeroed()]) > 0 {}
     }
 
     /// Fills the start of `completions`, and returns how many. A broken queue has none.
@@ -89,13 +99,19 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: its queue was destroyed first, or never made.
-        unsafe { ibv_destroy_comp_channel(self.0.get()) };
+        // SAFETY: its queue is never used again. The queue of a device that is gone cannot be
+        // destroyed, and then the library keeps the channel for good, but not its descriptor.
+        unsafe {
+            let descriptor = (*self.0.get()).fd;
+            if ibv_destroy_comp_channel(self.0.get()) != 0 {
+                libc::close(descriptor);
+            }
+        }
     }
 }
 
 /// Whether a device that answered a request to stop a queue with `result` has let go of its buffers.
 /// One that is gone has too.
-pub(crate) fn has_let_go(result: Result<()>) -> bool {
-    matches!(result, Ok(()) | Err(Error { errno: libc::EIO | libc::ENODEV, .. }))
+pub(crate) fn has_let_go(result: &Result<()>) -> bool {
+    matches!(result, Ok(()) | Err(Error::Call { errno: libc::EIO | libc::ENODEV, .. }))
 }

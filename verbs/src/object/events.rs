@@ -12,12 +12,11 @@ pub struct ObjectId(pub(crate) usize);
 
 /// An asynchronous event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Event {
     /// A queue pair or a work queue has gone into error.
     QueueFailed(ObjectId),
     /// A completion queue has overrun, and cannot be used again.
-    CompletionQueueFailed,
+    CompletionQueueFailed(ObjectId),
     /// The device has failed or was removed.
     DeviceFailed,
     /// Anything else, such as a change of a port, whose state can be queried.
@@ -51,7 +50,7 @@ impl Context {
             _ if queue_failures.map(|failure| failure as u32).contains(&kind) => {
                 Event::QueueFailed(ObjectId(object))
             }
-            _ if kind == IBV_EVENT_CQ_ERR as u32 => Event::CompletionQueueFailed,
+            _ if kind == IBV_EVENT_CQ_ERR as u32 => Event::CompletionQueueFailed(ObjectId(object)),
             _ if kind == IBV_EVENT_DEVICE_FATAL as u32 => Event::DeviceFailed,
             _ => Event::Other,
         })

@@ -7,8 +7,8 @@ use rdma_sys::{
     ibv_wq_init_attr, ibv_wq_state, ibv_wq_type,
 };
 
-use crate::completion::CompletionQueue;
-use crate::raw::{Raw, Zeroed, extended};
+use super::completion::CompletionQueue;
+use super::raw::{Raw, Zeroed, extended};
 use crate::{Error, ProtectionDomain, Result};
 
 bitflags::bitflags! {
@@ -44,8 +44,9 @@ impl WorkQueue {
         const STEP: &str = "ibv_create_wq";
         let mut request = ibv_wq_init_attr {
             wq_type: ibv_wq_type::IBV_WQT_RQ,
-            max_wr: requests,
-            max_sge: segments,
+            // The mlx4 provider takes these for the sizes of its ring, and masks with them.
+            max_wr: requests.next_power_of_two(),
+            max_sge: segments.next_power_of_two(),
             pd: domain.raw.get(),
             cq: completions.raw.get(),
             ..Zeroed::zeroed()
@@ -99,7 +100,7 @@ impl IndirectionTable {
         if !entries.len().is_power_of_two()
             || entries.iter().any(|queue| !Arc::ptr_eq(&queue.domain, &entries[0].domain))
         {
-            return Err(Error { step: STEP, errno: libc::EINVAL });
+            return Err(Error::Call { step: STEP, errno: libc::EINVAL });
         }
         let domain = Arc::clone(&entries[0].domain);
         let mut queues: Vec<_> = entries.iter().map(|queue| queue.raw.get()).collect();

@@ -11,9 +11,10 @@ use rdma_sys::{
 };
 use rustix::fs::{OFlags, fcntl_setfl};
 
-use crate::device::List;
-use crate::raw::{Raw, Zeroed, extended};
-use crate::{Error, HashFields, Result};
+use super::device::List;
+use super::raw::{Raw, Zeroed, extended};
+use super::{efa, vendor};
+use crate::{Error, HashFields, Result, RingShape};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 
@@ -29,10 +30,20 @@ pub struct Capabilities {
     pub part: u32,
     /// How many ports it has. They count from 1.
     pub ports: u8,
-    /// The most requests in one queue.
-    pub max_requests: usize,
-    /// The most buffers in one request.
-    pub max_segments: usize,
+    /// The largest send queue.
+    pub send: RingShape,
+    /// The largest receive queue.
+    pub receive: RingShape,
+    /// The most entries in a completion queue.
+    pub max_completions: usize,
+    /// The most bytes that travel in a request, if the device says.
+    pub max_inline: Option<usize>,
+    /// The most reads that a queue pair may have outstanding.
+    pub max_reads_out: usize,
+    /// The most that it may be serving.
+    pub max_reads_in: usize,
+    /// Whether SRD can be told to retry for want of a buffer.
+    pub srd_retries: bool,
     /// Whether flows can be attached.
     pub flow_steering: bool,
     /// Whether it fills in the checksums of raw frames.
@@ -50,6 +61,12 @@ pub struct PortState {
     pub active: bool,
     /// Whether it is Ethernet, and not InfiniBand.
     pub ethernet: bool,
+    /// Its local identifier, on InfiniBand.
+    pub lid: u16,
+    /// The most bytes in one RDMA packet.
+    pub mtu: u16,
+    /// The most bytes in one message.
+    pub longest_message: usize,
 }
 
 impl Context {
@@ -60,12 +77,17 @@ impl Context {
         let (device, _) = list
             .iter()
             .find(|(_, info)| info.name == name)
-            .ok_or(Error { step: STEP, errno: libc::ENODEV })?;
+            .ok_or(Error::Call { step: STEP, errno: libc::ENODEV })?;
         // SAFETY: the list keeps the device valid.
         let context = Self(Raw::new(STEP, unsafe { ibv_open_device(device) })?);
-        // SAFETY: the context owns this descriptor, and is alive.
-        never_block(unsafe { BorrowedFd::borrow_raw((*context.raw()).async_fd) })?;
+        never_block(context.event_descriptor())?;
         Ok(Arc::new(context))
+    }
+
+    /// Readable while an event waits.
+    pub(crate) fn event_descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context owns this descriptor, and is alive.
+        unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) }
     }
 
     pub(crate) fn raw(&self) -> *mut ibv_context {
@@ -83,7 +105,7 @@ impl Context {
             })
         });
         match queried {
-            Err(Error { errno: libc::EOPNOTSUPP | libc::ENOSYS, .. }) => {
+            Err(Error::Call { errno: libc::EOPNOTSUPP | libc::ENOSYS, .. }) => {
                 // SAFETY: the context is alive, and the call writes one `ibv_device_attr`.
                 Error::check("ibv_query_device", unsafe {
                     ibv_query_device(self.raw(), &raw mut all.orig_attr)
@@ -93,17 +115,28 @@ impl Context {
         }
         let basic = &all.orig_attr;
         let has = |flag: ibv_device_cap_flags| basic.device_cap_flags & flag.0 != 0;
-        Ok(Capabilities {
+        let count = |value: c_int| value.try_into().unwrap_or(0);
+        let queue = RingShape { requests: count(basic.max_qp_wr), segments: count(basic.max_sge) };
+        let mut capabilities = Capabilities {
             vendor: basic.vendor_id,
             part: basic.vendor_part_id,
             ports: basic.phys_port_cnt,
-            max_requests: basic.max_qp_wr.try_into().unwrap_or(0),
-            max_segments: basic.max_sge.try_into().unwrap_or(0),
+            send: queue,
+            receive: queue,
+            max_completions: count(basic.max_cqe),
+            max_inline: None,
+            max_reads_out: count(basic.max_qp_init_rd_atom),
+            max_reads_in: count(basic.max_qp_rd_atom),
+            srd_retries: false,
             flow_steering: has(ibv_device_cap_flags::IBV_DEVICE_MANAGED_FLOW_STEERING),
             checksum_offload: has(ibv_device_cap_flags::IBV_DEVICE_RAW_IP_CSUM),
             max_table_size: all.rss_caps.max_rwq_indirection_table_size as usize,
             hash_fields: HashFields::from_bits_truncate(all.rss_caps.rx_hash_fields_mask),
-        })
+        };
+        if capabilities.is_efa() {
+            efa::refine(self, &mut capabilities)?;
+        }
+        Ok(capabilities)
     }
 
     /// What `port` is like now.
@@ -116,6 +149,9 @@ impl Context {
         Ok(PortState {
             active: state.state == ibv_port_state::IBV_PORT_ACTIVE,
             ethernet: state.link_layer == LINK_LAYER_ETHERNET,
+            lid: state.lid,
+            mtu: 128 << state.active_mtu.clamp(1, 5),
+            longest_message: state.max_msg_sz as usize,
         })
     }
 
@@ -127,18 +163,14 @@ impl Context {
         const LOG_WQS_RANGE_SIZE: c_int = 0;
         type Set = unsafe extern "C" fn(*mut ibv_context, c_int, *mut c_void) -> c_int;
         if !self.capabilities()?.is_mlx4() {
-            return Err(Error { step: STEP, errno: libc::EOPNOTSUPP });
+            return Err(Error::Call { step: STEP, errno: libc::EOPNOTSUPP });
         }
         let mut log_count = count.ilog2() as u8;
-        // SAFETY: the library is the provider that drives this context, so it is loaded already and
-        // stays so; this only makes its symbols visible. `Set` is the declaration in `mlx4dv.h`.
-        unsafe {
-            libc::dlopen(c"libmlx4.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_GLOBAL);
-            let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"mlx4dv_set_context_attr".as_ptr());
-            let set = std::mem::transmute::<*mut c_void, Option<Set>>(symbol)
-                .ok_or(Error { step: STEP, errno: libc::ELIBACC })?;
-            Error::check(STEP, set(self.raw(), LOG_WQS_RANGE_SIZE, (&raw mut log_count).cast()))
-        }
+        // SAFETY: `Set` is the declaration in `mlx4dv.h`, and the context is of that provider.
+        Error::check(STEP, unsafe {
+            let set = vendor::function::<Set>(c"libmlx4.so.1", c"mlx4dv_set_context_attr")?;
+            set(self.raw(), LOG_WQS_RANGE_SIZE, (&raw mut log_count).cast())
+        })
     }
 }
 
@@ -155,6 +187,11 @@ impl Capabilities {
         self.vendor == 0x02c9
     }
 
+    /// Whether this is Amazon's Elastic Fabric Adapter.
+    pub fn is_efa(&self) -> bool {
+        self.vendor == 0x1d0f
+    }
+
     /// Whether this is a ConnectX-3 or older, or a virtual function of one.
     pub fn is_mlx4(&self) -> bool {
         self.is_connectx() && matches!(self.part, 0x1002..=0x1010 | 0x6340..=0x6778)
@@ -163,5 +200,5 @@ impl Capabilities {
 
 pub(crate) fn never_block(descriptor: BorrowedFd<'_>) -> Result<()> {
     fcntl_setfl(descriptor, OFlags::NONBLOCK)
-        .map_err(|errno| Error { step: "fcntl", errno: errno.raw_os_error() })
+        .map_err(|errno| Error::Call { step: "fcntl", errno: errno.raw_os_error() })
 }

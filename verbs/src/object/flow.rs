@@ -15,7 +15,7 @@ use rdma_sys::{
     ibv_flow_spec_tcp_udp,
 };
 
-use crate::raw::{Raw, extended};
+use super::raw::{Raw, extended};
 use crate::{QueuePair, Result};
 
 /// Which frames a flow takes.

@@ -47,7 +47,7 @@ macro_rules! zeroed {
 }
 
 zeroed! {
-    ibv_device_attr_ex ibv_port_attr ibv_qp_attr ibv_qp_init_attr ibv_qp_init_attr_ex ibv_recv_wr
+    ibv_ah_attr ibv_device_attr_ex ibv_gid_entry ibv_port_attr ibv_qp_attr ibv_qp_init_attr ibv_qp_init_attr_ex ibv_recv_wr
     ibv_send_wr ibv_sge ibv_wc ibv_wq_attr ibv_wq_init_attr
 }
 
@@ -72,7 +72,7 @@ macro_rules! extended {
                 None
             }
         };
-        verb.ok_or($crate::Error { step: $step, errno: libc::EOPNOTSUPP })
+        verb.ok_or($crate::Error::Call { step: $step, errno: libc::EOPNOTSUPP })
     }};
 }
 pub(crate) use extended;

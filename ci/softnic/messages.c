@@ -1,0 +1,182 @@
+/* RC, UD and SRD, between the queue pairs of this process. */
+#include "model.h"
+
+#include <time.h>
+
+enum { GRH_LEN = 40, FOR_EVER = 7, SHUFFLE_WINDOW = 16, RNR_WAIT_NS = 1000000 };
+/* In place of a status: the request must be tried again later. */
+#define STALLED ((enum ibv_wc_status)-1)
+
+static uint8_t message[GRH_LEN + MAX_FRAME];
+
+static uint64_t now(void)
+{
+	struct timespec time;
+
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return time.tv_sec * 1000000000ULL + time.tv_nsec;
+}
+
+/* Stalls until `patience` has passed since the first try, and then fails. */
+static enum ibv_wc_status retry(struct qp *qp, uint64_t patience, enum ibv_wc_status failure)
+{
+	qp->stalled_since = qp->stalled_since ?: now();
+	return now() - qp->stalled_since < patience ? STALLED : failure;
+}
+
+static enum ibv_wc_status retry_for_buffer(struct qp *qp)
+{
+	return retry(qp, qp->attr.rnr_retry == FOR_EVER ? UINT64_MAX : qp->attr.rnr_retry * RNR_WAIT_NS, IBV_WC_RNR_RETRY_EXC_ERR);
+}
+
+/* The queue pair that receives at this address, if the links to it are up. */
+static struct qp *find(const struct qp *sender, const union ibv_gid *gid, uint32_t number)
+{
+	for (struct device *device = devices; device < devices + device_count; device++) {
+		union ibv_gid own = gid_of(device);
+
+		if (memcmp(gid, &own, sizeof(own)) || device->removed || !device->link_up || !context_of(sender->ibv.context)->device->link_up)
+			continue;
+		EACH(struct context, context, device->contexts)
+			EACH(struct qp, qp, context->qps)
+				if (qp->ibv.qp_num == number && qp->ibv.qp_type == sender->ibv.qp_type)
+					return qp->ibv.state == IBV_QPS_RTR || qp->ibv.state == IBV_QPS_RTS ? qp : NULL;
+	}
+	return NULL;
+}
+
+static bool has_buffer(const struct qp *qp)
+{
+	return qp->rq.done < qp->rq.posted;
+}
+
+/* Brings a random one of the first requests to the head of the ring. */
+static void shuffle(struct ring *ring)
+{
+	static unsigned seed = 1;
+	uint64_t waiting = ring->posted - ring->done;
+	uint64_t chosen = ring->done + rand_r(&seed) % (waiting < SHUFFLE_WINDOW ? waiting : SHUFFLE_WINDOW);
+	struct request head = ring->requests[ring->done % ring->size];
+
+	ring->requests[ring->done % ring->size] = ring->requests[chosen % ring->size];
+	ring->requests[chosen % ring->size] = head;
+}
+
+static bool hand_over(const struct qp *from, struct qp *to, const struct request *request, unsigned header_len, unsigned len)
+{
+	struct ibv_wc extra = {
+		.src_qp = from->ibv.qp_num, .imm_data = request->imm_data,
+		.wc_flags = (header_len ? IBV_WC_GRH : 0) | (request->opcode == IBV_WR_SEND_WITH_IMM ? IBV_WC_WITH_IMM : 0),
+	};
+	enum ibv_wc_status status = scatter(&to->rq, message + GRH_LEN - header_len, header_len + len);
+
+	complete(&to->rq, status, header_len + len, true, &extra);
+	if (status)
+		qp_to_error(to);
+	return !status;
+}
+
+static enum ibv_wc_status access_remote(struct qp *qp, struct qp *peer, const struct request *request, unsigned len)
+{
+	bool reads = request->opcode == IBV_WR_RDMA_READ;
+	unsigned needed = reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
+	struct ibv_sge far = { request->remote_addr, len, request->rkey };
+	bool enabled = peer->attr.qp_access_flags & needed && (!reads || peer->attr.max_dest_rd_atomic);
+
+	if (!enabled || !may_access(peer->rq.pd, &far, needed)) {
+		qp_to_error(peer);
+		raise_event(context_of(peer->ibv.context), enabled ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR, peer);
+		return enabled ? IBV_WC_REM_ACCESS_ERR : IBV_WC_REM_INV_REQ_ERR;
+	}
+	if (reads)
+		return scatter(&qp->sq, (uint8_t *)far.addr, len);
+	memcpy((void *)far.addr, message + GRH_LEN, len);
+	return IBV_WC_SUCCESS;
+}
+
+static enum ibv_wc_status send_connected(struct qp *qp, const struct request *request, unsigned len)
+{
+	struct qp *peer = find(qp, &qp->attr.ah_attr.grh.dgid, qp->attr.dest_qp_num);
+	enum ibv_wc_status status;
+
+	if (!peer || peer->attr.dest_qp_num != qp->ibv.qp_num || peer->attr.rq_psn != qp->attr.sq_psn || peer->attr.path_mtu != qp->attr.path_mtu)
+		return retry(qp, qp->attr.timeout ? (qp->attr.retry_cnt + 1) * (4096ULL << qp->attr.timeout) : UINT64_MAX, IBV_WC_RETRY_EXC_ERR);
+	if (request->opcode == IBV_WR_RDMA_READ || request->opcode == IBV_WR_RDMA_WRITE)
+		status = access_remote(qp, peer, request, len);
+	else if (!has_buffer(peer))
+		return retry_for_buffer(qp);
+	else
+		status = hand_over(qp, peer, request, 0, len) ? IBV_WC_SUCCESS : IBV_WC_REM_INV_REQ_ERR;
+	peer->attr.rq_psn = qp->attr.sq_psn = (qp->attr.sq_psn + 1) & 0xffffff;
+	return status;
+}
+
+static enum ibv_wc_status send_datagram(struct qp *qp, const struct request *request, unsigned len)
+{
+	struct qp *peer = find(qp, &request->gid, request->remote_qpn);
+	bool admitted = peer && peer->attr.qkey == request->remote_qkey;
+
+	if (qp->ibv.qp_type == IBV_QPT_UD) {
+		struct ibv_grh header = { .version_tclass_flow = htobe32(6 << 28), .sgid = gid_of(context_of(qp->ibv.context)->device), .dgid = request->gid };
+
+		if (len > packet_size())
+			return IBV_WC_LOC_LEN_ERR;
+		memcpy(message, &header, GRH_LEN);
+		if (admitted && has_buffer(peer))
+			hand_over(qp, peer, request, GRH_LEN, len);
+		return IBV_WC_SUCCESS;
+	}
+	if (len > EFA_MAX_MESSAGE)
+		return IBV_WC_LOC_LEN_ERR;
+	if (!admitted)
+		return IBV_WC_REM_INV_RD_REQ_ERR;
+	if (!has_buffer(peer))
+		return retry_for_buffer(qp);
+	shuffle(&peer->rq);
+	return hand_over(qp, peer, request, 0, len) ? IBV_WC_SUCCESS : IBV_WC_REM_INV_REQ_ERR;
+}
+
+void run_messages(struct qp *qp)
+{
+	bool connected = qp->ibv.qp_type == IBV_QPT_RC;
+
+	while (qp->ibv.state == IBV_QPS_RTS && qp->sq.done < qp->sq.posted) {
+		if (qp->ibv.qp_type == IBV_QPT_DRIVER)
+			shuffle(&qp->sq);
+		struct request *request = &qp->sq.requests[qp->sq.done % qp->sq.size];
+		unsigned len = 0;
+		enum ibv_wc_status local = gather(&qp->sq, request, message + GRH_LEN, &len);
+		enum ibv_wc_status status = local ?: connected ? send_connected(qp, request, len) : send_datagram(qp, request, len);
+
+		/* A queue pair that sent to itself may just have flushed this request. */
+		if (status == STALLED || qp->ibv.state != IBV_QPS_RTS)
+			return;
+		qp->stalled_since = 0;
+		complete(&qp->sq, status, len, qp->signal_all || request->flags & IBV_SEND_SIGNALED, NULL);
+		/* A datagram that fails at the far end fails alone. */
+		if (status && (connected || local || status == IBV_WC_LOC_LEN_ERR))
+			qp_to_error(qp);
+	}
+}
+
+EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+	LOCKED;
+	int error = refusal("ibv_create_ah", pd->context);
+
+	if (error || !is_valid_path(attr))
+		return fail(error ?: EINVAL);
+	struct ah *ah = make(sizeof(*ah));
+
+	*ah = (struct ah){ { pd->context, pd, 0 }, attr->grh.dgid };
+	((struct pd *)pd)->users++;
+	return &ah->ibv;
+}
+
+EXPORT int ibv_destroy_ah(struct ibv_ah *ah)
+{
+	LOCKED;
+	((struct pd *)ah->pd)->users--;
+	unmake(ah);
+	return 0;
+}

@@ -1,0 +1,161 @@
+//! Meeting would-be peers, by listening or by calling, and saying why those that fail do.
+
+use std::fmt::Display;
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener};
+use std::time::{Duration, Instant};
+
+use super::conversation::Conversation;
+use super::handshake::{Handshake, Terms};
+use super::message::{Offer, Refusal};
+use crate::error::Attempt;
+use crate::{Error, Result};
+
+/// The handshakes that may be under way. One more pushes out one that has not even said hello.
+const MOST_PENDING: usize = 64;
+/// How soon to call again when nobody answered, and after a refusal.
+const REDIAL: Duration = Duration::from_millis(100);
+const REDIAL_REFUSED: Duration = Duration::from_secs(1);
+/// The same complaint is logged no more often than this, and no more than so many different ones are.
+const QUIET: Duration = Duration::from_secs(10);
+const MOST_COMPLAINTS: usize = 16;
+
+pub(super) struct Door {
+    pub(super) address: SocketAddr,
+    pub(super) terms: Terms,
+    listener: Option<TcpListener>,
+    next_call: Instant,
+    pending: Vec<Handshake>,
+    complaints: Vec<(String, Instant)>,
+    pub(super) refusals: u64,
+}
+
+impl Door {
+    pub(super) fn open(address: SocketAddr, terms: Terms) -> Result<Self> {
+        let listener = terms.listens.then(|| listen(address)).transpose()?;
+        Ok(Self {
+            address,
+            terms,
+            listener,
+            next_call: Instant::now(),
+            pending: Vec::new(),
+            complaints: Vec::new(),
+            refusals: 0,
+        })
+    }
+
+    /// Starts a handshake with whoever has called, or calls if it is time and `wants_peer`.
+    pub(super) fn greet(&mut self, wants_peer: bool) {
+        for _ in 0..MOST_PENDING / 2 {
+            let conversation = match &self.listener {
+                Some(listener) => match listener.accept() {
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                    accepted => accepted.and_then(|(stream, peer)| Conversation::new(stream, peer)),
+                },
+                None if wants_peer
+                    && self.pending.is_empty()
+                    && Instant::now() >= self.next_call =>
+                {
+                    self.next_call = Instant::now() + REDIAL;
+                    Conversation::call(self.address)
+                }
+                None => return,
+            };
+            match conversation.and_then(|conversation| Handshake::begin(conversation, &self.terms))
+            {
+                Ok(handshake) => self.admit(handshake),
+                Err(error) => return self.fail(self.address, &Refusal::Broken(error.kind())),
+            }
+        }
+    }
+
+    fn admit(&mut self, handshake: Handshake) {
+        if self.pending.len() == MOST_PENDING {
+            let idlest =
+                self.pending.iter().position(|handshake| !handshake.has_spoken()).unwrap_or(0);
+            let peer = self.pending.remove(idlest).conversation.peer;
+            self.fail(peer, &Refusal::Silent);
+        }
+        self.pending.push(handshake);
+    }
+
+    /// Moves every handshake on, until one has a proved offer. A caller makes `ours` on the way.
+    pub(super) fn next_peer(
+        &mut self,
+        ours: impl Fn() -> Result<Offer>,
+    ) -> Option<(Handshake, Offer)> {
+        let mut index = 0;
+        while let Some(handshake) = self.pending.get_mut(index) {
+            match handshake.listen(&self.terms) {
+                Ok(Some(offer)) => return Some((self.pending.remove(index), offer)),
+                Ok(None) => {
+                    index += 1;
+                    match handshake.is_our_turn().then(&ours) {
+                        Some(Ok(offer)) => handshake.offer(&self.terms, offer),
+                        Some(Err(error)) => self.complain("cannot connect", &error),
+                        None => {}
+                    }
+                }
+                Err(refusal) => {
+                    let peer = self.pending.remove(index).conversation.peer;
+                    self.fail(peer, &refusal);
+                }
+            }
+        }
+        None
+    }
+
+    /// Records a handshake that came to nothing.
+    pub(super) fn fail(&mut self, peer: SocketAddr, refusal: &Refusal) {
+        if !self.terms.listens && matches!(refusal, Refusal::Broken(_) | Refusal::HungUp) {
+            return self.complain("waiting for the peer", refusal);
+        }
+        self.refusals += 1;
+        self.next_call = Instant::now() + REDIAL_REFUSED;
+        self.complain(format_args!("refused {peer}"), refusal);
+    }
+
+    /// Logs what happened and why, unless the same reason was given lately.
+    pub(super) fn complain(&mut self, what: impl Display, why: &impl Display) {
+        let why = why.to_string();
+        self.complaints.retain(|(_, when)| when.elapsed() < QUIET);
+        if self.complaints.len() < MOST_COMPLAINTS
+            && self.complaints.iter().all(|(known, _)| *known != why)
+        {
+            log::warn!("RDMA link at {}: {what}: {why}", self.address);
+            self.complaints.push((why, Instant::now()));
+        }
+    }
+
+    /// Ends our own call, whose offer is of queue pairs that are gone.
+    pub(super) fn hang_up(&mut self) {
+        if !self.terms.listens {
+            self.pending.clear();
+        }
+    }
+
+    /// Hangs up on everybody, who will call again.
+    pub(super) fn turn_away(&mut self) {
+        self.pending.clear();
+        self.listener
+            .iter()
+            .flat_map(TcpListener::incoming)
+            .map_while(Result::ok)
+            .take(MOST_PENDING)
+            .for_each(drop);
+    }
+}
+
+fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let failure = |error: std::io::Error| {
+        let remedy = match error.kind() {
+            ErrorKind::AddrInUse => "another program has that port, so choose another",
+            ErrorKind::PermissionDenied => "choose a port above 1023",
+            _ => "give an address of this host, or 0.0.0.0",
+        };
+        Error::runtime(format!("cannot listen on {address}: {error}")).with_remedy(remedy)
+    };
+    let listener = TcpListener::bind(address).map_err(failure)?;
+    listener.set_nonblocking(true).or_cannot("set up the listening socket")?;
+    Ok(listener)
+}

@@ -1,0 +1,113 @@
+//! From a TCP connection to a peer that has proved itself.
+//!
+//! Both ends say hello. The caller then makes its offer, and only if its proof is right does the
+//! listener make its own, so a stranger learns nothing that depends on the secret.
+
+use std::io;
+
+use hmac::{Hmac, KeyInit, Mac};
+use pollmode_verbs::Transport;
+use rustix::rand::{GetRandomFlags, getrandom};
+use sha2::Sha256;
+
+use super::conversation::Conversation;
+use super::message::{Hello, Message, Objection, Offer, Refusal};
+
+/// What both ends must agree on.
+pub(super) struct Terms {
+    pub(super) listens: bool,
+    pub(super) transport: Transport,
+    pub(super) pairs: u16,
+    pub(super) secret: Option<String>,
+}
+
+pub(super) struct Handshake {
+    pub(super) conversation: Conversation,
+    ours: Hello,
+    theirs: Option<Hello>,
+    has_offered: bool,
+}
+
+impl Handshake {
+    pub(super) fn begin(mut conversation: Conversation, terms: &Terms) -> io::Result<Self> {
+        let Terms { listens, transport, pairs, .. } = *terms;
+        let mut ours =
+            Hello { listens, transport, has_secret: terms.secret.is_some(), pairs, nonce: [0; 32] };
+        getrandom(&mut ours.nonce, GetRandomFlags::empty())?;
+        conversation.say(&Message::Hello(ours));
+        Ok(Self { conversation, ours, theirs: None, has_offered: false })
+    }
+
+    pub(super) fn has_spoken(&self) -> bool {
+        self.theirs.is_some()
+    }
+
+    /// Whether this end is the caller, and it is time for its [offer](Self::offer).
+    pub(super) fn is_our_turn(&self) -> bool {
+        !self.ours.listens && self.has_spoken() && !self.has_offered
+    }
+
+    /// Reads what has come. Returns the peer's offer once it is there, and proved.
+    pub(super) fn listen(&mut self, terms: &Terms) -> Result<Option<Offer>, Refusal> {
+        while let Some(message) = self.conversation.hear()? {
+            match (message, self.theirs) {
+                (Message::Hello(theirs), None) => {
+                    agree(&theirs, &self.ours)?;
+                    self.theirs = Some(theirs);
+                }
+                (Message::Offer(offer, proof), Some(theirs))
+                    if (self.ours.listens || self.has_offered)
+                        && offer.addresses.len() == self.ours.pairs.into() =>
+                {
+                    let proved = proof_of(terms, theirs, self.ours, &offer).verify_slice(&proof);
+                    return proved
+                        .map(|()| Some(offer))
+                        .map_err(|_| self.object(Objection::WrongSecret));
+                }
+                (Message::Refuse(objection), _) => return Err(objection.into()),
+                _ => return Err(Refusal::Garbage),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Makes our offer, unless that is done or the peer has yet to say hello.
+    pub(super) fn offer(&mut self, terms: &Terms, offer: Offer) {
+        if let Some(theirs) = self.theirs.filter(|_| !self.has_offered) {
+            let proof = proof_of(terms, self.ours, theirs, &offer).finalize().into_bytes().into();
+            self.conversation.say(&Message::Offer(offer, proof));
+            self.has_offered = true;
+        }
+    }
+
+    /// Tells the peer why not.
+    pub(super) fn object(&mut self, objection: Objection) -> Refusal {
+        self.conversation.say(&Message::Refuse(objection));
+        objection.into()
+    }
+}
+
+fn agree(theirs: &Hello, ours: &Hello) -> Result<(), Refusal> {
+    if theirs.listens == ours.listens {
+        // Our own hello, reflected: TCP can connect a socket to itself.
+        Err(Refusal::Garbage)
+    } else if theirs.transport != ours.transport {
+        Err(Refusal::Transport { theirs: theirs.transport, ours: ours.transport })
+    } else if theirs.pairs != ours.pairs {
+        Err(Refusal::Queues { theirs: theirs.pairs, ours: ours.pairs })
+    } else if theirs.has_secret != ours.has_secret {
+        Err(Refusal::LoneSecret)
+    } else {
+        Ok(())
+    }
+}
+
+/// It covers both nonces and both roles, so it can be neither replayed nor reflected.
+fn proof_of(terms: &Terms, prover: Hello, verifier: Hello, offer: &Offer) -> Hmac<Sha256> {
+    let key = terms.secret.as_deref().unwrap_or_default().as_bytes();
+    let proof = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
+    proof
+        .chain_update(prover.to_bytes())
+        .chain_update(verifier.to_bytes())
+        .chain_update(offer.to_bytes())
+}

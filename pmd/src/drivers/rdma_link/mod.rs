@@ -1,0 +1,61 @@
+//! `net_rdma_link`: frames carried to one peer over RDMA, with one queue pair for each queue.
+
+#[cfg(feature = "verbs")]
+mod link;
+
+use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::{Error, PortConfig, Result};
+
+const DEV: Arg =
+    Arg::new("dev", ArgKind::Text("NAME"), "the RDMA device, by name or PCI address").required();
+const PORT: Arg = Arg::new("port", ArgKind::Number(1, 255), "its port, from 1").or("1");
+const TRANSPORT: Arg =
+    Arg::new("transport", ArgKind::Choice(&["rc", "ud", "srd"]), "how frames travel").or("rc");
+const LISTEN: Arg =
+    Arg::new("listen", ArgKind::SocketAddress, "wait for the peer at this TCP address");
+const CONNECT: Arg = Arg::new("connect", ArgKind::SocketAddress, "or call the peer at this one");
+const GID_INDEX: Arg =
+    Arg::new("gid_index", ArgKind::Number(0, 255), "which of the port's addresses to use");
+const SECRET: Arg = Arg::new("secret", ArgKind::Secret, "what the peer must know too");
+
+/// What UD puts before each frame, in the same buffers.
+const ROUTING_HEADER: usize = 40;
+
+pub(super) struct RdmaLink;
+
+/// Queue pair N serves both queues N, so there are as many as there are of the more numerous.
+fn pairs(port: &PortConfig) -> u16 {
+    port.rx_queues.max(port.tx_queues)
+}
+
+impl Driver for RdmaLink {
+    fn name(&self) -> &'static str {
+        "rdma_link"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        &[DEV, PORT, TRANSPORT, LISTEN, CONNECT, GID_INDEX, SECRET]
+    }
+
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
+        if args.is_given(&LISTEN) == args.is_given(&CONNECT) {
+            return Err(Error::config("a link needs exactly one of `listen` and `connect`")
+                .with_remedy("give one end `listen=IP:PORT`, and the other `connect=IP:PORT`"));
+        }
+        let overhead = if args.text(&TRANSPORT) == Some("ud") { ROUTING_HEADER } else { 0 };
+        Ok(Needs {
+            usual_frame: port.longest_frame() + overhead,
+            ..Needs::posting(port, pairs(port), port.tx_queues)
+        })
+    }
+
+    #[cfg(feature = "verbs")]
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        Ok(Box::new(link::Link::open(args, host)?))
+    }
+
+    #[cfg(not(feature = "verbs"))]
+    fn open(&self, _: &Args, _: &mut Host) -> Result<Box<dyn Device>> {
+        Err(crate::transport::rdma::not_built())
+    }
+}

@@ -1,0 +1,67 @@
+//! Finding RDMA devices, and what to say in a build that cannot use them.
+
+use crate::Error;
+
+#[cfg(not(feature = "verbs"))]
+pub(crate) fn not_built() -> Error {
+    Error::config("this build of pollmode has no verbs support").with_remedy(
+        "install libibverbs-dev, librdmacm-dev, libclang-dev and pkg-config, and build with `cargo build --release --features verbs`",
+    )
+}
+
+#[cfg(feature = "verbs")]
+pub(crate) use built::{find, node_of, read};
+
+#[cfg(feature = "verbs")]
+mod built {
+    use std::fs;
+    use std::path::Path;
+
+    use pollmode_verbs::DeviceInfo;
+
+    use super::Error;
+    use crate::{DeviceSpec, Result};
+
+    /// `name` is the device's, or its PCI address.
+    pub(crate) fn find(name: &str) -> Result<DeviceInfo> {
+        let mut devices = DeviceInfo::all()?;
+        let address = DeviceSpec::new(name).pci_address();
+        let is_meant = |device: &DeviceInfo| {
+            device.name == name || address.is_some() && address_of(device) == address
+        };
+        if let Some(index) = devices.iter().position(is_meant) {
+            return Ok(devices.swap_remove(index));
+        }
+        if devices.is_empty() {
+            return Err(Error::runtime(format!("there is no RDMA device, so no `{name}`")).with_remedy(
+                "install ibverbs-providers, run `modprobe -a ib_uverbs mlx5_ib` (or mlx4_ib, efa, rdma_rxe), and in a container pass in /dev/infiniband",
+            ));
+        }
+        Err(Error::runtime(format!("there is no RDMA device `{name}`"))
+            .with_choices(name, devices.iter().map(|device| device.name.as_str())))
+    }
+
+    fn address_of(device: &DeviceInfo) -> Option<String> {
+        Some(fs::read_link(device.sysfs.join("device")).ok()?.file_name()?.to_str()?.to_owned())
+    }
+
+    pub(crate) fn node_of(device: &DeviceInfo) -> Option<u32> {
+        read(&device.sysfs.join("device/numa_node"))
+    }
+
+    /// The value in a file of sysfs.
+    pub(crate) fn read<T: std::str::FromStr>(file: &Path) -> Option<T> {
+        fs::read_to_string(file).ok()?.trim().parse().ok()
+    }
+
+    impl From<pollmode_verbs::Error> for Error {
+        fn from(error: pollmode_verbs::Error) -> Self {
+            use pollmode_verbs::Error::{Limit, Unsupported};
+            if matches!(error, Limit { .. } | Unsupported { .. }) {
+                Self::config(error)
+            } else {
+                Self::runtime(error)
+            }
+        }
+    }
+}

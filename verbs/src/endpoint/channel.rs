@@ -1,0 +1,389 @@
+//! A queue pair that carries messages, in three parts that can go to different threads.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pollmode_mbuf::{Caches, Pool};
+use rdma_sys::ibv_qp_attr_mask as Mask;
+use rdma_sys::{ibv_qp_attr, ibv_qp_cap};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use super::alarm::Alarm;
+use super::settings::FOR_EVER;
+use crate::object::completion::CompletionQueue;
+use crate::object::queue_pair::Kind;
+use crate::object::raw::Zeroed;
+use crate::{
+    Access, Adapter, Address, Capabilities, Depths, Error, Fault, Inlet, QueuePair, RcSettings,
+    Receiver, Result, RingShape, Route, Sender, SenderShape, State,
+};
+
+/// UD puts a routing header before each message.
+pub(super) const GRH_LEN: u16 = 40;
+/// No query gives the limit, except on EFA. Every device that has inline sends allows this much.
+const INLINE_MESSAGE: usize = 64;
+/// A chain may have this many segments before it is copied, where the device allows.
+const FEWEST_SEND_SEGMENTS: usize = 4;
+
+/// How messages travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// A reliable connection: in order, and acknowledged.
+    Rc,
+    /// Unreliable datagrams of one packet each.
+    Ud,
+    /// EFA's scalable reliable datagrams: acknowledged, in any order.
+    Srd,
+}
+
+impl Transport {
+    /// The length of its longest message on `adapter`. It is an error if the device lacks the transport.
+    pub fn longest_message(self, adapter: &Adapter) -> Result<usize> {
+        match (self, adapter.capabilities().is_efa()) {
+            (Self::Rc, true) => Err(Error::Unsupported {
+                what: "EFA has no reliable connections (RC)",
+                instead: "use the `srd` transport, which is reliable but unordered",
+            }),
+            (Self::Srd, false) => Err(Error::Unsupported {
+                what: "only EFA has SRD",
+                instead: "use the `rc` transport, or `ud` if loss is acceptable",
+            }),
+            (Self::Ud, _) => Ok(adapter.port_state()?.mtu.into()),
+            _ => Ok(adapter.port_state()?.longest_message),
+        }
+    }
+
+    /// The bytes of a receive buffer that a message's own cannot use.
+    pub fn overhead(self) -> u16 {
+        if self == Self::Ud { GRH_LEN } else { 0 }
+    }
+}
+
+/// A queue pair and both of its queues.
+pub struct Channel {
+    /// Its control side.
+    pub pair: Pair,
+    /// Its send queue.
+    pub sender: Sender,
+    /// Its receive queue.
+    pub receiver: Receiver,
+}
+
+/// The send and the receive completion queue, which can outlive a queue pair.
+#[derive(Clone)]
+pub(super) struct Completions([Arc<CompletionQueue>; 2]);
+
+impl Completions {
+    /// Checks `depths`, and keeps those of `old` that are large enough. Each has room for a power of
+    /// two, since devices grant that much.
+    fn new(adapter: &Adapter, depths: Depths, old: Option<&Self>) -> Result<Self> {
+        let Capabilities { send, receive, max_completions, .. } = *adapter.capabilities();
+        let fewer = "ask for no more than that, and use more queues if it is too little";
+        Error::at_most("the send depth", depths.send, send.requests.min(max_completions), fewer)?;
+        Error::at_most(
+            "the receive depth",
+            depths.receive,
+            receive.requests.min(max_completions),
+            fewer,
+        )?;
+        let queue = |side: usize, depth: usize| match old.map(|old| &old.0[side]) {
+            Some(queue) if queue.capacity() >= depth => Ok(Arc::clone(queue)),
+            _ => CompletionQueue::new(
+                &adapter.domain().context,
+                depth.next_power_of_two().min(max_completions),
+                side == 1,
+            ),
+        };
+        Ok(Self([queue(0, depths.send)?, queue(1, depths.receive)?]))
+    }
+}
+
+impl Channel {
+    /// Makes one in the reset state, for messages of up to `longest` bytes.
+    pub fn new(
+        adapter: &Adapter,
+        pool: &Pool,
+        transport: Transport,
+        depths: Depths,
+        longest: usize,
+    ) -> Result<Self> {
+        Self::reusing(adapter, pool, transport, depths, longest, None)
+    }
+
+    /// Likewise, on completion queues that no other queue pair will use from now on.
+    pub(super) fn reusing(
+        adapter: &Adapter,
+        pool: &Pool,
+        transport: Transport,
+        depths: Depths,
+        longest: usize,
+        completions: Option<&Completions>,
+    ) -> Result<Self> {
+        let (device, room) = (adapter.capabilities(), pool.config().data_room());
+        Error::at_most(
+            "a message's length",
+            longest,
+            transport.longest_message(adapter)?,
+            "send shorter messages",
+        )?;
+        let (to_send, to_receive) =
+            (longest.div_ceil(room), (longest + usize::from(transport.overhead())).div_ceil(room));
+        Error::at_most(
+            "the buffers of a sent message",
+            to_send,
+            device.send.segments,
+            "use larger buffers",
+        )?;
+        Error::at_most(
+            "the buffers of a received message",
+            to_receive,
+            device.receive.segments,
+            "use larger buffers",
+        )?;
+        let completions = Completions::new(adapter, depths, completions)?;
+        let region = adapter.register(pool)?;
+
+        // A device wants at least one of everything. EFA divides by the receive segments.
+        let asked = ibv_qp_cap {
+            max_send_wr: depths.send.max(1) as u32,
+            max_recv_wr: depths.receive.max(1) as u32,
+            max_send_sge: to_send.max(FEWEST_SEND_SEGMENTS).min(device.send.segments) as u32,
+            max_recv_sge: to_receive.max(1) as u32,
+            max_inline_data: device.max_inline.unwrap_or(INLINE_MESSAGE) as u32,
+        };
+        let kind = match transport {
+            Transport::Rc => Kind::Rc,
+            Transport::Ud => Kind::Ud,
+            Transport::Srd => Kind::Srd,
+        };
+        let create = |mut limits| {
+            let pair = QueuePair::new(
+                adapter.domain(),
+                adapter.port(),
+                kind,
+                completions.0.each_ref(),
+                &mut limits,
+            )?;
+            Ok((pair, limits))
+        };
+        let (pair, granted) = create(asked).or_else(|error| match error {
+            Error::Call { errno: libc::EINVAL, .. } => {
+                create(ibv_qp_cap { max_inline_data: 0, ..asked })
+            }
+            _ => Err(error),
+        })?;
+
+        let [sent, received] = completions.0.clone();
+        let alarm = adapter.watcher().subscribe([pair.raw.id(), sent.raw.id(), received.raw.id()]);
+        let sending = SenderShape {
+            requests: (granted.max_send_wr as usize).min(sent.capacity()),
+            segments: asked.max_send_sge as usize,
+            inline: asked.max_inline_data.min(granted.max_inline_data) as usize,
+            shortest: 1,
+            longest,
+        };
+        let receiving = RingShape {
+            requests: (granted.max_recv_wr as usize).min(received.capacity()),
+            segments: asked.max_recv_sge as usize,
+        };
+        let mut channel = Self {
+            sender: Sender::new(Arc::clone(&pair), sent, &region, sending, !device.is_efa()),
+            receiver: Receiver::new(
+                Inlet::Plain(Arc::clone(&pair)),
+                received,
+                &region,
+                receiving,
+                transport.overhead(),
+            ),
+            pair: Pair {
+                adapter: adapter.clone(),
+                raw: pair,
+                completions,
+                alarm,
+                first_psn: 0,
+                q_key: 0,
+            },
+        };
+        channel.set_limits(depths);
+        Ok(channel)
+    }
+
+    /// The depths that the device granted, as far as the completion queues cover them.
+    pub(super) fn granted(&self) -> Depths {
+        Depths { send: self.sender.shape().requests, receive: self.receiver.capacity() }
+    }
+
+    pub(super) fn set_limits(&mut self, depths: Depths) {
+        self.sender.set_limit(depths.send);
+        self.receiver.set_limit(depths.receive);
+    }
+
+    /// Takes a connected pair from reset to INIT, and fills its receive queue.
+    pub fn init(&mut self, access: Access, caches: &mut Caches) -> Result<()> {
+        let attributes = ibv_qp_attr { qp_access_flags: access.bits(), ..Zeroed::zeroed() };
+        self.pair.raw.modify(
+            State::Init,
+            attributes,
+            Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS,
+        )?;
+        // So that what is left of an earlier connection is out of sequence.
+        self.pair.first_psn = random()? & 0xff_ffff;
+        self.restart(caches);
+        Ok(())
+    }
+
+    /// Takes a datagram pair from reset all the way to ready, with `q_key` or a random one.
+    pub fn open(&mut self, q_key: Option<u32>, caches: &mut Caches) -> Result<()> {
+        // A key with its top bit set is privileged.
+        self.pair.q_key = q_key.map_or_else(|| random().map(|key| key >> 1), Ok)?;
+        let attributes =
+            || ibv_qp_attr { qkey: self.pair.q_key, rnr_retry: FOR_EVER, ..Zeroed::zeroed() };
+        let pair = &self.pair.raw;
+        let retries = pair.kind == Kind::Srd && self.pair.adapter.capabilities().srd_retries;
+        pair.modify(State::Init, attributes(), Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_QKEY)?;
+        pair.move_to(State::ReadyToReceive)?;
+        pair.modify(
+            State::ReadyToSend,
+            attributes(),
+            Mask::IBV_QP_SQ_PSN | if retries { Mask::IBV_QP_RNR_RETRY } else { Mask(0) },
+        )?;
+        self.restart(caches);
+        Ok(())
+    }
+
+    fn restart(&mut self, caches: &mut Caches) {
+        self.sender.restart();
+        self.receiver.restart(caches);
+    }
+
+    /// Resets a pair whose queues were halted, and forgets the events that its failure raised.
+    pub(super) fn reset(&mut self) -> Result<()> {
+        self.pair.raw.move_to(State::Reset)?;
+        self.pair.adapter.watcher().catch_up();
+        // A reset cures no other kind.
+        let _ = self.pair.alarm.compare_exchange(Some(Fault::Flushed), None);
+        Ok(())
+    }
+
+    /// The best explanation of why it has stopped working, if it has.
+    #[inline]
+    pub(super) fn fault(&self) -> Option<Fault> {
+        let mut known = None;
+        for fault in
+            [self.pair.fault(), self.sender.fault(), self.receiver.fault()].into_iter().flatten()
+        {
+            fault.note(&mut known);
+        }
+        known
+    }
+
+    /// Sleeps until a message may have come, or there may be something else to do.
+    pub(super) fn wait(&mut self, timeout: Duration) {
+        /// Nothing signals that sends are done, or that the pool has buffers again.
+        const BACK_OFF: Duration = Duration::from_micros(100);
+        /// Nor that a completion queue or the device has failed.
+        const LONGEST_NAP: Duration = Duration::from_millis(100);
+        let is_busy = self.sender.in_flight() > 0 || self.receiver.is_short();
+        let timeout =
+            Timespec::try_from(timeout.min(if is_busy { BACK_OFF } else { LONGEST_NAP })).ok();
+        if let Some(descriptor) = self.receiver.arm() {
+            // Any result, an error too, means only that it is time to look again.
+            let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref());
+        }
+    }
+}
+
+/// The control side of a [`Channel`].
+pub struct Pair {
+    adapter: Adapter,
+    pub(super) raw: Arc<QueuePair>,
+    pub(super) completions: Completions,
+    alarm: Arc<Alarm>,
+    first_psn: u32,
+    q_key: u32,
+}
+
+impl Pair {
+    /// The error that the device has reported by itself, if any.
+    #[inline]
+    pub fn fault(&self) -> Option<Fault> {
+        self.alarm.load()
+    }
+
+    /// Whether the device has it in error. Not every device raises an event for that.
+    pub fn is_in_error(&self) -> bool {
+        self.raw.query().is_ok_and(|(state, _)| state == State::Error)
+    }
+
+    /// What the peer must know.
+    pub fn address(&self) -> Result<Address> {
+        let (source, port) = (self.adapter.source()?, self.adapter.port_state()?);
+        Ok(Address {
+            gid: source.gid,
+            lid: port.lid,
+            queue_pair: self.raw.number(),
+            first_psn: self.first_psn,
+            q_key: self.q_key,
+            mtu: port.mtu,
+        })
+    }
+
+    /// The way from a datagram pair to `peer`.
+    pub fn route_to(&self, peer: &Address) -> Result<Route> {
+        Ok(Route { handle: self.adapter.handle(&self.adapter.source()?, peer)?, peer: *peer })
+    }
+
+    /// Takes a connected pair from INIT to RTR.
+    pub fn ready_to_receive(&self, peer: &Address, settings: &RcSettings) -> Result<()> {
+        let source = self.adapter.source()?;
+        let mtu = self.adapter.port_state()?.mtu.min(peer.mtu).max(256);
+        let attributes = ibv_qp_attr {
+            ah_attr: source.path_to(peer),
+            path_mtu: (mtu / 128).ilog2(),
+            dest_qp_num: peer.queue_pair,
+            rq_psn: peer.first_psn,
+            max_dest_rd_atomic: settings.reads_in,
+            min_rnr_timer: settings.rnr_delay_code(),
+            ..Zeroed::zeroed()
+        };
+        let path =
+            Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
+        self.raw.modify(
+            State::ReadyToReceive,
+            attributes,
+            path | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER,
+        )
+    }
+
+    /// Takes a connected pair from RTR to RTS.
+    pub fn ready_to_send(&self, settings: &RcSettings) -> Result<()> {
+        let attributes = ibv_qp_attr {
+            timeout: settings.ack_timeout_code(),
+            retry_cnt: settings.retries,
+            rnr_retry: settings.rnr_retries.unwrap_or(FOR_EVER),
+            sq_psn: self.first_psn,
+            max_rd_atomic: settings.reads_out,
+            ..Zeroed::zeroed()
+        };
+        let retries = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
+        self.raw.modify(
+            State::ReadyToSend,
+            attributes,
+            retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
+        )
+    }
+
+    /// Has the device give up on all that is posted, so that the queues see it fail.
+    pub fn abort(&self) {
+        // If even this fails, halting the queues resets it.
+        let _ = self.raw.move_to(State::Error);
+    }
+}
+
+fn random() -> Result<u32> {
+    let mut bytes = [0; 4];
+    getrandom(&mut bytes, GetRandomFlags::empty())
+        .map_err(|errno| Error::Call { step: "getrandom", errno: errno.raw_os_error() })?;
+    Ok(u32::from_ne_bytes(bytes))
+}

@@ -1,0 +1,103 @@
+//! Protection domains, and pools that a device may reach.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use pollmode_mbuf::Pool;
+use rdma_sys::{
+    ibv_access_flags, ibv_alloc_pd, ibv_dealloc_pd, ibv_dereg_mr, ibv_mr, ibv_pd, ibv_reg_mr,
+};
+
+use super::raw::Raw;
+use crate::{Access, Context, Result};
+
+/// The set of queues and memory that may be used together.
+pub struct ProtectionDomain {
+    pub(crate) raw: Raw<ibv_pd>,
+    pub(crate) context: Arc<Context>,
+}
+
+impl ProtectionDomain {
+    /// Makes one on `context`.
+    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        // SAFETY: the context is alive.
+        let raw = Raw::new("ibv_alloc_pd", unsafe { ibv_alloc_pd(context.raw()) })?;
+        Ok(Arc::new(Self { raw, context: Arc::clone(context) }))
+    }
+}
+
+impl Drop for ProtectionDomain {
+    fn drop(&mut self) {
+        // SAFETY: all that was made in the domain held it, and so is gone.
+        unsafe { ibv_dealloc_pd(self.raw.get()) };
+    }
+}
+
+/// Memory that is pinned and known to a device.
+pub(super) struct Registration {
+    raw: Raw<ibv_mr>,
+    local_key: u32,
+    pub(super) remote_key: u32,
+    _domain: Arc<ProtectionDomain>,
+}
+
+impl Registration {
+    /// # Safety
+    /// The `len` bytes at `start` stay mapped while it lives, and may change under any access that `remote` allows.
+    pub(super) unsafe fn new(
+        domain: Arc<ProtectionDomain>,
+        start: NonNull<u8>,
+        len: usize,
+        remote: Access,
+    ) -> Result<Self> {
+        let access = (ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | remote.bits()).cast_signed();
+        // SAFETY: the domain is alive, and the caller vouches for the memory. A region's keys never change.
+        unsafe {
+            let raw = Raw::new(
+                "ibv_reg_mr",
+                ibv_reg_mr(domain.raw.get(), start.cast().as_ptr(), len, access),
+            )?;
+            Ok(Self {
+                local_key: (*raw.get()).lkey,
+                remote_key: (*raw.get()).rkey,
+                raw,
+                _domain: domain,
+            })
+        }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: every queue that used the key held its owner, and so is gone.
+        unsafe { ibv_dereg_mr(self.raw.get()) };
+    }
+}
+
+/// A pool that the local device may read and write, and no remote one.
+pub struct MemoryRegion {
+    _registration: Registration,
+    pub(crate) key: u32,
+    pub(crate) addresses: Range<usize>,
+    pub(crate) pool: Pool,
+    pub(crate) domain: Arc<ProtectionDomain>,
+}
+
+impl MemoryRegion {
+    /// Pins all of `pool`, which counts against the locked-memory limit.
+    pub fn new(domain: &Arc<ProtectionDomain>, pool: &Pool) -> Result<Arc<Self>> {
+        let (base, size) = (pool.region().base(), pool.region().size());
+        // SAFETY: the pool is dropped after the registration. The device touches only buffers that are posted.
+        let registration =
+            unsafe { Registration::new(Arc::clone(domain), base, size, Access::empty())? };
+        let start = base.as_ptr().expose_provenance();
+        Ok(Arc::new(Self {
+            key: registration.local_key,
+            _registration: registration,
+            addresses: start..start + size,
+            pool: pool.clone(),
+            domain: Arc::clone(domain),
+        }))
+    }
+}

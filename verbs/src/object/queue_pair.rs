@@ -1,0 +1,201 @@
+//! Queue pairs of every kind, hash ones included, which are RSS parents.
+
+use std::sync::Arc;
+
+use rdma_sys::ibv_qp_state::{
+    IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPS_SQD,
+};
+use rdma_sys::{
+    ibv_create_qp, ibv_destroy_qp, ibv_modify_qp, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask,
+    ibv_qp_cap, ibv_qp_init_attr, ibv_qp_init_attr_ex, ibv_qp_init_attr_mask, ibv_qp_type,
+    ibv_query_qp, ibv_rx_hash_function_flags,
+};
+
+use super::completion::CompletionQueue;
+use super::efa;
+use super::raw::{Raw, Zeroed, extended};
+use crate::{Error, HashFields, IndirectionTable, ProtectionDomain, Result};
+
+/// A queue pair. [Flows](crate::Flow) can be attached to an Ethernet one.
+pub struct QueuePair {
+    pub(crate) raw: Raw<ibv_qp>,
+    pub(crate) kind: Kind,
+    pub(crate) port: u8,
+    _feeds: Feeds,
+    pub(crate) domain: Arc<ProtectionDomain>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub(crate) enum Kind {
+    Ethernet = ibv_qp_type::IBV_QPT_RAW_PACKET,
+    Rc = ibv_qp_type::IBV_QPT_RC,
+    Ud = ibv_qp_type::IBV_QPT_UD,
+    Srd = ibv_qp_type::IBV_QPT_DRIVER,
+}
+
+#[expect(dead_code, reason = "held so that they outlive the queue pair")]
+enum Feeds {
+    Completions([Arc<CompletionQueue>; 2]),
+    Table(Arc<IndirectionTable>),
+}
+
+/// The state of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// The device has none.
+    Unallocated,
+    /// It has no settings and no buffers.
+    Reset,
+    /// It has buffers, and no peer.
+    Init,
+    /// It receives (RTR).
+    ReadyToReceive,
+    /// It receives and sends (RTS).
+    ReadyToSend,
+    /// It has failed, or was disconnected.
+    Error,
+}
+
+impl QueuePair {
+    /// Makes one with queues of its own, in the reset state. `completions` are for sending and for
+    /// receiving, and `limits` becomes what was granted.
+    pub(crate) fn new(
+        domain: &Arc<ProtectionDomain>,
+        port: u8,
+        kind: Kind,
+        completions: [&Arc<CompletionQueue>; 2],
+        limits: &mut ibv_qp_cap,
+    ) -> Result<Arc<Self>> {
+        let [send_cq, recv_cq] = completions.map(|queue| queue.raw.get());
+        let (cap, qp_type, pd) = (*limits, kind as ibv_qp_type::Type, domain.raw.get());
+        // SAFETY: the domain and the completion queues are alive, and the pair keeps them so.
+        let (raw, granted) = unsafe {
+            if kind == Kind::Srd {
+                let comp_mask = ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD.0;
+                let mut request = ibv_qp_init_attr_ex {
+                    send_cq,
+                    recv_cq,
+                    cap,
+                    qp_type,
+                    comp_mask,
+                    pd,
+                    ..Zeroed::zeroed()
+                };
+                (efa::create_srd(&domain.context, &mut request)?, request.cap)
+            } else {
+                let mut request =
+                    ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Zeroed::zeroed() };
+                (Raw::new("ibv_create_qp", ibv_create_qp(pd, &raw mut request))?, request.cap)
+            }
+        };
+        *limits = granted;
+        let feeds = Feeds::Completions(completions.map(Arc::clone));
+        Ok(Arc::new(Self { raw, kind, port, _feeds: feeds, domain: Arc::clone(domain) }))
+    }
+
+    /// Makes one that spreads its frames over `table`, by Toeplitz over `fields`.
+    pub fn hash(
+        table: &Arc<IndirectionTable>,
+        port: u8,
+        mut key: [u8; 40],
+        fields: HashFields,
+    ) -> Result<Arc<Self>> {
+        const STEP: &str = "ibv_create_qp_ex";
+        use ibv_qp_init_attr_mask as Mask;
+        let domain = &table.domain;
+        let mut request = ibv_qp_init_attr_ex {
+            qp_type: ibv_qp_type::IBV_QPT_RAW_PACKET,
+            comp_mask: (Mask::IBV_QP_INIT_ATTR_PD
+                | Mask::IBV_QP_INIT_ATTR_IND_TABLE
+                | Mask::IBV_QP_INIT_ATTR_RX_HASH)
+                .0,
+            pd: domain.raw.get(),
+            rwq_ind_tbl: table.raw.get(),
+            ..Zeroed::zeroed()
+        };
+        let hash = &mut request.rx_hash_conf;
+        hash.rx_hash_function = ibv_rx_hash_function_flags::IBV_RX_HASH_FUNC_TOEPLITZ.0 as u8;
+        (hash.rx_hash_key_len, hash.rx_hash_key, hash.rx_hash_fields_mask) =
+            (key.len() as u8, key.as_mut_ptr(), fields.bits());
+        let create = extended!(domain.context, create_qp_ex, STEP)?;
+        // SAFETY: the domain and the table are alive, and the pair keeps them so. The key is copied.
+        let raw = Raw::new(STEP, unsafe { create(domain.context.raw(), &raw mut request) })?;
+        let pair = Self {
+            raw,
+            kind: Kind::Ethernet,
+            port,
+            _feeds: Feeds::Table(Arc::clone(table)),
+            domain: Arc::clone(domain),
+        };
+        // On mlx4 it must be started. On mlx5 it is live already, and refuses to be.
+        if domain.context.capabilities()?.is_mlx4() {
+            pair.move_to(State::Init)?;
+            pair.move_to(State::ReadyToReceive)?;
+        }
+        Ok(Arc::new(pair))
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        // SAFETY: the pair is alive, and its number never changes.
+        unsafe { (*self.raw.get()).qp_num }
+    }
+
+    /// Its state, and the number of its peer.
+    pub(crate) fn query(&self) -> Result<(State, u32)> {
+        let (mut now, mut at_first) = (ibv_qp_attr::zeroed(), ibv_qp_init_attr::zeroed());
+        let peer = if self.kind == Kind::Rc { ibv_qp_attr_mask::IBV_QP_DEST_QPN.0 } else { 0 };
+        let mask = (ibv_qp_attr_mask::IBV_QP_STATE.0 | peer).cast_signed();
+        // SAFETY: the pair is alive, and the call writes one of each struct.
+        Error::check("ibv_query_qp", unsafe {
+            ibv_query_qp(self.raw.get(), &raw mut now, mask, &raw mut at_first)
+        })?;
+        let state = match now.qp_state {
+            IBV_QPS_RESET => State::Reset,
+            IBV_QPS_INIT => State::Init,
+            IBV_QPS_RTR => State::ReadyToReceive,
+            IBV_QPS_RTS | IBV_QPS_SQD => State::ReadyToSend,
+            _ => State::Error,
+        };
+        Ok((state, now.dest_qp_num))
+    }
+
+    /// A transition that takes no attributes.
+    pub(crate) fn move_to(&self, state: State) -> Result<()> {
+        self.modify(state, Zeroed::zeroed(), ibv_qp_attr_mask(0))
+    }
+
+    /// `mask` names the `attributes` that count, besides the state and the port. A device refuses
+    /// any that the transition does not need.
+    pub(crate) fn modify(
+        &self,
+        state: State,
+        mut attributes: ibv_qp_attr,
+        mut mask: ibv_qp_attr_mask,
+    ) -> Result<()> {
+        attributes.qp_state = match state {
+            State::Unallocated | State::Reset => IBV_QPS_RESET,
+            State::Init => IBV_QPS_INIT,
+            State::ReadyToReceive => IBV_QPS_RTR,
+            State::ReadyToSend => IBV_QPS_RTS,
+            State::Error => IBV_QPS_ERR,
+        };
+        mask |= ibv_qp_attr_mask::IBV_QP_STATE;
+        if state == State::Init {
+            attributes.port_num = self.port;
+            mask |= ibv_qp_attr_mask::IBV_QP_PORT;
+        }
+        // SAFETY: the pair is alive, and no state makes it touch a buffer that is neither posted nor exposed.
+        Error::check("ibv_modify_qp", unsafe {
+            ibv_modify_qp(self.raw.get(), &raw mut attributes, mask.0.cast_signed())
+        })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: its flows held it, and so are gone.
+        unsafe { ibv_destroy_qp(self.raw.get()) };
+    }
+}

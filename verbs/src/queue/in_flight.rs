@@ -1,0 +1,173 @@
+//! The packets that a device has yet to finish sending.
+
+use pollmode_mbuf::{Burst, MAX_BURST, Mbuf, ring};
+use rdma_sys::ibv_wc_status::IBV_WC_SUCCESS;
+use rdma_sys::{ibv_send_flags, ibv_send_wr, ibv_wc};
+
+use crate::Fault;
+
+const SIGNALED: u32 = ibv_send_flags::IBV_SEND_SIGNALED.0;
+/// Within a long burst, so that slots come back before all of it has gone.
+const SIGNAL_EVERY: usize = 64;
+
+/// Is given runs of packets that were sent, or that failed, and takes them out of the burst.
+pub(crate) trait Settle: FnMut(Result<(), Fault>, &mut Burst) {}
+impl<F: FnMut(Result<(), Fault>, &mut Burst)> Settle for F {}
+
+pub(super) struct InFlight {
+    keeping: Keeping,
+    /// Packets are numbered as they are posted.
+    pub(super) posted: u64,
+    retired: u64,
+    /// Those of the retired that succeeded.
+    pub(super) confirmed: u64,
+    batch: Box<Burst>,
+}
+
+enum Keeping {
+    /// Oldest first. A request's id is its packet's number, and a completion also speaks for the
+    /// unsignalled requests before it, which succeeded.
+    InOrder(ring::Producer, ring::Consumer),
+    /// For EFA. A request's id is its packet's slot, and each is signalled.
+    AnyOrder { slots: Vec<Option<Mbuf>>, vacant: Vec<usize> },
+}
+
+impl InFlight {
+    pub(super) fn new(capacity: usize, in_order: bool) -> Self {
+        let keeping = if in_order {
+            let (producer, consumer) = ring::new(capacity);
+            Keeping::InOrder(producer, consumer)
+        } else {
+            Keeping::AnyOrder {
+                slots: (0..capacity).map(|_| None).collect(),
+                vacant: (0..capacity).collect(),
+            }
+        };
+        Self {
+            keeping,
+            posted: 0,
+            retired: 0,
+            confirmed: 0,
+            batch: Box::new(Burst::new(MAX_BURST)),
+        }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        (self.posted - self.retired) as usize
+    }
+
+    pub(super) fn is_in_order(&self) -> bool {
+        matches!(self.keeping, Keeping::InOrder(..))
+    }
+
+    /// Asks for the completions that will be needed. Each request has its packet's number as its id.
+    #[inline]
+    pub(super) fn label(&self, requests: &mut [ibv_send_wr]) {
+        match &self.keeping {
+            // The last one always, so that every buffer comes back even if no more is sent.
+            Keeping::InOrder(..) => {
+                for request in requests.iter_mut().rev().step_by(SIGNAL_EVERY) {
+                    request.send_flags |= SIGNALED;
+                }
+            }
+            Keeping::AnyOrder { vacant, .. } => {
+                for (request, &slot) in requests.iter_mut().zip(vacant.iter().rev()) {
+                    request.wr_id = slot as u64;
+                    request.send_flags |= SIGNALED;
+                }
+            }
+        }
+    }
+
+    /// Takes the first `count` packets of `burst`, whose requests were labelled and accepted.
+    #[inline]
+    pub(super) fn keep(&mut self, burst: &mut Burst, count: usize) {
+        self.posted += count as u64;
+        match &mut self.keeping {
+            Keeping::InOrder(ring, _) => {
+                let whole = count == burst.len();
+                if !whole {
+                    self.batch.set_limit(MAX_BURST);
+                    self.batch.take_from(burst, count);
+                }
+                let kept = ring.send(if whole { burst } else { &mut self.batch });
+                assert_eq!(kept, count, "the ring is as long as the queue");
+            }
+            Keeping::AnyOrder { slots, vacant } => {
+                let left = vacant.len() - count;
+                let mut slot_of = vacant[left..].iter().rev();
+                burst.filter_from(0, |packet| match slot_of.next() {
+                    Some(&slot) => slots[slot].replace(packet),
+                    None => Some(packet),
+                });
+                vacant.truncate(left);
+            }
+        }
+    }
+
+    /// Hands over the packets that `completions`, at most a burst of them, speak for.
+    #[inline]
+    pub(super) fn finish(&mut self, completions: &[ibv_wc], settle: &mut impl Settle) {
+        if !self.is_in_order() {
+            return self.finish_in_any_order(completions, settle);
+        }
+        for completion in completions {
+            let sent = completion.status == IBV_WC_SUCCESS;
+            self.retire(completion.wr_id + u64::from(sent), Ok(()), settle);
+            if !sent {
+                self.retire(completion.wr_id + 1, Err(Fault::of(completion.status)), settle);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn finish_in_any_order(&mut self, completions: &[ibv_wc], settle: &mut impl Settle) {
+        let Keeping::AnyOrder { slots, vacant } = &mut self.keeping else { return };
+        let vacant_before = vacant.len();
+        for alike in completions.chunk_by(|one, next| one.status == next.status) {
+            for slot in alike.iter().map(|completion| completion.wr_id as usize) {
+                if let Some(packet) = slots.get_mut(slot).and_then(Option::take) {
+                    vacant.push(slot);
+                    let pushed = self.batch.push(packet);
+                    debug_assert!(pushed.is_ok(), "no more were polled than fit");
+                }
+            }
+            let status = alike[0].status;
+            self.confirmed += if status == IBV_WC_SUCCESS { self.batch.len() as u64 } else { 0 };
+            settle(
+                if status == IBV_WC_SUCCESS { Ok(()) } else { Err(Fault::of(status)) },
+                &mut self.batch,
+            );
+        }
+        self.retired += (vacant.len() - vacant_before) as u64;
+    }
+
+    /// Hands over all the packets, as flushed. The device has let go of them.
+    pub(super) fn abandon(&mut self, settle: &mut impl Settle) {
+        self.retire(self.posted, Err(Fault::Flushed), settle);
+        if let Keeping::AnyOrder { slots, vacant } = &mut self.keeping {
+            for packet in slots.iter_mut().filter_map(Option::take) {
+                let pushed = self.batch.push(packet);
+                debug_assert!(pushed.is_ok(), "the batch is emptied each time");
+                settle(Err(Fault::Flushed), &mut self.batch);
+            }
+            vacant.clear();
+            vacant.extend(0..slots.len());
+            self.retired = self.posted;
+        }
+    }
+
+    /// Hands over the packets in the ring that are numbered below `end`.
+    #[inline]
+    fn retire(&mut self, end: u64, outcome: Result<(), Fault>, settle: &mut impl Settle) {
+        let Keeping::InOrder(_, ring) = &mut self.keeping else { return };
+        while self.retired < end.min(self.posted) {
+            self.batch.set_limit((end - self.retired) as usize);
+            let count = ring.receive(&mut self.batch) as u64;
+            self.retired += count;
+            self.confirmed += if outcome.is_ok() { count } else { 0 };
+            settle(outcome, &mut self.batch);
+        }
+    }
+}

@@ -1,0 +1,384 @@
+//! A receive queue that is kept full of a pool's buffers.
+#![expect(unsafe_code, reason = "lends buffers to the device")]
+
+use std::mem;
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::Arc;
+
+use pollmode_mbuf::device::{self, Blank};
+use pollmode_mbuf::{Burst, Cache, Caches, DropReason, Ledger, MAX_BURST, Mbuf};
+use rdma_sys::ibv_wc_status::IBV_WC_SUCCESS;
+use rdma_sys::ibv_wq_state::{IBV_WQS_ERR, IBV_WQS_RESET};
+use rdma_sys::{ibv_post_recv, ibv_post_wq_recv, ibv_recv_wr, ibv_sge, ibv_wc, ibv_wc_flags};
+
+use super::await_flush;
+use crate::object::completion::{CompletionQueue, has_let_go};
+use crate::object::raw::Zeroed;
+use crate::{Fault, MemoryRegion, ObjectId, QueuePair, Result, State, WorkQueue};
+
+/// The size of a receive queue.
+#[derive(Clone, Copy, Debug)]
+pub struct RingShape {
+    /// The packets that it has room for.
+    pub requests: usize,
+    /// The buffers over which each may be scattered.
+    pub segments: usize,
+}
+
+/// Where a [`Receiver`]'s packets enter.
+#[derive(Clone)]
+pub enum Inlet {
+    /// A queue pair.
+    Plain(Arc<QueuePair>),
+    /// A work queue, to put in a table.
+    Child(Arc<WorkQueue>),
+}
+
+/// A receive queue, and the buffers that are posted to it.
+///
+/// A request's id is its slot, so requests may complete in any order. What has arrived is always
+/// delivered; when the pool is empty the queue runs short instead, and is refilled later.
+pub struct Receiver {
+    inlet: Inlet,
+    completions: Arc<CompletionQueue>,
+    /// A run of `segments` for each slot. Unless the slot is vacant, they are all there, and the device's.
+    buffers: Vec<Option<Blank>>,
+    vacant: Vec<usize>,
+    shape: RingShape,
+    /// The most slots that may be posted.
+    limit: usize,
+    extent: Extent,
+    /// Scratch for one burst. Each links to the next, and to its run of `entries`.
+    requests: Vec<ibv_recv_wr>,
+    entries: Vec<ibv_sge>,
+    polled: Vec<ibv_wc>,
+    /// Whether `polled[0]` was taken while arming, and is yet to be handled.
+    peeked: bool,
+    fault: Option<Fault>,
+    region: Arc<MemoryRegion>,
+}
+
+// SAFETY: the raw pointers lead only into the receiver's own vectors.
+unsafe impl Send for Receiver {}
+
+/// The part of each buffer that is posted.
+#[derive(Clone, Copy)]
+struct Extent {
+    headroom: u16,
+    room: u16,
+    /// What the device puts before each packet. It is less than `room`.
+    prefix: u16,
+}
+
+impl Extent {
+    #[inline]
+    fn address_in(self, buffer: &Blank) -> u64 {
+        (buffer.address() + usize::from(self.headroom)) as u64
+    }
+
+    /// What the device wrote into `buffer`: `len` bytes as far as they fit, less the prefix.
+    ///
+    /// # Safety
+    /// The buffer is of the pool that this describes, and its request has completed.
+    #[inline]
+    unsafe fn fill(self, buffer: Blank, len: u32) -> Mbuf {
+        let len = len.wrapping_sub(self.prefix.into()).min((self.room - self.prefix).into());
+        // SAFETY: it ends within headroom and room, which add up to the size of the buffer.
+        unsafe { buffer.filled(self.headroom + self.prefix, len as u16) }
+    }
+}
+
+impl Receiver {
+    /// An empty queue. `inlet` was granted `shape`, and nothing else posts receives to it or polls
+    /// `completions`. The device puts `prefix` bytes before each packet.
+    pub(crate) fn new(
+        inlet: Inlet,
+        completions: Arc<CompletionQueue>,
+        region: &Arc<MemoryRegion>,
+        shape: RingShape,
+        prefix: u16,
+    ) -> Self {
+        let pool = region.pool.config();
+        let extent = Extent { headroom: pool.headroom, room: pool.data_room() as u16, prefix };
+        assert!(
+            shape.requests > 0 && shape.segments > 0 && prefix < extent.room,
+            "a ring has room for something"
+        );
+        let scratch = shape.requests.min(MAX_BURST);
+        let entry = ibv_sge { addr: 0, length: extent.room.into(), lkey: region.key };
+        let mut entries = vec![entry; scratch * shape.segments];
+        let mut requests: Vec<ibv_recv_wr> = (0..scratch).map(|_| Zeroed::zeroed()).collect();
+        let (first_request, first_entry) = (requests.as_mut_ptr(), entries.as_mut_ptr());
+        for (index, request) in requests.iter_mut().enumerate() {
+            request.next = first_request.wrapping_add(index + 1);
+            request.sg_list = first_entry.wrapping_add(index * shape.segments);
+            request.num_sge = (shape.segments as u32).cast_signed();
+        }
+        Self {
+            inlet,
+            completions,
+            buffers: (0..shape.requests * shape.segments).map(|_| None).collect(),
+            vacant: (0..shape.requests).collect(),
+            shape,
+            limit: shape.requests,
+            extent,
+            requests,
+            entries,
+            polled: (0..scratch).map(|_| Zeroed::zeroed()).collect(),
+            peeked: false,
+            fault: None,
+            region: Arc::clone(region),
+        }
+    }
+
+    /// Where its packets enter.
+    pub fn inlet(&self) -> &Inlet {
+        &self.inlet
+    }
+
+    /// What events call it.
+    pub fn id(&self) -> ObjectId {
+        match &self.inlet {
+            Inlet::Plain(pair) => pair.raw.id(),
+            Inlet::Child(queue) => queue.raw.id(),
+        }
+    }
+
+    /// Why it has stopped posting buffers, if it has.
+    #[inline]
+    pub fn fault(&self) -> Option<Fault> {
+        self.fault
+    }
+
+    /// How many packets it has room for.
+    pub fn capacity(&self) -> usize {
+        self.shape.requests
+    }
+
+    /// Posts no more than this from now on. What is posted already stays until it is used.
+    #[inline]
+    pub fn set_limit(&mut self, limit: usize) {
+        self.limit = limit.min(self.shape.requests);
+    }
+
+    #[inline]
+    fn posted(&self) -> usize {
+        self.shape.requests - self.vacant.len()
+    }
+
+    /// Whether it lacks buffers. Nothing signals that the pool has some again.
+    #[inline]
+    pub fn is_short(&self) -> bool {
+        self.posted() < self.limit && self.fault.is_none()
+    }
+
+    /// Appends the packets that have arrived to `burst`, and posts as many buffers, in one call.
+    /// Returns how many.
+    #[inline]
+    pub fn receive(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) -> usize {
+        let count = self.poll(burst.room());
+        let swapped = count > 0 && self.swap_whole(count, burst, caches.of(&self.region.pool));
+        let delivered = if swapped || count == 0 { count } else { self.take(count, burst, ledger) };
+        if self.is_short() && !self.refill(caches) {
+            ledger.alloc_failed();
+        }
+        delivered
+    }
+
+    #[inline]
+    fn poll(&mut self, room: usize) -> usize {
+        match room.min(self.polled.len()) {
+            0 => 0,
+            _ if mem::take(&mut self.peeked) => 1,
+            room => self.completions.poll(&mut self.polled[..room]),
+        }
+    }
+
+    /// The usual case: each packet is in one buffer, and its slot gets another at once.
+    #[inline]
+    fn swap_whole(&mut self, count: usize, burst: &mut Burst, cache: &mut Cache) -> bool {
+        let is_usual =
+            self.shape.segments == 1 && self.fault.is_none() && self.posted() <= self.limit;
+        let (polled, buffers, extent) = (&self.polled[..count], &mut self.buffers[..], self.extent);
+        let (requests, entries) = (&mut self.requests[..count], &mut self.entries[..count]);
+        let swapped = is_usual
+            && polled.iter().fold(0, |all, completion| all | completion.status) == IBV_WC_SUCCESS
+            && device::exchange(cache, burst, count, |nth, blank| {
+                let completion = &polled[nth];
+                (requests[nth].wr_id, entries[nth].addr) =
+                    (completion.wr_id, extent.address_in(&blank));
+                let used = buffers[completion.wr_id as usize]
+                    .replace(blank)
+                    .expect("only a posted slot completes");
+                // SAFETY: it came from our pool's cache, and this is its completion.
+                unsafe { extent.fill(used, completion.byte_len) }
+            });
+        if swapped {
+            self.post(count);
+        }
+        swapped
+    }
+
+    /// Any other case. It leaves the slots vacant, and the completions of the packets at the front.
+    #[inline(never)]
+    fn take(&mut self, count: usize, burst: &mut Burst, ledger: &Ledger) -> usize {
+        let mut delivered = 0;
+        for nth in 0..count {
+            let ibv_wc { wr_id, status, byte_len, .. } = self.polled[nth];
+            self.vacant.push(wr_id as usize);
+            if status == IBV_WC_SUCCESS {
+                let pushed = burst.push(self.assemble(wr_id as usize, byte_len));
+                debug_assert!(pushed.is_ok(), "no more were polled than fit");
+                self.polled.swap(delivered, nth);
+                delivered += 1;
+                continue;
+            }
+            let fault = Fault::of(status);
+            fault.note(&mut self.fault);
+            match fault {
+                // The buffer came back empty.
+                Fault::Flushed => {}
+                Fault::TooLong => ledger.dropped(DropReason::Oversize, 1),
+                _ => ledger.dropped(DropReason::DeviceError, 1),
+            }
+        }
+        delivered
+    }
+
+    /// Chains the buffers that a packet of `len` bytes used. The others stay in the slot, which has completed.
+    fn assemble(&mut self, slot: usize, len: u32) -> Mbuf {
+        let room = u32::from(self.extent.room);
+        let used = (len.div_ceil(room) as usize).clamp(1, self.shape.segments);
+        let buffers = self.buffers[slot * self.shape.segments..][..used].iter_mut().enumerate();
+        let segments = buffers.rev().filter_map(|(nth, buffer)| {
+            let extent = if nth == 0 { self.extent } else { Extent { prefix: 0, ..self.extent } };
+            // SAFETY: it came from our pool's cache, and its request has completed.
+            Some(unsafe { extent.fill(buffer.take()?, len - nth as u32 * room) })
+        });
+        let chain = segments.reduce(|tail, mut head| {
+            let chained = head.chain(tail);
+            debug_assert!(chained.is_ok(), "a packet is far below the limit");
+            head
+        });
+        chain.expect("only a posted slot completes")
+    }
+
+    /// Posts vacant slots, up to the limit. Returns whether the pool had enough.
+    #[inline(never)]
+    pub fn refill(&mut self, caches: &mut Caches) -> bool {
+        let (cache, segments) = (caches.of(&self.region.pool), self.shape.segments);
+        while self.is_short() {
+            let wanted = (self.limit - self.posted()).min(self.requests.len());
+            let mut count = 0;
+            'slots: for &slot in self.vacant.iter().rev().take(wanted) {
+                let buffers = &mut self.buffers[slot * segments..][..segments];
+                for (buffer, entry) in buffers.iter_mut().zip(&mut self.entries[count * segments..])
+                {
+                    *buffer = buffer.take().or_else(|| Blank::take(cache));
+                    let Some(buffer) = buffer else { break 'slots };
+                    entry.addr = self.extent.address_in(buffer);
+                }
+                self.requests[count].wr_id = slot as u64;
+                count += 1;
+            }
+            self.vacant.truncate(self.vacant.len() - count);
+            if count > 0 {
+                self.post(count);
+            }
+            if count < wanted {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Posts the first `count` requests, at least one.
+    #[inline]
+    fn post(&mut self, count: usize) {
+        let (first, mut refused) = (self.requests[..count].as_mut_ptr(), ptr::null_mut());
+        // SAFETY: the list is cut after `count` requests, for the length of the call. Their entries
+        // describe registered buffers that we own, and keep until they complete or the queue is reset.
+        let status = unsafe {
+            let last = first.add(count - 1);
+            let next = mem::replace(&mut (*last).next, ptr::null_mut());
+            let status = match &self.inlet {
+                Inlet::Plain(pair) => ibv_post_recv(pair.raw.get(), first, &raw mut refused),
+                Inlet::Child(queue) => ibv_post_wq_recv(queue.raw.get(), first, &raw mut refused),
+            };
+            (*last).next = next;
+            status
+        };
+        if status != 0 {
+            Fault::Refused.note(&mut self.fault);
+        }
+    }
+
+    /// The completion of the `nth` packet that was last received.
+    pub(crate) fn completion(&self, nth: usize) -> &ibv_wc {
+        &self.polled[nth]
+    }
+
+    /// The immediate data that came with the `nth` packet that was last received.
+    #[inline]
+    pub fn immediate(&self, nth: usize) -> Option<u32> {
+        let completion = self.completion(nth);
+        // SAFETY: both members of the union are 32-bit numbers.
+        let data = unsafe { completion.imm_data_invalidated_rkey_union.imm_data };
+        (completion.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0).then_some(u32::from_be(data))
+    }
+
+    /// Returns a descriptor to sleep on, or `None` if there is work already.
+    pub fn arm(&mut self) -> Option<BorrowedFd<'_>> {
+        let descriptor = self.completions.arm()?;
+        self.peeked = self.peeked || self.completions.poll(&mut self.polled[..1]) > 0;
+        (!self.peeked).then_some(descriptor)
+    }
+
+    /// Puts the queue in error, gives `arrived` each packet that it still had, and returns every other
+    /// buffer to the pool, unless the device will not let go.
+    #[cold]
+    pub fn halt(&mut self, ledger: &Ledger, mut arrived: impl FnMut(Mbuf)) {
+        Fault::Flushed.note(&mut self.fault);
+        let in_error = match &self.inlet {
+            Inlet::Plain(pair) => pair.move_to(State::Error),
+            Inlet::Child(queue) => queue.move_to(IBV_WQS_ERR),
+        };
+        let mut burst = Burst::new(MAX_BURST);
+        await_flush(|| {
+            while let count @ 1.. = self.poll(MAX_BURST) {
+                self.take(count, &mut burst, ledger);
+                std::iter::from_fn(|| burst.pop_front()).for_each(&mut arrived);
+            }
+            self.posted() == 0 || in_error.is_err()
+        });
+        if self.posted() == 0 || has_let_go(&self.reset()) {
+            self.buffers.fill_with(|| None);
+            self.vacant.clear();
+            self.vacant.extend(0..self.shape.requests);
+            self.completions.clear();
+        }
+    }
+
+    pub(super) fn reset(&self) -> Result<()> {
+        match &self.inlet {
+            Inlet::Plain(pair) => pair.move_to(State::Reset),
+            Inlet::Child(queue) => queue.move_to(IBV_WQS_RESET),
+        }
+    }
+
+    /// Fills a queue that is new, or was halted and reset, and that now takes requests.
+    pub(crate) fn restart(&mut self, caches: &mut Caches) {
+        self.fault = None;
+        self.refill(caches);
+    }
+}
+
+impl Drop for Receiver {
+    /// A table or a flow may keep the queue itself for longer, so it must first let go of the buffers.
+    fn drop(&mut self) {
+        if self.posted() > 0 && !has_let_go(&self.reset()) {
+            self.buffers.drain(..).for_each(mem::forget);
+        }
+    }
+}
