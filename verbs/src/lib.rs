@@ -28,5 +28,6 @@ pub use object::flow::{Flow, FlowKind, Match, Protocol};
 pub use object::memory::{MemoryRegion, ProtectionDomain};
 pub use object::queue_pair::{QueuePair, State};
 pub use object::rss::{HashFields, IndirectionTable, WorkQueue};
+pub use queue::gate::SenderShape;
 pub use queue::receiver::{Inlet, Receiver, RingShape};
-pub use queue::sender::{Action, Sender, SenderShape};
+pub use queue::sender::{Action, Sender};

@@ -145,15 +145,41 @@ impl Cache {
         if outside.cast_signed() < 0 {
             return false;
         }
-        let spare = &mut self.stack.spare_capacity_mut()[..count];
-        // SAFETY: `count` packets move into as many spare slots, and the burst forgets them.
-        unsafe {
-            ptr::copy_nonoverlapping(burst.as_ptr(), spare.as_mut_ptr().cast(), count);
-            self.stack.set_len(self.stack.len() + count);
-        }
-        burst.forget_front(count);
-        self.spill_if_over_limit();
+        self.free_run(burst, count);
         true
+    }
+
+    /// Takes the first `count` packets of `burst`, which are of this pool and not chained.
+    #[inline]
+    pub(super) fn free_run(&mut self, burst: &mut Burst, count: usize) {
+        let packets = burst[..count].as_ptr();
+        // SAFETY: `count` packets move out, and the burst forgets them.
+        unsafe {
+            self.take_run(count, |out| {
+                ptr::copy_nonoverlapping(packets, out, count);
+                burst.forget_front(count);
+            });
+        }
+    }
+
+    /// # Safety
+    /// `fill` writes `count` buffers, at most a burst, which are of this pool and not chained.
+    #[inline]
+    pub(super) unsafe fn take_run(&mut self, count: usize, fill: impl FnOnce(*mut Mbuf)) {
+        fill(self.stack.spare_capacity_mut()[..count].as_mut_ptr().cast());
+        // SAFETY: those slots were just written.
+        unsafe { self.stack.set_len(self.stack.len() + count) };
+        self.spill_if_over_limit();
+    }
+
+    /// Takes a packet whose segments are all of this pool.
+    pub(super) fn free_chain(&mut self, packet: Mbuf) {
+        let mut rest = Some(packet);
+        while let Some(mut segment) = rest {
+            rest = segment.unlink();
+            self.stack.push(segment);
+            self.spill_if_over_limit();
+        }
     }
 
     #[inline]

@@ -78,16 +78,17 @@ impl State {
 
 #[repr(C, align(64))]
 pub(super) struct Meta {
-    pub(super) state: State,
+    // These four are the `device::Head` that drivers read and write.
     pub(super) buffer: NonNull<u8>,
+    pub(super) state: State,
+    pub(super) hash: u32,
+    pub(super) mark: u32,
     pub(super) store: NonNull<Store>,
     pub(super) next: Option<Mbuf>,
     /// The bytes in all following segments.
     pub(super) tail_len: u32,
     pub(super) buffer_size: u16,
     segment_size: u16,
-    hash: u32,
-    mark: u32,
     time_nanos: u64,
     /// The application's word; on the return list, the link to the next buffer.
     pub(super) user: u64,

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crossbeam::utils::CachePadded;
 
-use super::{Burst, Flags, Mbuf, Tally};
+use super::{Burst, Cache, Flags, Mbuf, Tally};
 
 /// There is one label for this many slots.
 const LABEL_SPAN: usize = 8;
@@ -163,13 +163,44 @@ impl Consumer {
         if count == 0 {
             return 0;
         }
-        let ring = &*self.ring;
+        let tally = self.tally_of(count).unwrap_or(Tally::UNKNOWN);
+        // SAFETY: that many are ready, and the burst has as many spare slots.
+        unsafe {
+            self.move_out(out, count);
+            burst.commit(count, tally);
+        }
+        count
+    }
+
+    /// Frees the next `count` packets and returns their length, if they went in as one burst and none is chained.
+    ///
+    /// # Safety
+    /// They are all of the pool of `cache`.
+    #[inline]
+    pub unsafe fn free_whole_burst(&mut self, count: usize, cache: &mut Cache) -> Option<usize> {
+        let is_ready = self.ready_of(count) == count;
+        let tally = is_ready
+            .then(|| self.tally_of(count))?
+            .filter(|tally| !tally.flags.contains(Flags::CHAINED))?;
+        // SAFETY: that many are ready, and the caller vouches for their pool.
+        unsafe { cache.take_run(count, |out| self.move_out(out, count)) };
+        Some(tally.bytes)
+    }
+
+    /// The tally of the next `count` packets, which are ready, if they went in as one burst.
+    #[inline]
+    fn tally_of(&self, count: usize) -> Option<Tally> {
         // SAFETY: the label lies within slots that are ours.
-        let label = ring.label(self.consumed, count).map(|label| unsafe { label.read() });
-        let label =
-            label.filter(|label| (label.position, label.count) == (self.consumed, count as u32));
-        let tally =
-            label.map_or(Tally::UNKNOWN, |Label { bytes, flags, .. }| Tally { bytes, flags });
+        let label = unsafe { self.ring.label(self.consumed, count)?.read() };
+        ((label.position, label.count) == (self.consumed, count as u32))
+            .then_some(Tally { bytes: label.bytes, flags: label.flags })
+    }
+
+    /// # Safety
+    /// `count` packets are ready, and `out` has room for them and takes them over.
+    #[inline]
+    unsafe fn move_out(&mut self, out: *mut Mbuf, count: usize) {
+        let ring = &*self.ring;
         let first = ring.before_wrap(self.consumed, count);
         // SAFETY: `count` slots from `consumed` on are initialised, and the ring gives them up below.
         unsafe {
@@ -177,12 +208,10 @@ impl Consumer {
             if first < count {
                 ptr::copy_nonoverlapping(ring.slot(0), out.add(first), count - first);
             }
-            burst.commit(count, tally);
         }
         self.consumed = self.consumed.wrapping_add(count);
         // Pairs with the acquire in `Producer::room_for`.
         ring.consumed.store(self.consumed, Ordering::Release);
-        count
     }
 
     /// The packets that are waiting.

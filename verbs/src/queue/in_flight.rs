@@ -1,6 +1,6 @@
 //! The packets that a device has yet to finish sending.
 
-use pollmode_mbuf::{Burst, MAX_BURST, Mbuf, ring};
+use pollmode_mbuf::{Burst, MAX_BURST, Mbuf, device, ring};
 use rdma_sys::ibv_wc_status::IBV_WC_SUCCESS;
 use rdma_sys::{ibv_send_flags, ibv_send_wr, ibv_wc};
 
@@ -10,17 +10,30 @@ const SIGNALED: u32 = ibv_send_flags::IBV_SEND_SIGNALED.0;
 /// Within a long burst, so that slots come back before all of it has gone.
 const SIGNAL_EVERY: usize = 64;
 
-/// Is given runs of packets that were sent, or that failed, and takes them out of the burst.
-pub(crate) trait Settle: FnMut(Result<(), Fault>, &mut Burst) {}
-impl<F: FnMut(Result<(), Fault>, &mut Burst)> Settle for F {}
+/// Who is given the packets that the device is done with.
+pub(crate) trait Settle {
+    /// Takes a run of packets that were sent, or that failed, out of the burst.
+    fn settle(&mut self, outcome: Result<(), Fault>, packets: &mut Burst);
 
-pub(super) struct InFlight {
+    /// May take `count` packets that were sent straight out of the ring. Returns whether it did.
+    fn take_sent(&mut self, _ring: &mut ring::Consumer, _count: usize) -> bool {
+        false
+    }
+}
+
+impl<F: FnMut(Result<(), Fault>, &mut Burst)> Settle for F {
+    fn settle(&mut self, outcome: Result<(), Fault>, packets: &mut Burst) {
+        self(outcome, packets);
+    }
+}
+
+pub(crate) struct InFlight {
     keeping: Keeping,
     /// Packets are numbered as they are posted.
-    pub(super) posted: u64,
+    pub(crate) posted: u64,
     retired: u64,
     /// Those of the retired that succeeded.
-    pub(super) confirmed: u64,
+    pub(crate) confirmed: u64,
     batch: Box<Burst>,
 }
 
@@ -33,7 +46,7 @@ enum Keeping {
 }
 
 impl InFlight {
-    pub(super) fn new(capacity: usize, in_order: bool) -> Self {
+    pub(crate) fn new(capacity: usize, in_order: bool) -> Self {
         let keeping = if in_order {
             let (producer, consumer) = ring::new(capacity);
             Keeping::InOrder(producer, consumer)
@@ -53,17 +66,17 @@ impl InFlight {
     }
 
     #[inline]
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         (self.posted - self.retired) as usize
     }
 
-    pub(super) fn is_in_order(&self) -> bool {
+    pub(crate) fn is_in_order(&self) -> bool {
         matches!(self.keeping, Keeping::InOrder(..))
     }
 
     /// Asks for the completions that will be needed. Each request has its packet's number as its id.
     #[inline]
-    pub(super) fn label(&self, requests: &mut [ibv_send_wr]) {
+    pub(crate) fn label(&self, requests: &mut [ibv_send_wr]) {
         match &self.keeping {
             // The last one always, so that every buffer comes back even if no more is sent.
             Keeping::InOrder(..) => {
@@ -82,7 +95,7 @@ impl InFlight {
 
     /// Takes the first `count` packets of `burst`, whose requests were labelled and accepted.
     #[inline]
-    pub(super) fn keep(&mut self, burst: &mut Burst, count: usize) {
+    pub(crate) fn keep(&mut self, burst: &mut Burst, count: usize) {
         self.posted += count as u64;
         match &mut self.keeping {
             Keeping::InOrder(ring, _) => {
@@ -97,9 +110,9 @@ impl InFlight {
             Keeping::AnyOrder { slots, vacant } => {
                 let left = vacant.len() - count;
                 let mut slot_of = vacant[left..].iter().rev();
-                burst.filter_from(0, |packet| match slot_of.next() {
-                    Some(&slot) => slots[slot].replace(packet),
-                    None => Some(packet),
+                device::take_front(burst, count, |packet| {
+                    let slot = slot_of.next().expect("there is one for each");
+                    slots[*slot] = Some(packet);
                 });
                 vacant.truncate(left);
             }
@@ -108,7 +121,7 @@ impl InFlight {
 
     /// Hands over the packets that `completions`, at most a burst of them, speak for.
     #[inline]
-    pub(super) fn finish(&mut self, completions: &[ibv_wc], settle: &mut impl Settle) {
+    pub(crate) fn finish(&mut self, completions: &[ibv_wc], settle: &mut impl Settle) {
         if !self.is_in_order() {
             return self.finish_in_any_order(completions, settle);
         }
@@ -126,16 +139,15 @@ impl InFlight {
         let Keeping::AnyOrder { slots, vacant } = &mut self.keeping else { return };
         let vacant_before = vacant.len();
         for alike in completions.chunk_by(|one, next| one.status == next.status) {
-            for slot in alike.iter().map(|completion| completion.wr_id as usize) {
-                if let Some(packet) = slots.get_mut(slot).and_then(Option::take) {
-                    vacant.push(slot);
-                    let pushed = self.batch.push(packet);
-                    debug_assert!(pushed.is_ok(), "no more were polled than fit");
-                }
-            }
+            let finished = alike.iter().filter_map(|completion| {
+                let packet = slots.get_mut(completion.wr_id as usize)?.take()?;
+                vacant.push(completion.wr_id as usize);
+                Some(packet)
+            });
+            device::extend(&mut self.batch, finished);
             let status = alike[0].status;
             self.confirmed += if status == IBV_WC_SUCCESS { self.batch.len() as u64 } else { 0 };
-            settle(
+            settle.settle(
                 if status == IBV_WC_SUCCESS { Ok(()) } else { Err(Fault::of(status)) },
                 &mut self.batch,
             );
@@ -144,13 +156,13 @@ impl InFlight {
     }
 
     /// Hands over all the packets, as flushed. The device has let go of them.
-    pub(super) fn abandon(&mut self, settle: &mut impl Settle) {
+    pub(crate) fn abandon(&mut self, settle: &mut impl Settle) {
         self.retire(self.posted, Err(Fault::Flushed), settle);
         if let Keeping::AnyOrder { slots, vacant } = &mut self.keeping {
             for packet in slots.iter_mut().filter_map(Option::take) {
                 let pushed = self.batch.push(packet);
                 debug_assert!(pushed.is_ok(), "the batch is emptied each time");
-                settle(Err(Fault::Flushed), &mut self.batch);
+                settle.settle(Err(Fault::Flushed), &mut self.batch);
             }
             vacant.clear();
             vacant.extend(0..slots.len());
@@ -159,15 +171,34 @@ impl InFlight {
     }
 
     /// Hands over the packets in the ring that are numbered below `end`.
-    #[inline]
-    fn retire(&mut self, end: u64, outcome: Result<(), Fault>, settle: &mut impl Settle) {
+    #[inline(always)]
+    pub(crate) fn retire(
+        &mut self,
+        end: u64,
+        outcome: Result<(), Fault>,
+        settle: &mut impl Settle,
+    ) {
         let Keeping::InOrder(_, ring) = &mut self.keeping else { return };
-        while self.retired < end.min(self.posted) {
-            self.batch.set_limit((end - self.retired) as usize);
-            let count = ring.receive(&mut self.batch) as u64;
-            self.retired += count;
-            self.confirmed += if outcome.is_ok() { count } else { 0 };
-            settle(outcome, &mut self.batch);
+        let count = end.min(self.posted).saturating_sub(self.retired);
+        self.retired += count;
+        self.confirmed += if outcome.is_ok() { count } else { 0 };
+        if outcome.is_err() || !settle.take_sent(ring, count as usize) {
+            hand_over(ring, count as usize, &mut self.batch, outcome, settle);
         }
+    }
+}
+
+#[inline(never)]
+fn hand_over(
+    ring: &mut ring::Consumer,
+    mut count: usize,
+    batch: &mut Burst,
+    outcome: Result<(), Fault>,
+    settle: &mut impl Settle,
+) {
+    while count > 0 {
+        batch.set_limit(count);
+        count -= ring.receive(batch);
+        settle.settle(outcome, batch);
     }
 }

@@ -1,7 +1,8 @@
 //! Queues that own the buffers which they post.
 
 mod ethernet;
-mod in_flight;
+pub(crate) mod gate;
+pub(crate) mod in_flight;
 pub(crate) mod receiver;
 pub(crate) mod sender;
 

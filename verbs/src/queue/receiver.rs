@@ -201,19 +201,22 @@ impl Receiver {
         let is_usual =
             self.shape.segments == 1 && self.fault.is_none() && self.posted() <= self.limit;
         let (polled, buffers, extent) = (&self.polled[..count], &mut self.buffers[..], self.extent);
-        let (requests, entries) = (&mut self.requests[..count], &mut self.entries[..count]);
+        let reposts = self.requests[..count].iter_mut().zip(&mut self.entries[..count]);
         let swapped = is_usual
             && polled.iter().fold(0, |all, completion| all | completion.status) == IBV_WC_SUCCESS
-            && device::exchange(cache, burst, count, |nth, blank| {
-                let completion = &polled[nth];
-                (requests[nth].wr_id, entries[nth].addr) =
-                    (completion.wr_id, extent.address_in(&blank));
-                let used = buffers[completion.wr_id as usize]
-                    .replace(blank)
-                    .expect("only a posted slot completes");
-                // SAFETY: it came from our pool's cache, and this is its completion.
-                unsafe { extent.fill(used, completion.byte_len) }
-            });
+            && device::exchange(
+                cache,
+                burst,
+                polled.iter().zip(reposts),
+                |(completion, (request, entry)), blank| {
+                    (request.wr_id, entry.addr) = (completion.wr_id, extent.address_in(&blank));
+                    let used = buffers[completion.wr_id as usize]
+                        .replace(blank)
+                        .expect("only a posted slot completes");
+                    // SAFETY: it came from our pool's cache, and this is its completion.
+                    unsafe { extent.fill(used, completion.byte_len) }
+                },
+            );
         if swapped {
             self.post(count);
         }

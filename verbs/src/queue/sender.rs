@@ -5,7 +5,7 @@ use std::mem::{self, ManuallyDrop};
 use std::ptr;
 use std::sync::Arc;
 
-use pollmode_mbuf::{Burst, Cache, Caches, DropReason, Flags, Ledger, MAX_BURST, Mbuf};
+use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, MAX_BURST, Mbuf, Tally};
 use rdma_sys::ibv_wr_opcode::{
     IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE, IBV_WR_SEND, IBV_WR_SEND_WITH_IMM,
 };
@@ -14,29 +14,15 @@ use rdma_sys::{
 };
 
 use super::await_flush;
+use super::gate::{Gate, SenderShape};
 use super::in_flight::{InFlight, Settle};
 use crate::object::completion::{CompletionQueue, has_let_go};
 use crate::object::queue_pair::Kind;
 use crate::object::raw::Zeroed;
-use crate::{Fault, MemoryRegion, ObjectId, QueuePair, Remote, Result, Route, State};
+use crate::{Fault, MemoryRegion, ObjectId, QueuePair, Remote, Route, State};
 
 const INLINE: u32 = ibv_send_flags::IBV_SEND_INLINE.0;
 const CHECKSUM: u32 = ibv_send_flags::IBV_SEND_IP_CSUM.0;
-
-/// The size of a send queue, and of what it sends.
-#[derive(Clone, Copy, Debug)]
-pub struct SenderShape {
-    /// The packets that it has room for.
-    pub requests: usize,
-    /// The most segments in one.
-    pub segments: usize,
-    /// A packet of up to this many bytes travels in its request, which saves the device a read.
-    pub inline: usize,
-    /// The length of the shortest packet.
-    pub shortest: usize,
-    /// The length of the longest.
-    pub longest: usize,
-}
 
 /// What to do with packets. It must suit the kind of queue pair.
 #[derive(Clone, Copy)]
@@ -54,31 +40,23 @@ pub enum Action<'a> {
     Read(Remote),
 }
 
-/// Why the packet that is now first in a burst was not posted.
-enum Obstacle {
-    /// The queue is full, or has failed.
-    Full,
-    /// It is not in the registered pool, or has too many segments.
-    Unreachable,
-    /// It can never be sent.
-    Unsendable(DropReason),
-}
-
 /// A send queue. It owns each packet until the device is done with it.
 pub struct Sender {
     pub(super) pair: Arc<QueuePair>,
     completions: Arc<CompletionQueue>,
-    /// Scratch for one burst. Each links to the next, and to its run of `entries`.
+    /// Scratch for one burst. Each links to the next.
     requests: Vec<ibv_send_wr>,
+    /// One for each request, and then a run for each that is used for chains.
     entries: Vec<ibv_sge>,
-    shape: SenderShape,
+    /// How many requests, from the first, lead to their runs.
+    chained: usize,
     /// The most packets that may be in flight.
     limit: usize,
     /// Leaked if the device will not let go of the packets.
     in_flight: ManuallyDrop<InFlight>,
     polled: Vec<ibv_wc>,
     fault: Option<Fault>,
-    region: Arc<MemoryRegion>,
+    gate: Gate,
 }
 
 // SAFETY: the raw pointers lead only into the sender's own vectors.
@@ -94,27 +72,24 @@ impl Sender {
         in_order: bool,
     ) -> Self {
         let scratch = shape.requests.min(MAX_BURST);
-        let mut entries =
-            vec![ibv_sge { addr: 0, length: 0, lkey: region.key }; scratch * shape.segments.max(1)];
+        let entries =
+            vec![ibv_sge { addr: 0, length: 0, lkey: region.key }; scratch * (1 + shape.segments)];
         let mut requests: Vec<ibv_send_wr> = (0..scratch).map(|_| Zeroed::zeroed()).collect();
-        let (first_request, first_entry) = (requests.as_mut_ptr(), entries.as_mut_ptr());
+        let first = requests.as_mut_ptr();
         for (index, request) in requests.iter_mut().enumerate() {
-            request.next = first_request.wrapping_add(index + 1);
-            request.sg_list = first_entry.wrapping_add(index * shape.segments);
-            request.opcode = IBV_WR_SEND;
+            (request.next, request.opcode) = (first.wrapping_add(index + 1), IBV_WR_SEND);
         }
         Self {
             pair,
             completions,
             requests,
             entries,
-            // To the device, a length of 0 means 2 GiB.
-            shape: SenderShape { shortest: shape.shortest.max(1), ..shape },
+            chained: scratch,
             limit: shape.requests,
             in_flight: ManuallyDrop::new(InFlight::new(shape.requests, in_order)),
             polled: (0..32).map(|_| Zeroed::zeroed()).collect(),
             fault: None,
-            region: Arc::clone(region),
+            gate: Gate::new(region, shape),
         }
     }
 
@@ -143,19 +118,19 @@ impl Sender {
 
     /// Its size, and that of what it sends.
     pub fn shape(&self) -> SenderShape {
-        self.shape
+        self.gate.shape
     }
 
     /// Allows fewer packets in flight than there is room for.
     pub(crate) fn set_limit(&mut self, limit: usize) {
-        self.limit = limit.min(self.shape.requests);
+        self.limit = limit.min(self.gate.shape.requests);
     }
 
     /// Narrows the lengths that it sends.
     #[inline]
     pub fn restrict_lengths(&mut self, shortest: usize, longest: usize) {
-        self.shape.shortest = self.shape.shortest.max(shortest);
-        self.shape.longest = self.shape.longest.min(longest);
+        self.gate.shape.shortest = self.gate.shape.shortest.max(shortest);
+        self.gate.shape.longest = self.gate.shape.longest.min(longest);
     }
 
     /// Takes packets from the front of `burst`, and posts them with one doorbell. One that the device
@@ -168,110 +143,93 @@ impl Sender {
         caches: &mut Caches,
         ledger: &Ledger,
     ) {
-        while let Some(obstacle) = self.post(burst, action) {
-            match obstacle {
-                Obstacle::Full => return,
-                Obstacle::Unreachable if self.bring_within_reach(burst, caches) => {}
-                Obstacle::Unreachable => return ledger.alloc_failed(),
-                Obstacle::Unsendable(reason) => {
-                    ledger.dropped(reason, 1);
-                    caches.free_front(burst, 1);
-                }
+        while !burst.is_empty() {
+            let room = self.limit.saturating_sub(self.in_flight()).min(burst.len());
+            if room == 0 || self.fault.is_some() {
+                return;
+            }
+            let described = self.describe(burst, room);
+            let accepted = if described > 0 { self.ring_doorbell(described, action) } else { 0 };
+            self.in_flight.keep(burst, accepted);
+            if accepted < described {
+                ledger.dropped(DropReason::DeviceError, 1);
+                caches.free_front(burst, 1);
+            } else if described == room || !self.gate.clear(burst, caches, ledger) {
+                return;
             }
         }
     }
 
-    fn fits(&self, packet: &Mbuf) -> bool {
-        (self.shape.shortest..=self.shape.longest).contains(&packet.len())
-    }
-
-    /// Whether all of `packet` is in the registered pool, in few enough segments, none of them empty.
-    fn can_reach(&self, packet: &Mbuf) -> bool {
-        let is_registered = |bytes: &[u8]| {
-            !bytes.is_empty() && self.region.addresses.contains(&bytes.as_ptr().addr())
-        };
-        packet.segments().count() <= self.shape.segments && packet.segments().all(is_registered)
-    }
-
-    /// Copies every packet that the device cannot reach, so that the rest of the burst takes one
-    /// doorbell. Returns whether the first can now be sent.
-    #[cold]
-    fn bring_within_reach(&self, burst: &mut Burst, caches: &mut Caches) -> bool {
-        for packet in burst.iter_mut().filter(|packet| self.fits(packet) && !self.can_reach(packet))
+    /// Writes a request for each of the first `count` packets until one cannot be sent as it is.
+    /// Returns how many.
+    #[inline]
+    fn describe(&mut self, burst: &mut Burst, count: usize) -> usize {
+        let (SenderShape { inline, longest, .. }, Tally { bytes, flags }) =
+            (self.gate.shape, burst.tally());
+        let packets = &burst[..count];
+        if flags.intersects(Flags::CHAINED | Flags::FILL_L4_CHECKSUM) {
+            return self.describe_any(packets);
+        }
+        if self.chained > 0 {
+            self.unchain();
+        }
+        // Deciding for a whole burst costs less than a small frame among long ones would save.
+        if bytes <= inline * burst.len()
+            && self.describe_plain(packets, inline.min(longest), INLINE) == count
         {
-            let Some(copy) = copy_of(packet, caches.of(&self.region.pool)) else { break };
-            caches.free_one(mem::replace(packet, copy));
+            return count;
         }
-        self.can_reach(&burst[0])
+        self.describe_plain(packets, longest, 0)
     }
 
-    #[inline]
-    fn post(&mut self, burst: &mut Burst, action: Action<'_>) -> Option<Obstacle> {
-        let room = if self.fault.is_some() {
-            0
-        } else {
-            self.limit.saturating_sub(self.in_flight()).min(burst.len())
-        };
-        let plain = !burst.tally().flags.intersects(Flags::CHAINED | Flags::FILL_L4_CHECKSUM);
-        let described = if plain {
-            self.describe_plain(&burst[..room])
-        } else {
-            self.describe_any(&burst[..room])
-        };
-        let accepted = if described > 0 { self.ring_doorbell(described, action) } else { 0 };
-        self.in_flight.keep(burst, accepted);
-
-        let next = burst.first()?;
-        Some(match described {
-            _ if accepted < described => Obstacle::Unsendable(DropReason::DeviceError),
-            _ if described == room => Obstacle::Full,
-            _ if next.len() < self.shape.shortest => Obstacle::Unsendable(DropReason::Malformed),
-            _ if next.len() > self.shape.longest => Obstacle::Unsendable(DropReason::Oversize),
-            _ => Obstacle::Unreachable,
-        })
-    }
-
-    /// Writes a request for each packet until one cannot be sent as it is. Returns how many.
-    #[inline]
-    fn describe_plain(&mut self, packets: &[Mbuf]) -> usize {
-        let SenderShape { inline, shortest, longest, .. } = self.shape;
+    #[inline(never)]
+    fn describe_plain(&mut self, packets: &[Mbuf], longest: usize, flags: u32) -> usize {
+        let (shortest, addresses) = (self.gate.shape.shortest, &self.gate.region.addresses);
         let Some(spread) = longest.checked_sub(shortest) else { return 0 };
-        let (base, size) = (self.region.addresses.start, self.region.addresses.len());
-        let first_id = self.in_flight.posted;
-        for (nth, (packet, request)) in packets.iter().zip(&mut self.requests).enumerate() {
+        let (base, size, mut id) = (addresses.start, addresses.len(), self.in_flight.posted);
+        let requests =
+            self.requests[..packets.len()].iter_mut().zip(&mut self.entries[..packets.len()]);
+        for (packet, (request, entry)) in packets.iter().zip(requests) {
             let (address, len) = (packet.data().as_ptr().expose_provenance(), packet.data().len());
+            (entry.addr, entry.length) = (address as u64, len as u32);
+            (request.wr_id, request.send_flags) = (id, flags);
             if len.wrapping_sub(shortest) > spread || address.wrapping_sub(base) >= size {
-                return nth;
+                break;
             }
-            // SAFETY: every request points at an entry of ours, and nothing else borrows those.
-            unsafe {
-                ((*request.sg_list).addr, (*request.sg_list).length) = (address as u64, len as u32);
-            };
-            (request.wr_id, request.num_sge) = (first_id + nth as u64, 1);
-            request.send_flags = if len <= inline { INLINE } else { 0 };
+            id += 1;
         }
-        packets.len()
+        (id - self.in_flight.posted) as usize
+    }
+
+    /// Leads each request to its single entry again.
+    #[cold]
+    fn unchain(&mut self) {
+        let entries = self.entries.as_mut_ptr();
+        for (nth, request) in self.requests[..mem::take(&mut self.chained)].iter_mut().enumerate() {
+            (request.sg_list, request.num_sge) = (entries.wrapping_add(nth), 1);
+        }
     }
 
     #[inline(never)]
     fn describe_any(&mut self, packets: &[Mbuf]) -> usize {
+        let (SenderShape { segments, inline, .. }, runs) = (self.gate.shape, self.requests.len());
+        self.chained = self.chained.max(packets.len());
         for (nth, packet) in packets.iter().enumerate() {
-            if !self.fits(packet) || !self.can_reach(packet) {
+            if !self.gate.admits(packet) {
                 return nth;
             }
-            let request = &mut self.requests[nth];
+            let (request, run) = (&mut self.requests[nth], runs + nth * segments);
             (request.wr_id, request.num_sge) = (self.in_flight.posted + nth as u64, 0);
-            for (bytes, entry) in
-                packet.segments().zip(&mut self.entries[nth * self.shape.segments..])
-            {
+            for (bytes, entry) in packet.segments().zip(&mut self.entries[run..]) {
                 (entry.addr, entry.length) =
                     (bytes.as_ptr().expose_provenance() as u64, bytes.len() as u32);
                 request.num_sge += 1;
             }
+            request.sg_list = self.entries.as_mut_ptr().wrapping_add(run);
             let fills = self.pair.kind == Kind::Ethernet
                 && packet.flags().contains(Flags::FILL_L4_CHECKSUM);
-            request.send_flags = if fills { CHECKSUM } else { 0 }
-                | if packet.len() <= self.shape.inline { INLINE } else { 0 };
+            request.send_flags =
+                if fills { CHECKSUM } else { 0 } | if packet.len() <= inline { INLINE } else { 0 };
         }
         packets.len()
     }
@@ -352,7 +310,9 @@ impl Sender {
     /// Frees the packets that the device is done with, and counts them.
     #[inline]
     pub fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) {
-        self.reap_with(&mut self.counting(DropReason::DeviceError, caches, ledger));
+        if self.in_flight() > 0 {
+            self.reap_with(&mut self.counting(DropReason::DeviceError, caches, ledger));
+        }
     }
 
     /// What a connection lost may have arrived all the same. For the others, it was lost for `reason`.
@@ -368,13 +328,8 @@ impl Sender {
         } else {
             reason
         };
-        move |outcome: Result<(), Fault>, packets: &mut Burst| {
-            match outcome {
-                Ok(()) => ledger.passed(packets.len(), packets.tally().bytes),
-                Err(_) => ledger.dropped(reason, packets.len()),
-            }
-            caches.free(packets);
-        }
+        // SAFETY: no other packets are posted.
+        unsafe { self.gate.counting(reason, caches, ledger) }
     }
 
     #[inline]
@@ -447,14 +402,4 @@ fn is_local(status: ibv_wc_status::Type) -> bool {
         status,
         IBV_WC_LOC_LEN_ERR | IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_QP_OP_ERR | IBV_WC_WR_FLUSH_ERR
     )
-}
-
-fn copy_of(packet: &Mbuf, cache: &mut Cache) -> Option<Mbuf> {
-    let (mut copy, mut copied) = (cache.alloc(packet.len())?, 0);
-    for bytes in packet.segments() {
-        copy.write_at(copied, bytes).ok()?;
-        copied += bytes.len();
-    }
-    copy.insert_flags(packet.flags());
-    Some(copy)
 }
