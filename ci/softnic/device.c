@@ -78,7 +78,7 @@ static int query_device_ex(struct ibv_context *context, const struct ibv_query_d
 			.node_guid = ibv_get_device_guid(context->device),
 			.max_mr_size = UINT64_MAX,
 			.vendor_id = model.other_vendor ? 0xffffff : 0x02c9,
-			.vendor_part_id = model.mlx5 ? 4117 : 4103,
+			.vendor_part_id = model.connectx5 ? 4119 : model.mlx5 ? 4117 : 4103,
 			.max_qp = 1 << 16, .max_cq = 1 << 16, .max_mr = 1 << 16, .max_pd = 1 << 16,
 			.max_qp_wr = MAX_WR, .max_sge = MAX_SGE, .max_cqe = MAX_CQE,
 			.max_qp_rd_atom = 16, .max_qp_init_rd_atom = 16,
@@ -92,6 +92,7 @@ static int query_device_ex(struct ibv_context *context, const struct ibv_query_d
 			.rx_hash_fields_mask = 0xff,
 			.rx_hash_function = IBV_RX_HASH_FUNC_TOEPLITZ,
 		},
+		.raw_packet_caps = model.mlx5 ? IBV_RAW_PACKET_CAP_CVLAN_STRIPPING : 0,
 		.max_wq_type_rq = 1 << 16,
 		.phys_port_cnt_ex = 1,
 	};
@@ -173,11 +174,10 @@ EXPORT int ibv_query_gid_type(struct ibv_context *context __attribute__((unused)
 	return port == 1 && index == 0 ? 0 : -1;
 }
 
-EXPORT struct ibv_context *ibv_open_device(struct ibv_device *ibv)
+struct ibv_context *open_context(struct ibv_device *ibv)
 {
 	struct device *device = OWNER(struct device, ibv, ibv);
-	LOCKED;
-	int error = refusal("ibv_open_device", NULL) ?: device->removed ? ENODEV : plug(device);
+	int error = device->removed ? ENODEV : plug(device);
 
 	if (error)
 		return fail(error);
@@ -203,6 +203,14 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *ibv)
 	};
 	LINK(device->contexts, context);
 	return &context->verbs.context;
+}
+
+EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+	LOCKED;
+	int error = refusal("ibv_open_device", NULL);
+
+	return error ? fail(error) : open_context(device);
 }
 
 EXPORT int ibv_close_device(struct ibv_context *ibv)

@@ -12,6 +12,7 @@ static size_t spec_size(enum ibv_flow_spec_type type)
 	case IBV_FLOW_SPEC_UDP: return sizeof(struct ibv_flow_spec_tcp_udp);
 	case IBV_FLOW_SPEC_IPV4_EXT: return model.mlx5 ? sizeof(struct ibv_flow_spec_ipv4_ext) : 0;
 	case IBV_FLOW_SPEC_IPV6: return model.mlx5 ? sizeof(struct ibv_flow_spec_ipv6) : 0;
+	case IBV_FLOW_SPEC_ACTION_TAG: return model.mlx5 ? sizeof(struct ibv_flow_spec_action_tag) : 0;
 	default: return 0;
 	}
 }
@@ -35,6 +36,8 @@ struct ibv_flow *create_flow(struct ibv_qp *ibv, struct ibv_flow_attr *attr)
 		if (!spec->hdr.size || spec->hdr.size != spec_size(spec->hdr.type))
 			return fail(EINVAL);
 		memcpy(spec, next, spec->hdr.size);
+		if (spec->hdr.type == IBV_FLOW_SPEC_ACTION_TAG && (rule.tag = spec->flow_tag.tag_id) >> 24)
+			return fail(EINVAL);
 	}
 	struct flow *flow = make(sizeof(*flow));
 
@@ -78,6 +81,8 @@ static bool spec_matches(const struct ibv_flow_spec *spec, const uint8_t *frame,
 		/* mlx4 silently ignores the source and the ether type. */
 		return FIELD(eth, dst_mac, frame) && (!spec->eth.mask.vlan_tag || (at->tagged && FIELD(eth, vlan_tag, &tci))) &&
 		       (!model.mlx5 || (FIELD(eth, src_mac, frame + 6) && FIELD(eth, ether_type, &type)));
+	case IBV_FLOW_SPEC_ACTION_TAG:
+		return true;
 	case IBV_FLOW_SPEC_IPV4:
 		return ipv4 && FIELD(ipv4, src_ip, ip + 12) && FIELD(ipv4, dst_ip, ip + 16);
 	case IBV_FLOW_SPEC_IPV4_EXT:
@@ -107,7 +112,7 @@ static int rank(const struct flow *flow, const uint8_t *frame, const struct head
 	return model.mlx5 && multicast_only ? 16 : flow->attr.priority;
 }
 
-static struct wq *child_for(const struct qp *qp, const uint8_t *frame, const struct headers *at)
+static struct wq *child_for(const struct qp *qp, const uint8_t *frame, const struct headers *at, struct arrival *arrival)
 {
 	bool ipv6 = at->type == 0x86dd;
 	unsigned address_len = ipv6 ? 16 : 4, len = 0;
@@ -121,19 +126,23 @@ static struct wq *child_for(const struct qp *qp, const uint8_t *frame, const str
 	for (unsigned side = 0; side < 2; side++)
 		if (ports >> side & 1)
 			memcpy(input + len, frame + at->l4 + 2 * side, 2), len += 2;
-	return qp->table->entries[toeplitz(qp->key, input, len) % qp->table->size];
+	arrival->hash = toeplitz(qp->key, input, len);
+	arrival->hash_type = (addresses & 3 ? 1 << ipv6 : 0) << 2 | (ports & 3 ? 1 + (at->protocol == 17) : 0) << 6;
+	return qp->table->entries[arrival->hash % qp->table->size];
 }
 
-static void deliver(struct device *device, struct qp *qp, const uint8_t *frame, unsigned len, const struct headers *at)
+static void deliver(struct device *device, const struct flow *flow, const uint8_t *frame, unsigned len, const struct headers *at)
 {
+	struct qp *qp = flow->qp;
+	struct arrival arrival = { .tag = flow->tag };
 	bool started = qp->ibv.state == IBV_QPS_RTR || qp->ibv.state == IBV_QPS_RTS || (qp->table && model.mlx5);
-	struct wq *wq = qp->table ? child_for(qp, frame, at) : NULL;
+	struct wq *wq = qp->table ? child_for(qp, frame, at, &arrival) : NULL;
 
 	if (!started || (wq && wq->ibv.state != IBV_WQS_RDY))
 		count_drops(device, 1);
-	else if (wq && !ring_receive(device, &wq->ring, frame, len))
+	else if (wq && !ring_receive(device, &wq->ring, frame, len, arrival))
 		wq_to_error(wq);
-	else if (!wq && !ring_receive(device, &qp->rq, frame, len))
+	else if (!wq && !ring_receive(device, &qp->rq, frame, len, arrival))
 		qp_to_error(qp);
 }
 
@@ -152,5 +161,5 @@ void steer(struct device *device, const struct context *sender, const uint8_t *f
 	EACH(struct context, context, device->contexts)
 		EACH(struct flow, flow, context->flows)
 			if (best && context != sender && rank(flow, frame, &at) == best_rank && !memcmp(flow->specs, best->specs, sizeof(flow->specs)))
-				deliver(device, flow->qp, frame, len, &at);
+				deliver(device, flow, frame, len, &at);
 }

@@ -73,6 +73,23 @@ void fill_checksums(uint8_t *frame, unsigned len)
 	put_be16(field, !checksum && at.protocol == 17 ? 0xffff : checksum);
 }
 
+/* A checksum is good if filling it in changes nothing. */
+void inspect_frame(const uint8_t *frame, unsigned len, struct arrival *arrival)
+{
+	static uint8_t filled[MAX_FRAME];
+	struct headers at = parse(frame, len);
+	bool whole = at.l4 && !at.fragment && at.end <= len;
+
+	fill_checksums(memcpy(filled, frame, len), len);
+	arrival->is_frame = true;
+	arrival->tci = at.tci;
+	arrival->fragment = at.fragment;
+	arrival->ip_version = !at.l3 ? 0 : at.type == 0x0800 ? 4 : 6;
+	arrival->l4_type = !whole ? 0 : at.protocol == 6 ? 4 : at.protocol == 17 ? 2 : 0;
+	arrival->l3_good = at.l4 && !memcmp(filled, frame, at.l4);
+	arrival->l4_good = arrival->l4_type && !memcmp(filled + at.l4, frame + at.l4, len - at.l4);
+}
+
 uint32_t toeplitz(const uint8_t *key, const uint8_t *input, unsigned len)
 {
 	uint32_t hash = 0, window = (uint32_t)be16_at(key) << 16 | be16_at(key + 2);

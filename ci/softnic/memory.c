@@ -12,7 +12,8 @@ EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 		return fail(error);
 	struct pd *pd = make(sizeof(*pd));
 
-	pd->ibv.context = context;
+	pd->ibv = (struct ibv_pd){ context, new_handle() };
+	LINK(context_of(context)->pds, pd);
 	context_of(context)->children++;
 	return &pd->ibv;
 }
@@ -25,11 +26,12 @@ EXPORT int ibv_dealloc_pd(struct ibv_pd *ibv)
 	if (pd->users || pd->mrs)
 		return EBUSY;
 	context_of(ibv->context)->children--;
+	UNLINK(context_of(ibv->context)->pds, pd);
 	unmake(pd);
 	return 0;
 }
 
-static bool is_mapped(void *start, size_t len)
+bool is_mapped(void *start, size_t len)
 {
 	uintptr_t into_page = (uintptr_t)start % getpagesize();
 

@@ -35,7 +35,8 @@ static struct qp *find(const struct qp *sender, const union ibv_gid *gid, uint32
 	for (struct device *device = devices; device < devices + device_count; device++) {
 		union ibv_gid own = gid_of(device);
 
-		if (memcmp(gid, &own, sizeof(own)) || device->removed || !device->link_up || !context_of(sender->ibv.context)->device->link_up)
+		if (memcmp(gid, &own, sizeof(own)) || device->removed ||
+		    (!sender->devx && !(device->link_up && context_of(sender->ibv.context)->device->link_up)))
 			continue;
 		EACH(struct context, context, device->contexts)
 			EACH(struct qp, qp, context->qps)
@@ -45,8 +46,9 @@ static struct qp *find(const struct qp *sender, const union ibv_gid *gid, uint32
 	return NULL;
 }
 
-static bool has_buffer(const struct qp *qp)
+static bool has_buffer(struct qp *qp)
 {
+	take_receives(&qp->rq);
 	return qp->rq.done < qp->rq.posted;
 }
 
@@ -64,14 +66,15 @@ static void shuffle(struct ring *ring)
 
 static bool hand_over(const struct qp *from, struct qp *to, const struct request *request, unsigned header_len, unsigned len)
 {
-	struct ibv_wc extra = {
+	/* EFA's provider never says that there is a routing header. */
+	struct arrival extra = {
 		.src_qp = from->ibv.qp_num, .imm_data = request->imm_data,
-		.wc_flags = (header_len ? IBV_WC_GRH : 0) | (request->opcode == IBV_WR_SEND_WITH_IMM ? IBV_WC_WITH_IMM : 0),
+		.wc_flags = (header_len && !model.efa ? IBV_WC_GRH : 0) | (request->opcode == IBV_WR_SEND_WITH_IMM ? IBV_WC_WITH_IMM : 0),
 	};
 	enum ibv_wc_status status = scatter(&to->rq, message + GRH_LEN - header_len, header_len + len);
 
 	complete(&to->rq, status, header_len + len, true, &extra);
-	if (status)
+	if (status && !model.efa)
 		qp_to_error(to);
 	return !status;
 }
@@ -91,6 +94,9 @@ static enum ibv_wc_status access_remote(struct qp *qp, struct qp *peer, const st
 	if (reads)
 		return scatter(&qp->sq, (uint8_t *)far.addr, len);
 	memcpy((void *)far.addr, message + GRH_LEN, len);
+	/* This takes a receive, and leaves its buffer as it was. */
+	if (request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM && has_buffer(peer))
+		complete(&peer->rq, IBV_WC_SUCCESS, len, true, &(struct arrival){ .is_write = true });
 	return IBV_WC_SUCCESS;
 }
 
@@ -101,10 +107,10 @@ static enum ibv_wc_status send_connected(struct qp *qp, const struct request *re
 
 	if (!peer || peer->attr.dest_qp_num != qp->ibv.qp_num || peer->attr.rq_psn != qp->attr.sq_psn || peer->attr.path_mtu != qp->attr.path_mtu)
 		return retry(qp, qp->attr.timeout ? (qp->attr.retry_cnt + 1) * (4096ULL << qp->attr.timeout) : UINT64_MAX, IBV_WC_RETRY_EXC_ERR);
-	if (request->opcode == IBV_WR_RDMA_READ || request->opcode == IBV_WR_RDMA_WRITE)
+	if (request->opcode == IBV_WR_RDMA_READ || request->opcode <= IBV_WR_RDMA_WRITE_WITH_IMM)
 		status = access_remote(qp, peer, request, len);
 	else if (!has_buffer(peer))
-		return retry_for_buffer(qp);
+		return tally("receiver not ready"), retry_for_buffer(qp);
 	else
 		status = hand_over(qp, peer, request, 0, len) ? IBV_WC_SUCCESS : IBV_WC_REM_INV_REQ_ERR;
 	peer->attr.rq_psn = qp->attr.sq_psn = (qp->attr.sq_psn + 1) & 0xffffff;

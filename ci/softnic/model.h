@@ -56,13 +56,16 @@ struct context {
 	struct qp *qps;
 	struct wq *wqs;
 	struct flow *flows;
+	struct pd *pds;
+	struct cq *cqs;
+	bool devx;
 	/* mlx4 numbers its work queues from ranges: the size of the next, and the one that is open. */
 	unsigned next_range, range_left, next_wq_number;
 	int children;
 	struct verbs_context verbs;
 };
 
-struct pd { struct ibv_pd ibv; struct mr *mrs; int users; };
+struct pd { struct ibv_pd ibv; struct pd *next; struct mr *mrs; int users; };
 struct mr { struct ibv_mr ibv; struct mr *next; unsigned access; };
 struct channel { struct ibv_comp_channel ibv; int write_end; bool orphaned; };
 struct ah { struct ibv_ah ibv; union ibv_gid gid; };
@@ -74,8 +77,13 @@ struct completion {
 	uint64_t frees;
 };
 
+/* A completion queue's entries in memory, once a program has asked where they are. */
+struct direct_cq { uint8_t *entries, *uar; uint32_t *record; unsigned count, stride, events; };
+
 struct cq {
 	struct ibv_cq ibv;
+	struct cq *next;
+	struct direct_cq direct;
 	struct completion *entries;
 	uint64_t produced, consumed;
 	int users, unacknowledged;
@@ -91,7 +99,19 @@ struct request {
 	uint32_t imm_data, rkey, remote_qpn, remote_qkey;
 	uint64_t remote_addr;
 	union ibv_gid gid;
+	/* It fails with this, whatever else it says. */
+	enum ibv_wc_status forced;
 };
+
+/* What a completion says about a message or a frame, besides its length. */
+struct arrival {
+	uint32_t src_qp, imm_data, hash, tag;
+	unsigned wc_flags, hash_type, ip_version, l4_type, tci;
+	bool is_write, is_frame, stripped, fragment, l3_good, l4_good;
+};
+
+/* Likewise a ring's requests. `taken` counts the entries that were read. */
+struct direct_ring { uint8_t *start; uint32_t *record; uint8_t *doorbell; unsigned stride; uint16_t taken; void *owned; };
 
 /* A send or receive queue. Requests from `freed` to `done` have completed, but still hold their slots. */
 struct ring {
@@ -101,10 +121,13 @@ struct ring {
 	struct pd *pd;
 	struct cq *cq;
 	uint32_t number;
-	bool sends;
+	bool sends, strips_vlan;
+	struct direct_ring direct;
+	/* The next request fails with this. */
+	enum ibv_wc_status forced;
 };
 
-struct wq { struct ibv_wq ibv; struct wq *next; struct ring ring; int users; };
+struct wq { struct ibv_wq ibv; struct wq *next; struct ring ring; int users; uint32_t record; };
 struct table { struct ibv_rwq_ind_table ibv; struct wq **entries; unsigned size; int users; };
 
 struct qp {
@@ -112,7 +135,9 @@ struct qp {
 	struct qp *next;
 	struct ring rq, sq;
 	struct ibv_qp_cap cap;
-	bool signal_all;
+	bool signal_all, devx;
+	/* Its doorbells and its record, once a program has asked where they are. */
+	void *page;
 	int flows;
 	/* What the transitions have set, and since when the oldest request has been retried. */
 	struct ibv_qp_attr attr;
@@ -128,6 +153,7 @@ struct flow {
 	struct flow *next;
 	struct qp *qp;
 	struct ibv_flow_attr attr;
+	uint32_t tag;
 	struct ibv_flow_spec specs[MAX_SPECS];
 };
 
@@ -140,12 +166,15 @@ struct headers {
 /* control.c */
 extern struct model {
 	bool mlx5, efa, other_vendor, no_device, no_net_raw, low_memlock, infiniband, no_steering, no_raw_qp;
-	int objects;
+	bool connectx5, no_devx, no_blueflame, no_cq_events, near_wrap, wide_cqes, has_direct_rings;
+	int objects, next_status;
 } model;
 int lock(void);
 void unlock(const int *);
 /* Holds the lock until the end of the block. */
 #define LOCKED const int held __attribute__((cleanup(unlock), unused)) = lock()
+__attribute__((format(printf, 1, 2))) void complain(const char *format, ...);
+uint32_t new_handle(void);
 void tally(const char *name);
 int refusal(const char *call, struct ibv_context *);
 void *fail(int error);
@@ -158,6 +187,7 @@ unsigned power_of_two(unsigned at_least);
 extern struct device devices[MAX_DEVICES];
 extern int device_count;
 struct context *context_of(struct ibv_context *);
+struct ibv_context *open_context(struct ibv_device *);
 union ibv_gid gid_of(struct device *);
 unsigned packet_size(void);
 bool is_valid_path(const struct ibv_ah_attr *);
@@ -169,12 +199,14 @@ void sysfs_add(struct device *);
 void count_drops(struct device *, unsigned count);
 
 /* memory.c */
+bool is_mapped(void *start, size_t len);
 bool may_access(struct pd *, const struct ibv_sge *, unsigned access);
 
 /* completions.c */
 int poll_cq(struct ibv_cq *, int, struct ibv_wc *);
 int req_notify_cq(struct ibv_cq *, int);
-void complete(struct ring *, enum ibv_wc_status, unsigned len, bool signalled, const struct ibv_wc *extra);
+void complete(struct ring *, enum ibv_wc_status, unsigned len, bool signalled, const struct arrival *);
+void notify(struct cq *);
 void forget_completions(struct ring *);
 
 /* rings.c */
@@ -185,13 +217,20 @@ void ring_destroy(struct ring *);
 int post_send(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
 int post_recv(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **);
 int post_wq_recv(struct ibv_wq *, struct ibv_recv_wr *, struct ibv_recv_wr **);
-bool ring_receive(struct device *, struct ring *, const uint8_t *frame, unsigned len);
+bool ring_receive(struct device *, struct ring *, const uint8_t *frame, unsigned len, struct arrival);
 enum ibv_wc_status scatter(struct ring *, const uint8_t *bytes, unsigned len);
 enum ibv_wc_status gather(struct ring *, const struct request *, uint8_t *bytes, unsigned *len);
 void run_sends(struct context *, struct qp *);
 
 /* messages.c */
 void run_messages(struct qp *);
+
+/* direct.c */
+uint64_t big_endian(const uint8_t *, unsigned len);
+void ring_go_direct(struct ring *, void *start, unsigned count, unsigned stride, uint32_t *record, uint8_t *doorbell);
+bool write_cqe(struct ring *, const struct request *, enum ibv_wc_status, unsigned len, const struct arrival *);
+void take_receives(struct ring *);
+void watch_direct_rings(struct context *);
 
 /* efa.c */
 void describe_efa(struct ibv_device_attr_ex *);
@@ -200,7 +239,10 @@ int grant_efa(struct ibv_qp_cap *);
 /* queue_pairs.c */
 struct ibv_qp *create_qp(const char *call, struct ibv_context *, struct ibv_qp_init_attr_ex *, bool srd);
 struct ibv_qp *create_qp_ex(struct ibv_context *, struct ibv_qp_init_attr_ex *);
+struct qp *make_devx_qp(struct pd *, struct cq *sent, struct cq *received);
+void enter_state(struct qp *, enum ibv_qp_state);
 void qp_to_error(struct qp *);
+void destroy_qp(struct qp *);
 
 /* work_queues.c */
 struct ibv_wq *create_wq(struct ibv_context *, struct ibv_wq_init_attr *);
@@ -220,6 +262,7 @@ unsigned be16_at(const uint8_t *);
 void put_be16(uint8_t *, unsigned);
 struct headers parse(const uint8_t *frame, unsigned len);
 void fill_checksums(uint8_t *frame, unsigned len);
+void inspect_frame(const uint8_t *frame, unsigned len, struct arrival *);
 uint32_t toeplitz(const uint8_t *key, const uint8_t *input, unsigned len);
 
 /* wire.c */

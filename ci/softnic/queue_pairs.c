@@ -44,6 +44,9 @@ static int grant(struct ibv_qp_init_attr_ex *attr)
 	if (cap->max_send_wr > MAX_WR || cap->max_recv_wr > MAX_WR || cap->max_send_sge > MAX_SGE ||
 	    cap->max_recv_sge > MAX_SGE || cap->max_inline_data > MAX_INLINE)
 		return EINVAL;
+	/* mlx5 limits a send queue by its blocks, of which a request may take several. */
+	if (model.mlx5 && cap->max_send_wr * ((4 + cap->max_send_sge + 3) / 4) > MAX_WR)
+		return EINVAL;
 	if (attr->qp_type != IBV_QPT_RAW_PACKET) {
 		cap->max_send_wr = power_of_two(cap->max_send_wr);
 		cap->max_recv_wr = power_of_two(cap->max_recv_wr);
@@ -60,7 +63,6 @@ static bool exists(enum ibv_qp_type type, bool srd)
 
 struct ibv_qp *create_qp(const char *call, struct ibv_context *ibv, struct ibv_qp_init_attr_ex *attr, bool srd)
 {
-	static uint32_t next_number = 0x40;
 	bool hashes = attr->comp_mask & HASH_MASK;
 	LOCKED;
 	int error = refusal(call, ibv);
@@ -76,7 +78,7 @@ struct ibv_qp *create_qp(const char *call, struct ibv_context *ibv, struct ibv_q
 
 	qp->ibv = (struct ibv_qp){
 		.context = ibv, .qp_context = attr->qp_context, .pd = attr->pd, .send_cq = attr->send_cq, .recv_cq = attr->recv_cq,
-		.qp_num = next_number++, .state = IBV_QPS_RESET, .qp_type = attr->qp_type,
+		.qp_num = new_handle(), .state = IBV_QPS_RESET, .qp_type = attr->qp_type,
 	};
 	if (hashes) {
 		qp->table = (struct table *)attr->rwq_ind_tbl;
@@ -88,10 +90,27 @@ struct ibv_qp *create_qp(const char *call, struct ibv_context *ibv, struct ibv_q
 		qp->signal_all = attr->sq_sig_all;
 		ring_init(&qp->rq, qp->cap.max_recv_wr, qp->cap.max_recv_sge, attr->pd, attr->recv_cq, qp->ibv.qp_num, false);
 		ring_init(&qp->sq, qp->cap.max_send_wr, qp->cap.max_send_sge, attr->pd, attr->send_cq, qp->ibv.qp_num, true);
+		qp->rq.strips_vlan = attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS && attr->create_flags & IBV_QP_CREATE_CVLAN_STRIPPING;
 	}
 	((struct pd *)attr->pd)->users++;
 	LINK(context_of(ibv)->qps, qp);
 	return &qp->ibv;
+}
+
+/* A force-loopback pair, with no rings yet. */
+struct qp *make_devx_qp(struct pd *pd, struct cq *sent, struct cq *received)
+{
+	struct context *context = context_of(pd->ibv.context);
+	struct qp *qp = make(sizeof(*qp));
+
+	qp->ibv = (struct ibv_qp){ .context = pd->ibv.context, .pd = &pd->ibv, .qp_num = new_handle(), .state = IBV_QPS_RESET, .qp_type = IBV_QPT_RC };
+	qp->devx = true;
+	qp->attr.ah_attr.grh.dgid = gid_of(context->device);
+	ring_init(&qp->rq, 0, 0, &pd->ibv, (struct ibv_cq *)received, qp->ibv.qp_num, false);
+	ring_init(&qp->sq, 0, 0, &pd->ibv, (struct ibv_cq *)sent, qp->ibv.qp_num, true);
+	pd->users++;
+	LINK(context->qps, qp);
+	return qp;
 }
 
 struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
@@ -122,6 +141,19 @@ void qp_to_error(struct qp *qp)
 	qp->ibv.state = IBV_QPS_ERR;
 	ring_flush(&qp->rq);
 	ring_flush(&qp->sq);
+}
+
+void enter_state(struct qp *qp, enum ibv_qp_state state)
+{
+	qp->ibv.state = state;
+	qp->stalled_since = 0;
+	if (state == IBV_QPS_ERR)
+		qp_to_error(qp);
+	if (state == IBV_QPS_RESET) {
+		ring_reset(&qp->rq);
+		ring_reset(&qp->sq);
+	}
+	wake_device_thread();
 }
 
 /* The attributes that a step forward needs, besides the state. */
@@ -178,18 +210,10 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
 
 	if (error)
 		return error;
-	ibv->state = attr->qp_state;
-	qp->stalled_since = 0;
 	remember(qp, attr, mask);
 	if (mask & IBV_QP_ACCESS_FLAGS && attr->qp_access_flags)
 		tally("remote access");
-	wake_device_thread();
-	if (ibv->state == IBV_QPS_ERR)
-		qp_to_error(qp);
-	if (ibv->state == IBV_QPS_RESET) {
-		ring_reset(&qp->rq);
-		ring_reset(&qp->sq);
-	}
+	enter_state(qp, attr->qp_state);
 	return 0;
 }
 
@@ -208,21 +232,25 @@ EXPORT int ibv_query_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask _
 	return 0;
 }
 
-EXPORT int ibv_destroy_qp(struct ibv_qp *ibv)
+void destroy_qp(struct qp *qp)
 {
-	struct qp *qp = (struct qp *)ibv;
-	LOCKED;
-
-	if (qp->flows)
-		return EBUSY;
 	if (qp->table) {
 		qp->table->users--;
 	} else {
 		ring_destroy(&qp->rq);
 		ring_destroy(&qp->sq);
 	}
-	((struct pd *)ibv->pd)->users--;
-	UNLINK(context_of(ibv->context)->qps, qp);
+	((struct pd *)qp->ibv.pd)->users--;
+	UNLINK(context_of(qp->ibv.context)->qps, qp);
+	free(qp->page);
 	unmake(qp);
+}
+
+EXPORT int ibv_destroy_qp(struct ibv_qp *ibv)
+{
+	LOCKED;
+	if (((struct qp *)ibv)->flows)
+		return EBUSY;
+	destroy_qp((struct qp *)ibv);
 	return 0;
 }

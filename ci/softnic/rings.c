@@ -10,25 +10,38 @@ void ring_init(struct ring *ring, unsigned size, unsigned max_sge, struct ibv_pd
 		.requests = calloc(size ?: 1, sizeof(struct request)), .size = size, .max_sge = max_sge,
 		.pd = (struct pd *)pd, .cq = (struct cq *)cq, .number = number, .sends = sends,
 	};
-	ring->cq->users++;
+	if (cq)
+		ring->cq->users++;
 }
 
 void ring_flush(struct ring *ring)
 {
-	while (ring->done < ring->posted)
+	if (!ring->sends)
+		take_receives(ring);
+	/* EFA is only known to flush when a queue pair is destroyed. */
+	while (ring->done < ring->posted && !model.efa)
 		complete(ring, IBV_WC_WR_FLUSH_ERR, 0, true, NULL);
 }
 
 void ring_reset(struct ring *ring)
 {
 	forget_completions(ring);
-	ring->posted = ring->done = ring->freed = 0;
+	if (model.efa && ring->freed < ring->posted)
+		complain("EFA's provider loses track of its requests when it is reset with some outstanding");
+	ring->posted = ring->done = ring->freed = ring->direct.taken = 0;
+	/* The provider clears a record that is its own. */
+	if (ring->direct.owned)
+		*ring->direct.record = 0;
+	for (int twin = 0; twin < 2 && ring->direct.doorbell; twin++)
+		memset(ring->direct.doorbell + 256 * twin, 0, 8);
 }
 
 void ring_destroy(struct ring *ring)
 {
 	forget_completions(ring);
-	ring->cq->users--;
+	if (ring->cq)
+		ring->cq->users--;
+	free(ring->direct.owned);
 	for (unsigned i = 0; i < ring->size; i++)
 		free(ring->requests[i].inline_data);
 	free(ring->requests);
@@ -36,6 +49,8 @@ void ring_destroy(struct ring *ring)
 
 static int push(struct ring *ring, uint64_t id, const struct ibv_sge *sge, int count, unsigned flags)
 {
+	if (ring->direct.start)
+		return complain("a ring is posted to both ways"), EINVAL;
 	if (ring->posted - ring->freed == ring->size)
 		return ENOMEM;
 	if (count < 0 || (unsigned)count > ring->max_sge)
@@ -94,7 +109,7 @@ static bool is_allowed(const struct qp *qp, const struct ibv_send_wr *wr)
 		return false;
 	if (wr->opcode == IBV_WR_RDMA_READ)
 		return type == IBV_QPT_RC && !(wr->send_flags & IBV_SEND_INLINE);
-	return wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM || (type == IBV_QPT_RC && wr->opcode == IBV_WR_RDMA_WRITE);
+	return wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM || (type == IBV_QPT_RC && wr->opcode <= IBV_WR_RDMA_WRITE_WITH_IMM);
 }
 
 static void note_destination(const struct qp *qp, const struct ibv_send_wr *wr, struct request *request)
@@ -162,7 +177,7 @@ int post_send(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send_wr **b
 enum ibv_wc_status scatter(struct ring *ring, const uint8_t *frame, unsigned len)
 {
 	struct request *request = &ring->requests[ring->done % ring->size];
-	enum ibv_wc_status status = IBV_WC_SUCCESS;
+	enum ibv_wc_status status = __atomic_exchange_n(&ring->forced, 0, __ATOMIC_RELAXED);
 	unsigned done = 0;
 
 	for (struct ibv_sge *sge = request->sge; sge < request->sge + request->count && done < len && !status; sge++) {
@@ -178,20 +193,31 @@ enum ibv_wc_status scatter(struct ring *ring, const uint8_t *frame, unsigned len
 }
 
 /* Returns false if the ring must now go into error. */
-bool ring_receive(struct device *device, struct ring *ring, const uint8_t *frame, unsigned len)
+bool ring_receive(struct device *device, struct ring *ring, const uint8_t *frame, unsigned len, struct arrival arrival)
 {
+	static uint8_t untagged[MAX_FRAME];
+
+	take_receives(ring);
 	if (ring->done == ring->posted) {
 		count_drops(device, 1);
 		return true;
 	}
+	if (ring->direct.start)
+		inspect_frame(frame, len, &arrival);
+	if ((arrival.stripped = ring->strips_vlan && len >= 18 && be16_at(frame + 12) == 0x8100)) {
+		memcpy(untagged + 12, frame + 16, (len -= 4) - 12);
+		frame = memcpy(untagged, frame, 12);
+	}
 	enum ibv_wc_status status = scatter(ring, frame, len);
 
-	complete(ring, status, len, true, NULL);
+	complete(ring, status, len, true, &arrival);
 	return !status;
 }
 
 enum ibv_wc_status gather(struct ring *ring, const struct request *request, uint8_t *frame, unsigned *len)
 {
+	if (request->forced || ring->forced)
+		return request->forced ?: __atomic_exchange_n(&ring->forced, 0, __ATOMIC_RELAXED);
 	if (request->flags & IBV_SEND_INLINE)
 		memcpy(frame, request->inline_data, *len = request->inline_len);
 	for (const struct ibv_sge *sge = request->sge; sge < request->sge + request->count; *len += sge++->length) {

@@ -10,7 +10,7 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-enum { EVERY_PROTOCOL = 3, LINK_CHECK_MS = 20, TAG_LEN = 4, FRAMES_PER_TURN = 4096 };
+enum { EVERY_PROTOCOL = 3, LINK_CHECK_NS = 20000000, DOORBELL_CHECK_NS = 50000, TAG_LEN = 4, FRAMES_PER_TURN = 4096 };
 
 bool softnic_command(const char *);
 static int doorbell = -1, control = -1;
@@ -103,9 +103,11 @@ static bool take_frame(struct device *device)
 void catch_up(void)
 {
 	for (struct device *device = devices; device < devices + device_count; device++)
-		EACH(struct context, context, device->removed ? NULL : device->contexts)
+		EACH(struct context, context, device->removed ? NULL : device->contexts) {
+			watch_direct_rings(context);
 			EACH(struct qp, qp, context->qps)
 				qp->ibv.qp_type == IBV_QPT_RAW_PACKET ? run_sends(context, qp) : run_messages(qp);
+		}
 	for (struct device *device = devices; device < devices + device_count; device++) {
 		struct tpacket_stats kernel = { 0 };
 
@@ -145,7 +147,8 @@ static void *work(void *unused)
 			for (int i = 0; i < device_count; i++)
 				watched[count++] = (struct pollfd){ devices[i].removed ? -1 : devices[i].socket, POLLIN, 0 };
 		}
-		poll(watched, count, LINK_CHECK_MS);
+		/* A store to a doorbell in memory wakes nobody. */
+		ppoll(watched, count, &(struct timespec){ 0, model.has_direct_rings ? DOORBELL_CHECK_NS : LINK_CHECK_NS }, NULL);
 	}
 	return unused;
 }

@@ -32,10 +32,11 @@ static uint32_t take_number(struct context *context)
 struct ibv_wq *create_wq(struct ibv_context *ibv, struct ibv_wq_init_attr *attr)
 {
 	struct context *context = context_of(ibv);
+	unsigned flags = attr->comp_mask ? attr->create_flags : 0;
 	LOCKED;
 	int error = refusal("ibv_create_wq", ibv);
 
-	if (error || attr->wq_type != IBV_WQT_RQ || attr->comp_mask || model.no_raw_qp || model.efa)
+	if (error || attr->wq_type != IBV_WQT_RQ || attr->comp_mask & ~IBV_WQ_INIT_ATTR_FLAGS || flags & ~(model.mlx5 ? IBV_WQ_FLAGS_CVLAN_STRIPPING : 0u) || model.no_raw_qp || model.efa)
 		return fail(error ?: ENOTSUP);
 	/* The mlx4 provider accepts any size, and then masks with it. Here that mistake shows. */
 	if (!model.mlx5 && (attr->max_wr != power_of_two(attr->max_wr) || attr->max_sge != power_of_two(attr->max_sge)))
@@ -51,6 +52,7 @@ struct ibv_wq *create_wq(struct ibv_context *ibv, struct ibv_wq_init_attr *attr)
 		.wq_type = IBV_WQT_RQ, .post_recv = post_wq_recv,
 	};
 	ring_init(&wq->ring, attr->max_wr, attr->max_sge, attr->pd, attr->cq, number, false);
+	wq->ring.strips_vlan = flags;
 	wq->ring.pd->users++;
 	LINK(context->wqs, wq);
 	return &wq->ibv;

@@ -1,4 +1,4 @@
-//! RDMA endpoints: reliable connections, UD, and EFA's SRD. They move bursts of a [`Pool`](crate::Pool)'s
+//! RDMA endpoints (reliable connections, UD and EFA's SRD), and DevX queue pairs. Endpoints move bursts of a [`Pool`](crate::Pool)'s
 //! buffers with no copy, and need no [`Runtime`](crate::Runtime).
 //!
 //! ```no_run
@@ -20,6 +20,7 @@
 //! ```
 
 pub use pollmode_verbs::{
-    Access, Adapter, Address, DatagramEndpoint, DatagramSettings, Depths, Error, ExposedRegion,
-    Fault, Leftovers, Origin, RcEndpoint, RcSettings, RcStatus, Remote, State,
+    Access, Adapter, Address, DatagramEndpoint, DatagramSettings, Depths, DevxDevice,
+    DevxQueuePair, DevxRings, Error, ExposedRegion, Fault, Leftovers, Origin, RcEndpoint,
+    RcSettings, RcStatus, Refused, Remote, State,
 };

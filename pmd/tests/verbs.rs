@@ -3,32 +3,57 @@
 use pollmode::driver::FilterBy;
 use pollmode::header::MacAddr;
 use pollmode::{
-    DropReason, Event, Flags, MacFilter, Plan, Port, PortConfig, Rss, RssConfig, RssFields, RssKey,
+    DropReason, Event, Flags, MacFilter, Plan, PortConfig, Rss, RssConfig, RssFields, RssKey,
     Runtime,
 };
 use pollmode_testbed::conformance::{Rig, Wire};
 use pollmode_testbed::frames::{self, Frame, addressed, ethernet, numbered, sequence, tagged};
 use pollmode_testbed::host::{Holdings, Requirement, run};
-use pollmode_testbed::{conformance, eventually, require, softnic};
+use pollmode_testbed::{conformance, eventually, extra, require, softnic};
 
-fn modelled(model: &str) -> Requirement<Rig> {
-    softnic::cabled(model).map(|()| Rig::new("net_verbs1,dev=soft1", "net_verbs0,dev=soft0"))
+/// `variant` is a model through verbs, or `direct` rings on a ConnectX-4 Lx, or on a ConnectX-5 with
+/// ordinary or with 128-byte completions.
+fn modelled(variant: &str) -> Requirement<Rig> {
+    let is_direct = variant.starts_with("direct");
+    softnic::cabled(if is_direct { "mlx5" } else { variant })?;
+    let conditions = [
+        ("near-wrap", is_direct),
+        ("connectx-5", variant.contains("cx5")),
+        ("wide-cqes", variant.contains("wide")),
+    ];
+    conditions
+        .iter()
+        .filter(|(_, holds)| *holds)
+        .for_each(|(condition, _)| softnic::command(condition));
+    Ok(rig_of("soft0", "soft1", variant))
+}
+
+fn rig_of(receiver: &str, sender: &str, variant: &str) -> Rig {
+    let datapath = if variant.starts_with("direct") { "direct" } else { "verbs" };
+    Rig::new(
+        &format!("net_verbs1,dev={sender},datapath={datapath}"),
+        &format!("net_verbs0,dev={receiver},datapath={datapath}"),
+    )
 }
 
 /// `POLLMODE_CABLED="mlx5_0 mlx5_1"` puts two real ports in the model's place.
-fn cabled(model: &str) -> Requirement<Rig> {
-    let Ok(devices) = std::env::var("POLLMODE_CABLED") else { return modelled(model) };
+fn cabled(variant: &str) -> Requirement<Rig> {
+    let Ok(devices) = std::env::var("POLLMODE_CABLED") else { return modelled(variant) };
     let (one, other) = devices.split_once(' ').expect("two devices, with a space between them");
-    Ok(Rig::new(&format!("net_verbs1,dev={one}"), &format!("net_verbs0,dev={other}")))
+    Ok(rig_of(other, one, variant))
 }
 
 conformance!(conformance_mlx4, cabled("mlx4"));
 conformance!(conformance_mlx5, cabled("mlx5"));
+conformance!(conformance_direct, cabled("direct"));
+conformance!(direct_cx5_conformance, cabled("direct_cx5"));
+conformance!(direct_wide_conformance, cabled("direct_cx5_wide"));
 
-macro_rules! on_both_models {
+macro_rules! on_each_path {
     ($($test:ident),*) => {
-        on_both_models!(@one mlx4: $($test),*);
-        on_both_models!(@one mlx5: $($test),*);
+        on_each_path!(@one mlx4: $($test),*);
+        on_each_path!(@one mlx5: $($test),*);
+        on_each_path!(@one direct: $($test),*);
     };
     (@one $model:ident: $($test:ident),*) => {
         mod $model {$(
@@ -40,7 +65,7 @@ macro_rules! on_both_models {
     };
 }
 
-on_both_models!(
+on_each_path!(
     every_kind_of_frame_arrives_once_on_the_queue_that_its_hash_names,
     the_key_and_the_table_are_the_configured_ones,
     filters_run_in_the_device_and_isolation_admits_nothing,
@@ -50,6 +75,7 @@ on_both_models!(
     an_overrun_or_a_raised_mtu_restarts_the_port,
     links_and_removal_are_reported_and_heal,
     the_devices_own_counters_appear,
+    flows_keep_their_queues_and_their_order_while_the_counters_wrap,
     checksum_requests_mean_the_same_as_on_any_port
 );
 
@@ -68,10 +94,6 @@ fn by_queue(wire: &mut Wire, frames: &[Frame]) -> Vec<Vec<Frame>> {
         arrived.concat().len() >= frames.len()
     });
     arrived
-}
-
-fn extra(port: &Port, name: &str) -> u64 {
-    port.stats().extra.iter().find(|(known, _)| known == name).unwrap().1
 }
 
 fn every_kind_of_frame_arrives_once_on_the_queue_that_its_hash_names(rig: &Rig, is_mlx4: bool) {
@@ -305,6 +327,9 @@ fn each_call_of_set_up_may_fail_and_leaves_nothing(rig: &Rig, is_mlx4: bool) {
     let expected = "ibv_get_device_list ibv_open_device ibv_query_device_ex ibv_query_port ibv_alloc_pd ibv_reg_mr ibv_create_comp_channel \
                     ibv_create_cq ibv_create_qp ibv_modify_qp ibv_create_wq ibv_modify_wq ibv_create_rwq_ind_table ibv_create_qp_ex ibv_create_flow";
     let expected = expected.split(' ').chain(is_mlx4.then_some("mlx4dv_set_context_attr"));
+    let expected = expected.chain(
+        rig.receiver.args().any(|(_, value)| value == Some("direct")).then_some("mlx5dv_init_obj"),
+    );
     assert_eq!(steps, expected.map(String::from).collect());
 }
 
@@ -437,4 +462,20 @@ fn checksum_requests_mean_the_same_as_on_any_port(rig: &Rig, _: bool) {
     }
     assert!(wire.pass(burst, 32, 2) == [good, unchecked]);
     assert_eq!(wire.sender.stats().tx.dropped(DropReason::Malformed), 1);
+}
+
+/// A direct ring's 16-bit counters wrap four times or more, and each 24-bit one just after every start.
+fn flows_keep_their_queues_and_their_order_while_the_counters_wrap(rig: &Rig, _: bool) {
+    let mut wire = Wire::new(rig, with_rss(2, RssFields::all()));
+    let sent: Vec<_> = (0..499).map(|serial| numbered(serial, 60 + serial as usize % 7)).collect();
+    let expected = [0, 1].map(|queue| {
+        sent.iter().filter(|frame| frames::queue_of(frame, 2) == queue).cloned().collect::<Vec<_>>()
+    });
+    for round in 0..1200 {
+        assert!(by_queue(&mut wire, &sent) == expected, "round {round}");
+        if round < 50 {
+            wire.receiver.stop();
+            wire.receiver.start().unwrap();
+        }
+    }
 }

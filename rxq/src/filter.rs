@@ -32,8 +32,8 @@ impl MacFilter {
         self.promiscuous && !self.isolated
     }
 
-    /// Whether `packet` passes on a port whose address is `own`.
-    pub fn admits(&self, own: MacAddr, packet: &Mbuf) -> bool {
+    /// Whether `packet` passes on a port whose address is `own`. `stripped` is the tag that the device took off.
+    pub(crate) fn admits(&self, own: MacAddr, packet: &Mbuf, stripped: Option<u16>) -> bool {
         if self.promiscuous || self.isolated {
             return self.admits_everything();
         }
@@ -44,7 +44,8 @@ impl MacFilter {
             || destination == MacAddr::BROADCAST
             || (self.all_multicast && destination.is_multicast())
             || self.addresses.contains(&destination);
-        addressed
-            && (self.vlans.is_empty() || self.vlans.contains(&packet.vlan().map_or(0, Vlan::id)))
+        let vlan =
+            || stripped.map_or_else(|| packet.vlan().map_or(0, Vlan::id), |tci| tci & 0x0fff);
+        addressed && (self.vlans.is_empty() || self.vlans.contains(&vlan()))
     }
 }

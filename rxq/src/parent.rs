@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Token, ring};
+use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Mbuf, Token, ring};
 
 use crate::source::{Feed, admit};
 use crate::{Policy, QueueState, Receive, Sleeper, Source};
@@ -28,9 +28,11 @@ pub fn spread(
         .unzip();
     let arrivals = Burst::new(PARENT_BURST.min(depth));
     let parent = Arc::new(Token::new(Parent { inputs, next_input: 0, arrivals, lanes, patient }));
-    let child = |ring| Feed::Child(Child { ring, parent: Arc::clone(&parent), patient });
+    let child =
+        |(index, ring)| Feed::Child(Child { index, ring, parent: Arc::clone(&parent), patient });
     rings
         .into_iter()
+        .enumerate()
         .zip(states)
         .map(|(ring, state)| Source::new(child(ring), Arc::clone(state)))
         .collect()
@@ -115,6 +117,8 @@ impl Drop for Parent {
 }
 
 pub(crate) struct Child {
+    /// Of its lane.
+    index: usize,
     ring: ring::Consumer,
     parent: Arc<Token<Parent>>,
     patient: bool,
@@ -147,6 +151,25 @@ impl Child {
             // Another child is draining, or has yet to make room.
             _ => sleeper.back_off(),
         }
+    }
+
+    pub(crate) fn take_unread(&mut self) -> Vec<Mbuf> {
+        let mut one = Burst::new(1);
+        std::iter::from_fn(|| {
+            self.ring.receive(&mut one);
+            one.pop_front()
+        })
+        .collect()
+    }
+
+    /// Returns how many did not fit.
+    pub(crate) fn put_back(&mut self, packets: Vec<Mbuf>) -> usize {
+        let (mut parent, offered) = (self.parent.take(), packets.len());
+        let send = |packet| {
+            let mut one = Burst::new(1);
+            one.push(packet).map_or(0, |()| parent.lanes[self.index].ring.send(&mut one))
+        };
+        offered - packets.into_iter().map(send).sum::<usize>()
     }
 
     pub(crate) fn is_patient(&self) -> bool {

@@ -1,7 +1,7 @@
 //! What a NIC would do to arriving packets, for devices that do not.
 
 use pollmode_mbuf::header::{Layout, MacAddr};
-use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Mbuf, checksum};
+use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, Mbuf, checksum};
 use pollmode_rss::Spreader;
 
 use crate::MacFilter;
@@ -15,6 +15,8 @@ pub struct Policy {
     pub strip_vlan: bool,
     /// Check checksums, and raise the verdict flags.
     pub verify_checksums: bool,
+    /// The device has done some of this already, and the packet's flags say which.
+    pub device_annotates: bool,
     /// Hash each packet.
     pub spreader: Option<Spreader>,
 }
@@ -41,7 +43,12 @@ impl Policy {
         if self.inspects() {
             burst.filter_from(from, |mut packet| {
                 packet.gather_headers();
-                if self.filter.as_ref().is_some_and(|(own, filter)| !filter.admits(*own, &packet)) {
+                let stripped = packet.stripped_vlan().filter(|_| self.device_annotates);
+                if self
+                    .filter
+                    .as_ref()
+                    .is_some_and(|(own, filter)| !filter.admits(*own, &packet, stripped))
+                {
                     ledger.dropped(DropReason::Filtered, 1);
                     caches.free_one(packet);
                     return None;
@@ -56,13 +63,18 @@ impl Policy {
     }
 
     fn annotate(&self, packet: &mut Mbuf) {
+        let done = if self.device_annotates { packet.flags() } else { Flags::empty() };
         if self.strip_vlan
+            && !done.contains(Flags::VLAN_STRIPPED)
             && let Some(tci) = packet.pop_vlan()
         {
             packet.set_stripped_vlan(tci);
         }
-        if self.verify_checksums {
-            packet.remove_flags(pollmode_mbuf::Flags::VERDICTS);
+        // A device vouches only for good checksums.
+        if self.verify_checksums
+            && !done.contains(Flags::IP_CHECKSUM_GOOD | Flags::L4_CHECKSUM_GOOD)
+        {
+            packet.remove_flags(Flags::VERDICTS);
             if let Some(network) = Layout::parse(packet.data()).and_then(|layout| layout.network) {
                 packet.insert_flags(checksum::verify(packet, &network));
             }

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use pollmode_mbuf::{Burst, Caches, Ledger};
+use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Mbuf};
 
 use crate::parent::Child;
 use crate::{Doorbell, Policy, Receive, Sleeper};
@@ -81,6 +81,21 @@ impl Source {
             Feed::Device(queue) => queue.arm(sleeper),
             Feed::Child(child) => child.arm(sleeper),
         }
+    }
+
+    /// Takes the packets that wait in a child's ring, to [put back](Self::put_back) in its successor.
+    pub fn take_unread(&mut self) -> Vec<Mbuf> {
+        if let Feed::Child(child) = &mut self.feed { child.take_unread() } else { Vec::new() }
+    }
+
+    /// Has these delivered first. Any that it has no room for are counted as stopped.
+    pub fn put_back(&mut self, packets: Vec<Mbuf>) {
+        let lost = if let Feed::Child(child) = &mut self.feed {
+            child.put_back(packets)
+        } else {
+            packets.len()
+        };
+        self.state.ledger.dropped(DropReason::Stopped, lost);
     }
 
     /// See [`Receive::is_patient`].

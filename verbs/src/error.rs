@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::io;
 
+use crate::mlx5::command::status_name;
 use crate::{Fault, State};
 
 /// The result of an RDMA operation.
@@ -32,6 +33,26 @@ pub enum Error {
         /// What to do instead.
         instead: &'static str,
     },
+    /// A size is not one that the device can express.
+    #[error("{what} must be a power of two from {least} up, and {asked} is not")]
+    NotPowerOfTwo {
+        /// What the size is of.
+        what: &'static str,
+        /// The size that was asked for.
+        asked: usize,
+        /// The least that it can be.
+        least: usize,
+    },
+    /// The device's firmware refused a command.
+    #[error("the firmware refused {command}: {} (status {status:#x}, syndrome {syndrome:#x})", status_name(*.status))]
+    Firmware {
+        /// The name of the command.
+        command: &'static str,
+        /// The kind of refusal.
+        status: u8,
+        /// A number that only the vendor can explain.
+        syndrome: u32,
+    },
     /// The device cannot do this at all.
     #[error("{what}; {instead}")]
     Unsupported {
@@ -57,6 +78,9 @@ pub enum Error {
     /// The endpoint is in this state, which does not allow that.
     #[error("the endpoint is not ready for this: its state is {0:?}")]
     NotReady(State),
+    /// The send queue has no room now.
+    #[error("the send queue is full")]
+    Full,
     /// The endpoint has failed for good.
     #[error("{0}; make a new endpoint")]
     Failed(Fault),
@@ -91,11 +115,16 @@ impl Error {
 
 fn remedy(step: &str, errno: c_int) -> &'static str {
     match (step, errno) {
+        (_, libc::ELIBACC) => "; install ibverbs-providers, which has libmlx4, libmlx5 and libefa",
         ("ibv_create_qp" | "ibv_create_qp_ex" | "ibv_create_flow", libc::EPERM) => {
             "; raw Ethernet needs CAP_NET_RAW: run as root, or grant it with `setcap cap_net_raw+ep PROGRAM`"
         }
         (
-            "ibv_reg_mr" | "ibv_create_cq" | "ibv_create_qp" | "ibv_create_wq",
+            "ibv_reg_mr"
+            | "mlx5dv_devx_umem_reg"
+            | "ibv_create_cq"
+            | "ibv_create_qp"
+            | "ibv_create_wq",
             libc::ENOMEM | libc::EPERM,
         ) => {
             "; the locked-memory limit may be too low: raise it with `ulimit -l unlimited` or `LimitMEMLOCK=infinity`, or grant CAP_IPC_LOCK"
@@ -106,8 +135,10 @@ fn remedy(step: &str, errno: c_int) -> &'static str {
         ("ibv_create_qp" | "ibv_create_qp_ex" | "ibv_create_wq", libc::EOPNOTSUPP) => {
             "; the device has no queues of this kind: for raw Ethernet, use its interface with `--vdev net_af_packet0,iface=NAME`"
         }
+        ("mlx5dv_open_device", _) => {
+            "; DevX is disabled or missing: it needs Linux 4.19 and recent firmware, with `mstconfig -d BDF set UCTX_EN=1` and a reboot"
+        }
         ("ibv_open_device", libc::ENODEV) => "; `ibv_devices` lists the devices",
-        (_, libc::ELIBACC) => "; install ibverbs-providers, which has libmlx4, libmlx5 and libefa",
         _ => "",
     }
 }

@@ -7,7 +7,7 @@ use pollmode_testbed::host::{Requirement, program, run};
 use pollmode_testbed::network::{Neighbour, isolate, veth};
 use pollmode_testbed::{eventually, require, softnic};
 
-use crate::process::{Ended, Folder, Running, TESTPMD};
+use crate::process::{Ended, FILE_TO_FILE, Folder, Running, TESTPMD};
 
 const MODELS: [&str; 2] = ["mlx4", "mlx5"];
 
@@ -77,10 +77,12 @@ fn each_flow_from_the_wire_reaches_the_queue_that_toeplitz_names() {
 fn ping_and_tcp_cross_two_ports() {
     require!(isolate().and(program("ping")));
     let (left, right) = (Neighbour::new("left", 1), Neighbour::new("right", 2));
-    for model in MODELS {
+    for (model, path) in [("mlx4", "verbs"), ("mlx5", "verbs"), ("mlx5", "direct")] {
         let folder = Folder::new();
-        let devices = "--vdev net_verbs0,dev=soft0 --vdev net_verbs1,dev=soft1 -- --rxq=2 --txq=2";
-        let bridge = spawn(&folder, model, "--wire left --wire right", devices)
+        let devices = format!(
+            "--vdev net_verbs0,dev=soft0,datapath={path} --vdev net_verbs1,dev=soft1,datapath={path} -- --rxq=2 --txq=2"
+        );
+        let bridge = spawn(&folder, model, "--wire left --wire right", &devices)
             .until_it_prints("Press enter");
         left.inside(|| run("ping -c 3 -i 0.01 -w 30 -s 1472 -M do 192.0.2.2"));
         left.copy_to(&right, "192.0.2.2", 8 << 20);
@@ -161,6 +163,56 @@ fn each_fault_of_the_host_has_its_own_message_and_fix() {
             "mlx4",
             &format!("--wire w0 {fault}"),
             &format!("--vdev net_verbs0,dev=soft0{arguments}"),
+        );
+        leaked_nothing(running.close_stdin().wait()).failed(status, complaint);
+    }
+}
+
+#[test]
+fn a_capture_comes_back_whole_through_the_loop_port() {
+    let sent: Vec<_> = (0..5000)
+        .map(|serial| frames::numbered(serial, 60 + serial as usize * 37 % 8955))
+        .collect();
+    let folder = Folder::with_input(&sent);
+    let arguments = format!(
+        "{FILE_TO_FILE} --vdev net_mlx5_loop0,dev=soft0 -- --max-pkt-len=9018 --exit-on-eof"
+    );
+    leaked_nothing(spawn(&folder, "mlx5", "", &arguments).wait().succeeded());
+    assert!(folder.frames("out.pcap") == sent);
+
+    leaked_nothing(
+        spawn(&folder, "mlx5", "", &format!("{arguments} --rxq=3 --txq=3 --nb-cores=2 --rss-udp"))
+            .wait()
+            .succeeded(),
+    );
+    let mut arrived = folder.frames("out.pcap");
+    arrived.sort_by_key(|frame| frames::serial(frame));
+    assert!(arrived == sent);
+}
+
+#[test]
+fn direct_rings_and_the_loop_say_why_they_cannot_be_had() {
+    const DIRECT: &str = "--vdev net_verbs0,dev=soft0,datapath=direct";
+    const LOOP: &str = "--vdev net_mlx5_loop0,dev=soft0";
+    let folder = Folder::new();
+    fs::write(folder.path("libmlx5.so.1"), "not a library").unwrap();
+    let no_library = format!("env LD_LIBRARY_PATH={}", folder.path("").display());
+    for (options, launcher, arguments, status, complaint) in [
+        ("--model mlx4", "", DIRECT, 2, &["ConnectX-4 or later", "datapath=verbs"][..]),
+        ("--model mlx4", "", LOOP, 2, &["ConnectX-4 or later"]),
+        ("--model efa", "", LOOP, 2, &["ConnectX-4 or later"]),
+        ("", &no_library, DIRECT, 1, &["loading libmlx5 failed", "install ibverbs-providers"]),
+        ("", &no_library, LOOP, 1, &["mlx5dv_open_device failed", "install ibverbs-providers"]),
+        ("--do no-devx", "", LOOP, 1, &["DevX is disabled", "UCTX_EN=1"]),
+        ("--do low-memlock", "", LOOP, 1, &["ulimit -l"]),
+        ("", "", &format!("{LOOP} -- --rxd=65536"), 2, &["a queue's depth is 16384"]),
+        ("", "", "--vdev net_verbs0,dev=soft0,timestamps=1", 2, &["add `datapath=direct`"]),
+        // Verbs makes the queues that direct rings drive, so they need no DevX.
+        ("--do no-devx", "", DIRECT, 0, &[]),
+    ] {
+        let running = folder.spawn_program(
+            softnic::RUN,
+            &format!("--model mlx5 {options} -- {launcher} {TESTPMD} {arguments}"),
         );
         leaked_nothing(running.close_stdin().wait()).failed(status, complaint);
     }

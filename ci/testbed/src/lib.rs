@@ -7,6 +7,7 @@ pub mod frames;
 pub mod guest;
 pub mod host;
 pub mod network;
+pub mod peer;
 pub mod softnic;
 
 use std::time::{Duration, Instant};
@@ -22,6 +23,12 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_micros(200));
     }
+}
+
+/// One of the counters of a port's device.
+#[track_caller]
+pub fn extra(port: &pollmode::Port, name: &str) -> u64 {
+    port.stats().extra.iter().find(|(known, _)| known == name).unwrap().1
 }
 
 /// Ends the test, as skipped, unless the requirement is met. With `POLLMODE_NO_SKIP=1` that is a failure.

@@ -12,7 +12,7 @@ pub const RUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../softnic/run");
 
 /// A process in which `soft0` and `soft1`, of `model`, are cabled together as interfaces `a` and `b`.
 pub fn cabled(model: &str) -> Requirement {
-    if is_loaded() {
+    if self::model().is_some() {
         return Ok(());
     }
     isolate()?;
@@ -22,11 +22,12 @@ pub fn cabled(model: &str) -> Requirement {
 
 /// A process that has `soft0`, of `model`, with no wire. This needs no root.
 pub fn unplugged(model: &str) -> Requirement {
-    if is_loaded() { Ok(()) } else { run_again_on(model, &[]) }
+    if self::model().is_some() { Ok(()) } else { run_again_on(model, &[]) }
 }
 
-fn is_loaded() -> bool {
-    std::env::var_os("SOFTNIC_MODEL").is_some()
+/// The model that this process runs on.
+pub fn model() -> Option<String> {
+    std::env::var("SOFTNIC_MODEL").ok()
 }
 
 fn run_again_on(model: &str, options: &[&str]) -> Requirement {

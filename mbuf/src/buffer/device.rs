@@ -1,10 +1,74 @@
 //! For drivers whose device writes straight into buffers. `pollmode` does not export this.
 #![expect(unsafe_code, reason = "sets a buffer's extent without checking it, on the driver's word")]
 
+use std::mem::offset_of;
 use std::{ptr, slice};
 
-use super::meta::State;
-use super::{Burst, Cache, Flags, Mbuf, Tally};
+use super::meta::{Meta, State};
+use super::{Burst, Cache, Flags, Mbuf, Pool, Tally};
+
+/// What a receive sets in a buffer's metadata. A value counts only if its flag is raised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+#[expect(missing_docs, reason = "`Mbuf` has a method for each")]
+pub struct Description {
+    pub len: u16,
+    pub offset: u16,
+    pub flags: Flags,
+    pub vlan: u16,
+    pub hash: u32,
+    pub mark: u32,
+}
+
+/// The start of a buffer's metadata. An [`Mbuf`] and a [`Blank`] are each one pointer to this, and an
+/// `Option` of either is that or null.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Head {
+    /// The buffer's first byte.
+    pub buffer: *mut u8,
+    /// The packet in it.
+    pub description: Description,
+}
+
+const _: () = assert!(
+    offset_of!(Meta, buffer) == offset_of!(Head, buffer)
+        && offset_of!(Meta, state) == offset_of!(Head, description)
+        && offset_of!(Meta, hash) == offset_of!(Head, description.hash)
+        && offset_of!(Meta, mark) == offset_of!(Head, description.mark)
+        && size_of::<Meta>() == 1 << Geometry::HEAD_SHIFT
+);
+
+/// How a pool's metadata and its buffers are related by index.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    /// The address of the first [`Head`].
+    pub heads: usize,
+    /// The address of the first buffer.
+    pub buffers: usize,
+    /// The distance between buffers. It has 32 bits.
+    pub stride: usize,
+}
+
+impl Geometry {
+    /// The distance between heads is 2 to this power.
+    pub const HEAD_SHIFT: i32 = 6;
+
+    /// That of `pool`.
+    pub fn of(pool: &Pool) -> Self {
+        Self {
+            heads: pool.store().addresses().start,
+            buffers: pool.region().base().as_ptr().expose_provenance(),
+            stride: pool.config().stride(),
+        }
+    }
+
+    /// The address of the buffer that `head` describes, without reading it.
+    #[inline(always)]
+    pub fn buffer_of(&self, head: *const Head) -> usize {
+        self.buffers + ((head.addr() - self.heads) >> Self::HEAD_SHIFT) * self.stride
+    }
+}
 
 /// A free buffer, to lend to a device. Its metadata is not written until it has been filled.
 #[repr(transparent)]
@@ -32,6 +96,63 @@ impl Blank {
         self.0.meta_mut().state = State::new(offset, len);
         self.0
     }
+
+    /// Likewise, with all that the device said about it.
+    ///
+    /// # Safety
+    /// As for [`filled`](Self::filled), and the description does not say that it is chained.
+    #[inline]
+    pub unsafe fn described(mut self, description: Description) -> Mbuf {
+        // SAFETY: the metadata begins with a `Head`.
+        unsafe { (*ptr::from_mut(self.0.meta_mut()).cast::<Head>()).description = description };
+        self.0
+    }
+}
+
+/// Gives `take` up to `wanted` blanks, and their number, which it returns.
+///
+/// # Safety
+/// `take` becomes the owner of each.
+#[inline(always)]
+pub unsafe fn take_blanks(
+    cache: &mut Cache,
+    wanted: usize,
+    take: impl FnOnce(*const *mut Head, usize),
+) -> usize {
+    let stack = cache.stock(wanted);
+    let kept = stack.len().saturating_sub(wanted);
+    let count = stack.len() - kept;
+    // SAFETY: the stack gives up those above `kept`.
+    unsafe { stack.set_len(kept) };
+    take(stack.as_ptr().wrapping_add(kept).cast(), count);
+    count
+}
+
+/// Appends the `count` packets that `fill` writes. It returns their tally.
+///
+/// # Safety
+/// The burst has room for them, and each is a whole, valid packet whose owner gives it up.
+#[inline(always)]
+pub unsafe fn append(burst: &mut Burst, count: usize, fill: impl FnOnce(*mut *mut Head) -> Tally) {
+    let added = fill(burst.spare(count).as_mut_ptr().cast());
+    // SAFETY: the caller's promise.
+    unsafe { burst.commit(count, added) };
+}
+
+/// Gives up the first `count` packets without freeing them, because they have been moved.
+#[inline(always)]
+pub fn forget_front(burst: &mut Burst, count: usize) {
+    burst.forget_front(count);
+}
+
+/// Frees `count` packets, at most a burst.
+///
+/// # Safety
+/// Their owner gives them up, and each is one buffer of the pool of `cache`.
+#[inline(always)]
+pub unsafe fn free_run(cache: &mut Cache, packets: *const Mbuf, count: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { cache.take_run(count, |out| out.copy_from_nonoverlapping(packets, count)) };
 }
 
 /// Gives `swap` each of `items` with a blank, and appends the packets that it returns. Does nothing, and

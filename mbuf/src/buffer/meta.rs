@@ -9,6 +9,7 @@ use super::store::Store;
 bitflags::bitflags! {
     /// What is known about a packet, and what remains to be done to it.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    #[repr(transparent)]
     pub struct Flags: u16 {
         /// The packet has more than one segment.
         const CHAINED = 1 << 0;

@@ -1,6 +1,6 @@
 //! Buffers, and the containers that move them.
 //!
-//! The `unsafe` code here rests on three rules, which nothing outside this folder can break:
+//! The `unsafe` code here rests on three rules, which no safe code outside this folder can break:
 //!
 //! 1. Each buffer has exactly one [`Mbuf`], wherever that is: with a user, in a chain, a burst, a
 //!    ring or a cache, or in the pool's store. The store is unmapped only after all have come back.

@@ -58,6 +58,9 @@ pub struct Needs {
     pub tx_queues: u16,
     /// Whether its queues follow the port's RSS settings, whatever those are.
     pub follows_rss: bool,
+    /// Whether it gives packets their hash when it spreads them, and raises the flags of the tags that
+    /// it strips and the checksums that it finds good. Software then does only what is left.
+    pub annotates: bool,
     /// Packets of its own pool that it keeps posted. It cannot start without them.
     pub rx_packets: usize,
     /// Packets of any pool that may wait in its transmit rings.

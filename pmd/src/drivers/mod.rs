@@ -2,6 +2,7 @@
 
 mod af_packet;
 pub(crate) mod elsewhere;
+mod mlx5_loop;
 mod null;
 mod pcap;
 mod rdma_link;
@@ -20,5 +21,6 @@ pub(crate) fn built_in() -> Vec<Arc<dyn Driver>> {
         Arc::new(af_packet::AfPacket),
         Arc::new(verbs::Verbs),
         Arc::new(rdma_link::RdmaLink),
+        Arc::new(mlx5_loop::Mlx5Loop),
     ]
 }

@@ -44,7 +44,8 @@ impl PortPlan {
 
     /// Whether software hashes the packets.
     pub(crate) fn hashes_in_software(&self) -> bool {
-        self.has_software_parent() || self.config.hash_packets
+        let device_hashes = self.needs.annotates && self.needs.rx_queues > 1;
+        self.has_software_parent() || (self.config.hash_packets && !device_hashes)
     }
 
     /// Whether several transmit queues share each of the device's.

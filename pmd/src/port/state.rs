@@ -2,11 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use pollmode_rxq::Source;
+
 use super::{PortStats, wiring};
 use crate::driver::{Device, DeviceCounters, FilterBy, Health, Queues, Setup, Status};
 use crate::plan::{PortPlan, Sizing};
 use crate::queue::{RxSlot, TxSlot};
-use crate::{Caches, Error, MacFilter, Pool, PortConfig, Result};
+use crate::{Caches, DropReason, Error, MacFilter, Mbuf, Pool, PortConfig, Result};
 
 /// How long stopping waits for packets that were sent to leave.
 const LINGER: Duration = Duration::from_millis(500);
@@ -29,6 +31,8 @@ pub(crate) struct State {
     pub(super) cleared_at: PortStats,
     device: Box<dyn Device>,
     phase: Phase,
+    /// While it recovers, what each child of the software parent had yet to deliver.
+    unread: Vec<Vec<Mbuf>>,
     /// The link state that was last reported; `None` while the user has the port stopped.
     reported_link: Option<bool>,
     reported_removed: bool,
@@ -55,6 +59,7 @@ impl State {
             cleared_at: PortStats::default(),
             device,
             phase: Phase::Stopped,
+            unread: Vec::new(),
             reported_link: None,
             reported_removed: false,
             failure: None,
@@ -88,9 +93,12 @@ impl State {
         {
             slot.replace(Some(sink));
         }
-        for (slot, mut source) in
-            self.rx.iter().zip(wiring::sources(&self.plan, queues.rx, &self.rx))
-        {
+        let mut sources = wiring::sources(&self.plan, queues.rx, &self.rx);
+        sources
+            .iter_mut()
+            .zip(self.unread.drain(..))
+            .for_each(|(source, unread)| source.put_back(unread));
+        for (slot, mut source) in self.rx.iter().zip(sources) {
             source.set_policy(&policy);
             slot.change(|empty| *empty = Some(source));
         }
@@ -114,6 +122,9 @@ impl State {
     pub(super) fn stop(&mut self) {
         self.reported_link = None;
         self.halt();
+        for (slot, unread) in self.rx.iter().zip(self.unread.drain(..)) {
+            slot.state.ledger.dropped(DropReason::Stopped, unread.len());
+        }
     }
 
     fn halt(&mut self) {
@@ -129,7 +140,9 @@ impl State {
         }
         drop(sinks);
         // Dropping counts what was never read, so first make sure that nobody else is counting.
-        let sources: Vec<_> = self.rx.iter().map(|slot| slot.change(Option::take)).collect();
+        let mut sources: Vec<_> =
+            self.rx.iter().filter_map(|slot| slot.change(Option::take)).collect();
+        self.unread = sources.iter_mut().map(Source::take_unread).collect();
         drop(sources);
         self.device.stop();
     }

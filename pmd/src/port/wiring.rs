@@ -55,6 +55,7 @@ pub(super) fn policy(plan: &PortPlan, mac: MacAddr, filter_by: FilterBy) -> Arc<
     Arc::new(Policy {
         filter: (filter_by == FilterBy::Software && !config.filter.admits_everything())
             .then(|| (mac, config.filter.clone())),
+        device_annotates: plan.needs.annotates,
         strip_vlan: config.strip_vlan,
         verify_checksums: config.verify_checksums,
         spreader: rss

@@ -1,4 +1,4 @@
-//! Finding RDMA devices, and what to say in a build that cannot use them.
+//! What the RDMA drivers share, and what to say in a build that cannot use them.
 
 use crate::Error;
 
@@ -10,17 +10,17 @@ pub(crate) fn not_built() -> Error {
 }
 
 #[cfg(feature = "verbs")]
-pub(crate) use built::{find, node_of, read};
+pub(crate) use built::{arm, find, read};
 
 #[cfg(feature = "verbs")]
 mod built {
     use std::fs;
     use std::path::Path;
 
-    use pollmode_verbs::DeviceInfo;
+    use pollmode_verbs::{Armed, DeviceInfo, ReceiveRing};
 
     use super::Error;
-    use crate::{DeviceSpec, Result};
+    use crate::{DeviceSpec, Result, Sleeper};
 
     /// `name` is the device's, or its PCI address.
     pub(crate) fn find(name: &str) -> Result<DeviceInfo> {
@@ -45,8 +45,17 @@ mod built {
         Some(fs::read_link(device.sysfs.join("device")).ok()?.file_name()?.to_str()?.to_owned())
     }
 
-    pub(crate) fn node_of(device: &DeviceInfo) -> Option<u32> {
-        read(&device.sysfs.join("device/numa_node"))
+    /// Tells `sleeper` how to wait for `ring`.
+    pub(crate) fn arm(ring: &mut impl ReceiveRing, sleeper: &mut Sleeper) {
+        // Nothing signals that the pool has buffers again, or that the queue was mended.
+        if ring.is_short() || ring.fault().is_some() {
+            sleeper.back_off();
+        }
+        match ring.arm() {
+            Armed::Watch(channel) => sleeper.watch(channel),
+            Armed::Busy => sleeper.stay_awake(),
+            Armed::Unsignalled => sleeper.back_off(),
+        }
     }
 
     /// The value in a file of sysfs.
@@ -56,8 +65,8 @@ mod built {
 
     impl From<pollmode_verbs::Error> for Error {
         fn from(error: pollmode_verbs::Error) -> Self {
-            use pollmode_verbs::Error::{Limit, Unsupported};
-            if matches!(error, Limit { .. } | Unsupported { .. }) {
+            use pollmode_verbs::Error::{Limit, NotPowerOfTwo, Unsupported};
+            if matches!(error, Limit { .. } | NotPowerOfTwo { .. } | Unsupported { .. }) {
                 Self::config(error)
             } else {
                 Self::runtime(error)

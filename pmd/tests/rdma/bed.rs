@@ -1,7 +1,7 @@
 //! Where a test runs, and what it needs there.
 
 use pollmode::rdma::Adapter;
-use pollmode::{Burst, Caches, Hugepages, MAX_BURST, Mbuf, Pool, PoolConfig, Port};
+use pollmode::{Burst, Caches, Hugepages, MAX_BURST, Mbuf, Pool, PoolConfig};
 use pollmode_testbed::conformance::Rig;
 use pollmode_testbed::frames::Frame;
 use pollmode_testbed::host::{Requirement, run};
@@ -87,8 +87,4 @@ pub fn burst_of(pool: &Pool, messages: &[Frame]) -> Burst {
 
 pub fn bytes_of(packets: &[Mbuf]) -> Vec<Frame> {
     packets.iter().map(Mbuf::to_vec).collect()
-}
-
-pub fn extra(port: &Port, name: &str) -> u64 {
-    port.stats().extra.iter().find(|(known, _)| known == name).unwrap().1
 }

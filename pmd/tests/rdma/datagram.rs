@@ -4,14 +4,18 @@ use pollmode::rdma::{
     Adapter, Address, DatagramEndpoint, DatagramSettings, Depths, Error, Fault, RcEndpoint,
     RcSettings,
 };
-use pollmode::{Burst, Caches, DropReason, Pool};
+use pollmode::{Burst, Caches, DropReason, Hugepages, Pool, PoolConfig};
 use pollmode_testbed::frames::{self, Frame, noise, sequence};
 use pollmode_testbed::{allocations, eventually, require, softnic};
 
 use crate::bed::{self, Bed, burst_of, bytes_of};
 use crate::spy;
 
-crate::on_beds!(rxe, mlx4, mlx5, efa: [datagrams_reach_each_peer_and_say_where_from, a_queue_pair_in_error_heals_in_place]);
+crate::on_beds!(rxe, mlx4, mlx5, efa: [
+    datagrams_reach_each_peer_and_say_where_from,
+    a_queue_pair_in_error_heals_in_place_or_says_that_it_cannot,
+    a_message_that_is_longer_than_expected_costs_no_other,
+]);
 
 fn open(
     transport: &str,
@@ -42,16 +46,17 @@ fn send(from: &mut DatagramEndpoint, to: &Address, pool: &Pool, messages: &[Fram
 }
 
 /// Returns them in the order of their arrival, after checking who sent them.
-fn receive(to: &mut DatagramEndpoint, from: &Address, transport: &str, count: usize) -> Vec<Frame> {
+fn receive(to: &mut DatagramEndpoint, from: &Address, count: usize) -> Vec<Frame> {
     let (mut burst, mut origins) = (Burst::new(512), Vec::new());
     eventually("all arrive", || {
         to.receive_from(&mut burst, &mut origins, &mut Caches::default()).is_ok()
             && burst.len() >= count
     });
-    let expected = (from.queue_pair, (transport == "ud").then_some(from.gid));
+    let expected =
+        (from.queue_pair, (softnic::model().as_deref() != Some("efa")).then_some(from.gid), 0);
     assert!(
         origins.len() == count
-            && origins.iter().all(|origin| (origin.queue_pair, origin.gid) == expected),
+            && origins.iter().all(|origin| (origin.queue_pair, origin.gid, origin.lid) == expected),
         "{origins:?}"
     );
     bytes_of(&burst)
@@ -82,10 +87,7 @@ fn datagrams_reach_each_peer_and_say_where_from(bed: Bed) {
                     &pool,
                     &[&[vec![], vec![0; longest + 1]], &sent[..]].concat(),
                 );
-                assert!(
-                    sorted(receive(peer, &hub.address(), transport, sent.len()))
-                        == sorted(sent.to_vec())
-                );
+                assert!(sorted(receive(peer, &hub.address(), sent.len())) == sorted(sent.to_vec()));
             }
         }
         assert_eq!(
@@ -98,7 +100,7 @@ fn datagrams_reach_each_peer_and_say_where_from(bed: Bed) {
         stranger.q_key ^= 1;
         send(&mut hub, &stranger, &pool, &sent[..1]);
         send(&mut hub, &left.address(), &pool, &sent[1..2]);
-        assert!(receive(&mut left, &hub.address(), transport, 1) == sent[1..2]);
+        assert!(receive(&mut left, &hub.address(), 1) == sent[1..2]);
         assert_eq!(hub.sent().dropped(DropReason::Unconfirmed), u64::from(transport == "srd"));
 
         let (mut caches, mut burst, to) = (Caches::new([&pool]), Burst::new(16), left.address());
@@ -121,12 +123,21 @@ fn datagrams_reach_each_peer_and_say_where_from(bed: Bed) {
     }
 }
 
-fn a_queue_pair_in_error_heals_in_place(bed: Bed) {
+fn a_queue_pair_in_error_heals_in_place_or_says_that_it_cannot(bed: Bed) {
     let (adapter, pool, sent) = (bed.adapter(), bed::pool(2048), sequence(20, 100));
     for transport in transports(bed) {
         let [mut one, mut other] =
             [(); 2].map(|()| open(transport, &adapter, &pool, |_| ()).unwrap());
         let addresses = (one.address(), other.address());
+        if bed == Bed::Efa {
+            spy::force_error(0);
+            let (mut burst, caches) = (burst_of(&pool, &sent), &mut Caches::default());
+            eventually("it fails", || {
+                matches!(one.send_to(&mut burst, &addresses.1, caches), Err(Error::Failed(_)))
+            });
+            assert_eq!(one.sent().total_dropped() as usize + burst.len(), sent.len());
+            continue;
+        }
         for _ in 0..5 {
             spy::force_error(0);
             spy::force_error(1);
@@ -138,10 +149,7 @@ fn a_queue_pair_in_error_heals_in_place(bed: Bed) {
                 other.receive(&mut Burst::new(32), caches).unwrap() > 0
             });
             send(&mut other, &addresses.0, &pool, &sent);
-            assert!(
-                sorted(receive(&mut one, &addresses.1, transport, sent.len()))
-                    == sorted(sent.clone())
-            );
+            assert!(sorted(receive(&mut one, &addresses.1, sent.len())) == sorted(sent.clone()));
             eventually("all is settled", || {
                 one.reap(&mut Caches::default()) == Ok(0)
                     && other.receive(&mut Burst::new(512), &mut Caches::default()) == Ok(0)
@@ -151,9 +159,37 @@ fn a_queue_pair_in_error_heals_in_place(bed: Bed) {
     assert!(bed::is_full(&pool));
 }
 
+fn a_message_that_is_longer_than_expected_costs_no_other(bed: Bed) {
+    let (adapter, sent) = (bed.adapter(), sequence(10, 100));
+    let mut small = PoolConfig::new(4096);
+    (small.buffer_size, small.placement.hugepages) = (128 + 400, Hugepages::Never);
+    let (small, large) = (Pool::new(small).unwrap(), bed::pool(2048));
+    for transport in transports(bed) {
+        let mut receiver = open(transport, &adapter, &small, |_| ()).unwrap();
+        let mut sender = open(transport, &adapter, &large, |_| ()).unwrap();
+        let long = noise(1, sender.longest_message());
+        send(
+            &mut sender,
+            &receiver.address(),
+            &large,
+            &[std::slice::from_ref(&long), &sent[..]].concat(),
+        );
+        // EFA scatters over three buffers at most.
+        let expected = if bed == Bed::Efa { sent.clone() } else { [&[long], &sent[..]].concat() };
+        assert!(
+            sorted(receive(&mut receiver, &sender.address(), expected.len())) == sorted(expected)
+        );
+        eventually("it is counted", || {
+            receiver.receive(&mut Burst::new(1), &mut Caches::default()) == Ok(0)
+                && receiver.received().dropped(DropReason::Oversize) == u64::from(bed == Bed::Efa)
+        });
+    }
+}
+
 #[test]
 fn srd_completes_in_any_order_and_waits_for_buffers() {
     let (adapter, pool) = (require!(Bed::enter("efa")).adapter(), bed::pool(8192));
+    softnic::command("no-cq-events");
     let [mut one, mut other] = [(); 2].map(|()| {
         open("srd", &adapter, &pool, |settings| {
             (settings.depths.receive, settings.longest_message) = (32, Some(4096));
@@ -168,6 +204,7 @@ fn srd_completes_in_any_order_and_waits_for_buffers() {
         one.send_to(&mut burst, &other.address(), &mut caches).unwrap();
         // A buffer that was freed too early would now be overwritten.
         drop(burst_of(&pool, &vec![vec![0xee; 2048]; 64]));
+        other.wait(std::time::Duration::MAX);
         let mut some = Burst::new(8);
         other.receive(&mut some, &mut caches).unwrap();
         arrived.extend(bytes_of(&some));

@@ -8,9 +8,9 @@ use pollmode::{Config, Hugepages, Plan, PortConfig, Runtime};
 use pollmode_testbed::conformance::{Rig, Wire};
 use pollmode_testbed::frames::sequence;
 use pollmode_testbed::network::own_loopback;
-use pollmode_testbed::{PATIENCE, eventually, require};
+use pollmode_testbed::{PATIENCE, eventually, extra, require};
 
-use crate::bed::{Bed, extra};
+use crate::bed::Bed;
 
 const SECRET: &str = "correct-horse-battery-staple";
 

@@ -13,9 +13,9 @@ use pollmode::{
 };
 use pollmode_testbed::conformance::Wire;
 use pollmode_testbed::frames::{self, numbered};
-use pollmode_testbed::{PATIENCE, eventually, require, softnic};
+use pollmode_testbed::{PATIENCE, eventually, extra, require, softnic};
 
-use crate::bed::{self, Bed, extra};
+use crate::bed::{self, Bed};
 use crate::spy;
 
 const ROUNDS: usize = 20;
@@ -57,6 +57,35 @@ fn the_receiver_runs_out_of_buffers(bed: Bed) {
     });
 }
 
+/// With fewer receive queues than queue pairs, acknowledged frames wait in the software parent.
+#[test]
+fn frames_in_the_software_parent_outlive_the_connection() {
+    let mut wire = Wire::new(&require!(Bed::enter("mlx5")).rig("rc"), |port| port.tx_queues = 2);
+    let sent = frames::sequence(100, 60);
+    let mut burst = wire.burst(&sent);
+    eventually("all are confirmed", || {
+        wire.send(&mut burst) == 0 && !wire.tx.reap(&mut wire.caches)
+    });
+    let mut arrived = wire.poll_all(8);
+    wire.sender.stop();
+    eventually("the link is down", || !wire.receiver.info().link_up);
+    wire.runtime.check().unwrap();
+    arrived.extend(wire.settle(100));
+    assert!(arrived == sent);
+}
+
+/// As when a firewall passes TCP and nothing else.
+#[test]
+fn an_srd_link_whose_path_is_dead_goes_down() {
+    Traffic::survive_on(require!(Bed::enter("efa")), "srd", &|traffic, round| {
+        if round % 5 == 0 {
+            softnic::command("link-down 0");
+            traffic.until("it is down", |wire| !wire.sender.info().link_up);
+            softnic::command("link-up 0");
+        }
+    });
+}
+
 #[test]
 fn the_device_is_removed_and_comes_back() {
     Traffic::survive(require!(Bed::enter("mlx5")), |traffic, round| {
@@ -83,26 +112,28 @@ struct Traffic {
 
 impl Traffic {
     fn survive(bed: Bed, fault: impl Fn(&mut Self, usize)) {
-        for transport in bed.transports() {
-            let mut wire = Wire::new(&bed.rig(transport), |port| {
-                (port.rx_depth, port.tx_depth) = (Some(DEPTH), Some(DEPTH));
-            });
-            // A port that outgrows its share gets a pool of its own, so the sender can go on when the receiver's is empty.
-            let mut config = wire.sender.info().config;
-            config.rx_depth = Some(2 * DEPTH);
-            wire.sender.stop();
-            wire.sender.configure(config).and_then(|()| wire.sender.start()).unwrap();
-            wire.adopt_settings();
-            assert!(wire.sender.pool() != wire.receiver.pool());
-            let mut traffic =
-                Self { wire, unsent: Burst::new(1), taken: 0, arrived: Vec::new(), hoard: None };
-            for round in 0..ROUNDS {
-                traffic.resume();
-                fault(&mut traffic, round);
-            }
+        bed.transports().into_iter().for_each(|transport| Self::survive_on(bed, transport, &fault));
+    }
+
+    fn survive_on(bed: Bed, transport: &str, fault: &impl Fn(&mut Self, usize)) {
+        let mut wire = Wire::new(&bed.rig(transport), |port| {
+            (port.rx_depth, port.tx_depth) = (Some(DEPTH), Some(DEPTH));
+        });
+        // A port that outgrows its share gets a pool of its own, so the sender can go on when the receiver's is empty.
+        let mut config = wire.sender.info().config;
+        config.rx_depth = Some(2 * DEPTH);
+        wire.sender.stop();
+        wire.sender.configure(config).and_then(|()| wire.sender.start()).unwrap();
+        wire.adopt_settings();
+        assert!(wire.sender.pool() != wire.receiver.pool());
+        let mut traffic =
+            Self { wire, unsent: Burst::new(1), taken: 0, arrived: Vec::new(), hoard: None };
+        for round in 0..ROUNDS {
             traffic.resume();
-            traffic.audit(transport);
+            fault(&mut traffic, round);
         }
+        traffic.resume();
+        traffic.audit(transport);
     }
 
     fn step(&mut self) {

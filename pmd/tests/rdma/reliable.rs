@@ -46,6 +46,7 @@ impl End {
                 .arrived
                 .iter()
                 .chain(&leftovers.unconfirmed)
+                .chain(&leftovers.reads)
                 .map(|packet| packet.segments().count());
             let missing = BUFFERS as usize - watched.available() - handed.sum::<usize>();
             report.send((fault, leftovers, missing)).unwrap();
@@ -130,7 +131,7 @@ fn every_transition_is_made_or_refused(bed: Bed) {
         (&RcEndpoint::reinit, &[Unallocated, Reset, State::Error], Init),
         (
             &|endpoint| {
-                endpoint.free();
+                drop(endpoint.free());
                 Ok(())
             },
             ALL,
@@ -139,7 +140,7 @@ fn every_transition_is_made_or_refused(bed: Bed) {
     ];
     for (depth, &from) in ALL.iter().enumerate() {
         for &(step, legal, to) in &steps {
-            end.endpoint.free();
+            drop(end.endpoint.free());
             steps[..depth].iter().for_each(|(step, ..)| step(&mut end.endpoint).unwrap());
             let sent = end.endpoint.send(&mut Burst::new(1), &mut Caches::default());
             assert_eq!(sent, if from == ReadyToSend { Ok(0) } else { Err(Error::NotReady(from)) });
@@ -217,24 +218,16 @@ fn reads_and_writes_reach_what_is_exposed_and_nothing_else(bed: Bed) {
         bytes
     };
 
-    assert!(
-        one.endpoint
-            .write(buffer(&one.pool, &data), open.remote().at(1000), caches)
-            .unwrap()
-            .is_none()
-    );
+    one.endpoint.write(buffer(&one.pool, &data), open.remote().at(1000), caches).unwrap();
     carry(&mut one, &mut other, &sequence(1, 60));
     let written = [vec![0; 1000], data.clone()].concat();
     assert!(contents(&open) == written);
     read_only.write_at(7, &data);
     for len in [1, 40, 5000] {
         one.send(&sequence(2, 60));
-        assert!(
-            one.endpoint
-                .read(buffer(&one.pool, &vec![0; len]), read_only.remote().at(7), caches)
-                .unwrap()
-                .is_none()
-        );
+        one.endpoint
+            .read(buffer(&one.pool, &vec![0; len]), read_only.remote().at(7), caches)
+            .unwrap();
     }
     for len in [1, 40, 5000] {
         eventually("the read is done", || {
@@ -246,6 +239,20 @@ fn reads_and_writes_reach_what_is_exposed_and_nothing_else(bed: Bed) {
     }
     assert_eq!(one.endpoint.sent().packets, 8, "a write and seven messages");
 
+    // A finished read belongs to its connection, and one that is refused comes back.
+    one.endpoint.read(buffer(&one.pool, &[0; 9]), read_only.remote().at(7), caches).unwrap();
+    eventually("it is done", || one.reap() == 0);
+    assert!(bytes_of(&one.endpoint.disconnect().unwrap().reads) == [&data[..9]]);
+    let refused = one.endpoint.write(buffer(&one.pool, &[1]), open.remote(), caches).unwrap_err();
+    assert_eq!((refused.packet.data(), refused.error), (&[1][..], Error::NotReady(State::Error)));
+    drop(refused.packet);
+
+    // A write with immediate data takes a receive buffer without filling it.
+    connect(&mut one, &mut other);
+    spy::write_with_immediate(0, open.remote().at(1000), &data[..27]);
+    carry(&mut one, &mut other, &sequence(1, 60));
+    assert_eq!(other.endpoint.received().dropped(DropReason::Malformed), 1);
+
     let mut forbid = |writes: bool, place: Remote, expected: Fault, other: &mut End| {
         connect(&mut one, other);
         let (packet, caches) = (buffer(&one.pool, &[9; 100]), &mut Caches::default());
@@ -254,7 +261,7 @@ fn reads_and_writes_reach_what_is_exposed_and_nothing_else(bed: Bed) {
         } else {
             one.endpoint.read(packet, place, caches)
         };
-        assert!(refused.unwrap().is_none());
+        refused.unwrap();
         let (fault, leftovers) = one.failure();
         assert_eq!(
             (fault, leftovers.unconfirmed.len()),
@@ -289,7 +296,7 @@ fn depths_shrink_in_place_and_grow_with_a_new_queue_pair(bed: Bed) {
     let posted = |end: &End| BUFFERS as usize - end.pool.available();
 
     for depths in [both(4), granted] {
-        assert!(one.endpoint.set_depths(depths).unwrap().is_none());
+        one.endpoint.set_depths(depths).unwrap();
         carry(&mut other, &mut one, &sequence(100, 60));
         assert_eq!((posted(&one), one.endpoint.address()), (depths.receive, Ok(address)));
         let sent = sequence(100, 60);
@@ -398,6 +405,13 @@ fn what_the_device_lacks_is_named(bed: Bed) {
             .unwrap_err()
             .to_string()
     };
+    if softnic::model().as_deref() == Some("mlx5") {
+        // Its send queues hold fewer requests than it says.
+        assert!(
+            refusal(|settings| settings.depths.send = 16_000)
+                .contains("the send depth is 8192, and 16000")
+        );
+    }
     let deepest = if bed.is_model() { 16384 } else { 32767 };
     assert!(
         refusal(|settings| settings.depths.send = 40_000)
@@ -452,7 +466,7 @@ fn completion_queues_are_made_on_first_use_and_each_step_may_fail() {
     assert_eq!(softnic::calls("ibv_create_cq"), 0);
     for _ in 0..3 {
         end.endpoint.reinit().unwrap();
-        end.endpoint.free();
+        drop(end.endpoint.free());
     }
     assert_eq!(["ibv_create_cq", "ibv_create_qp", "remote access"].map(softnic::calls), [2, 3, 0]);
     drop(end);

@@ -59,3 +59,29 @@ pub fn force_error(nth: usize) {
     };
     assert_eq!(status, 0);
 }
+
+/// Has the `nth` of them do an RDMA write with immediate data, which the library itself never does.
+pub fn write_with_immediate(nth: usize, to: pollmode::rdma::Remote, bytes: &[u8]) {
+    type Post = unsafe extern "C" fn(*const usize, *const [u64; 16], *mut usize) -> c_int;
+    /// In words, where `struct ibv_context` has `post_send`.
+    const POST_SEND: usize = 26;
+    const WRITE_WITH_IMMEDIATE: u64 = 1;
+    const INLINE: u64 = 8;
+    let (ready, entry) =
+        (READY.lock().unwrap(), [bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64]);
+    // A `struct ibv_send_wr`, unsignalled, so that the endpoint never hears of it.
+    let mut request = [0; 16];
+    request[2..7].copy_from_slice(&[
+        entry.as_ptr().expose_provenance() as u64,
+        WRITE_WITH_IMMEDIATE << 32 | 1,
+        INLINE,
+        to.address,
+        to.key.into(),
+    ]);
+    // SAFETY: the lock keeps the pair alive. It begins with its context, and the bytes are copied during the call.
+    let status = unsafe {
+        let pair = std::ptr::with_exposed_provenance::<usize>(ready[nth]);
+        pair.cast::<*const Post>().read().add(POST_SEND).read()(pair, &raw const request, &mut 0)
+    };
+    assert_eq!(status, 0);
+}

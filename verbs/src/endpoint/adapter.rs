@@ -119,3 +119,12 @@ impl Adapter {
         Ok(handle)
     }
 }
+
+impl std::fmt::Debug for Adapter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Adapter")
+            .field("port", &self.0.port)
+            .field("gid_index", &self.0.gid_index)
+            .finish_non_exhaustive()
+    }
+}

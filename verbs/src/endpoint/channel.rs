@@ -15,8 +15,9 @@ use crate::object::completion::CompletionQueue;
 use crate::object::queue_pair::Kind;
 use crate::object::raw::Zeroed;
 use crate::{
-    Access, Adapter, Address, Capabilities, Depths, Error, Fault, Inlet, QueuePair, RcSettings,
-    Receiver, Result, RingShape, Route, Sender, SenderShape, State,
+    Access, Adapter, Address, Armed, Capabilities, Depths, Error, Fault, Inlet, QueuePair,
+    RcSettings, ReceiveRing, Receiver, Result, RingShape, Route, SendRing, Sender, SenderShape,
+    State,
 };
 
 /// UD puts a routing header before each message.
@@ -108,16 +109,17 @@ impl Channel {
         depths: Depths,
         longest: usize,
     ) -> Result<Self> {
-        Self::reusing(adapter, pool, transport, depths, longest, None)
+        Self::reusing(adapter, pool, transport, depths, [longest; 2], None)
     }
 
-    /// Likewise, on completion queues that no other queue pair will use from now on.
+    /// Likewise, with room to receive up to `longest_in` bytes as far as the device allows, and on
+    /// completion queues that no other queue pair will use from now on.
     pub(super) fn reusing(
         adapter: &Adapter,
         pool: &Pool,
         transport: Transport,
         depths: Depths,
-        longest: usize,
+        [longest, longest_in]: [usize; 2],
         completions: Option<&Completions>,
     ) -> Result<Self> {
         let (device, room) = (adapter.capabilities(), pool.config().data_room());
@@ -141,6 +143,11 @@ impl Channel {
             device.receive.segments,
             "use larger buffers",
         )?;
+        let to_receive = to_receive.max(
+            (longest_in + usize::from(transport.overhead()))
+                .div_ceil(room)
+                .min(device.receive.segments),
+        );
         let completions = Completions::new(adapter, depths, completions)?;
         let region = adapter.register(pool)?;
 
@@ -188,7 +195,7 @@ impl Channel {
             segments: asked.max_recv_sge as usize,
         };
         let mut channel = Self {
-            sender: Sender::new(Arc::clone(&pair), sent, &region, sending, !device.is_efa()),
+            sender: Sender::new(Arc::clone(&pair), sent, &region, sending),
             receiver: Receiver::new(
                 Inlet::Plain(Arc::clone(&pair)),
                 received,
@@ -285,11 +292,15 @@ impl Channel {
         /// Nor that a completion queue or the device has failed.
         const LONGEST_NAP: Duration = Duration::from_millis(100);
         let is_busy = self.sender.in_flight() > 0 || self.receiver.is_short();
-        let timeout =
-            Timespec::try_from(timeout.min(if is_busy { BACK_OFF } else { LONGEST_NAP })).ok();
-        if let Some(descriptor) = self.receiver.arm() {
-            // Any result, an error too, means only that it is time to look again.
-            let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref());
+        match self.receiver.arm() {
+            Armed::Busy => {}
+            Armed::Watch(descriptor) if !is_busy => {
+                nap(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.min(LONGEST_NAP));
+            }
+            Armed::Watch(descriptor) => {
+                nap(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.min(BACK_OFF));
+            }
+            Armed::Unsignalled => nap(&mut [], timeout.min(BACK_OFF)),
         }
     }
 }
@@ -379,6 +390,11 @@ impl Pair {
         // If even this fails, halting the queues resets it.
         let _ = self.raw.move_to(State::Error);
     }
+}
+
+fn nap(watched: &mut [PollFd<'_>], timeout: Duration) {
+    // Any result, an error too, means only that it is time to look again.
+    let _ = poll(watched, Timespec::try_from(timeout).ok().as_ref());
 }
 
 fn random() -> Result<u32> {

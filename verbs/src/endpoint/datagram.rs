@@ -11,8 +11,8 @@ use rdma_sys::{ibv_wc, ibv_wc_flags};
 use super::channel::GRH_LEN;
 use crate::object::address::AddressHandle;
 use crate::{
-    Action, Adapter, Address, Channel, DatagramSettings, Depths, Error, Fault, Result, Route,
-    Transport,
+    Action, Adapter, Address, Channel, DatagramSettings, Depths, Error, Fault, ReceiveRing, Result,
+    Route, SendRing, Transport,
 };
 
 /// Beyond this many peers' ports, the handles are dropped as soon as nothing is in flight.
@@ -22,9 +22,9 @@ const CACHED_HANDLES: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Origin {
-    /// The sender's port. SRD does not say, and nor does UD within an InfiniBand subnet.
+    /// The sender's port. EFA does not say, and nor does a sender on InfiniBand that used the LID alone.
     pub gid: Option<Ipv6Addr>,
-    /// The sender's port on InfiniBand.
+    /// The sender's port on InfiniBand, and otherwise 0.
     pub lid: u16,
     /// The number of the sender's queue pair.
     pub queue_pair: u32,
@@ -32,7 +32,9 @@ pub struct Origin {
 
 /// A datagram endpoint, which is ready as soon as it is made.
 ///
-/// A queue pair that goes into error is reset in place, with the same address.
+/// Each receive has enough buffers for the transport's longest message, as far as the device allows.
+/// A queue pair that goes into error is reset in place, with the same address, except on EFA, where
+/// the endpoint then gives [`Error::Failed`].
 pub struct DatagramEndpoint {
     channel: Channel,
     address: Address,
@@ -66,7 +68,15 @@ impl DatagramEndpoint {
         let longest = settings
             .longest_message
             .unwrap_or(transport.longest_message(adapter)?.min(in_one_buffer));
-        let mut channel = Channel::new(adapter, pool, transport, settings.depths, longest)?;
+        // Any sender may send the longest that there is, and one that does not fit would break the queue pair.
+        let mut channel = Channel::reusing(
+            adapter,
+            pool,
+            transport,
+            settings.depths,
+            [longest, transport.longest_message(adapter)?],
+            None,
+        )?;
         channel.open(settings.q_key, &mut Caches::default())?;
         Ok(Self {
             address: channel.pair.address()?,
@@ -153,17 +163,18 @@ impl DatagramEndpoint {
     ) -> Result<usize> {
         let count = self.receive(burst, caches)?;
         let messages = burst[burst.len() - count..].iter().enumerate();
-        origins.extend(
-            messages
-                .map(|(nth, message)| Origin::of(message, self.channel.receiver.completion(nth))),
-        );
+        origins.extend(messages.map(|(nth, message)| {
+            Origin::of(message, self.channel.receiver.completion(nth), self.address.lid != 0)
+        }));
         Ok(count)
     }
 
     /// Frees what has been sent. Returns how many messages are still on their way.
     #[inline]
     pub fn reap(&mut self, caches: &mut Caches) -> Result<usize> {
-        self.channel.sender.reap(caches, &self.sent);
+        if self.failure.is_none() {
+            self.channel.sender.reap(caches, &self.sent);
+        }
         if self.channel.fault().is_some() {
             self.recover(caches)?;
         }
@@ -174,10 +185,11 @@ impl DatagramEndpoint {
     fn recover(&mut self, caches: &mut Caches) -> Result<()> {
         if self.failure.is_none() {
             let (channel, received) = (&mut self.channel, &self.received);
-            channel.sender.halt(DropReason::DeviceError, caches, &self.sent);
+            channel.sender.close(DropReason::DeviceError, &self.sent);
             channel.receiver.halt(received, |_| received.dropped(DropReason::DeviceError, 1));
             self.failure = match channel.pair.fault() {
                 Some(fault @ (Fault::Overrun | Fault::DeviceLost)) => Some(Error::Failed(fault)),
+                _ if channel.pair.raw.is_efa => channel.fault().map(Error::Failed),
                 _ => channel
                     .reset()
                     .and_then(|()| channel.open(Some(self.address.q_key), caches))
@@ -204,10 +216,14 @@ impl DatagramEndpoint {
 }
 
 impl Origin {
-    fn of(message: &Mbuf, completion: &ibv_wc) -> Self {
+    fn of(message: &Mbuf, completion: &ibv_wc, has_lids: bool) -> Self {
         let has_header = completion.wc_flags & ibv_wc_flags::IBV_WC_GRH.0 != 0;
         let header = device::headroom(message).last_chunk().filter(|_| has_header);
-        Self { gid: header.map(source_of), lid: completion.slid, queue_pair: completion.src_qp }
+        Self {
+            gid: header.map(source_of),
+            lid: if has_lids { completion.slid } else { 0 },
+            queue_pair: completion.src_qp,
+        }
     }
 }
 
@@ -221,4 +237,13 @@ fn source_of(header: &[u8; GRH_LEN as usize]) -> Ipv6Addr {
         return Ipv4Addr::from(words[8]).to_ipv6_mapped();
     }
     std::array::from_fn::<u8, 16, _>(|nth| header[8 + nth]).into()
+}
+
+impl std::fmt::Debug for DatagramEndpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("DatagramEndpoint")
+            .field("address", &self.address)
+            .field("failure", &self.failure)
+            .finish_non_exhaustive()
+    }
 }

@@ -8,18 +8,32 @@ use pollmode_mbuf::{Burst, Caches, Counts, DropReason, Ledger, Mbuf, Pool};
 
 use super::channel::Completions;
 use crate::{
-    Action, Adapter, Address, Channel, Depths, Error, Fault, RcSettings, Remote, Result, State,
-    Transport,
+    Action, Adapter, Address, Channel, Depths, Error, Fault, RcSettings, ReceiveRing, Remote,
+    Result, SendRing, State, Transport,
 };
 
 /// The packets that a connection still had when it ended. Every other buffer is back in its pool.
 #[derive(Debug, Default)]
 #[non_exhaustive]
+#[must_use = "it may hold messages that the peer knows to have arrived"]
 pub struct Leftovers {
     /// Messages that had arrived whole, in order, and that the peer may know to have arrived.
     pub arrived: Vec<Mbuf>,
     /// Messages and writes that the peer did not acknowledge, in order. Some at the front may have reached it.
     pub unconfirmed: Vec<Mbuf>,
+    /// Reads that had finished, and were yet to be taken.
+    pub reads: Vec<Mbuf>,
+}
+
+/// A read or a write that was not posted.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Refused {
+    /// Its buffer.
+    pub packet: Mbuf,
+    /// Why not. After [`Error::Full`], try again.
+    pub error: Error,
 }
 
 /// What the device says about a connected endpoint.
@@ -204,16 +218,18 @@ impl RcEndpoint {
         }
     }
 
-    /// Goes to [`State::Reset`], disconnecting first if need be.
+    /// Goes to [`State::Reset`], disconnecting first if need be. If only the disconnecting
+    /// works, the handler gets the leftovers.
     pub fn reset(&mut self) -> Result<Leftovers> {
-        let leftovers = self.flush();
-        let from = self.state;
-        match self.channel.as_mut().ok_or(Error::Transition { from, to: State::Reset })?.reset() {
-            Ok(()) => self.state = State::Reset,
-            // The packets must not be lost with the error, which the next call will meet again.
-            Err(_) if !(leftovers.arrived.is_empty() && leftovers.unconfirmed.is_empty()) => {}
-            Err(error) => return Err(error),
+        let (was_open, leftovers, from) = (self.is_open(), self.flush(), self.state);
+        let reset =
+            self.channel.as_mut().ok_or(Error::Transition { from, to: State::Reset })?.reset();
+        if reset.is_err() && was_open {
+            (self.on_fault)(Fault::Refused, leftovers);
+            return reset.map(|()| Leftovers::default());
         }
+        reset?;
+        self.state = State::Reset;
         Ok(leftovers)
     }
 
@@ -223,12 +239,12 @@ impl RcEndpoint {
             return Err(Error::Transition { from: self.state, to: State::Init });
         }
         if self.has_overrun() {
-            self.free();
+            drop(self.free());
         }
         if self.state == State::Unallocated {
             self.allocate()?;
         } else {
-            self.reset()?;
+            drop(self.reset()?);
         }
         self.init()
     }
@@ -276,21 +292,15 @@ impl RcEndpoint {
         self.post(burst, Action::Send, caches)
     }
 
-    /// Writes `data` into the peer's memory. It is given back if the send queue is full.
+    /// Writes `data` into the peer's memory.
     ///
     /// A message that is sent afterwards arrives after the write is done.
-    pub fn write(&mut self, data: Mbuf, to: Remote, caches: &mut Caches) -> Result<Option<Mbuf>> {
+    pub fn write(&mut self, data: Mbuf, to: Remote, caches: &mut Caches) -> Result<(), Refused> {
         self.post_one(data, Action::Write(to), caches)
     }
 
-    /// Fills all of `buffer` from the peer's memory. It is given back at once if the send queue is full,
-    /// and otherwise by [`next_read`](Self::next_read).
-    pub fn read(
-        &mut self,
-        buffer: Mbuf,
-        from: Remote,
-        caches: &mut Caches,
-    ) -> Result<Option<Mbuf>> {
+    /// Fills all of `buffer` from the peer's memory. [`next_read`](Self::next_read) then gives it back.
+    pub fn read(&mut self, buffer: Mbuf, from: Remote, caches: &mut Caches) -> Result<(), Refused> {
         self.post_one(buffer, Action::Read(from), caches)
     }
 
@@ -332,7 +342,7 @@ impl RcEndpoint {
 
     /// Sleeps until there may be something to receive or reap, for at most `timeout`.
     pub fn wait(&mut self, timeout: Duration) {
-        if let Some(channel) = &mut self.channel {
+        if let Some(channel) = self.channel.as_mut().filter(|_| self.outbox.fetched.is_empty()) {
             channel.wait(timeout);
         }
     }
@@ -366,7 +376,7 @@ impl RcEndpoint {
             &self.pool,
             Transport::Rc,
             depths,
-            self.longest_message(),
+            [self.longest_message(); 2],
             completions,
         )
     }
@@ -413,23 +423,25 @@ impl RcEndpoint {
         packet: Mbuf,
         action: Action<'_>,
         caches: &mut Caches,
-    ) -> Result<Option<Mbuf>> {
-        Error::at_most(
+    ) -> Result<(), Refused> {
+        let fits = Error::at_most(
             "this endpoint's reads and writes",
             packet.len(),
             self.longest_message(),
             "raise `longest_message`",
-        )?;
-        if packet.is_empty() {
-            return Err(Error::Unsupported {
-                what: "a read or a write cannot be empty",
-                instead: "give the buffer a length",
-            });
+        );
+        let empty = Error::Unsupported {
+            what: "a read or a write cannot be empty",
+            instead: "give the buffer a length",
+        };
+        if let Some(error) = fits.err().or(packet.is_empty().then_some(empty)) {
+            return Err(Refused { packet, error });
         }
         let mut burst = Burst::new(1);
         let pushed = burst.push(packet);
         debug_assert!(pushed.is_ok(), "the burst is new");
-        self.post(&mut burst, action, caches).map(|_| burst.pop_front())
+        let error = self.post(&mut burst, action, caches).err().unwrap_or(Error::Full);
+        burst.pop_front().map_or(Ok(()), |packet| Err(Refused { packet, error }))
     }
 
     #[cold]
@@ -452,8 +464,18 @@ impl RcEndpoint {
             self.received.passed(1, message.len());
             leftovers.arrived.push(message);
         });
+        leftovers.reads.extend(self.outbox.fetched.drain(..));
         (leftovers.unconfirmed, self.state) =
             (mem::take(&mut self.outbox.unconfirmed), State::Error);
         leftovers
+    }
+}
+
+impl std::fmt::Debug for RcEndpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("RcEndpoint")
+            .field("state", &self.state)
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
     }
 }

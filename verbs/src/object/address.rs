@@ -122,10 +122,8 @@ impl Source {
 
     pub(crate) fn path_to(&self, peer: &Address) -> ibv_ah_attr {
         let mut path = ibv_ah_attr { dlid: peer.lid, port_num: self.port, ..Zeroed::zeroed() };
-        // Only within one InfiniBand subnet is the LID enough.
-        let same_subnet =
-            peer.gid.is_unspecified() || peer.gid.octets()[..8] == self.gid.octets()[..8];
-        if peer.lid == 0 || !same_subnet {
+        // Within an InfiniBand subnet the LID is usually enough, but a virtual function needs the GID too.
+        if peer.lid == 0 || !peer.gid.is_unspecified() {
             path.is_global = 1;
             path.grh.dgid = ibv_gid { raw: peer.gid.octets() };
             (path.grh.sgid_index, path.grh.hop_limit) = (self.gid_index, HOP_LIMIT);

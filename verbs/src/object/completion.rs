@@ -14,7 +14,8 @@ use super::context::never_block;
 use super::raw::{Raw, Zeroed};
 use crate::{Context, Error, Result};
 
-pub(crate) struct CompletionQueue {
+/// A completion queue. Only this package can make or use one.
+pub struct CompletionQueue {
     pub(crate) raw: Raw<ibv_cq>,
     channel: Option<Channel>,
     _context: Arc<Context>,
@@ -30,6 +31,16 @@ impl CompletionQueue {
         entries: usize,
         can_sleep: bool,
     ) -> Result<Arc<Self>> {
+        match Self::create(context, entries, can_sleep) {
+            // Some EFAs have no events.
+            Err(Error::Call { errno: libc::EOPNOTSUPP, .. }) if can_sleep => {
+                Self::create(context, entries, false)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn create(context: &Arc<Context>, entries: usize, can_sleep: bool) -> Result<Arc<Self>> {
         let channel = can_sleep.then(|| Channel::new(context)).transpose()?;
         let raw_channel = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.0.get());
         let entries = entries.try_into().unwrap_or(i32::MAX);
@@ -62,16 +73,24 @@ impl CompletionQueue {
 
     /// Returns a descriptor that the next completion makes readable. Those that came earlier do not.
     pub(crate) fn arm(&self) -> Option<BorrowedFd<'_>> {
+        let (descriptor, _) = self.take_events()?;
+        // SAFETY: the queue is alive.
+        (unsafe { ibv_req_notify_cq(self.raw.get(), 0) } == 0).then_some(descriptor)
+    }
+
+    /// Empties the channel. Returns its descriptor, and how many events there were.
+    pub(crate) fn take_events(&self) -> Option<(BorrowedFd<'_>, u32)> {
         let channel = self.channel.as_ref()?;
-        let (mut queue, mut user_data) = (ptr::null_mut(), ptr::null_mut());
+        let (mut queue, mut user_data, mut events) = (ptr::null_mut(), ptr::null_mut(), 0);
         // SAFETY: the channel never blocks, and has only this queue. Unless they are acknowledged,
         // events block the queue's end.
         unsafe {
             while ibv_get_cq_event(channel.0.get(), &raw mut queue, &raw mut user_data) == 0 {
                 ibv_ack_cq_events(queue, 1);
+                events += 1;
             }
-            (ibv_req_notify_cq(self.raw.get(), 0) == 0).then(|| channel.descriptor())
         }
+        Some((channel.descriptor(), events))
     }
 }
 

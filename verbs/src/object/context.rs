@@ -4,10 +4,12 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rdma_sys::{
-    ibv_close_device, ibv_context, ibv_device_attr_ex, ibv_device_cap_flags, ibv_open_device,
-    ibv_port_attr, ibv_port_state, ibv_query_device, ibv_query_port,
+    ibv_close_device, ibv_context, ibv_device, ibv_device_attr_ex, ibv_device_cap_flags,
+    ibv_open_device, ibv_port_attr, ibv_port_state, ibv_query_device, ibv_query_port,
+    ibv_raw_packet_caps,
 };
 use rustix::fs::{OFlags, fcntl_setfl};
 
@@ -19,10 +21,15 @@ use crate::{Error, HashFields, Result, RingShape};
 const LINK_LAYER_ETHERNET: u8 = 2;
 
 /// An open device.
-pub struct Context(Raw<ibv_context>);
+pub struct Context {
+    raw: Raw<ibv_context>,
+    /// As of the last query of its capabilities, which comes before any queue is made.
+    is_efa: AtomicBool,
+}
 
 /// A device's identity and limits.
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct Capabilities {
     /// The vendor's IEEE number.
     pub vendor: u32,
@@ -48,6 +55,8 @@ pub struct Capabilities {
     pub flow_steering: bool,
     /// Whether it fills in the checksums of raw frames.
     pub checksum_offload: bool,
+    /// Whether it can take the VLAN tag off raw frames.
+    pub strips_vlan: bool,
     /// The most entries in an indirection table; 0 without RSS.
     pub max_table_size: usize,
     /// The fields that it can hash.
@@ -72,14 +81,22 @@ pub struct PortState {
 impl Context {
     /// Opens the device with this name.
     pub fn open(name: &str) -> Result<Arc<Self>> {
-        const STEP: &str = "ibv_open_device";
+        // SAFETY: the device is valid during the call, which opens it.
+        unsafe { Self::open_with(name, "ibv_open_device", |device| ibv_open_device(device)) }
+    }
+
+    /// # Safety
+    /// `open` returns a new context of the device that it is given, or null.
+    pub(crate) unsafe fn open_with(
+        name: &str,
+        step: &'static str,
+        open: impl FnOnce(*mut ibv_device) -> *mut ibv_context,
+    ) -> Result<Arc<Self>> {
         let list = List::get()?;
-        let (device, _) = list
-            .iter()
-            .find(|(_, info)| info.name == name)
-            .ok_or(Error::Call { step: STEP, errno: libc::ENODEV })?;
-        // SAFETY: the list keeps the device valid.
-        let context = Self(Raw::new(STEP, unsafe { ibv_open_device(device) })?);
+        let found = list.iter().find(|(_, info)| info.name == name);
+        let (device, _) =
+            found.ok_or(Error::Call { step: "ibv_open_device", errno: libc::ENODEV })?;
+        let context = Self { raw: Raw::new(step, open(device))?, is_efa: false.into() };
         never_block(context.event_descriptor())?;
         Ok(Arc::new(context))
     }
@@ -91,7 +108,11 @@ impl Context {
     }
 
     pub(crate) fn raw(&self) -> *mut ibv_context {
-        self.0.get()
+        self.raw.get()
+    }
+
+    pub(crate) fn is_efa(&self) -> bool {
+        self.is_efa.load(Ordering::Relaxed)
     }
 
     /// The device's identity and limits.
@@ -130,10 +151,14 @@ impl Context {
             srd_retries: false,
             flow_steering: has(ibv_device_cap_flags::IBV_DEVICE_MANAGED_FLOW_STEERING),
             checksum_offload: has(ibv_device_cap_flags::IBV_DEVICE_RAW_IP_CSUM),
+            strips_vlan: all.raw_packet_caps
+                & ibv_raw_packet_caps::IBV_RAW_PACKET_CAP_CVLAN_STRIPPING.0
+                != 0,
             max_table_size: all.rss_caps.max_rwq_indirection_table_size as usize,
             hash_fields: HashFields::from_bits_truncate(all.rss_caps.rx_hash_fields_mask),
         };
         if capabilities.is_efa() {
+            self.is_efa.store(true, Ordering::Relaxed);
             efa::refine(self, &mut capabilities)?;
         }
         Ok(capabilities)
@@ -190,6 +215,11 @@ impl Capabilities {
     /// Whether this is Amazon's Elastic Fabric Adapter.
     pub fn is_efa(&self) -> bool {
         self.vendor == 0x1d0f
+    }
+
+    /// Whether this is a ConnectX-4 or later.
+    pub fn is_mlx5(&self) -> bool {
+        self.is_connectx() && !self.is_mlx4()
     }
 
     /// Whether this is a ConnectX-3 or older, or a virtual function of one.

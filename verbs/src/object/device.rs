@@ -18,6 +18,11 @@ pub struct DeviceInfo {
 }
 
 impl DeviceInfo {
+    /// The NUMA node that it is attached to.
+    pub fn node(&self) -> Option<u32> {
+        std::fs::read_to_string(self.sysfs.join("device/numa_node")).ok()?.trim().parse().ok()
+    }
+
     /// Every device. A kernel without RDMA has none.
     pub fn all() -> Result<Vec<Self>> {
         match List::get() {

@@ -1,5 +1,6 @@
 //! Memory that peers may read or write.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering, fence};
 
@@ -61,6 +62,11 @@ impl ExposedRegion {
         Ok(Self { registration, memory, len })
     }
 
+    /// How many bytes it has.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
     /// Its start, to give to a peer.
     pub fn remote(&self) -> Remote {
         Remote {
@@ -89,5 +95,12 @@ impl ExposedRegion {
     fn bytes(&self) -> &[AtomicU8] {
         // SAFETY: the mapping has at least `len` initialised bytes, and nothing else refers to them.
         unsafe { std::slice::from_raw_parts(self.memory.base().cast().as_ptr(), self.len) }
+    }
+}
+
+impl fmt::Debug for ExposedRegion {
+    /// The key is left out, since it is what keeps others away.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ExposedRegion").field("size", &self.len).finish_non_exhaustive()
     }
 }

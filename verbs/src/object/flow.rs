@@ -7,12 +7,12 @@ use rdma_sys::ibv_flow_attr_type::{
     IBV_FLOW_ATTR_ALL_DEFAULT, IBV_FLOW_ATTR_MC_DEFAULT, IBV_FLOW_ATTR_NORMAL,
 };
 use rdma_sys::ibv_flow_spec_type::{
-    self, IBV_FLOW_SPEC_ETH, IBV_FLOW_SPEC_IPV4, IBV_FLOW_SPEC_IPV6, IBV_FLOW_SPEC_TCP,
-    IBV_FLOW_SPEC_UDP,
+    self, IBV_FLOW_SPEC_ACTION_TAG, IBV_FLOW_SPEC_ETH, IBV_FLOW_SPEC_IPV4, IBV_FLOW_SPEC_IPV6,
+    IBV_FLOW_SPEC_TCP, IBV_FLOW_SPEC_UDP,
 };
 use rdma_sys::{
-    ibv_flow, ibv_flow_attr, ibv_flow_spec_eth, ibv_flow_spec_ipv4, ibv_flow_spec_ipv6,
-    ibv_flow_spec_tcp_udp,
+    ibv_flow, ibv_flow_attr, ibv_flow_spec_action_tag, ibv_flow_spec_eth, ibv_flow_spec_ipv4,
+    ibv_flow_spec_ipv6, ibv_flow_spec_tcp_udp,
 };
 
 use super::raw::{Raw, extended};
@@ -40,6 +40,8 @@ pub struct Match {
     pub vlan: Option<u16>,
     /// The headers that follow Ethernet, outermost first. mlx4 lacks IPv6.
     pub protocols: &'static [Protocol],
+    /// Not a condition: the mark that a direct ring gives the frame, below 2²⁴ − 1. mlx4 has none.
+    pub mark: Option<u32>,
 }
 
 /// A header that a frame must have.
@@ -118,9 +120,17 @@ impl Match {
             Protocol::Tcp => spec::<ibv_flow_spec_tcp_udp>(IBV_FLOW_SPEC_TCP, &[]),
             Protocol::Udp => spec::<ibv_flow_spec_tcp_udp>(IBV_FLOW_SPEC_UDP, &[]),
         });
+        // A tag of 0 is none, and it comes after two bytes of padding.
+        let tag = self.mark.map(|mark| {
+            spec::<ibv_flow_spec_action_tag>(
+                IBV_FLOW_SPEC_ACTION_TAG,
+                &[&[0; 2][..], &mark.saturating_add(1).to_ne_bytes()].concat(),
+            )
+        });
         [spec::<ibv_flow_spec_eth>(IBV_FLOW_SPEC_ETH, &value_and_mask)]
             .into_iter()
             .chain(inner)
+            .chain(tag)
             .collect()
     }
 }

@@ -1,17 +1,17 @@
 //! Queue pairs of every kind, hash ones included, which are RSS parents.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rdma_sys::ibv_qp_state::{
     IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPS_SQD,
 };
 use rdma_sys::{
     ibv_create_qp, ibv_destroy_qp, ibv_modify_qp, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask,
-    ibv_qp_cap, ibv_qp_init_attr, ibv_qp_init_attr_ex, ibv_qp_init_attr_mask, ibv_qp_type,
-    ibv_query_qp, ibv_rx_hash_function_flags,
+    ibv_qp_cap, ibv_qp_create_flags, ibv_qp_init_attr, ibv_qp_init_attr_ex, ibv_qp_init_attr_mask,
+    ibv_qp_type, ibv_query_qp, ibv_rx_hash_function_flags,
 };
 
-use super::completion::CompletionQueue;
+use super::completion::{CompletionQueue, has_let_go};
 use super::efa;
 use super::raw::{Raw, Zeroed, extended};
 use crate::{Error, HashFields, IndirectionTable, ProtectionDomain, Result};
@@ -21,17 +21,23 @@ pub struct QueuePair {
     pub(crate) raw: Raw<ibv_qp>,
     pub(crate) kind: Kind,
     pub(crate) port: u8,
+    /// EFA is not known to flush before the pair is destroyed, and its provider mixes up the requests
+    /// of one that is reset with some outstanding. So it is never reset.
+    pub(crate) is_efa: bool,
+    /// Buffers that the device would not let go of.
+    kept: Mutex<Vec<Box<dyn Send>>>,
     _feeds: Feeds,
     pub(crate) domain: Arc<ProtectionDomain>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u32)]
 pub(crate) enum Kind {
-    Ethernet = ibv_qp_type::IBV_QPT_RAW_PACKET,
-    Rc = ibv_qp_type::IBV_QPT_RC,
-    Ud = ibv_qp_type::IBV_QPT_UD,
-    Srd = ibv_qp_type::IBV_QPT_DRIVER,
+    Ethernet,
+    /// One that takes the VLAN tag off each frame that it receives.
+    StrippedEthernet,
+    Rc,
+    Ud,
+    Srd,
 }
 
 #[expect(dead_code, reason = "held so that they outlive the queue pair")]
@@ -68,31 +74,79 @@ impl QueuePair {
         completions: [&Arc<CompletionQueue>; 2],
         limits: &mut ibv_qp_cap,
     ) -> Result<Arc<Self>> {
+        let (asked, create) =
+            (*limits, |limits: &mut _| Self::create(domain, port, kind, completions, limits));
+        create(limits).map_err(|error| {
+            // mlx5 limits a send queue by its bytes, and no query says how many a request takes.
+            let halves = (0..=asked.max_send_wr.max(1).ilog2()).rev().map(|exponent| 1 << exponent);
+            let mut lesser = halves.filter(|&depth| {
+                depth < asked.max_send_wr
+                    && matches!(error, Error::Call { errno: libc::EINVAL, .. })
+            });
+            let works = lesser
+                .find(|&max_send_wr| create(&mut ibv_qp_cap { max_send_wr, ..asked }).is_ok());
+            works.map_or(error, |limit| Error::Limit {
+                what: "the send depth",
+                asked: asked.max_send_wr as usize,
+                limit: limit as usize,
+                instead: "ask for no more than that, and use more queues if it is too little",
+            })
+        })
+    }
+
+    fn create(
+        domain: &Arc<ProtectionDomain>,
+        port: u8,
+        kind: Kind,
+        completions: [&Arc<CompletionQueue>; 2],
+        limits: &mut ibv_qp_cap,
+    ) -> Result<Arc<Self>> {
         let [send_cq, recv_cq] = completions.map(|queue| queue.raw.get());
-        let (cap, qp_type, pd) = (*limits, kind as ibv_qp_type::Type, domain.raw.get());
+        let qp_type = match kind {
+            Kind::Ethernet | Kind::StrippedEthernet => ibv_qp_type::IBV_QPT_RAW_PACKET,
+            Kind::Rc => ibv_qp_type::IBV_QPT_RC,
+            Kind::Ud => ibv_qp_type::IBV_QPT_UD,
+            Kind::Srd => ibv_qp_type::IBV_QPT_DRIVER,
+        };
+        let (cap, pd, comp_mask) =
+            (*limits, domain.raw.get(), ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD.0);
+        let mut basic = ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Zeroed::zeroed() };
+        let mut full = ibv_qp_init_attr_ex {
+            send_cq,
+            recv_cq,
+            cap,
+            qp_type,
+            comp_mask,
+            pd,
+            ..Zeroed::zeroed()
+        };
         // SAFETY: the domain and the completion queues are alive, and the pair keeps them so.
         let (raw, granted) = unsafe {
-            if kind == Kind::Srd {
-                let comp_mask = ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD.0;
-                let mut request = ibv_qp_init_attr_ex {
-                    send_cq,
-                    recv_cq,
-                    cap,
-                    qp_type,
-                    comp_mask,
-                    pd,
-                    ..Zeroed::zeroed()
-                };
-                (efa::create_srd(&domain.context, &mut request)?, request.cap)
-            } else {
-                let mut request =
-                    ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Zeroed::zeroed() };
-                (Raw::new("ibv_create_qp", ibv_create_qp(pd, &raw mut request))?, request.cap)
+            match kind {
+                Kind::Srd => (efa::create_srd(&domain.context, &mut full)?, full.cap),
+                Kind::StrippedEthernet => {
+                    full.comp_mask |= ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_CREATE_FLAGS.0;
+                    full.create_flags = ibv_qp_create_flags::IBV_QP_CREATE_CVLAN_STRIPPING.0;
+                    let create = extended!(domain.context, create_qp_ex, "ibv_create_qp_ex")?;
+                    (
+                        Raw::new("ibv_create_qp_ex", create(domain.context.raw(), &raw mut full))?,
+                        full.cap,
+                    )
+                }
+                _ => (Raw::new("ibv_create_qp", ibv_create_qp(pd, &raw mut basic))?, basic.cap),
             }
         };
         *limits = granted;
         let feeds = Feeds::Completions(completions.map(Arc::clone));
-        Ok(Arc::new(Self { raw, kind, port, _feeds: feeds, domain: Arc::clone(domain) }))
+        Ok(Arc::new(Self {
+            raw,
+            kind,
+            port,
+            is_efa: domain.context.is_efa(),
+            kept: Mutex::default(),
+            _feeds: feeds,
+            domain: Arc::clone(domain),
+        }))
     }
 
     /// Makes one that spreads its frames over `table`, by Toeplitz over `fields`.
@@ -126,6 +180,8 @@ impl QueuePair {
             raw,
             kind: Kind::Ethernet,
             port,
+            is_efa: false,
+            kept: Mutex::default(),
             _feeds: Feeds::Table(Arc::clone(table)),
             domain: Arc::clone(domain),
         };
@@ -135,6 +191,11 @@ impl QueuePair {
             pair.move_to(State::ReadyToReceive)?;
         }
         Ok(Arc::new(pair))
+    }
+
+    /// Drops `buffers` only once the pair has been destroyed.
+    pub(crate) fn keep_to_the_end(&self, buffers: impl Send + 'static) {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(buffers));
     }
 
     pub(crate) fn number(&self) -> u32 {
@@ -196,6 +257,8 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: its flows held it, and so are gone.
-        unsafe { ibv_destroy_qp(self.raw.get()) };
+        if !has_let_go(&Error::check("ibv_destroy_qp", unsafe { ibv_destroy_qp(self.raw.get()) })) {
+            std::mem::forget(std::mem::take(&mut self.kept));
+        }
     }
 }

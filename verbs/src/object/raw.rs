@@ -63,6 +63,7 @@ macro_rules! extended {
             .wrapping_byte_sub(std::mem::offset_of!(verbs_context, context))
             .cast::<verbs_context>();
         let needed = size_of::<verbs_context>() - std::mem::offset_of!(verbs_context, $verb);
+        #[allow(unused_unsafe, reason = "it may be used inside another block")]
         // SAFETY: the marker says that the context is the tail of a `verbs_context`. An older
         // library's is shorter at the front, so only what lies within `sz` is read.
         let verb = unsafe {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rdma_sys::{
     ibv_rwq_ind_table, ibv_rwq_ind_table_init_attr, ibv_wq, ibv_wq_attr, ibv_wq_attr_mask,
-    ibv_wq_init_attr, ibv_wq_state, ibv_wq_type,
+    ibv_wq_flags, ibv_wq_init_attr, ibv_wq_init_attr_mask, ibv_wq_state, ibv_wq_type,
 };
 
 use super::completion::CompletionQueue;
 use super::raw::{Raw, Zeroed, extended};
-use crate::{Error, ProtectionDomain, Result};
+use crate::{Error, ProtectionDomain, Result, RingShape};
 
 bitflags::bitflags! {
     /// What a hash covers. Each flag is a source and a destination.
@@ -38,15 +38,25 @@ impl WorkQueue {
     pub(crate) fn new(
         domain: &Arc<ProtectionDomain>,
         completions: &Arc<CompletionQueue>,
-        requests: u32,
-        segments: u32,
+        shape: RingShape,
+        strips_vlan: bool,
     ) -> Result<Self> {
         const STEP: &str = "ibv_create_wq";
         let mut request = ibv_wq_init_attr {
             wq_type: ibv_wq_type::IBV_WQT_RQ,
             // The mlx4 provider takes these for the sizes of its ring, and masks with them.
-            max_wr: requests.next_power_of_two(),
-            max_sge: segments.next_power_of_two(),
+            max_wr: shape.requests.next_power_of_two() as u32,
+            max_sge: shape.segments.next_power_of_two() as u32,
+            comp_mask: if strips_vlan {
+                ibv_wq_init_attr_mask::IBV_WQ_INIT_ATTR_FLAGS.0
+            } else {
+                0
+            },
+            create_flags: if strips_vlan {
+                ibv_wq_flags::IBV_WQ_FLAGS_CVLAN_STRIPPING.0
+            } else {
+                0
+            },
             pd: domain.raw.get(),
             cq: completions.raw.get(),
             ..Zeroed::zeroed()

@@ -4,18 +4,24 @@ use std::ffi::{CStr, c_void};
 
 use crate::{Error, Result};
 
+/// Makes the functions of `library` visible, for the sake of `step`.
+pub(crate) fn load(library: &CStr, step: &'static str) -> Result<()> {
+    // SAFETY: it is a C string. A provider's initialiser only registers it, and it is never closed.
+    let handle = unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_GLOBAL) };
+    if handle.is_null() { Err(Error::Call { step, errno: libc::ELIBACC }) } else { Ok(()) }
+}
+
 /// Finds the function `name`. It is looked up globally, so that a preloaded library comes first.
 ///
 /// # Safety
 /// `F` is the type of a pointer to that function.
 pub(crate) unsafe fn function<F>(library: &CStr, name: &'static CStr) -> Result<F> {
-    // SAFETY: both are C strings. A provider's initialiser only registers it, and it is never closed.
-    let symbol = unsafe {
-        libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_GLOBAL);
-        libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr())
-    };
+    let step = name.to_str().unwrap_or_default();
+    load(library, step)?;
+    // SAFETY: it is a C string.
+    let symbol = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
     if symbol.is_null() {
-        return Err(Error::Call { step: name.to_str().unwrap_or_default(), errno: libc::ELIBACC });
+        return Err(Error::Call { step, errno: libc::ELIBACC });
     }
     const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
     // SAFETY: the caller vouches for the type.

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use pollmode_mbuf::{Caches, DropReason, Ledger};
 use rdma_sys::ibv_qp_cap;
-use rdma_sys::ibv_wq_state::IBV_WQS_RDY;
 
+use super::Owner;
 use crate::object::completion::CompletionQueue;
 use crate::object::queue_pair::Kind;
 use crate::{
-    Inlet, MemoryRegion, QueuePair, Receiver, Result, RingShape, Sender, SenderShape, State,
-    WorkQueue,
+    Inlet, MemoryRegion, ObjectId, QueuePair, ReceiveRing, Receiver, Result, RingShape, SendRing,
+    Sender, SenderShape, State, WorkQueue,
 };
 
 const NO_QUEUES: ibv_qp_cap = ibv_qp_cap {
@@ -21,59 +21,166 @@ const NO_QUEUES: ibv_qp_cap = ibv_qp_cap {
     max_inline_data: 0,
 };
 
-impl Receiver {
-    /// Makes a filled Ethernet queue on `port`, with a queue pair of its own.
-    pub fn plain(region: &Arc<MemoryRegion>, port: u8, shape: RingShape) -> Result<Self> {
+/// A way to drive the rings of Ethernet queues. Each queue that it is given is new, was granted the
+/// shape, and completes in that completion queue.
+pub trait Datapath {
+    /// Its receive ring.
+    type Receiver: ReceiveRing;
+    /// Its send ring.
+    type Sender: SendRing;
+
+    /// Whether the device is to take the VLAN tag off each frame.
+    fn strips_vlan(&self) -> bool {
+        false
+    }
+
+    /// Takes over a receive queue.
+    fn receiver(
+        &self,
+        inlet: Inlet,
+        completions: Arc<CompletionQueue>,
+        region: &Arc<MemoryRegion>,
+        shape: RingShape,
+    ) -> Result<Self::Receiver>;
+
+    /// Takes over a send queue.
+    fn sender(
+        &self,
+        pair: Arc<QueuePair>,
+        completions: Arc<CompletionQueue>,
+        region: &Arc<MemoryRegion>,
+        shape: SenderShape,
+    ) -> Result<Self::Sender>;
+}
+
+/// The data path that leaves the rings to the provider.
+pub struct ThroughVerbs;
+
+impl Datapath for ThroughVerbs {
+    type Receiver = Receiver;
+    type Sender = Sender;
+
+    fn receiver(
+        &self,
+        inlet: Inlet,
+        completions: Arc<CompletionQueue>,
+        region: &Arc<MemoryRegion>,
+        shape: RingShape,
+    ) -> Result<Receiver> {
+        Ok(Receiver::new(inlet, completions, region, shape, 0))
+    }
+
+    fn sender(
+        &self,
+        pair: Arc<QueuePair>,
+        completions: Arc<CompletionQueue>,
+        region: &Arc<MemoryRegion>,
+        shape: SenderShape,
+    ) -> Result<Sender> {
+        Ok(Sender::new(pair, completions, region, shape))
+    }
+}
+
+/// A raw Ethernet receive queue.
+pub struct EthernetReceiver<R> {
+    /// Its ring.
+    pub ring: R,
+    inlet: Inlet,
+}
+
+impl<R: ReceiveRing> EthernetReceiver<R> {
+    /// Makes a filled queue on `port`, with a queue pair of its own.
+    pub fn plain(
+        path: &impl Datapath<Receiver = R>,
+        region: &Arc<MemoryRegion>,
+        port: u8,
+        shape: RingShape,
+    ) -> Result<Self> {
         let completions = CompletionQueue::new(&region.domain.context, shape.requests, true)?;
         let mut limits = ibv_qp_cap {
             max_recv_wr: shape.requests as u32,
             max_recv_sge: shape.segments as u32,
             ..NO_QUEUES
         };
-        let pair =
-            QueuePair::new(&region.domain, port, Kind::Ethernet, [&completions; 2], &mut limits)?;
-        let mut receiver = Self::new(Inlet::Plain(pair), completions, region, shape, 0);
-        receiver.start(&mut Caches::default()).map(|()| receiver)
+        let kind = if path.strips_vlan() { Kind::StrippedEthernet } else { Kind::Ethernet };
+        let inlet = Inlet::Plain(QueuePair::new(
+            &region.domain,
+            port,
+            kind,
+            [&completions; 2],
+            &mut limits,
+        )?);
+        Self::start(path.receiver(inlet.clone(), completions, region, shape)?, inlet)
     }
 
     /// Makes a filled queue that can be the child of an RSS parent.
-    pub fn child(region: &Arc<MemoryRegion>, shape: RingShape) -> Result<Self> {
+    pub fn child(
+        path: &impl Datapath<Receiver = R>,
+        region: &Arc<MemoryRegion>,
+        shape: RingShape,
+    ) -> Result<Self> {
         let completions = CompletionQueue::new(&region.domain.context, shape.requests, true)?;
-        let queue = WorkQueue::new(
+        let inlet = Inlet::Child(Arc::new(WorkQueue::new(
             &region.domain,
             &completions,
-            shape.requests as u32,
-            shape.segments as u32,
-        )?;
-        let mut receiver = Self::new(Inlet::Child(Arc::new(queue)), completions, region, shape, 0);
-        receiver.start(&mut Caches::default()).map(|()| receiver)
+            shape,
+            path.strips_vlan(),
+        )?));
+        Self::start(path.receiver(inlet.clone(), completions, region, shape)?, inlet)
     }
 
-    /// Takes an Ethernet queue through error and reset back to work. What it held is counted as lost.
+    fn start(ring: R, inlet: Inlet) -> Result<Self> {
+        let mut receiver = Self { ring, inlet };
+        receiver.restart(&mut Caches::default()).map(|()| receiver)
+    }
+
+    /// Where its frames enter.
+    pub fn inlet(&self) -> &Inlet {
+        &self.inlet
+    }
+
+    /// What events call it.
+    pub fn id(&self) -> ObjectId {
+        match &self.inlet {
+            Inlet::Plain(pair) => pair.raw.id(),
+            Inlet::Child(queue) => queue.raw.id(),
+        }
+    }
+
+    /// Takes it through error and reset back to work. What it held is counted as lost.
     #[cold]
     pub fn recover(&mut self, caches: &mut Caches, ledger: &Ledger) -> Result<()> {
-        self.halt(ledger, |_| ledger.dropped(DropReason::DeviceError, 1));
-        self.reset()?;
-        self.start(caches)
+        self.ring.halt(ledger, |_| ledger.dropped(DropReason::DeviceError, 1));
+        self.inlet.move_to(State::Reset)?;
+        self.restart(caches)
     }
 
-    fn start(&mut self, caches: &mut Caches) -> Result<()> {
-        match self.inlet() {
-            Inlet::Plain(pair) => pair.move_to(State::Init)?,
-            // Not after posting: mlx5 clears the ring on the way here.
-            Inlet::Child(queue) => queue.move_to(IBV_WQS_RDY)?,
+    fn restart(&mut self, caches: &mut Caches) -> Result<()> {
+        if let Inlet::Plain(pair) = &self.inlet {
+            pair.move_to(State::Init)?;
         }
-        self.restart(caches);
-        match self.inlet() {
-            Inlet::Plain(pair) => pair.move_to(State::ReadyToReceive),
-            Inlet::Child(_) => Ok(()),
-        }
+        // Before posting: on the way here mlx5 clears a work queue's ring, and wants no doorbell of a queue pair.
+        self.inlet.move_to(State::ReadyToReceive)?;
+        self.ring.restart(caches);
+        Ok(())
     }
 }
 
-impl Sender {
-    /// Makes an Ethernet queue on `port` that is ready to send.
-    pub fn ethernet(region: &Arc<MemoryRegion>, port: u8, shape: SenderShape) -> Result<Self> {
+/// A raw Ethernet send queue.
+pub struct EthernetSender<S> {
+    /// Its ring.
+    pub ring: S,
+    pair: Arc<QueuePair>,
+}
+
+impl<S: SendRing> EthernetSender<S> {
+    /// Makes one on `port` that is ready to send.
+    pub fn new(
+        path: &impl Datapath<Sender = S>,
+        region: &Arc<MemoryRegion>,
+        port: u8,
+        shape: SenderShape,
+    ) -> Result<Self> {
         let completions = CompletionQueue::new(&region.domain.context, shape.requests, false)?;
         let mut limits = ibv_qp_cap {
             max_send_wr: shape.requests as u32,
@@ -85,23 +192,29 @@ impl Sender {
             QueuePair::new(&region.domain, port, Kind::Ethernet, [&completions; 2], &mut limits)?;
         let shape =
             SenderShape { inline: shape.inline.min(limits.max_inline_data as usize), ..shape };
-        let mut sender = Self::new(pair, completions, region, shape, true);
-        sender.start().map(|()| sender)
+        let mut sender =
+            Self { ring: path.sender(Arc::clone(&pair), completions, region, shape)?, pair };
+        sender.restart().map(|()| sender)
     }
 
-    /// Takes an Ethernet queue through error and reset back to work. What was in flight is counted as lost.
+    /// What events call it.
+    pub fn id(&self) -> ObjectId {
+        self.pair.raw.id()
+    }
+
+    /// Takes it through error and reset back to work. What was in flight is counted as lost.
     #[cold]
     pub fn recover(&mut self, caches: &mut Caches, ledger: &Ledger) -> Result<()> {
-        self.halt(DropReason::DeviceError, caches, ledger);
+        self.ring.halt(DropReason::DeviceError, caches, ledger);
         self.pair.move_to(State::Reset)?;
-        self.start()
+        self.restart()
     }
 
-    fn start(&mut self) -> Result<()> {
+    fn restart(&mut self) -> Result<()> {
         for state in [State::Init, State::ReadyToReceive, State::ReadyToSend] {
             self.pair.move_to(state)?;
         }
-        self.restart();
+        self.ring.restart();
         Ok(())
     }
 }

@@ -70,7 +70,7 @@ impl InFlight {
         (self.posted - self.retired) as usize
     }
 
-    pub(crate) fn is_in_order(&self) -> bool {
+    fn is_in_order(&self) -> bool {
         matches!(self.keeping, Keeping::InOrder(..))
     }
 

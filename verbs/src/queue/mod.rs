@@ -1,12 +1,50 @@
 //! Queues that own the buffers which they post.
 
-mod ethernet;
+pub(crate) mod ethernet;
 pub(crate) mod gate;
 pub(crate) mod in_flight;
 pub(crate) mod receiver;
+pub(crate) mod ring;
 pub(crate) mod sender;
 
 use std::time::{Duration, Instant};
+
+use pollmode_mbuf::{DropReason, Ledger, Mbuf};
+
+use crate::object::completion::has_let_go;
+use crate::{Fault, Result, State};
+
+/// The device's object that a ring belongs to.
+pub(crate) trait Owner: Send {
+    fn move_to(&self, state: State) -> Result<()>;
+}
+
+/// Takes `owner` through error to reset. Returns whether the device has let go of its buffers.
+pub(crate) fn stop(owner: &dyn Owner) -> bool {
+    // It may be there already, and if it cannot be put there, resetting will fail too.
+    let _ = owner.move_to(State::Error);
+    has_let_go(&owner.move_to(State::Reset))
+}
+
+/// Counts the packet, if there was one, of a receive that failed.
+pub(crate) fn count_failed_receive(fault: Fault, ledger: &Ledger) {
+    match fault {
+        // The buffer came back empty.
+        Fault::Flushed => {}
+        Fault::TooLong => ledger.dropped(DropReason::Oversize, 1),
+        _ => ledger.dropped(DropReason::DeviceError, 1),
+    }
+}
+
+/// Joins the segments of a packet. It begins at the back, so that linking never walks.
+pub(crate) fn chain_backwards(segments: impl DoubleEndedIterator<Item = Mbuf>) -> Mbuf {
+    let chain = segments.rev().reduce(|tail, mut head| {
+        let chained = head.chain(tail);
+        debug_assert!(chained.is_ok(), "a packet is far below the limit");
+        head
+    });
+    chain.expect("only a posted request completes")
+}
 
 /// A device flushes within microseconds. One that has not after this long is reset instead.
 const FLUSH_PATIENCE: Duration = Duration::from_millis(250);

@@ -2,20 +2,20 @@
 #![expect(unsafe_code, reason = "lends buffers to the device")]
 
 use std::mem;
-use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
 
 use pollmode_mbuf::device::{self, Blank};
 use pollmode_mbuf::{Burst, Cache, Caches, DropReason, Ledger, MAX_BURST, Mbuf};
+use rdma_sys::ibv_wc_opcode::IBV_WC_RECV;
 use rdma_sys::ibv_wc_status::IBV_WC_SUCCESS;
-use rdma_sys::ibv_wq_state::{IBV_WQS_ERR, IBV_WQS_RESET};
+use rdma_sys::ibv_wq_state::{IBV_WQS_ERR, IBV_WQS_RDY, IBV_WQS_RESET};
 use rdma_sys::{ibv_post_recv, ibv_post_wq_recv, ibv_recv_wr, ibv_sge, ibv_wc, ibv_wc_flags};
 
-use super::await_flush;
+use super::{Owner, await_flush, chain_backwards, count_failed_receive};
 use crate::object::completion::{CompletionQueue, has_let_go};
 use crate::object::raw::Zeroed;
-use crate::{Fault, MemoryRegion, ObjectId, QueuePair, Result, State, WorkQueue};
+use crate::{Armed, Fault, MemoryRegion, QueuePair, ReceiveRing, Result, State, WorkQueue};
 
 /// The size of a receive queue.
 #[derive(Clone, Copy, Debug)]
@@ -35,10 +35,29 @@ pub enum Inlet {
     Child(Arc<WorkQueue>),
 }
 
-/// A receive queue, and the buffers that are posted to it.
-///
-/// A request's id is its slot, so requests may complete in any order. What has arrived is always
-/// delivered; when the pool is empty the queue runs short instead, and is refilled later.
+impl Inlet {
+    fn is_efa(&self) -> bool {
+        matches!(self, Self::Plain(pair) if pair.is_efa)
+    }
+
+    /// Whether a reset has made the device let go of the buffers.
+    fn release(&self) -> bool {
+        !self.is_efa() && has_let_go(&self.move_to(State::Reset))
+    }
+}
+
+impl Owner for Inlet {
+    fn move_to(&self, state: State) -> Result<()> {
+        match (self, state) {
+            (Self::Plain(pair), _) => pair.move_to(state),
+            (Self::Child(queue), State::Error) => queue.move_to(IBV_WQS_ERR),
+            (Self::Child(queue), State::ReadyToReceive) => queue.move_to(IBV_WQS_RDY),
+            (Self::Child(queue), _) => queue.move_to(IBV_WQS_RESET),
+        }
+    }
+}
+
+/// A [`ReceiveRing`] through verbs. A request's id is its slot, so requests may complete in any order.
 pub struct Receiver {
     inlet: Inlet,
     completions: Arc<CompletionQueue>,
@@ -69,6 +88,12 @@ struct Extent {
     room: u16,
     /// What the device puts before each packet. It is less than `room`.
     prefix: u16,
+}
+
+/// Both fields of a completion, which lie side by side, in one word.
+#[inline]
+fn outcome(status: u32, opcode: u32) -> u64 {
+    u64::from(status) | u64::from(opcode) << 32
 }
 
 impl Extent {
@@ -132,25 +157,6 @@ impl Receiver {
         }
     }
 
-    /// Where its packets enter.
-    pub fn inlet(&self) -> &Inlet {
-        &self.inlet
-    }
-
-    /// What events call it.
-    pub fn id(&self) -> ObjectId {
-        match &self.inlet {
-            Inlet::Plain(pair) => pair.raw.id(),
-            Inlet::Child(queue) => queue.raw.id(),
-        }
-    }
-
-    /// Why it has stopped posting buffers, if it has.
-    #[inline]
-    pub fn fault(&self) -> Option<Fault> {
-        self.fault
-    }
-
     /// How many packets it has room for.
     pub fn capacity(&self) -> usize {
         self.shape.requests
@@ -165,25 +171,6 @@ impl Receiver {
     #[inline]
     fn posted(&self) -> usize {
         self.shape.requests - self.vacant.len()
-    }
-
-    /// Whether it lacks buffers. Nothing signals that the pool has some again.
-    #[inline]
-    pub fn is_short(&self) -> bool {
-        self.posted() < self.limit && self.fault.is_none()
-    }
-
-    /// Appends the packets that have arrived to `burst`, and posts as many buffers, in one call.
-    /// Returns how many.
-    #[inline]
-    pub fn receive(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) -> usize {
-        let count = self.poll(burst.room());
-        let swapped = count > 0 && self.swap_whole(count, burst, caches.of(&self.region.pool));
-        let delivered = if swapped || count == 0 { count } else { self.take(count, burst, ledger) };
-        if self.is_short() && !self.refill(caches) {
-            ledger.alloc_failed();
-        }
-        delivered
     }
 
     #[inline]
@@ -203,7 +190,10 @@ impl Receiver {
         let (polled, buffers, extent) = (&self.polled[..count], &mut self.buffers[..], self.extent);
         let reposts = self.requests[..count].iter_mut().zip(&mut self.entries[..count]);
         let swapped = is_usual
-            && polled.iter().fold(0, |all, completion| all | completion.status) == IBV_WC_SUCCESS
+            && polled
+                .iter()
+                .fold(0, |all, completion| all | outcome(completion.status, completion.opcode))
+                == outcome(IBV_WC_SUCCESS, IBV_WC_RECV)
             && device::exchange(
                 cache,
                 burst,
@@ -228,8 +218,13 @@ impl Receiver {
     fn take(&mut self, count: usize, burst: &mut Burst, ledger: &Ledger) -> usize {
         let mut delivered = 0;
         for nth in 0..count {
-            let ibv_wc { wr_id, status, byte_len, .. } = self.polled[nth];
+            let ibv_wc { wr_id, status, opcode, byte_len, .. } = self.polled[nth];
             self.vacant.push(wr_id as usize);
+            if status == IBV_WC_SUCCESS && opcode != IBV_WC_RECV {
+                // A write with immediate data has a length, but leaves the buffer with what it last held.
+                ledger.dropped(DropReason::Malformed, 1);
+                continue;
+            }
             if status == IBV_WC_SUCCESS {
                 let pushed = burst.push(self.assemble(wr_id as usize, byte_len));
                 debug_assert!(pushed.is_ok(), "no more were polled than fit");
@@ -238,13 +233,11 @@ impl Receiver {
                 continue;
             }
             let fault = Fault::of(status);
-            fault.note(&mut self.fault);
-            match fault {
-                // The buffer came back empty.
-                Fault::Flushed => {}
-                Fault::TooLong => ledger.dropped(DropReason::Oversize, 1),
-                _ => ledger.dropped(DropReason::DeviceError, 1),
+            // On EFA a message that is too long fails alone.
+            if fault != Fault::TooLong || !self.inlet.is_efa() {
+                fault.note(&mut self.fault);
             }
+            count_failed_receive(fault, ledger);
         }
         delivered
     }
@@ -254,17 +247,12 @@ impl Receiver {
         let room = u32::from(self.extent.room);
         let used = (len.div_ceil(room) as usize).clamp(1, self.shape.segments);
         let buffers = self.buffers[slot * self.shape.segments..][..used].iter_mut().enumerate();
-        let segments = buffers.rev().filter_map(|(nth, buffer)| {
+        let segments = buffers.filter_map(|(nth, buffer)| {
             let extent = if nth == 0 { self.extent } else { Extent { prefix: 0, ..self.extent } };
             // SAFETY: it came from our pool's cache, and its request has completed.
             Some(unsafe { extent.fill(buffer.take()?, len - nth as u32 * room) })
         });
-        let chain = segments.reduce(|tail, mut head| {
-            let chained = head.chain(tail);
-            debug_assert!(chained.is_ok(), "a packet is far below the limit");
-            head
-        });
-        chain.expect("only a posted slot completes")
+        chain_backwards(segments)
     }
 
     /// Posts vacant slots, up to the limit. Returns whether the pool had enough.
@@ -330,32 +318,49 @@ impl Receiver {
         let data = unsafe { completion.imm_data_invalidated_rkey_union.imm_data };
         (completion.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0).then_some(u32::from_be(data))
     }
+}
 
-    /// Returns a descriptor to sleep on, or `None` if there is work already.
-    pub fn arm(&mut self) -> Option<BorrowedFd<'_>> {
-        let descriptor = self.completions.arm()?;
-        self.peeked = self.peeked || self.completions.poll(&mut self.polled[..1]) > 0;
-        (!self.peeked).then_some(descriptor)
+impl ReceiveRing for Receiver {
+    #[inline]
+    fn receive(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) -> usize {
+        let count = self.poll(burst.room());
+        let swapped = count > 0 && self.swap_whole(count, burst, caches.of(&self.region.pool));
+        let delivered = if swapped || count == 0 { count } else { self.take(count, burst, ledger) };
+        if self.is_short() && !self.refill(caches) {
+            ledger.alloc_failed();
+        }
+        delivered
     }
 
-    /// Puts the queue in error, gives `arrived` each packet that it still had, and returns every other
-    /// buffer to the pool, unless the device will not let go.
+    #[inline]
+    fn fault(&self) -> Option<Fault> {
+        self.fault
+    }
+
+    #[inline]
+    fn is_short(&self) -> bool {
+        self.posted() < self.limit && self.fault.is_none()
+    }
+
+    fn arm(&mut self) -> Armed<'_> {
+        let descriptor = self.completions.arm();
+        self.peeked = self.peeked || self.completions.poll(&mut self.polled[..1]) > 0;
+        if self.peeked { Armed::Busy } else { descriptor.map_or(Armed::Unsignalled, Armed::Watch) }
+    }
+
     #[cold]
-    pub fn halt(&mut self, ledger: &Ledger, mut arrived: impl FnMut(Mbuf)) {
+    fn halt(&mut self, ledger: &Ledger, mut arrived: impl FnMut(Mbuf)) {
         Fault::Flushed.note(&mut self.fault);
-        let in_error = match &self.inlet {
-            Inlet::Plain(pair) => pair.move_to(State::Error),
-            Inlet::Child(queue) => queue.move_to(IBV_WQS_ERR),
-        };
+        let in_error = self.inlet.move_to(State::Error);
         let mut burst = Burst::new(MAX_BURST);
         await_flush(|| {
             while let count @ 1.. = self.poll(MAX_BURST) {
                 self.take(count, &mut burst, ledger);
                 std::iter::from_fn(|| burst.pop_front()).for_each(&mut arrived);
             }
-            self.posted() == 0 || in_error.is_err()
+            self.posted() == 0 || in_error.is_err() || self.inlet.is_efa()
         });
-        if self.posted() == 0 || has_let_go(&self.reset()) {
+        if self.posted() == 0 || self.inlet.release() {
             self.buffers.fill_with(|| None);
             self.vacant.clear();
             self.vacant.extend(0..self.shape.requests);
@@ -363,15 +368,7 @@ impl Receiver {
         }
     }
 
-    pub(super) fn reset(&self) -> Result<()> {
-        match &self.inlet {
-            Inlet::Plain(pair) => pair.move_to(State::Reset),
-            Inlet::Child(queue) => queue.move_to(IBV_WQS_RESET),
-        }
-    }
-
-    /// Fills a queue that is new, or was halted and reset, and that now takes requests.
-    pub(crate) fn restart(&mut self, caches: &mut Caches) {
+    fn restart(&mut self, caches: &mut Caches) {
         self.fault = None;
         self.refill(caches);
     }
@@ -380,8 +377,11 @@ impl Receiver {
 impl Drop for Receiver {
     /// A table or a flow may keep the queue itself for longer, so it must first let go of the buffers.
     fn drop(&mut self) {
-        if self.posted() > 0 && !has_let_go(&self.reset()) {
-            self.buffers.drain(..).for_each(mem::forget);
+        if self.posted() > 0 && !self.inlet.release() {
+            match (&self.inlet, mem::take(&mut self.buffers)) {
+                (Inlet::Plain(pair), buffers) => pair.keep_to_the_end(buffers),
+                (Inlet::Child(_), buffers) => mem::forget(buffers),
+            }
         }
     }
 }

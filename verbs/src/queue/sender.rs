@@ -1,7 +1,7 @@
 //! A send queue, which owns each packet until the device is done with it.
 #![expect(unsafe_code, reason = "lends packets to the device")]
 
-use std::mem::{self, ManuallyDrop};
+use std::mem;
 use std::ptr;
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use super::in_flight::{InFlight, Settle};
 use crate::object::completion::{CompletionQueue, has_let_go};
 use crate::object::queue_pair::Kind;
 use crate::object::raw::Zeroed;
-use crate::{Fault, MemoryRegion, ObjectId, QueuePair, Remote, Route, State};
+use crate::{Fault, MemoryRegion, QueuePair, Remote, Route, SendRing, State};
 
 const INLINE: u32 = ibv_send_flags::IBV_SEND_INLINE.0;
 const CHECKSUM: u32 = ibv_send_flags::IBV_SEND_IP_CSUM.0;
@@ -28,7 +28,6 @@ const CHECKSUM: u32 = ibv_send_flags::IBV_SEND_IP_CSUM.0;
 #[derive(Clone, Copy)]
 pub enum Action<'a> {
     /// Send them as frames, or over the connection.
-    /// On a raw queue, [`Flags::FILL_L4_CHECKSUM`] has the device fill in both checksums.
     Send,
     /// Send them as datagrams.
     SendTo(&'a Route),
@@ -40,9 +39,9 @@ pub enum Action<'a> {
     Read(Remote),
 }
 
-/// A send queue. It owns each packet until the device is done with it.
+/// A [`SendRing`] through verbs.
 pub struct Sender {
-    pub(super) pair: Arc<QueuePair>,
+    pair: Arc<QueuePair>,
     completions: Arc<CompletionQueue>,
     /// Scratch for one burst. Each links to the next.
     requests: Vec<ibv_send_wr>,
@@ -52,10 +51,10 @@ pub struct Sender {
     chained: usize,
     /// The most packets that may be in flight.
     limit: usize,
-    /// Leaked if the device will not let go of the packets.
-    in_flight: ManuallyDrop<InFlight>,
+    in_flight: InFlight,
     polled: Vec<ibv_wc>,
     fault: Option<Fault>,
+    remote_fault: Option<Fault>,
     gate: Gate,
 }
 
@@ -69,7 +68,6 @@ impl Sender {
         completions: Arc<CompletionQueue>,
         region: &Arc<MemoryRegion>,
         shape: SenderShape,
-        in_order: bool,
     ) -> Self {
         let scratch = shape.requests.min(MAX_BURST);
         let entries =
@@ -80,40 +78,30 @@ impl Sender {
             (request.next, request.opcode) = (first.wrapping_add(index + 1), IBV_WR_SEND);
         }
         Self {
-            pair,
             completions,
             requests,
             entries,
             chained: scratch,
             limit: shape.requests,
-            in_flight: ManuallyDrop::new(InFlight::new(shape.requests, in_order)),
+            in_flight: InFlight::new(shape.requests, !pair.is_efa),
             polled: (0..32).map(|_| Zeroed::zeroed()).collect(),
             fault: None,
+            remote_fault: None,
             gate: Gate::new(region, shape),
+            pair,
         }
-    }
-
-    /// What events call it.
-    pub fn id(&self) -> ObjectId {
-        self.pair.raw.id()
-    }
-
-    /// Why it has stopped sending, if it has.
-    #[inline]
-    pub fn fault(&self) -> Option<Fault> {
-        self.fault
-    }
-
-    /// How many packets the device still has.
-    #[inline]
-    pub fn in_flight(&self) -> usize {
-        self.in_flight.len()
     }
 
     /// How many packets it has finished without an error.
     #[inline]
     pub fn confirmed(&self) -> u64 {
         self.in_flight.confirmed
+    }
+
+    /// Why a packet has failed at the far end since this was last asked. On EFA that fails nothing else.
+    #[inline]
+    pub fn take_remote_fault(&mut self) -> Option<Fault> {
+        self.remote_fault.take()
     }
 
     /// Its size, and that of what it sends.
@@ -133,8 +121,7 @@ impl Sender {
         self.gate.shape.longest = self.gate.shape.longest.min(longest);
     }
 
-    /// Takes packets from the front of `burst`, and posts them with one doorbell. One that the device
-    /// cannot reach is copied first, and one that can never be sent is counted and freed.
+    /// Posts packets as [`SendRing::transmit`] does, for any action, and without reaping.
     #[inline]
     pub fn send(
         &mut self,
@@ -307,14 +294,6 @@ impl Sender {
         self.requests[..count].iter().position(|request| ptr::eq(request, refused)).unwrap_or(count)
     }
 
-    /// Frees the packets that the device is done with, and counts them.
-    #[inline]
-    pub fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) {
-        if self.in_flight() > 0 {
-            self.reap_with(&mut self.counting(DropReason::DeviceError, caches, ledger));
-        }
-    }
-
     /// What a connection lost may have arrived all the same. For the others, it was lost for `reason`.
     #[inline]
     fn counting<'a>(
@@ -337,11 +316,14 @@ impl Sender {
         while self.in_flight() > 0 {
             let count = self.completions.poll(&mut self.polled);
             for completion in &self.polled[..count] {
-                let status = completion.status;
-                if status != ibv_wc_status::IBV_WC_SUCCESS
-                    && (self.in_flight.is_in_order() || is_local(status))
-                {
-                    Fault::of(status).note(&mut self.fault);
+                if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
+                    std::hint::cold_path();
+                    let is_alone = self.pair.is_efa && !is_local(completion.status);
+                    Fault::of(completion.status).note(if is_alone {
+                        &mut self.remote_fault
+                    } else {
+                        &mut self.fault
+                    });
                 }
             }
             self.in_flight.finish(&self.polled[..count], settle);
@@ -351,15 +333,9 @@ impl Sender {
         }
     }
 
-    /// Puts the queue pair in error, and counts what is not known to have left as lost for `reason`.
-    pub(crate) fn halt(&mut self, reason: DropReason, caches: &mut Caches, ledger: &Ledger) {
-        self.halt_with(&mut self.counting(reason, caches, ledger));
-    }
-
-    /// Halts it for good, and counts every packet that it still has.
-    pub fn close(&mut self, ledger: &Ledger) {
-        self.halt(DropReason::Stopped, &mut Caches::default(), ledger);
-        ledger.dropped(DropReason::Stopped, self.in_flight());
+    /// Whether a reset has made the device let go of the packets.
+    fn release(&self) -> bool {
+        !self.pair.is_efa && has_let_go(&self.pair.move_to(State::Reset))
     }
 
     /// Afterwards nothing is in flight, unless the device will not let go.
@@ -368,17 +344,46 @@ impl Sender {
         self.reap_with(settle);
         // Not a reset, if that can be helped: it discards the receive queue's completions too.
         let is_flushed = self.pair.move_to(State::Error).is_ok()
+            && !self.pair.is_efa
             && await_flush(|| {
                 self.reap_with(settle);
                 self.in_flight() == 0
             });
-        if !is_flushed && has_let_go(&self.pair.move_to(State::Reset)) {
+        if !is_flushed && self.release() {
             self.in_flight.abandon(settle);
         }
     }
+}
 
-    /// Forgets the fault. The queue pair has been reset since.
-    pub(crate) fn restart(&mut self) {
+impl SendRing for Sender {
+    #[inline]
+    fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        self.reap(caches, ledger);
+        self.send(burst, Action::Send, caches, ledger);
+    }
+
+    #[inline]
+    fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) {
+        if self.in_flight() > 0 {
+            self.reap_with(&mut self.counting(DropReason::DeviceError, caches, ledger));
+        }
+    }
+
+    #[inline]
+    fn in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    #[inline]
+    fn fault(&self) -> Option<Fault> {
+        self.fault
+    }
+
+    fn halt(&mut self, reason: DropReason, caches: &mut Caches, ledger: &Ledger) {
+        self.halt_with(&mut self.counting(reason, caches, ledger));
+    }
+
+    fn restart(&mut self) {
         self.completions.clear();
         self.fault = None;
     }
@@ -386,14 +391,12 @@ impl Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        if self.in_flight() == 0 || has_let_go(&self.pair.move_to(State::Reset)) {
-            // SAFETY: it is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.in_flight) };
+        if self.in_flight() > 0 && !self.release() {
+            self.pair.keep_to_the_end(mem::replace(&mut self.in_flight, InFlight::new(1, true)));
         }
     }
 }
 
-/// On EFA, a failure at the far end fails that request alone.
 fn is_local(status: ibv_wc_status::Type) -> bool {
     use ibv_wc_status::{
         IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_QP_OP_ERR, IBV_WC_WR_FLUSH_ERR,

@@ -7,20 +7,27 @@ mod connectx;
 use std::fs;
 
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
-use crate::{DeviceSpec, PortConfig, Result};
+use crate::{DeviceSpec, Error, PortConfig, Result};
 
 const DEV: Arg =
     Arg::new("dev", ArgKind::Text("NAME"), "the RDMA device, by name or PCI address").required();
 const PORT: Arg = Arg::new("port", ArgKind::Number(1, 255), "its port, from 1").or("1");
-const DATAPATH: Arg =
-    Arg::new("datapath", ArgKind::Choice(&["verbs"]), "how packets are moved").or("verbs");
+const DATAPATH: Arg = Arg::new(
+    "datapath",
+    ArgKind::Choice(&["verbs", "direct"]),
+    "who drives the rings: the provider, or on mlx5 pollmode",
+)
+.or("verbs");
+const TIMESTAMPS: Arg =
+    Arg::new("timestamps", ArgKind::Switch, "give each packet the card's time of its arrival")
+        .or("0");
 
 macro_rules! with_ignored {
     ($($own:ident),*; $($name:literal)*) => { [$($own,)* $(Arg::new($name, ArgKind::Ignored, "")),*] };
 }
 
 /// Ours, and those that tune DPDK's own data path, which scripts pass.
-const ARGUMENTS: &[Arg] = &with_ignored![DEV, PORT, DATAPATH;
+const ARGUMENTS: &[Arg] = &with_ignored![DEV, PORT, DATAPATH, TIMESTAMPS;
     "mprq_en" "mprq_log_stride_num" "mprq_log_stride_size" "mprq_max_memcpy_len" "rxqs_min_mprq" "rx_vec_en"
     "rxq_cqe_comp_en" "rxq_cqe_pad_en" "rxq_pkt_pad_en" "txq_inline" "txq_inline_min" "txq_inline_max"
     "txq_inline_mpw" "txqs_min_inline" "txq_mpw_en" "txq_mpw_hdr_dseg_en" "txq_max_inline_len" "txqs_max_vec"
@@ -32,6 +39,10 @@ const ARGUMENTS: &[Arg] = &with_ignored![DEV, PORT, DATAPATH;
 const MELLANOX: &str = "0x15b3";
 
 pub(super) struct Verbs;
+
+fn is_direct(args: &Args) -> bool {
+    args.text(&DATAPATH) == Some("direct")
+}
 
 impl Driver for Verbs {
     fn name(&self) -> &'static str {
@@ -72,14 +83,21 @@ impl Driver for Verbs {
         ports.iter().map(spec).collect()
     }
 
-    fn needs(&self, _: &Args, port: &PortConfig) -> Result<Needs> {
-        Ok(Needs { follows_rss: true, ..Needs::posting(port, port.rx_queues, port.tx_queues) })
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
+        if args.is_on(&TIMESTAMPS) && !is_direct(args) {
+            return Err(Error::config("only direct rings have timestamps")
+                .with_remedy("add `datapath=direct`"));
+        }
+        Ok(Needs {
+            follows_rss: true,
+            annotates: is_direct(args),
+            ..Needs::posting(port, port.rx_queues, port.tx_queues)
+        })
     }
 
     #[cfg(feature = "verbs")]
     fn open(&self, args: &Args, _: &mut Host) -> Result<Box<dyn Device>> {
-        let port = args.number(&PORT).unwrap_or(1) as u8;
-        Ok(Box::new(connectx::ConnectX::open(args.text(&DEV).unwrap_or_default(), port)?))
+        Ok(Box::new(connectx::ConnectX::open(args)?))
     }
 
     #[cfg(not(feature = "verbs"))]

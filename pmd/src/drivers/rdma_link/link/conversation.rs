@@ -18,6 +18,7 @@ pub(super) struct Conversation {
     pub(super) peer: SocketAddr,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
+    began: Instant,
     deadline: Instant,
     /// A failed write takes the socket's error, so it is kept until all that came has been read.
     failure: Option<ErrorKind>,
@@ -32,6 +33,7 @@ impl Conversation {
             peer,
             inbox: Vec::new(),
             outbox: Vec::new(),
+            began: Instant::now(),
             deadline: Instant::now() + TIMEOUT,
             failure: None,
         })
@@ -84,8 +86,14 @@ impl Conversation {
     pub(super) fn hear(&mut self) -> Result<Option<Message>, Refusal> {
         self.flush();
         loop {
-            if let Some(message) = Message::take(&mut self.inbox)? {
-                return Ok(Some(message));
+            // No queue sends a frame a nanosecond, and what a beat says ends up in our counters.
+            let is_absurd = |count: &u64| u128::from(*count) > self.began.elapsed().as_nanos();
+            match Message::take(&mut self.inbox)? {
+                Some(Message::Beat(sent)) if sent.iter().any(is_absurd) => {
+                    return Err(Refusal::Garbage);
+                }
+                Some(message) => return Ok(Some(message)),
+                None => {}
             }
             let mut bytes = [0; 4096];
             let failure = match self.stream.read(&mut bytes) {
@@ -108,4 +116,21 @@ impl Conversation {
 
 fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_count_that_no_link_could_have_reached_is_garbage() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut ours = Conversation::call(listener.local_addr().unwrap()).unwrap();
+        let (mut theirs, _) = listener.accept().unwrap();
+        for (sent, expected) in [(vec![0, 9], Ok(())), (vec![0, 1 << 50], Err(Refusal::Garbage))] {
+            theirs.write_all(&Message::Beat(sent).to_bytes()).unwrap();
+            let heard = std::iter::repeat_with(|| ours.hear()).find_map(Result::transpose);
+            assert_eq!(heard.unwrap().map(drop), expected);
+        }
+    }
 }

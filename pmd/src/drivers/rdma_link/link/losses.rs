@@ -16,7 +16,7 @@ impl Farewell {
         let Ok(message) = self.conversation.hear() else { return false };
         if let Some(Message::Beat(sent)) = message {
             for (accounted, sent) in self.accounted.iter_mut().zip(sent) {
-                *missed = missed.saturating_add(sent.saturating_sub(*accounted));
+                *missed += sent.saturating_sub(*accounted);
                 *accounted = sent.max(*accounted);
             }
         }

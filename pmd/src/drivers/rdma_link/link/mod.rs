@@ -79,7 +79,7 @@ impl Link {
         mac.0[3] = if listens { b'l' } else { b'c' };
         Ok(Self {
             door: Door::open(address, terms)?,
-            node: rdma::node_of(&device),
+            node: device.node(),
             name,
             port,
             gid_index,
@@ -200,7 +200,7 @@ impl Device for Link {
             );
             queues.rx.push(Box::new(rx));
             if queues.tx.len() < port.tx_queues.into() {
-                queues.tx.push(Box::new(TxQueue { sender, shared }));
+                queues.tx.push(Box::new(TxQueue { sender, shared, is_lossy }));
             }
         }
         self.running =

@@ -7,11 +7,12 @@ use std::sync::{Arc, OnceLock};
 
 use crossbeam::atomic::AtomicCell;
 use crossbeam::utils::CachePadded;
-use pollmode_verbs::{Action, Fault, Receiver, Route, Sender};
+use pollmode_verbs::{Action, Fault, ReceiveRing, Receiver, Route, SendRing, Sender};
 
 use super::losses::Losses;
 use crate::driver::{Lease, Ledger, Receive, Transmit};
 use crate::header::{Ethernet, Header};
+use crate::transport::rdma;
 use crate::{Burst, Caches, DropReason, Mbuf, Sleeper};
 
 /// What the two queues of one queue pair and the control thread tell each other.
@@ -105,14 +106,11 @@ impl Receive for RxQueue {
     }
 
     fn arm(&mut self, sleeper: &mut Sleeper) {
-        if self.receiver.is_short()
-            || self.losses.as_ref().is_some_and(|losses| !losses.is_settled())
-        {
+        rdma::arm(&mut self.receiver, sleeper);
+        if !self.backlog.is_empty() {
+            sleeper.stay_awake();
+        } else if self.losses.as_ref().is_some_and(|losses| !losses.is_settled()) {
             sleeper.back_off();
-        }
-        match self.receiver.arm() {
-            Some(channel) if self.backlog.is_empty() => sleeper.watch(channel),
-            _ => sleeper.stay_awake(),
         }
     }
 
@@ -134,6 +132,7 @@ impl Receive for RxQueue {
 pub(super) struct TxQueue {
     pub(super) sender: Sender,
     pub(super) shared: Arc<Shared>,
+    pub(super) is_lossy: bool,
 }
 
 impl Transmit for TxQueue {
@@ -155,7 +154,13 @@ impl Transmit for TxQueue {
     fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
         self.sender.reap(caches, ledger);
         self.shared.sent.store(self.sender.confirmed(), Relaxed);
-        self.shared.report(self.sender.fault());
+        // An SRD peer that cannot be reached is as good as gone. One that has no buffer is only slow.
+        let unreachable =
+            self.sender.take_remote_fault().filter(|&fault| fault != Fault::PeerNotReady);
+        self.shared.report(self.sender.fault().or(unreachable));
+        if unreachable.is_some() {
+            self.shared.is_up.store(false, Relaxed);
+        }
         self.sender.in_flight() > 0
     }
 
@@ -164,7 +169,10 @@ impl Transmit for TxQueue {
     }
 
     fn close(&mut self, ledger: &Ledger) {
-        self.sender.close(ledger);
+        self.sender.close(
+            if self.is_lossy { DropReason::Stopped } else { DropReason::Unconfirmed },
+            ledger,
+        );
         self.shared.sent.store(self.sender.confirmed(), Relaxed);
     }
 }

@@ -8,7 +8,7 @@ use pollmode_verbs::{Capabilities, Context, ProtectionDomain};
 
 use crate::header::MacAddr;
 use crate::transport::interface::Interface;
-use crate::transport::rdma::{find, node_of, read};
+use crate::transport::rdma::{find, read};
 use crate::{Error, Result};
 
 pub(super) struct Card {
@@ -54,7 +54,7 @@ impl Card {
             context,
             capabilities,
             mac: read(&folder.join("address")).ok_or_else(no_interface)?,
-            node: node_of(&device),
+            node: device.node(),
             interface: folder
                 .file_name()
                 .and_then(|name| Some(Interface::find(name.to_str()?).ok()?.0)),

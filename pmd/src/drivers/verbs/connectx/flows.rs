@@ -93,8 +93,13 @@ impl Flows {
         let priority = if self.is_mlx4 { MLX4_PRIORITY } else { MLX5_PRIORITY }
             - parent.protocols.len() as u16;
         for (destination, destination_mask) in destinations {
-            let pattern =
-                |&vlan| Match { destination, destination_mask, vlan, protocols: parent.protocols };
+            let pattern = |&vlan| Match {
+                destination,
+                destination_mask,
+                vlan,
+                protocols: parent.protocols,
+                mark: None,
+            };
             kinds.extend(vlans.iter().map(|vlan| FlowKind::Matching(pattern(vlan), priority)));
         }
         kinds

@@ -15,10 +15,14 @@ pub(super) use card::ports_at;
 use counters::Counters;
 use flows::Flows;
 use parents::Family;
-use pollmode_verbs::{Event, MemoryRegion, ObjectId, RingShape, Sender, SenderShape};
+use pollmode_verbs::{
+    Datapath, Direct, EthernetSender, Event, MemoryRegion, ObjectId, RingShape, SenderShape,
+    Syndromes, ThroughVerbs,
+};
 use queues::{RxQueue, TxQueue, Vitals};
 
-use crate::driver::{Device, DeviceCounters, FilterBy, Health, Queues, Setup, Status};
+use super::{DEV, PORT, TIMESTAMPS, is_direct};
+use crate::driver::{Args, Device, DeviceCounters, FilterBy, Health, Queues, Setup, Status};
 use crate::{Error, MacFilter, PortConfig, Result};
 
 /// mlx5 copies this much of each frame into its request, and refuses a shorter one.
@@ -33,6 +37,9 @@ const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 pub(super) struct ConnectX {
     name: String,
     port: u8,
+    /// With direct rings, the count of their error completions.
+    direct: Option<Arc<Syndromes>>,
+    stamps: bool,
     running: Option<Running>,
     card: Card,
     /// The card has failed or was removed, and must be opened anew.
@@ -61,14 +68,21 @@ struct Watched {
 }
 
 impl ConnectX {
-    pub(super) fn open(name: &str, port: u8) -> Result<Self> {
+    pub(super) fn open(args: &Args) -> Result<Self> {
+        let (name, port) =
+            (args.text(&DEV).unwrap_or_default(), args.number(&PORT).unwrap_or(1) as u8);
         let card = Card::open(name, port)?;
+        let direct = is_direct(args)
+            .then(|| Direct::check(&card.context).map(|()| Arc::default()))
+            .transpose()?;
         let mut counters = Counters::default();
         counters.sample(&card);
         counters.read(&card);
         Ok(Self {
             name: name.to_owned(),
             port,
+            direct,
+            stamps: args.is_on(&TIMESTAMPS),
             running: None,
             link_up: card.context.port(port)?.active,
             card,
@@ -120,7 +134,8 @@ impl ConnectX {
             SenderShape {
                 requests: tx_depth,
                 segments: segments.max(FEWEST_TX_SEGMENTS).min(most_segments),
-                inline: INLINE_FRAME,
+                // A direct ring is faster with requests of one size.
+                inline: if self.direct.is_some() { 0 } else { INLINE_FRAME },
                 shortest: SHORTEST_FRAME,
                 longest: if setup.port.mtu.is_some() {
                     setup.port.longest_frame()
@@ -129,6 +144,53 @@ impl ConnectX {
                 },
             },
         ))
+    }
+
+    fn make_queues(&mut self, path: &impl Datapath, setup: Setup<'_>) -> Result<Queues> {
+        // A frame too long for its buffers puts the queue in error, so there is room for any that the port lets in.
+        let mtu = self.interface_mtu().max(setup.port.mtu).unwrap_or(PortConfig::DEFAULT_MTU);
+        let longest = PortConfig { mtu: Some(mtu), ..PortConfig::default() }.longest_frame();
+        let (rx_shape, tx_shape) = self.shapes(setup, longest)?;
+
+        let region = MemoryRegion::new(&self.card.domain, setup.pool)?;
+        let Family { children, parents, active } =
+            Family::new(path, &self.card, self.port, &region, setup.port, rx_shape)?;
+        let senders = (0..setup.port.tx_queues)
+            .map(|_| EthernetSender::new(path, &region, self.port, tx_shape))
+            .collect::<Result<Vec<_>, _>>()?;
+        // Last, so that no frame comes before there are buffers for it.
+        let mut flows = Flows::new(parents, self.card.mac, self.card.capabilities.is_mlx4());
+        flows.apply(&self.filter)?;
+
+        let (mut queues, mut watched) = (Queues::default(), Vec::new());
+        let mut watch = |id| {
+            Arc::clone(&watched.push_mut(Watched { id, vitals: Arc::default(), seen: 0 }).vitals)
+        };
+        for receiver in children {
+            queues.rx.push(Box::new(RxQueue { vitals: watch(receiver.id()), receiver }));
+        }
+        for sender in senders {
+            queues.tx.push(Box::new(TxQueue {
+                vitals: watch(sender.id()),
+                sender,
+                fills_checksums: self.card.capabilities.checksum_offload,
+            }));
+        }
+        if active < setup.port.rx_queues && setup.port.toeplitz().is_some() {
+            log::warn!(
+                "`{}` spreads over a power of two of queues: it uses {active} of the {}, and the others are inactive",
+                self.name,
+                setup.port.rx_queues
+            );
+        }
+        self.running = Some(Running {
+            flows,
+            queues: watched,
+            active_rx_queues: active,
+            mtu,
+            must_restart: false,
+        });
+        Ok(queues)
     }
 
     fn take_events(&mut self) {
@@ -189,50 +251,11 @@ impl Device for ConnectX {
         if let (Some(mtu), Some(interface)) = (setup.port.mtu, &mut self.card.interface) {
             interface.raise_mtu(mtu.into())?;
         }
-        // A frame too long for its buffers puts the queue in error, so there is room for any that the port lets in.
-        let mtu = self.interface_mtu().max(setup.port.mtu).unwrap_or(PortConfig::DEFAULT_MTU);
-        let longest = PortConfig { mtu: Some(mtu), ..PortConfig::default() }.longest_frame();
-        let (rx_shape, tx_shape) = self.shapes(setup, longest)?;
-
-        let region = MemoryRegion::new(&self.card.domain, setup.pool)?;
-        let Family { children, parents, active } =
-            Family::new(&self.card, self.port, &region, setup.port, rx_shape)?;
-        let senders = (0..setup.port.tx_queues)
-            .map(|_| Sender::ethernet(&region, self.port, tx_shape))
-            .collect::<Result<Vec<_>, _>>()?;
-        // Last, so that no frame comes before there are buffers for it.
-        let mut flows = Flows::new(parents, self.card.mac, self.card.capabilities.is_mlx4());
-        flows.apply(&self.filter)?;
-
-        let (mut queues, mut watched) = (Queues::default(), Vec::new());
-        let mut watch = |id| {
-            Arc::clone(&watched.push_mut(Watched { id, vitals: Arc::default(), seen: 0 }).vitals)
+        let Some(syndromes) = self.direct.clone() else {
+            return self.make_queues(&ThroughVerbs, setup);
         };
-        for receiver in children {
-            queues.rx.push(Box::new(RxQueue { vitals: watch(receiver.id()), receiver }));
-        }
-        for sender in senders {
-            queues.tx.push(Box::new(TxQueue {
-                vitals: watch(sender.id()),
-                sender,
-                fills_checksums: self.card.capabilities.checksum_offload,
-            }));
-        }
-        if active < setup.port.rx_queues && setup.port.toeplitz().is_some() {
-            log::warn!(
-                "`{}` spreads over a power of two of queues: it uses {active} of the {}, and the others are inactive",
-                self.name,
-                setup.port.rx_queues
-            );
-        }
-        self.running = Some(Running {
-            flows,
-            queues: watched,
-            active_rx_queues: active,
-            mtu,
-            must_restart: false,
-        });
-        Ok(queues)
+        let strips_vlan = setup.port.strip_vlan && self.card.capabilities.strips_vlan;
+        self.make_queues(&Direct { syndromes, strips_vlan, stamps: self.stamps }, setup)
     }
 
     fn stop(&mut self) {
@@ -253,6 +276,7 @@ impl Device for ConnectX {
         self.sample();
         let mut counters = self.counters.read(&self.card);
         counters.extra.push(("queue_recoveries".to_owned(), self.recoveries()));
+        counters.extra.extend(self.direct.iter().flat_map(|syndromes| syndromes.counts()));
         counters
     }
 

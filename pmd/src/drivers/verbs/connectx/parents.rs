@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use pollmode_verbs::{
-    HashFields, IndirectionTable, Inlet, MemoryRegion, Protocol, QueuePair, Receiver, RingShape,
-    WorkQueue,
+    Datapath, EthernetReceiver, HashFields, IndirectionTable, Inlet, MemoryRegion, Protocol,
+    QueuePair, ReceiveRing, RingShape, WorkQueue,
 };
 
 use super::card::Card;
@@ -17,15 +17,16 @@ pub(super) struct Parent {
     pub(super) protocols: &'static [Protocol],
 }
 
-pub(super) struct Family {
-    pub(super) children: Vec<Receiver>,
+pub(super) struct Family<R> {
+    pub(super) children: Vec<EthernetReceiver<R>>,
     pub(super) parents: Vec<Parent>,
     /// How many of the children, from the first, get traffic.
     pub(super) active: u16,
 }
 
-impl Family {
+impl<R: ReceiveRing> Family<R> {
     pub(super) fn new(
+        path: &impl Datapath<Receiver = R>,
         card: &Card,
         port: u8,
         region: &Arc<MemoryRegion>,
@@ -35,9 +36,9 @@ impl Family {
         let count = config.rx_queues;
         let Some(rss) = config.toeplitz().filter(|_| count > 1) else {
             let children = (0..count)
-                .map(|_| Receiver::plain(region, port, shape))
+                .map(|_| EthernetReceiver::plain(path, region, port, shape))
                 .collect::<Result<Vec<_>, _>>()?;
-            let parents = match children.first().map(Receiver::inlet) {
+            let parents = match children.first().map(EthernetReceiver::inlet) {
                 Some(Inlet::Plain(pair)) => vec![Parent { pair: Arc::clone(pair), protocols: &[] }],
                 _ => Vec::new(),
             };
@@ -48,9 +49,10 @@ impl Family {
         if is_mlx4 {
             card.context.reserve_mlx4_work_queues(usize::from(count).next_power_of_two())?;
         }
-        let children =
-            (0..count).map(|_| Receiver::child(region, shape)).collect::<Result<Vec<_>, _>>()?;
-        let queue = |child: &Receiver| {
+        let children = (0..count)
+            .map(|_| EthernetReceiver::child(path, region, shape))
+            .collect::<Result<Vec<_>, _>>()?;
+        let queue = |child: &EthernetReceiver<R>| {
             if let Inlet::Child(queue) = child.inlet() { Some(Arc::clone(queue)) } else { None }
         };
         let queues: Vec<_> = children.iter().filter_map(queue).take(active.into()).collect();

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use pollmode_mbuf::Counter;
-use pollmode_verbs::{Action, Receiver, Sender};
+use pollmode_verbs::{EthernetReceiver, EthernetSender, ReceiveRing, SendRing};
 
 use crate::driver::{Ledger, Receive, Transmit};
 use crate::header::Layout;
+use crate::transport::rdma;
 use crate::{Burst, Caches, DropReason, Flags, Sleeper, checksum};
 
 /// What a queue and the control thread tell each other.
@@ -34,52 +35,57 @@ impl Vitals {
     }
 }
 
-pub(super) struct RxQueue {
-    pub(super) receiver: Receiver,
+pub(super) struct RxQueue<R> {
+    pub(super) receiver: EthernetReceiver<R>,
     pub(super) vitals: Arc<Vitals>,
 }
 
-impl Receive for RxQueue {
+impl<R: ReceiveRing> Receive for RxQueue<R> {
     fn receive(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
-        self.receiver.receive(burst, caches, ledger);
-        self.vitals.heal(self.receiver.fault().is_some(), || self.receiver.recover(caches, ledger));
+        // First, so that what a failing queue had received is delivered and not dropped.
+        if self.receiver.ring.receive(burst, caches, ledger) == 0 {
+            self.vitals.heal(self.receiver.ring.fault().is_some(), || {
+                self.receiver.recover(caches, ledger)
+            });
+        }
     }
 
     fn arm(&mut self, sleeper: &mut Sleeper) {
-        if self.receiver.is_short() || self.receiver.fault().is_some() {
-            sleeper.back_off();
-        }
-        match self.receiver.arm() {
-            Some(channel) => sleeper.watch(channel),
-            None => sleeper.stay_awake(),
-        }
+        rdma::arm(&mut self.receiver.ring, sleeper);
     }
 
     fn close(&mut self, ledger: &Ledger) {
-        self.receiver.halt(ledger, |_| ledger.dropped(DropReason::Stopped, 1));
+        self.receiver.ring.halt(ledger, |_| ledger.dropped(DropReason::Stopped, 1));
     }
 }
 
-pub(super) struct TxQueue {
-    pub(super) sender: Sender,
+pub(super) struct TxQueue<S> {
+    pub(super) sender: EthernetSender<S>,
     pub(super) vitals: Arc<Vitals>,
     pub(super) fills_checksums: bool,
 }
 
-impl Transmit for TxQueue {
+impl<S: SendRing> TxQueue<S> {
+    #[inline]
+    fn heal(&mut self, caches: &mut Caches, ledger: &Ledger) {
+        self.vitals
+            .heal(self.sender.ring.fault().is_some(), || self.sender.recover(caches, ledger));
+    }
+}
+
+impl<S: SendRing> Transmit for TxQueue<S> {
     fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
-        self.reap(caches, ledger);
+        self.heal(caches, ledger);
         if burst.tally().flags.intersects(Flags::OFFLOADS) {
             prepare_checksums(burst, caches, ledger);
         }
-        self.sender.send(burst, Action::Send, caches, ledger);
+        self.sender.ring.transmit(burst, caches, ledger);
     }
 
-    #[inline]
     fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
-        self.sender.reap(caches, ledger);
-        self.vitals.heal(self.sender.fault().is_some(), || self.sender.recover(caches, ledger));
-        self.sender.in_flight() > 0
+        self.sender.ring.reap(caches, ledger);
+        self.heal(caches, ledger);
+        self.sender.ring.in_flight() > 0
     }
 
     fn offloads(&self) -> Flags {
@@ -91,7 +97,7 @@ impl Transmit for TxQueue {
     }
 
     fn close(&mut self, ledger: &Ledger) {
-        self.sender.close(ledger);
+        self.sender.ring.close(DropReason::Stopped, ledger);
     }
 }
 

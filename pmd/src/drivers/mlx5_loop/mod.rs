@@ -1,0 +1,37 @@
+//! `net_mlx5_loop`: what each queue sends goes through the card, by a force-loopback RC pair, and comes back.
+
+#[cfg(feature = "verbs")]
+mod device;
+
+use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::{PortConfig, Result};
+
+const DEV: Arg =
+    Arg::new("dev", ArgKind::Text("NAME"), "the RDMA device, by name or PCI address").required();
+
+pub(super) struct Mlx5Loop;
+
+impl Driver for Mlx5Loop {
+    fn name(&self) -> &'static str {
+        "mlx5_loop"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        &[DEV]
+    }
+
+    /// There is a loop for each transmit queue.
+    fn needs(&self, _: &Args, port: &PortConfig) -> Result<Needs> {
+        Ok(Needs::posting(port, port.tx_queues, port.tx_queues))
+    }
+
+    #[cfg(feature = "verbs")]
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        Ok(Box::new(device::Loop::open(args.text(&DEV).unwrap_or_default(), host.spare_mac())?))
+    }
+
+    #[cfg(not(feature = "verbs"))]
+    fn open(&self, _: &Args, _: &mut Host) -> Result<Box<dyn Device>> {
+        Err(crate::transport::rdma::not_built())
+    }
+}

@@ -1,0 +1,148 @@
+//! A completion queue that is read directly.
+#![expect(unsafe_code, reason = "reads a ring that the device writes")]
+
+use std::sync::Arc;
+
+use super::layout::Cqe;
+use super::syndromes::Syndromes;
+use super::{dv, order};
+use crate::object::completion::CompletionQueue;
+use crate::{Armed, Fault, Result};
+
+/// The doorbell record has 24 bits for the count.
+const COUNT_MASK: u32 = 0xff_ffff;
+/// Where in the UAR page an event is asked for.
+pub(super) const ARM_REGISTER: usize = 0x20;
+
+pub(super) struct CompletionRing {
+    /// Entry 0. Of a 128-byte entry, this is the second half.
+    first: *const Cqe,
+    /// The distance between entries, in `Cqe`s.
+    step: usize,
+    /// A power of two.
+    count: u32,
+    consumed: u32,
+    record: *mut u32,
+    uar: *mut u8,
+    number: u32,
+    /// Counts events. The device ignores a request that does not have the current count.
+    sequence: u32,
+    syndromes: Arc<Syndromes>,
+    queue: Arc<CompletionQueue>,
+}
+
+// SAFETY: the pointers lead into the queue, which it keeps alive and which nothing else reads.
+unsafe impl Send for CompletionRing {}
+
+impl CompletionRing {
+    /// Takes over `queue`, which nothing else polls or arms from now on.
+    pub(super) fn new(queue: Arc<CompletionQueue>, syndromes: &Arc<Syndromes>) -> Result<Self> {
+        let dv::Cq { start, record, count, stride, uar, number, .. } = dv::of_completions(&queue)?;
+        assert!(
+            count.is_power_of_two() && matches!(stride, 64 | 128),
+            "libmlx5 makes no other ring"
+        );
+        let step = stride as usize / size_of::<Cqe>();
+        #[expect(clippy::cast_ptr_alignment, reason = "the ring begins a page")]
+        let first = start.cast::<Cqe>().wrapping_add(step - 1).cast_const();
+        // SAFETY: the record is the queue's.
+        let consumed = u32::from_be(unsafe { record.read_volatile() });
+        Ok(Self {
+            first,
+            step,
+            count,
+            consumed,
+            record,
+            uar,
+            number,
+            sequence: 0,
+            syndromes: Arc::clone(syndromes),
+            queue,
+        })
+    }
+
+    /// Whether entries follow each other without a gap.
+    pub(super) fn is_packed(&self) -> bool {
+        self.step == 1
+    }
+
+    #[inline(always)]
+    fn index(&self) -> usize {
+        (self.consumed & (self.count - 1)) as usize
+    }
+
+    /// The owner bit of an entry that was written on this lap.
+    #[inline(always)]
+    fn owner(&self) -> u8 {
+        (self.consumed & self.count != 0).into()
+    }
+
+    /// The next entry, if the device has written it.
+    #[inline(always)]
+    pub(super) fn peek(&self) -> Option<&Cqe> {
+        // SAFETY: the entry is within the ring. Once its owner bit is right, the device leaves it
+        // alone until it has been consumed and released, which needs this borrow to end.
+        unsafe {
+            let entry = self.first.add(self.index() * self.step);
+            let op_own = entry.cast::<u8>().add(Cqe::OP_OWN).read_volatile();
+            (op_own & 1 == self.owner() && op_own >> 4 != Cqe::INVALID).then(|| {
+                order::from_device();
+                &*entry
+            })
+        }
+    }
+
+    /// The next entries of a packed ring that are good receives, as far as `most` and the ring's end.
+    #[inline(always)]
+    pub(super) fn peek_received(&self, most: usize) -> &[Cqe] {
+        let (most, expected) =
+            (most.min(self.count as usize - self.index()), Cqe::RECEIVED << 4 | self.owner());
+        // SAFETY: as in `peek`.
+        unsafe {
+            let first = self.first.add(self.index());
+            let is_ready = |nth: usize| {
+                first.add(nth).cast::<u8>().add(Cqe::OP_OWN).read_volatile() == expected
+            };
+            let mut count = 0;
+            while count + 8 <= most && (count..count + 8).all(is_ready) {
+                count += 8;
+            }
+            while count < most && is_ready(count) {
+                count += 1;
+            }
+            order::from_device();
+            std::slice::from_raw_parts(first, count)
+        }
+    }
+
+    /// Moves past entries that were peeked at, and gives them back to the device.
+    #[inline(always)]
+    pub(super) fn consume(&mut self, count: usize) {
+        self.consumed = self.consumed.wrapping_add(count as u32);
+        // SAFETY: the record is the queue's.
+        unsafe { order::publish(self.record, self.consumed & COUNT_MASK) };
+    }
+
+    /// Counts an entry that was not the success that was expected.
+    #[cold]
+    pub(super) fn blame(&self, entry: &Cqe) -> Fault {
+        self.syndromes.record(entry.syndrome().unwrap_or(0))
+    }
+
+    pub(super) fn arm(&mut self) -> Armed<'_> {
+        let Some((descriptor, events)) = self.queue.take_events() else {
+            return Armed::Unsignalled;
+        };
+        self.sequence = self.sequence.wrapping_add(events);
+        let request = (self.sequence & 3) << 28 | self.consumed & COUNT_MASK;
+        // SAFETY: the record and the page are the queue's.
+        unsafe {
+            order::publish(self.record.add(1), request);
+            order::ring(
+                self.uar.add(ARM_REGISTER),
+                (u64::from(request) << 32 | u64::from(self.number)).to_be_bytes(),
+            );
+        }
+        if self.peek().is_some() { Armed::Busy } else { Armed::Watch(descriptor) }
+    }
+}

@@ -1,0 +1,96 @@
+//! Raw Ethernet queues that verbs makes, and whose rings we then drive ourselves.
+#![expect(unsafe_code, reason = "vouches for what libmlx5 says about its rings")]
+
+use std::sync::Arc;
+
+use pollmode_mbuf::Flags;
+
+use super::completions::CompletionRing;
+use super::dv::{self, DeviceClock, Ring};
+use super::layout::Framing;
+use super::receiver::ReceiveMemory;
+use super::sender::SendMemory;
+use crate::object::completion::CompletionQueue;
+use crate::queue::gate::Gate;
+use crate::{
+    Context, Datapath, DirectReceiver, DirectSender, Inlet, MemoryRegion, QueuePair, Result,
+    RingShape, SenderShape, Syndromes,
+};
+
+/// The part number of the last device that needs each frame's Ethernet header in its request: a
+/// virtual function of a ConnectX-4 Lx.
+const LAST_TO_NEED_HEADERS: u32 = 0x1016;
+
+/// The data path that reads and writes an mlx5 device's rings directly.
+pub struct Direct {
+    /// Where its queues count their error completions.
+    pub syndromes: Arc<Syndromes>,
+    /// Whether the device takes the VLAN tag off each frame.
+    pub strips_vlan: bool,
+    /// Whether each packet is given the time at which the device received it.
+    pub stamps: bool,
+}
+
+impl Direct {
+    /// Refuses a device, or a host, that cannot have direct rings.
+    pub fn check(context: &Context) -> Result<()> {
+        dv::require_mlx5(context)?;
+        crate::object::vendor::load(dv::LIBRARY, "loading libmlx5")
+    }
+}
+
+impl Datapath for Direct {
+    type Receiver = DirectReceiver;
+    type Sender = DirectSender;
+
+    fn strips_vlan(&self) -> bool {
+        self.strips_vlan
+    }
+
+    fn receiver(
+        &self,
+        inlet: Inlet,
+        completions: Arc<CompletionQueue>,
+        region: &Arc<MemoryRegion>,
+        shape: RingShape,
+    ) -> Result<DirectReceiver> {
+        let (ring, record) = match &inlet {
+            Inlet::Plain(pair) => dv::of_pair(pair).map(|pair| (pair.receive, pair.record))?,
+            Inlet::Child(queue) => dv::of_work_queue(queue).map(
+                |dv::Rwq { start, count, stride, record, .. }| {
+                    (Ring { start, count, stride }, record)
+                },
+            )?,
+        };
+        let clock = self.stamps.then(|| DeviceClock::new(&region.domain.context)).transpose()?;
+        let (memory, completions) = (
+            ReceiveMemory { ring, record, owner: Box::new(inlet) },
+            CompletionRing::new(completions, &self.syndromes)?,
+        );
+        // SAFETY: libmlx5 has just said where the ring is, and the two queues were made together, for this shape.
+        unsafe { DirectReceiver::new(memory, completions, region, shape, Flags::all(), clock) }
+    }
+
+    fn sender(
+        &self,
+        pair: Arc<QueuePair>,
+        completions: Arc<CompletionQueue>,
+        region: &Arc<MemoryRegion>,
+        shape: SenderShape,
+    ) -> Result<DirectSender> {
+        let needs_headers = region.domain.context.capabilities()?.part <= LAST_TO_NEED_HEADERS;
+        let framing = if needs_headers { Framing::InlineHeader } else { Framing::Ethernet };
+        let dv::Qp { send, record, doorbell, doorbell_size, .. } = dv::of_pair(&pair)?;
+        let memory = SendMemory {
+            ring: send,
+            record: record.wrapping_add(dv::SEND_RECORD),
+            doorbell,
+            doorbell_size: doorbell_size as usize,
+            number: pair.number(),
+            owner: Box::new(Inlet::Plain(pair)),
+        };
+        let completions = CompletionRing::new(completions, &self.syndromes)?;
+        // SAFETY: as for the receiver.
+        Ok(unsafe { DirectSender::new(memory, completions, Gate::new(region, shape), framing) })
+    }
+}

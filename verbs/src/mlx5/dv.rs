@@ -1,0 +1,192 @@
+//! The calls of `mlx5dv.h` that tell where the rings of a verbs object are, and the device's clock.
+#![expect(unsafe_code, reason = "calls libmlx5")]
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use rdma_sys::ibv_context;
+
+use crate::object::completion::CompletionQueue;
+use crate::object::raw::Zeroed;
+use crate::object::vendor;
+use crate::{Context, Error, ProtectionDomain, QueuePair, Result, WorkQueue};
+
+pub(super) const LIBRARY: &CStr = c"libmlx5.so.1";
+
+/// Positions in `struct mlx5dv_obj`, which are also bits of its mask.
+pub(super) const OF_PAIR: usize = 0;
+pub(super) const OF_COMPLETIONS: usize = 1;
+pub(super) const OF_WORK_QUEUE: usize = 3;
+pub(super) const OF_DOMAIN: usize = 6;
+/// The word of a queue pair's doorbell record that counts sends. The first counts receives.
+pub(super) const SEND_RECORD: usize = 1;
+
+/// A ring of requests.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Ring {
+    pub(super) start: *mut u8,
+    pub(super) count: u32,
+    pub(super) stride: u32,
+}
+
+/// `struct mlx5dv_qp`.
+#[repr(C)]
+pub(super) struct Qp {
+    pub(super) record: *mut u32,
+    pub(super) send: Ring,
+    pub(super) receive: Ring,
+    pub(super) doorbell: *mut u8,
+    /// The distance to the doorbell's twin, with which it takes turns.
+    pub(super) doorbell_size: u32,
+    pub(super) mask: u64,
+    pub(super) optional: [u64; 4],
+}
+
+/// `struct mlx5dv_cq`.
+#[repr(C)]
+pub(super) struct Cq {
+    pub(super) start: *mut u8,
+    /// The count of entries consumed, and then the last request for an event.
+    pub(super) record: *mut u32,
+    pub(super) count: u32,
+    pub(super) stride: u32,
+    pub(super) uar: *mut u8,
+    pub(super) number: u32,
+    pub(super) mask: u64,
+}
+
+/// `struct mlx5dv_rwq`.
+#[repr(C)]
+pub(super) struct Rwq {
+    pub(super) start: *mut u8,
+    pub(super) record: *mut u32,
+    pub(super) count: u32,
+    pub(super) stride: u32,
+    pub(super) mask: u64,
+}
+
+/// `struct mlx5dv_pd`.
+#[repr(C)]
+pub(super) struct Pd {
+    pub(super) number: u32,
+    pub(super) mask: u64,
+}
+
+// SAFETY: it has only numbers and raw pointers.
+unsafe impl Zeroed for Qp {}
+// SAFETY: likewise.
+unsafe impl Zeroed for Cq {}
+// SAFETY: likewise.
+unsafe impl Zeroed for Rwq {}
+// SAFETY: likewise.
+unsafe impl Zeroed for Pd {}
+
+/// Refuses any device but one that libmlx5 drives.
+pub(super) fn require_mlx5(context: &Context) -> Result<()> {
+    if context.capabilities()?.is_mlx5() {
+        return Ok(());
+    }
+    Err(Error::Unsupported {
+        what: "direct rings and DevX need a ConnectX-4 or later",
+        instead: "on a ConnectX-3, use `net_verbs` with `datapath=verbs`",
+    })
+}
+
+/// # Safety
+/// `object` is alive, and is of the kind that has this position in `struct mlx5dv_obj`. `T` describes that kind.
+unsafe fn inspect<T: Zeroed>(position: usize, object: *mut c_void) -> Result<T> {
+    type Init = unsafe extern "C" fn(*mut [[*mut c_void; 2]; 7], u64) -> c_int;
+    let (mut pairs, mut description) = ([[ptr::null_mut(); 2]; 7], T::zeroed());
+    pairs[position] = [object, (&raw mut description).cast()];
+    // SAFETY: this is its declaration. It looks only at the pair that the mask names.
+    Error::check("mlx5dv_init_obj", unsafe {
+        vendor::function::<Init>(LIBRARY, c"mlx5dv_init_obj")?(&raw mut pairs, 1 << position)
+    })?;
+    Ok(description)
+}
+
+pub(super) fn of_pair(pair: &QueuePair) -> Result<Qp> {
+    // SAFETY: the kind, its position and its description agree.
+    unsafe { inspect(OF_PAIR, pair.raw.get().cast()) }
+}
+
+/// From now on the provider leaves the queue's entries alone.
+pub(super) fn of_completions(queue: &CompletionQueue) -> Result<Cq> {
+    // SAFETY: the kind, its position and its description agree.
+    unsafe { inspect(OF_COMPLETIONS, queue.raw.get().cast()) }
+}
+
+pub(super) fn of_work_queue(queue: &WorkQueue) -> Result<Rwq> {
+    // SAFETY: the kind, its position and its description agree.
+    unsafe { inspect(OF_WORK_QUEUE, queue.raw.get().cast()) }
+}
+
+pub(super) fn of_domain(domain: &ProtectionDomain) -> Result<Pd> {
+    // SAFETY: the kind, its position and its description agree.
+    unsafe { inspect(OF_DOMAIN, domain.raw.get().cast()) }
+}
+
+/// `struct mlx5dv_clock_info`: a recent reading of the device's counter, and its rate.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct ClockInfo {
+    pub(super) nanos: u64,
+    pub(super) cycles: u64,
+    pub(super) fraction: u64,
+    pub(super) multiplier: u32,
+    pub(super) shift: u32,
+    pub(super) mask: u64,
+}
+
+impl ClockInfo {
+    /// The time, by the device's clock, of a stamp from shortly before or after this reading.
+    #[inline]
+    pub(super) fn nanos_at(&self, stamp: u64) -> u64 {
+        let scaled = |cycles: u64| (cycles & self.mask).wrapping_mul(self.multiplier.into());
+        let later = stamp.wrapping_sub(self.cycles);
+        if later & self.mask > self.mask / 2 {
+            self.nanos.wrapping_sub(
+                scaled(later.wrapping_neg()).wrapping_sub(self.fraction).wrapping_shr(self.shift),
+            )
+        } else {
+            self.nanos
+                .wrapping_add(scaled(later).wrapping_add(self.fraction).wrapping_shr(self.shift))
+        }
+    }
+}
+
+type GetClock = unsafe extern "C" fn(*mut ibv_context, *mut ClockInfo) -> c_int;
+
+/// The page in which the kernel publishes [`ClockInfo`].
+pub(super) struct DeviceClock {
+    get: GetClock,
+    last: ClockInfo,
+    context: Arc<Context>,
+}
+
+impl DeviceClock {
+    pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
+        // SAFETY: this is its declaration.
+        let get = unsafe { vendor::function::<GetClock>(LIBRARY, c"mlx5dv_get_clock_info")? };
+        let mut clock = Self { get, last: ClockInfo::default(), context: Arc::clone(context) };
+        clock.refresh().map(|()| clock)
+    }
+
+    fn refresh(&mut self) -> Result<()> {
+        let mut now = ClockInfo::default();
+        // SAFETY: the context is alive, and the call writes one `ClockInfo`.
+        Error::check("mlx5dv_get_clock_info", unsafe {
+            (self.get)(self.context.raw(), &raw mut now)
+        })?;
+        self.last = now;
+        Ok(())
+    }
+
+    /// This makes no system call. While the kernel is writing the page, the last reading will do.
+    pub(super) fn read(&mut self) -> ClockInfo {
+        let _ = self.refresh();
+        self.last
+    }
+}

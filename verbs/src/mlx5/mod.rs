@@ -1,0 +1,16 @@
+//! ConnectX-4 and later, driven directly: firmware commands, and the device's own rings.
+
+pub mod command;
+mod completions;
+pub(crate) mod datapath;
+pub(crate) mod devx;
+mod dv;
+mod kernels;
+mod layout;
+pub(crate) mod loopback;
+mod order;
+pub(crate) mod receiver;
+pub(crate) mod sender;
+pub(crate) mod syndromes;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,73 @@
+//! Barriers between the CPU and a device. A fence between threads is not enough on every CPU.
+#![expect(unsafe_code, reason = "barrier instructions, and stores to a device's registers")]
+
+use std::sync::atomic::{Ordering, fence};
+
+/// What was read or written before this comes before what is written after it.
+#[inline(always)]
+pub(super) fn to_device() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes nothing.
+    unsafe {
+        std::arch::asm!("dmb osh", options(nostack, preserves_flags));
+    }
+    fence(if cfg!(target_arch = "x86_64") { Ordering::Release } else { Ordering::SeqCst });
+}
+
+/// What is read after this is no older than what was read before it.
+#[inline(always)]
+pub(super) fn from_device() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes nothing.
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+    }
+    fence(if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+        Ordering::Acquire
+    } else {
+        Ordering::SeqCst
+    });
+}
+
+/// Also empties the write-combining buffers, through which a doorbell goes.
+#[inline(always)]
+fn flush() {
+    // SAFETY: a barrier changes nothing.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("sfence", options(nostack, preserves_flags));
+    }
+    // SAFETY: a barrier changes nothing.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("dsb st", options(nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    fence(Ordering::SeqCst);
+}
+
+/// Publishes `count`, after all that it covers.
+///
+/// # Safety
+/// `record` is a word of a live doorbell record.
+#[inline(always)]
+pub(super) unsafe fn publish(record: *mut u32, count: u32) {
+    to_device();
+    // SAFETY: the caller's promise.
+    unsafe { record.write_volatile(count.to_be()) };
+}
+
+/// Tells the device to look at what was published. It is one store, so queues that share a register need no lock.
+///
+/// # Safety
+/// `register` is a live doorbell.
+#[inline(always)]
+pub(super) unsafe fn ring(register: *mut u8, bytes: [u8; 8]) {
+    flush();
+    // SAFETY: the caller's promise. A register is aligned.
+    #[expect(clippy::cast_ptr_alignment)]
+    unsafe {
+        register.cast::<u64>().write_volatile(u64::from_ne_bytes(bytes));
+    }
+    flush();
+}

@@ -1,0 +1,433 @@
+//! A send ring that is written directly.
+#![expect(unsafe_code, reason = "lends packets to the device, through a ring that it reads")]
+
+use std::mem::MaybeUninit;
+
+use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, MAX_BURST, Mbuf, Tally, device};
+
+use super::completions::CompletionRing;
+use super::dv::Ring;
+use super::kernels::{self, Kernels, Scalar, Writing};
+use super::layout::{Block, Cqe, Framing, L2_HEADER, SIGNAL, Unit, data_segment};
+use super::order;
+use crate::object::completion::has_let_go;
+use crate::queue::gate::Gate;
+use crate::queue::{Owner, stop};
+use crate::{Fault, SendRing, State};
+
+/// While traffic flows, completions are looked for only once this many packets are out.
+const REAP_EVERY: usize = 128;
+
+/// Where a send ring is.
+pub(super) struct SendMemory {
+    pub(super) ring: Ring,
+    pub(super) record: *mut u32,
+    pub(super) doorbell: *mut u8,
+    /// The distance to the doorbell's twin, with which it takes turns, or 0.
+    pub(super) doorbell_size: usize,
+    /// The number of the queue pair.
+    pub(super) number: u32,
+    /// Keeps all this alive, and can make the device let go of the packets.
+    pub(super) owner: Box<dyn Owner>,
+}
+
+/// A send ring of mlx5. It owns each packet until the device is done with it.
+pub struct DirectSender {
+    memory: SendMemory,
+    completions: CompletionRing,
+    /// One for each block. Those from `freed` to `posted` are initialised: a request's first has its packet.
+    packets: Box<[MaybeUninit<Option<Mbuf>>]>,
+    /// For the first block of a request that asked for a completion, the bytes posted up to its end.
+    bytes_through: Box<[usize]>,
+    /// Counts of blocks since the last reset.
+    posted: usize,
+    freed: usize,
+    /// From this block on, each is a whole request with a packet of one buffer.
+    plain_from: usize,
+    bytes_posted: usize,
+    bytes_freed: usize,
+    in_flight: usize,
+    limit: usize,
+    reap_at: usize,
+    /// A kernel may not cross a multiple of this.
+    period: usize,
+    doorbell_offset: usize,
+    has_vectors: bool,
+    writing: Writing,
+    fault: Option<Fault>,
+    gate: Gate,
+}
+
+// SAFETY: the pointers lead into memory that its owner keeps alive, and that nothing else writes.
+unsafe impl Send for DirectSender {}
+
+impl DirectSender {
+    /// # Safety
+    /// `memory` is true, and its ring completes in `completions`, which has room for the gate's requests.
+    pub(super) unsafe fn new(
+        memory: SendMemory,
+        completions: CompletionRing,
+        mut gate: Gate,
+        framing: Framing,
+    ) -> Self {
+        let count = memory.ring.count as usize;
+        // A completion names its request with 16 bits.
+        assert!(
+            count.is_power_of_two() && count <= 1 << 15 && memory.ring.stride == 64,
+            "libmlx5 makes no other ring"
+        );
+        // The longest request must fit the ring, and the six bits that give its size.
+        gate.shape.segments = gate.shape.segments.min((4 * count).min(63) - framing.units());
+        gate.shape.shortest = gate.shape.shortest.max(framing.inlined());
+        let (shape, region) = (gate.shape, &gate.region);
+        Self {
+            writing: Writing::new(
+                framing,
+                memory.number,
+                region.key,
+                region.addresses.clone(),
+                shape.shortest..shape.longest + 1,
+            ),
+            has_vectors: kernels::has_vectors(),
+            memory,
+            completions,
+            packets: Box::new_uninit_slice(count),
+            bytes_through: vec![0; count].into(),
+            posted: 0,
+            freed: 0,
+            plain_from: 0,
+            bytes_posted: 0,
+            bytes_freed: 0,
+            in_flight: 0,
+            limit: shape.requests,
+            reap_at: REAP_EVERY.min(shape.requests.min(count) / 4),
+            period: count.min(Writing::PERIOD),
+            doorbell_offset: 0,
+            fault: None,
+            gate,
+        }
+    }
+
+    /// Allows only this many more packets for now. Those that are reaped make room for as many.
+    #[inline]
+    pub(super) fn allow(&mut self, more: usize) {
+        self.limit = self.gate.shape.requests.min(self.in_flight + more);
+    }
+
+    #[inline(always)]
+    fn index(&self, count: usize) -> usize {
+        count & (self.packets.len() - 1)
+    }
+
+    #[inline(always)]
+    fn free_blocks(&self) -> usize {
+        self.packets.len() - (self.posted - self.freed)
+    }
+
+    #[inline(always)]
+    #[expect(clippy::cast_ptr_alignment, reason = "a ring is aligned to its blocks")]
+    fn block(&self, count: usize) -> *mut Block {
+        self.memory.ring.start.cast::<Block>().wrapping_add(self.index(count))
+    }
+
+    /// Whether it is time to [reap](SendRing::reap) before sending `count` more.
+    #[inline(always)]
+    pub(super) fn is_due(&self, count: usize) -> bool {
+        self.posted - self.freed >= self.reap_at || self.in_flight + count > self.limit
+    }
+
+    /// Takes packets from the front of `burst` without reaping. Returns how many it posted.
+    #[inline(always)]
+    pub(super) fn post_all(
+        &mut self,
+        burst: &mut Burst,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) -> usize {
+        let before = self.in_flight;
+        while self.fault.is_none() && !burst.is_empty() {
+            self.post(burst);
+            if burst.is_empty() || !self.gate.clear(burst, caches, ledger) {
+                break;
+            }
+        }
+        self.in_flight - before
+    }
+
+    #[inline(always)]
+    fn post(&mut self, burst: &mut Burst) {
+        #[cfg(target_arch = "x86_64")]
+        if self.has_vectors {
+            // SAFETY: the CPU has the features.
+            return unsafe { self.post_with_vectors(burst) };
+        }
+        self.post_without_vectors(burst);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2,movbe")]
+    fn post_with_vectors(&mut self, burst: &mut Burst) {
+        // SAFETY: this function has the features.
+        unsafe { self.post_with::<kernels::Avx2>(burst) };
+    }
+
+    #[inline(never)]
+    fn post_without_vectors(&mut self, burst: &mut Burst) {
+        // SAFETY: these need no feature.
+        unsafe { self.post_with::<Scalar>(burst) };
+    }
+
+    /// Posts packets until one does not fit or is not admitted, and rings the doorbell once.
+    ///
+    /// # Safety
+    /// The CPU has the features that `K` needs.
+    #[inline(always)]
+    unsafe fn post_with<K: Kernels>(&mut self, burst: &mut Burst) {
+        let Tally { bytes, flags } = burst.tally();
+        let room =
+            burst.len().min(self.limit.saturating_sub(self.in_flight)).min(self.free_blocks());
+        let plain = if flags.intersects(Flags::CHAINED | Flags::OFFLOADS) { 0 } else { room };
+        let mut count = 0;
+        loop {
+            let run = (plain - count).min(self.period - (self.posted & (self.period - 1)));
+            let (packets, places) = (
+                burst.as_ptr().wrapping_add(count),
+                self.packets.as_mut_ptr().wrapping_add(self.index(self.posted)),
+            );
+            // SAFETY: that many blocks and places are free, and end within both the ring and the period.
+            // The burst forgets the packets that were moved.
+            let written = unsafe {
+                K::write(
+                    &self.writing,
+                    packets.cast(),
+                    places.cast(),
+                    self.block(self.posted),
+                    self.posted,
+                    run,
+                )
+            };
+            (self.posted, count) = (self.posted + written, count + written);
+            if count == plain || written < run {
+                break;
+            }
+        }
+        if count == burst.len() {
+            self.ring_doorbell(burst, count, bytes, self.posted - 1);
+        } else {
+            self.post_the_rest(burst, count, room);
+        }
+    }
+
+    /// Goes on after `count` packets, with those of any shape.
+    #[inline(never)]
+    fn post_the_rest(&mut self, burst: &mut Burst, mut count: usize, room: usize) {
+        let mut last = self.posted.wrapping_sub(1);
+        while count < room && self.gate.admits(&burst[count]) {
+            let start = self.posted;
+            // SAFETY: the burst forgets the packet if it is posted.
+            if !unsafe { self.write_any(&burst[count]) } {
+                break;
+            }
+            (last, count) = (start, count + 1);
+        }
+        if count > 0 {
+            self.ring_doorbell(burst, count, burst[..count].iter().map(Mbuf::len).sum(), last);
+        }
+    }
+
+    /// Writes a request for an admitted packet, if there are enough free blocks.
+    ///
+    /// # Safety
+    /// If it returns true, the packet has been moved, and the caller forgets it.
+    unsafe fn write_any(&mut self, packet: &Mbuf) -> bool {
+        let (framing, mut header) = (self.writing.framing, [0; L2_HEADER]);
+        let segments = packet
+            .range(framing.inlined(), packet.len() - framing.inlined())
+            .filter(|bytes| !bytes.is_empty());
+        let mut data = [[0; 16]; 63];
+        let fill = |(unit, bytes): (&mut Unit, &[u8])| {
+            *unit = data_segment(bytes.as_ptr().expose_provenance(), bytes.len(), self.writing.key);
+        };
+        let count = data.iter_mut().zip(segments).map(fill).count();
+        let blocks = (framing.units() + count).div_ceil(4);
+        if blocks > self.free_blocks()
+            || packet.read_at(0, &mut header[..framing.inlined()]).is_err()
+        {
+            return false;
+        }
+        let first = framing.begin(
+            self.writing.pair,
+            self.posted,
+            count,
+            &header,
+            packet.flags().contains(Flags::FILL_L4_CHECKSUM),
+        );
+        for (nth, unit) in first.0[..framing.units()].iter().chain(&data[..count]).enumerate() {
+            // SAFETY: the block is within the ring, and is free.
+            unsafe { (*self.block(self.posted + nth / 4)).0[nth % 4] = *unit };
+        }
+        for nth in 0..blocks {
+            // SAFETY: the caller forgets the original.
+            self.packets[self.index(self.posted + nth)]
+                .write((nth == 0).then(|| unsafe { std::ptr::read(packet) }));
+        }
+        self.posted += blocks;
+        if packet.is_chained() {
+            self.plain_from = self.posted;
+        }
+        true
+    }
+
+    /// Takes over the first `count` packets of `burst`, whose last request begins at block `last`.
+    #[inline(always)]
+    fn ring_doorbell(&mut self, burst: &mut Burst, count: usize, bytes: usize, last: usize) {
+        device::forget_front(burst, count);
+        (self.in_flight, self.bytes_posted) =
+            (self.in_flight + count, self.bytes_posted.wrapping_add(bytes));
+        self.bytes_through[self.index(last)] = self.bytes_posted;
+        // SAFETY: the block is ours until it is published, and the record and the doorbell are the ring's.
+        unsafe {
+            let control = self.block(last).cast::<u8>();
+            // Always, so that every buffer comes back even if no more is sent.
+            control.add(SIGNAL.0).write(SIGNAL.1);
+            order::publish(self.memory.record, (self.posted as u16).into());
+            order::ring(
+                self.memory.doorbell.add(self.doorbell_offset),
+                control.cast::<[u8; 8]>().read(),
+            );
+        }
+        self.doorbell_offset ^= self.memory.doorbell_size;
+    }
+
+    /// The block that a completion names, if that is one in flight.
+    #[inline(always)]
+    fn named_by(&self, entry: &Cqe) -> Option<usize> {
+        Some(self.freed + usize::from(entry.wqe_counter().wrapping_sub(self.freed as u16)))
+            .filter(|&block| block < self.posted)
+    }
+
+    /// Frees the packets up to and including that of the signalled request at block `last`, as sent.
+    #[inline(always)]
+    fn free_sent(&mut self, last: usize, caches: &mut Caches, ledger: &Ledger) {
+        if self.freed < self.plain_from {
+            return self.free_each(last + 1, None, caches, ledger);
+        }
+        let (cache, count, bytes) = (
+            caches.of(&self.gate.region.pool),
+            last + 1 - self.freed,
+            self.bytes_through[self.index(last)],
+        );
+        ledger.passed(count, bytes.wrapping_sub(self.bytes_freed));
+        (self.bytes_freed, self.in_flight) = (bytes, self.in_flight - count);
+        while self.freed <= last {
+            let index = self.index(self.freed);
+            let run = (last + 1 - self.freed).min(self.packets.len() - index).min(MAX_BURST);
+            // SAFETY: each of these places has a packet of one buffer of our pool, and is not read again.
+            unsafe { device::free_run(cache, self.packets.as_ptr().add(index).cast(), run) };
+            self.freed += run;
+        }
+    }
+
+    /// Frees the packets whose requests begin before block `end`, as sent or as lost.
+    #[inline(never)]
+    fn free_each(
+        &mut self,
+        end: usize,
+        loss: Option<DropReason>,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) {
+        while self.freed < self.posted {
+            let index = self.index(self.freed);
+            // SAFETY: the place is initialised.
+            let place = unsafe { self.packets[index].assume_init_mut() };
+            if place.is_some() && self.freed >= end {
+                return;
+            }
+            if let Some(packet) = place.take() {
+                match loss {
+                    None => ledger.passed(1, packet.len()),
+                    Some(reason) => ledger.dropped(reason, 1),
+                }
+                (self.bytes_freed, self.in_flight) =
+                    (self.bytes_freed.wrapping_add(packet.len()), self.in_flight - 1);
+                caches.free_one(packet);
+            }
+            self.freed += 1;
+        }
+    }
+
+    /// The first error names the first request that failed. All those before it were sent.
+    #[cold]
+    fn fail(&mut self, entry: &Cqe, caches: &mut Caches, ledger: &Ledger) {
+        let failed =
+            self.named_by(entry).filter(|_| entry.is(Cqe::SEND_ERROR) && self.fault.is_none());
+        self.completions.blame(entry).note(&mut self.fault);
+        self.free_each(failed.unwrap_or(0), None, caches, ledger);
+    }
+}
+
+impl SendRing for DirectSender {
+    #[inline]
+    fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        if self.is_due(burst.len()) {
+            self.reap(caches, ledger);
+        }
+        self.post_all(burst, caches, ledger);
+    }
+
+    #[inline(never)]
+    fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) {
+        // A completion speaks for all the requests before its own, so only the last one matters.
+        let mut sent = None;
+        while let Some(entry) = self.completions.peek() {
+            if let Some(last) = self.named_by(entry).filter(|_| entry.is(Cqe::SENT)) {
+                sent = Some(last);
+            } else {
+                let entry = *entry;
+                sent.take().inspect(|&last| self.free_each(last + 1, None, caches, ledger));
+                self.fail(&entry, caches, ledger);
+            }
+            self.completions.consume(1);
+        }
+        if let Some(last) = sent {
+            self.free_sent(last, caches, ledger);
+        }
+    }
+
+    #[inline]
+    fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    #[inline]
+    fn fault(&self) -> Option<Fault> {
+        self.fault
+    }
+
+    fn halt(&mut self, reason: DropReason, caches: &mut Caches, ledger: &Ledger) {
+        // The provider no longer cleans this completion queue, so a reset loses nothing that is in it.
+        let has_let_go = stop(self.memory.owner.as_ref());
+        self.reap(caches, ledger);
+        Fault::Flushed.note(&mut self.fault);
+        if has_let_go {
+            self.free_each(self.posted, Some(reason), caches, ledger);
+            (self.posted, self.freed, self.plain_from) = (0, 0, 0);
+        }
+    }
+
+    fn restart(&mut self) {
+        if self.posted == 0 {
+            self.fault = None;
+        }
+    }
+}
+
+impl Drop for DirectSender {
+    /// Packets that the device will not let go of are leaked.
+    fn drop(&mut self) {
+        if self.in_flight > 0 && has_let_go(&self.memory.owner.move_to(State::Reset)) {
+            self.free_each(self.posted, None, &mut Caches::default(), &Ledger::default());
+        }
+    }
+}
