@@ -150,6 +150,16 @@ impl Burst {
         &mut self.slots[self.end..self.end + count]
     }
 
+    /// The first of `count` uninitialised slots, for a caller that knows there is room for them.
+    #[inline(always)]
+    pub(super) fn spare_unchecked(&mut self, count: usize) -> *mut Mbuf {
+        debug_assert!(count <= self.room());
+        if self.end + count > MAX_BURST {
+            self.move_to_front();
+        }
+        self.slots.as_mut_ptr().wrapping_add(self.end).cast()
+    }
+
     /// Appends the first `count` spare slots, whose tally is `added`, which may be unknown.
     ///
     /// # Safety

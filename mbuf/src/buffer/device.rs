@@ -109,34 +109,27 @@ impl Blank {
     }
 }
 
-/// Gives `take` up to `wanted` blanks, and their number, which it returns.
+/// Gives `swap` the address of `count` blanks, and of as many places at the end of `burst`. It returns
+/// the tally of what it put there. Does nothing, and returns false, unless the cache has that many.
 ///
 /// # Safety
-/// `take` becomes the owner of each.
+/// The burst has room. `swap` takes over each blank, and fills each place with a valid packet.
 #[inline(always)]
-pub unsafe fn take_blanks(
+pub unsafe fn exchange_runs(
     cache: &mut Cache,
-    wanted: usize,
-    take: impl FnOnce(*const *mut Head, usize),
-) -> usize {
-    let stack = cache.stock(wanted);
-    let kept = stack.len().saturating_sub(wanted);
-    let count = stack.len() - kept;
-    // SAFETY: the stack gives up those above `kept`.
-    unsafe { stack.set_len(kept) };
-    take(stack.as_ptr().wrapping_add(kept).cast(), count);
-    count
-}
-
-/// Appends the `count` packets that `fill` writes. It returns their tally.
-///
-/// # Safety
-/// The burst has room for them, and each is a whole, valid packet whose owner gives it up.
-#[inline(always)]
-pub unsafe fn append(burst: &mut Burst, count: usize, fill: impl FnOnce(*mut *mut Head) -> Tally) {
-    let added = fill(burst.spare(count).as_mut_ptr().cast());
-    // SAFETY: the caller's promise.
-    unsafe { burst.commit(count, added) };
+    burst: &mut Burst,
+    count: usize,
+    swap: impl FnOnce(*const *mut Head, *mut *mut Head) -> Tally,
+) -> bool {
+    let stack = cache.stock(count);
+    let Some(kept) = stack.len().checked_sub(count) else { return false };
+    // SAFETY: the stack gives up those above `kept`, and the caller vouches for the rest.
+    unsafe {
+        stack.set_len(kept);
+        let added = swap(stack.as_ptr().add(kept).cast(), burst.spare_unchecked(count).cast());
+        burst.commit(count, added);
+    }
+    true
 }
 
 /// Gives up the first `count` packets without freeing them, because they have been moved.

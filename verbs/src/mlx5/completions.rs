@@ -84,7 +84,7 @@ impl CompletionRing {
         // alone until it has been consumed and released, which needs this borrow to end.
         unsafe {
             let entry = self.first.add(self.index() * self.step);
-            let op_own = entry.cast::<u8>().add(Cqe::OP_OWN).read_volatile();
+            let op_own = op_own(entry);
             (op_own & 1 == self.owner() && op_own >> 4 != Cqe::INVALID).then(|| {
                 order::from_device();
                 &*entry
@@ -100,25 +100,34 @@ impl CompletionRing {
         // SAFETY: as in `peek`.
         unsafe {
             let first = self.first.add(self.index());
-            let is_ready = |nth: usize| {
-                first.add(nth).cast::<u8>().add(Cqe::OP_OWN).read_volatile() == expected
-            };
-            let mut count = 0;
-            while count + 8 <= most && (count..count + 8).all(is_ready) {
-                count += 8;
+            let (mut next, last_eight, end) = (first, first.add(most - most % 8), first.add(most));
+            while next != last_eight && eight_are(expected, next) {
+                next = next.add(8);
             }
-            while count < most && is_ready(count) {
-                count += 1;
+            while next != end && op_own(next) == expected {
+                next = next.add(1);
             }
             order::from_device();
-            std::slice::from_raw_parts(first, count)
+            std::slice::from_raw_parts(first, next.offset_from_unsigned(first))
         }
     }
 
     /// Moves past entries that were peeked at, and gives them back to the device.
     #[inline(always)]
     pub(super) fn consume(&mut self, count: usize) {
+        self.skip(count);
+        self.release();
+    }
+
+    /// The first half of that.
+    #[inline(always)]
+    pub(super) fn skip(&mut self, count: usize) {
         self.consumed = self.consumed.wrapping_add(count as u32);
+    }
+
+    /// The second half.
+    #[inline(always)]
+    pub(super) fn release(&mut self) {
         // SAFETY: the record is the queue's.
         unsafe { order::publish(self.record, self.consumed & COUNT_MASK) };
     }
@@ -145,4 +154,39 @@ impl CompletionRing {
         }
         if self.peek().is_some() { Armed::Busy } else { Armed::Watch(descriptor) }
     }
+}
+
+/// # Safety
+/// `entry` is within a ring.
+#[inline(always)]
+unsafe fn op_own(entry: *const Cqe) -> u8 {
+    // SAFETY: the caller's promise.
+    unsafe { entry.cast::<u8>().add(Cqe::OP_OWN).read_volatile() }
+}
+
+/// Whether eight entries all have this last byte.
+///
+/// # Safety
+/// They are within a ring.
+#[inline(always)]
+unsafe fn eight_are(expected: u8, first: *const Cqe) -> bool {
+    // SAFETY: the caller's promise. It only reads.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        // The compiler never folds a volatile load into a comparison, which costs an instruction for each.
+        std::arch::asm!(
+            ".irp entry, 0, 1, 2, 3, 4, 5, 6, 7",
+            r"cmp byte ptr [{first} + 64 * \entry + 63], {expected}",
+            "jne {differs}",
+            ".endr",
+            first = in(reg) first,
+            expected = in(reg_byte) expected,
+            differs = label { return false },
+            options(nostack),
+        );
+        true
+    }
+    // SAFETY: the caller's promise.
+    #[cfg(not(target_arch = "x86_64"))]
+    (0..8).all(|nth| unsafe { op_own(first.add(nth)) } == expected)
 }

@@ -81,7 +81,7 @@ impl Cqe {
 
     /// What it says about the packet's first buffer.
     #[inline(always)]
-    pub(super) fn describe(&self, reading: &Reading) -> Description {
+    pub(super) fn describe(&self, reading: Reading) -> Description {
         let tag = u32::from_be_bytes(self.bytes(Self::FLOW_TAG)) & 0xff_ffff;
         let mut flags = Self::flags_of(self.0[Self::CHECKS], self.0[Self::HEADERS]);
         flags.set(Flags::HASH, self.0[Self::HASH_TYPE] != 0);
@@ -105,17 +105,6 @@ pub(super) struct Reading {
     pub(super) room: u16,
     /// On a connection, the fields that give the other flags mean something else.
     pub(super) believed: Flags,
-    /// Half of the flags for each value of the four bits that [`Cqe::flags_of`] looks at, merged.
-    pub(super) half_flags: [u8; 16],
-}
-
-impl Reading {
-    pub(super) fn new(headroom: u16, room: u16, believed: Flags) -> Self {
-        let half_flags = std::array::from_fn(|bits| {
-            ((Cqe::flags_of(bits as u8, bits as u8) & believed).bits() / 2) as u8
-        });
-        Self { headroom, room, believed, half_flags }
-    }
 }
 
 /// A request is made of these.

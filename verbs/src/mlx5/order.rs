@@ -1,4 +1,4 @@
-//! Barriers between the CPU and a device. A fence between threads is not enough on every CPU.
+//! Barriers between the CPU and a device, and prefetching. A fence between threads is not enough on every CPU.
 #![expect(unsafe_code, reason = "barrier instructions, and stores to a device's registers")]
 
 use std::sync::atomic::{Ordering, fence};
@@ -70,4 +70,19 @@ pub(super) unsafe fn ring(register: *mut u8, bytes: [u8; 8]) {
         register.cast::<u64>().write_volatile(u64::from_ne_bytes(bytes));
     }
     flush();
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(super) fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch is harmless.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    // SAFETY: likewise.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pollmode_mbuf::device::{self, Blank, Geometry};
-use pollmode_mbuf::{Burst, Cache, Caches, Flags, Ledger, MAX_BURST, Mbuf};
+use pollmode_mbuf::{Burst, Cache, Caches, Flags, Ledger, MAX_BURST, Mbuf, Pool};
 
 use super::completions::CompletionRing;
 use super::dv::{DeviceClock, Ring};
-use super::kernels::{self, Kernels, Lending, Scalar};
-use super::layout::{Cqe, NO_MORE_BUFFERS, Reading, Unit, data_segment};
+use super::kernels::{self, Exchange, Kernels, Receiving, Scalar};
+use super::layout::{Cqe, NO_MORE_BUFFERS, Reading, Unit};
 use super::order;
 use crate::object::completion::has_let_go;
 use crate::queue::{Owner, chain_backwards, count_failed_receive, stop};
@@ -35,14 +35,16 @@ pub struct DirectReceiver {
     /// Counts of requests since the last reset.
     head: usize,
     posted: usize,
-    /// Whether the kernels can do the work: one buffer for each packet, and packed completions.
+    /// Whether the kernels suit it: one buffer for each packet, no unused request, and packed completions.
     is_simple: bool,
+    /// Whether it is also full, and working.
+    is_steady: bool,
     has_vectors: bool,
-    reading: Reading,
-    lending: Lending,
+    job: Receiving,
     clock: Option<DeviceClock>,
     fault: Option<Fault>,
-    region: Arc<MemoryRegion>,
+    pool: Pool,
+    _region: Arc<MemoryRegion>,
 }
 
 // SAFETY: the pointers lead into memory that its owner keeps alive, and that nothing else writes.
@@ -74,7 +76,8 @@ impl DirectReceiver {
         }
         let (pool, key) = (region.pool.config(), region.key);
         Ok(Self {
-            is_simple: shape.segments == 1 && completions.is_packed(),
+            is_simple: shape.segments == 1 && shape.requests == count && completions.is_packed(),
+            is_steady: false,
             has_vectors: kernels::has_vectors(),
             memory,
             completions,
@@ -82,16 +85,15 @@ impl DirectReceiver {
             shape,
             head: 0,
             posted: 0,
-            reading: Reading::new(pool.headroom, pool.data_room() as u16, believed),
-            lending: Lending {
-                geometry: Geometry::of(&region.pool),
-                headroom: pool.headroom.into(),
-                room: pool.data_room(),
+            job: Receiving::new(
+                Reading { headroom: pool.headroom, room: pool.data_room() as u16, believed },
+                Geometry::of(&region.pool),
                 key,
-            },
+            ),
             clock,
             fault: None,
-            region: Arc::clone(region),
+            pool: region.pool.clone(),
+            _region: Arc::clone(region),
         })
     }
 
@@ -106,11 +108,9 @@ impl DirectReceiver {
         self.completions.peek().is_some()
     }
 
-    /// A count's place in the ring, and how many places are left before the end.
     #[inline(always)]
-    fn place(&self, count: usize) -> (usize, usize) {
-        let len = self.memory.ring.count as usize;
-        (count & (len - 1), len - (count & (len - 1)))
+    fn index(&self, count: usize) -> usize {
+        count & (self.memory.ring.count as usize - 1)
     }
 
     #[inline(always)]
@@ -150,50 +150,89 @@ impl DirectReceiver {
         caches: &mut Caches,
         ledger: &Ledger,
     ) -> usize {
-        let (room, (index, before_end)) = (burst.room(), self.place(self.head));
-        let most =
-            if self.is_simple { room.min(before_end).min(self.posted - self.head) } else { 0 };
-        let arrived = self.completions.peek_received(most);
-        let mut count = arrived.len();
-        if count > 0 {
-            let (requests, posted) = (
-                self.requests().wrapping_add(index),
-                self.buffers.as_mut_ptr().wrapping_add(index),
-            );
-            // SAFETY: these requests were posted and have completed, and the kernel describes each buffer
-            // within its bounds and moves it into the burst, which has room.
-            unsafe {
-                device::append(
+        let room = burst.room();
+        if !self.is_steady {
+            return self.receive_and_refill(burst, caches, ledger);
+        }
+        // SAFETY: the caller's promise.
+        let count = unsafe { self.exchange::<K>(room, burst, caches) };
+        if count < room && self.has_backlog() {
+            count + self.receive_and_refill(burst, caches, ledger)
+        } else {
+            count
+        }
+    }
+
+    /// The usual case: up to `room` packets of one buffer each, and each request is posted again at once.
+    ///
+    /// # Safety
+    /// The CPU has the features that `K` needs, the ring is steady, and the burst has that much room.
+    #[inline(always)]
+    unsafe fn exchange<K: Kernels>(
+        &mut self,
+        room: usize,
+        burst: &mut Burst,
+        caches: &mut Caches,
+    ) -> usize {
+        let index = self.index(self.head);
+        let arrived = self.completions.peek_received(room.min(self.shape.requests - index));
+        let (count, completions) = (arrived.len(), arrived.as_ptr());
+        let (requests, posted) = (
+            self.requests().wrapping_add(index),
+            self.buffers.as_mut_ptr().wrapping_add(index).cast(),
+        );
+        // SAFETY: these requests have completed, and end within the ring. The kernel describes each
+        // buffer within its bounds, and puts a blank of our pool in its place.
+        let is_done = count > 0
+            && unsafe {
+                device::exchange_runs(
+                    caches.of(&self.pool),
                     burst,
                     count,
                     #[inline(always)]
-                    |out| {
-                        K::describe(
-                            &self.reading,
-                            arrived.as_ptr(),
-                            requests,
-                            posted.cast(),
-                            out,
+                    |blanks, out| {
+                        K::exchange(
+                            &self.job,
+                            Exchange { completions, requests, posted, blanks, out },
                             count,
                         )
                     },
-                );
+                )
             };
-            if let Some(clock) = &mut self.clock {
-                stamp(burst, arrived, clock);
-            }
-            self.head += count;
-            self.completions.consume(count);
+        if !is_done {
+            return 0;
         }
-        if count < room && self.completions.peek().is_some() {
-            count += self.receive_any(burst, ledger);
+        if count == room {
+            // A full burst suggests that more is waiting, which can come while the caller works.
+            (0..4).for_each(|nth| order::prefetch(completions.wrapping_add(count + nth)));
         }
+        if let Some(clock) = &mut self.clock {
+            stamp(burst, arrived, clock);
+        }
+        (self.head, self.posted) = (self.head + count, self.posted + count);
+        self.completions.consume(count);
+        self.publish();
+        count
+    }
+
+    #[inline(always)]
+    fn publish(&self) {
+        // SAFETY: the record is the ring's, and the requests that it now covers describe our buffers.
+        unsafe { order::publish(self.memory.record, (self.posted as u16).into()) };
+    }
+
+    /// Any other case.
+    #[inline(never)]
+    fn receive_and_refill(
+        &mut self,
+        burst: &mut Burst,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) -> usize {
+        let count = self.receive_any(burst, ledger);
+        self.refill(caches);
         if self.is_short() {
-            // SAFETY: the caller's promise.
-            unsafe { self.refill::<K>(caches.of(&self.region.pool)) };
-            if self.is_short() {
-                ledger.alloc_failed();
-            }
+            ledger.alloc_failed();
         }
         count
     }
@@ -224,9 +263,9 @@ impl DirectReceiver {
 
     /// Chains the buffers that the request at the head used. The others stay in their places.
     fn assemble(&mut self, entry: &Cqe) -> Mbuf {
-        let (Reading { headroom, room, .. }, len) = (self.reading, entry.byte_count());
+        let (Reading { headroom, room, .. }, len) = (self.job.reading, entry.byte_count());
         let (first, description) =
-            (self.place(self.head).0 * self.shape.segments, entry.describe(&self.reading));
+            (self.index(self.head) * self.shape.segments, entry.describe(self.job.reading));
         let used = (len.div_ceil(room.into()) as usize).clamp(1, self.shape.segments);
         chain_backwards(self.buffers[first..first + used].iter_mut().enumerate().filter_map(
             |(nth, buffer)| {
@@ -243,40 +282,20 @@ impl DirectReceiver {
         ))
     }
 
-    /// Posts as many requests as the pool allows, and publishes them.
-    ///
-    /// # Safety
-    /// The CPU has the features that `K` needs.
-    #[inline(always)]
-    unsafe fn refill<K: Kernels>(&mut self, cache: &mut Cache) {
-        let (wanted, (index, before_end)) =
-            (self.head + self.shape.requests - self.posted, self.place(self.posted));
-        let (requests, places) =
-            (self.requests().wrapping_add(index), self.buffers.as_mut_ptr().wrapping_add(index));
-        let most = if self.is_simple { wanted.min(before_end) } else { 0 };
-        // SAFETY: these places are empty and their requests are not posted. The kernel takes over the blanks.
-        let count = unsafe {
-            device::take_blanks(
-                cache,
-                most,
-                #[inline(always)]
-                |blanks, count| K::lend(&self.lending, blanks, places.cast(), requests, count),
-            )
-        };
-        self.posted += count;
-        if count < wanted {
-            self.refill_any(cache);
+    /// Posts as many requests as the pool allows.
+    fn refill(&mut self, caches: &mut Caches) {
+        if self.is_short() {
+            self.write_requests(caches.of(&self.pool));
+            self.publish();
         }
-        // SAFETY: the record is the ring's, and the requests that it now covers describe our buffers.
-        unsafe { order::publish(self.memory.record, (self.posted as u16).into()) };
+        self.is_steady = self.is_simple && self.fault.is_none() && !self.is_short();
     }
 
-    #[inline(never)]
-    fn refill_any(&mut self, cache: &mut Cache) {
-        let (Lending { headroom, room, key, .. }, segments) = (self.lending, self.shape.segments);
+    fn write_requests(&mut self, cache: &mut Cache) {
+        let segments = self.shape.segments;
         let units = segments.next_power_of_two();
         while self.is_short() {
-            let index = self.place(self.posted).0;
+            let index = self.index(self.posted);
             let request = self.requests().wrapping_add(index * units);
             for (nth, buffer) in self.buffers[index * segments..][..segments].iter_mut().enumerate()
             {
@@ -284,7 +303,7 @@ impl DirectReceiver {
                 let Some(buffer) = buffer else { return };
                 // SAFETY: the request is within the ring, and is not posted.
                 unsafe {
-                    request.add(nth).write(data_segment(buffer.address() + headroom, room, key));
+                    request.add(nth).write(self.job.segment_of(buffer.address()));
                 };
             }
             if segments < units {
@@ -332,6 +351,7 @@ impl ReceiveRing for DirectReceiver {
 
     fn halt(&mut self, ledger: &Ledger, mut arrived: impl FnMut(Mbuf)) {
         Fault::Flushed.note(&mut self.fault);
+        self.is_steady = false;
         // The provider no longer cleans this completion queue, so a reset loses nothing that is in it.
         let has_let_go = stop(self.memory.owner.as_ref());
         let mut burst = Burst::new(MAX_BURST);
@@ -348,8 +368,7 @@ impl ReceiveRing for DirectReceiver {
     fn restart(&mut self, caches: &mut Caches) {
         if self.posted == 0 {
             self.fault = None;
-            // SAFETY: these kernels need no feature.
-            unsafe { self.refill::<Scalar>(caches.of(&self.region.pool)) };
+            self.refill(caches);
         }
     }
 }

@@ -187,40 +187,46 @@ impl DirectSender {
         let room =
             burst.len().min(self.limit.saturating_sub(self.in_flight)).min(self.free_blocks());
         let plain = if flags.intersects(Flags::CHAINED | Flags::OFFLOADS) { 0 } else { room };
-        let mut count = 0;
-        loop {
-            let run = (plain - count).min(self.period - (self.posted & (self.period - 1)));
-            let (packets, places) = (
-                burst.as_ptr().wrapping_add(count),
-                self.packets.as_mut_ptr().wrapping_add(self.index(self.posted)),
-            );
-            // SAFETY: that many blocks and places are free, and end within both the ring and the period.
-            // The burst forgets the packets that were moved.
-            let written = unsafe {
-                K::write(
-                    &self.writing,
-                    packets.cast(),
-                    places.cast(),
-                    self.block(self.posted),
-                    self.posted,
-                    run,
-                )
-            };
-            (self.posted, count) = (self.posted + written, count + written);
-            if count == plain || written < run {
-                break;
-            }
-        }
+        // SAFETY: the caller's promise. The burst forgets the packets that were moved.
+        let count = unsafe { self.write_plain::<K>(&burst[..plain]) };
         if count == burst.len() {
             self.ring_doorbell(burst, count, bytes, self.posted - 1);
         } else {
-            self.post_the_rest(burst, count, room);
+            self.post_the_rest(burst, count, plain, room);
         }
     }
 
-    /// Goes on after `count` packets, with those of any shape.
+    /// Writes a block for each of `packets`, as far as the kernel goes. Returns how many.
+    ///
+    /// # Safety
+    /// The CPU has the features that `K` needs, and there are free blocks for them all. None is chained.
+    /// The caller forgets those that were written.
+    #[inline(always)]
+    unsafe fn write_plain<K: Kernels>(&mut self, packets: &[Mbuf]) -> usize {
+        let run = packets.len().min(self.period - (self.posted & (self.period - 1)));
+        let places = self.packets.as_mut_ptr().wrapping_add(self.index(self.posted));
+        // SAFETY: the caller's promise, and the run ends within both the ring and the period.
+        let count = unsafe {
+            K::write(
+                &self.writing,
+                packets.as_ptr().cast(),
+                places.cast(),
+                self.block(self.posted),
+                self.posted,
+                run,
+            )
+        };
+        self.posted += count;
+        count
+    }
+
+    /// Goes on after `count` packets: beyond the period if the first `plain` are, and then with any shape.
     #[inline(never)]
-    fn post_the_rest(&mut self, burst: &mut Burst, mut count: usize, room: usize) {
+    fn post_the_rest(&mut self, burst: &mut Burst, mut count: usize, plain: usize, room: usize) {
+        // SAFETY: as for the first run.
+        while let written @ 1.. = unsafe { self.write_plain::<Scalar>(&burst[count..plain]) } {
+            count += written;
+        }
         let mut last = self.posted.wrapping_sub(1);
         while count < room && self.gate.admits(&burst[count]) {
             let start = self.posted;
@@ -301,8 +307,8 @@ impl DirectSender {
 
     /// The block that a completion names, if that is one in flight.
     #[inline(always)]
-    fn named_by(&self, entry: &Cqe) -> Option<usize> {
-        Some(self.freed + usize::from(entry.wqe_counter().wrapping_sub(self.freed as u16)))
+    fn named_by(&self, counter: u16) -> Option<usize> {
+        Some(self.freed + usize::from(counter.wrapping_sub(self.freed as u16)))
             .filter(|&block| block < self.posted)
     }
 
@@ -357,13 +363,16 @@ impl DirectSender {
         }
     }
 
-    /// The first error names the first request that failed. All those before it were sent.
+    /// The first error names the first request that failed. All those before it were sent, as were
+    /// those up to the one that the last success named.
     #[cold]
-    fn fail(&mut self, entry: &Cqe, caches: &mut Caches, ledger: &Ledger) {
-        let failed =
-            self.named_by(entry).filter(|_| entry.is(Cqe::SEND_ERROR) && self.fault.is_none());
+    fn fail(&mut self, sent: Option<u16>, entry: &Cqe, caches: &mut Caches, ledger: &Ledger) {
+        let sent = sent.and_then(|counter| self.named_by(counter)).map(|last| last + 1);
+        let failed = self
+            .named_by(entry.wqe_counter())
+            .filter(|_| entry.is(Cqe::SEND_ERROR) && self.fault.is_none());
         self.completions.blame(entry).note(&mut self.fault);
-        self.free_each(failed.unwrap_or(0), None, caches, ledger);
+        self.free_each(failed.max(sent).unwrap_or(0), None, caches, ledger);
     }
 }
 
@@ -381,16 +390,16 @@ impl SendRing for DirectSender {
         // A completion speaks for all the requests before its own, so only the last one matters.
         let mut sent = None;
         while let Some(entry) = self.completions.peek() {
-            if let Some(last) = self.named_by(entry).filter(|_| entry.is(Cqe::SENT)) {
-                sent = Some(last);
+            if entry.is(Cqe::SENT) {
+                sent = Some(entry.wqe_counter());
             } else {
                 let entry = *entry;
-                sent.take().inspect(|&last| self.free_each(last + 1, None, caches, ledger));
-                self.fail(&entry, caches, ledger);
+                self.fail(sent.take(), &entry, caches, ledger);
             }
-            self.completions.consume(1);
+            self.completions.skip(1);
         }
-        if let Some(last) = sent {
+        self.completions.release();
+        if let Some(last) = sent.and_then(|counter| self.named_by(counter)) {
             self.free_sent(last, caches, ledger);
         }
     }

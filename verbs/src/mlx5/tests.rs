@@ -125,7 +125,7 @@ fn completions_read_as_through_the_headers_structs() {
         let fields: Vec<u64> = answer.split(' ').map(|field| field.parse().unwrap()).collect();
         let [opcode, format, syndrome, ref rest @ ..] = fields[..] else { panic!("{answer}") };
         let Description { flags, vlan, mark, .. } =
-            entry.describe(&Reading::new(0, 0, Flags::all()));
+            entry.describe(Reading { headroom: 0, room: 0, believed: Flags::all() });
         let [stripped, ip, transport] =
             [Flags::VLAN_STRIPPED, Flags::IP_CHECKSUM_GOOD, Flags::L4_CHECKSUM_GOOD]
                 .map(|flag| flags.contains(flag).into());

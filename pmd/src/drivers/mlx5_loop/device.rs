@@ -52,7 +52,7 @@ impl Device for Loop {
         if self.device.is_lost() {
             self.device = DevxDevice::open(&rdma::find(&self.name)?.name)?;
         }
-        let depths = Depths { send: port.effective_tx_depth(), receive: port.effective_rx_depth() };
+        let depths = Depths { send: port.effective_tx_depth(), receive: super::rx_depth(port) };
         let loops = Loops::new(
             &self.device,
             pool,

@@ -11,6 +11,11 @@ const DEV: Arg =
 
 pub(super) struct Mlx5Loop;
 
+/// A ring has a power of two of requests, and is fastest with all of them posted.
+fn rx_depth(port: &PortConfig) -> usize {
+    port.effective_rx_depth().next_power_of_two()
+}
+
 impl Driver for Mlx5Loop {
     fn name(&self) -> &'static str {
         "mlx5_loop"
@@ -22,7 +27,8 @@ impl Driver for Mlx5Loop {
 
     /// There is a loop for each transmit queue.
     fn needs(&self, _: &Args, port: &PortConfig) -> Result<Needs> {
-        Ok(Needs::posting(port, port.tx_queues, port.tx_queues))
+        let rx_packets = usize::from(port.tx_queues) * rx_depth(port);
+        Ok(Needs { rx_packets, ..Needs::posting(port, port.tx_queues, port.tx_queues) })
     }
 
     #[cfg(feature = "verbs")]

@@ -44,6 +44,15 @@ fn is_direct(args: &Args) -> bool {
     args.text(&DATAPATH) == Some("direct")
 }
 
+/// A direct ring has a power of two of requests, and is fastest with all of them posted.
+fn rx_depth(port: &PortConfig, is_direct: bool) -> usize {
+    if is_direct {
+        port.effective_rx_depth().next_power_of_two()
+    } else {
+        port.effective_rx_depth()
+    }
+}
+
 impl Driver for Verbs {
     fn name(&self) -> &'static str {
         "verbs"
@@ -88,8 +97,10 @@ impl Driver for Verbs {
             return Err(Error::config("only direct rings have timestamps")
                 .with_remedy("add `datapath=direct`"));
         }
+        let rx_packets = usize::from(port.rx_queues) * rx_depth(port, is_direct(args));
         Ok(Needs {
             follows_rss: true,
+            rx_packets,
             annotates: is_direct(args),
             ..Needs::posting(port, port.rx_queues, port.tx_queues)
         })

@@ -6,14 +6,12 @@
 )]
 
 use std::arch::x86_64::*;
-use std::array::from_fn;
 
 use pollmode_mbuf::device::Geometry;
 use pollmode_mbuf::{Flags, Tally};
 
-use super::super::layout::{Block, Cqe, Framing, Reading, Unit};
-use super::scalar::prefetch_packet;
-use super::{Handle, Kernels, Lending, Scalar, Writing};
+use super::super::layout::{Block, Cqe, Framing, L2_HEADER, Unit};
+use super::{Exchange, Handle, Kernels, Lanes, Receiving, Scalar, Writing};
 
 pub(in super::super) struct Avx2;
 
@@ -34,71 +32,66 @@ macro_rules! shuffle {
     }};
 }
 
+impl Lanes {
+    #[inline(always)]
+    fn get(&self) -> __m256i {
+        // SAFETY: any 32 bytes are a vector.
+        unsafe { std::mem::transmute(*self) }
+    }
+}
+
 impl Kernels for Avx2 {
     #[inline(always)]
-    unsafe fn describe(
-        reading: &Reading,
-        completions: *const Cqe,
-        requests: *const Unit,
-        posted: *mut Handle,
-        out: *mut Handle,
-        count: usize,
-    ) -> Tally {
+    unsafe fn exchange(job: &Receiving, arrays: Exchange, count: usize) -> Tally {
         let whole = count - count % 8;
         // SAFETY: the caller's promise. Every load is within its completion, and every store within a `Head`.
         unsafe {
-            let splat = |value: u32| _mm256_set1_epi32(value.cast_signed());
-            let believed = |flag: Flags| splat((flag & reading.believed).bits().into());
-            let half_flags =
-                _mm256_broadcastsi128_si256(_mm_loadu_si128(reading.half_flags.as_ptr().cast()));
-            let (room, offset) =
-                (splat(reading.room.into()), splat(u32::from(reading.headroom) << 16));
-            let (has_hash, has_mark, zero) =
-                (believed(Flags::HASH), believed(Flags::MARK), _mm256_setzero_si256());
+            let zero = _mm256_setzero_si256();
             let (mut bytes, mut union) = (zero, zero);
             for first in (0..whole).step_by(8) {
-                let completions = completions.add(first);
+                let Exchange { completions, requests, posted, blanks, out } = arrays.skip(first);
                 // The hash is word 2 of these 32 bytes, its type word 3, and the flags and the VLAN word 6.
                 let [hash, kind, about, _] = columns(completions, Cqe::HASH - 8);
                 // Of these, the length is word 3 and the flow tag word 6.
                 let [_, len, tag, _] = columns(completions, Cqe::BYTE_COUNT - 12);
 
-                let len = _mm256_min_epu32(shuffle!(len, 4 x [3, 2, 1, 0]), room);
+                let len = _mm256_min_epu32(shuffle!(len, 4 x [3, 2, 1, 0]), job.room.get());
                 let tag = shuffle!(tag, 4 x [3, 2, 1, -1]);
-                let bits = splat(u32::from_le_bytes([
+                let bits = _mm256_set1_epi32(i32::from_le_bytes([
                     Cqe::L3_OK | Cqe::L4_OK,
                     Cqe::VLAN_STRIPPED | Cqe::IPV4,
                     0,
                     0,
                 ]));
                 let half = _mm256_shuffle_epi8(
-                    half_flags,
+                    job.half_flags.get(),
                     _mm256_maddubs_epi16(_mm256_and_si256(about, bits), _mm256_set1_epi8(1)),
                 );
-                let hashed = _mm256_andnot_si256(
-                    _mm256_cmpeq_epi32(_mm256_and_si256(kind, splat(0xff)), zero),
-                    has_hash,
-                );
-                let marked = _mm256_andnot_si256(_mm256_cmpeq_epi32(tag, zero), has_mark);
+                // The type is one byte, and the flag is in the same one.
+                const { assert!(Flags::HASH.bits() < 0x100) };
+                let hashed = _mm256_andnot_si256(_mm256_cmpeq_epi8(kind, zero), job.has_hash.get());
+                let marked = _mm256_sign_epi32(job.has_mark.get(), tag);
                 let flags =
                     _mm256_or_si256(_mm256_add_epi32(half, half), _mm256_or_si256(hashed, marked));
                 (bytes, union) = (_mm256_add_epi32(bytes, len), _mm256_or_si256(union, flags));
 
                 let descriptions = rows([
-                    _mm256_or_si256(len, offset),
+                    _mm256_or_si256(len, job.offset.get()),
                     _mm256_or_si256(flags, shuffle!(about, 4 x [-1, -1, 3, 2])),
                     shuffle!(hash, 4 x [3, 2, 1, 0]),
-                    _mm256_add_epi32(tag, splat(u32::MAX)),
+                    _mm256_add_epi32(tag, _mm256_set1_epi32(-1)),
                 ]);
-                let (posted, out) = (posted.add(first), out.add(first));
-                for (nth, pair) in descriptions.into_iter().enumerate() {
-                    let place =
-                        |nth: usize| (&raw mut (*posted.add(nth).read()).description).cast();
-                    _mm256_storeu2_m128i(place(nth + 4), place(nth), pair);
+                for (nth, pair) in descriptions.iter().enumerate() {
+                    let (low, high) = (posted.add(nth).read(), posted.add(nth + 4).read());
+                    _mm256_storeu2_m128i(
+                        (&raw mut (*high).description).cast(),
+                        (&raw mut (*low).description).cast(),
+                        *pair,
+                    );
                 }
                 out.copy_from_nonoverlapping(posted, 8);
-                posted.write_bytes(0, 8);
-                (first..first + 8).for_each(|nth| prefetch_packet(requests.add(nth)));
+                lend_four(job, blanks, posted, requests);
+                lend_four(job, blanks.add(4), posted.add(4), requests.add(4));
             }
             let words = |vector| std::mem::transmute::<__m256i, [u32; 8]>(vector).into_iter();
             let mut tally = Tally {
@@ -108,66 +101,10 @@ impl Kernels for Avx2 {
                 ),
             };
             if whole < count {
-                let rest = Scalar::describe(
-                    reading,
-                    completions.add(whole),
-                    requests.add(whole),
-                    posted.add(whole),
-                    out.add(whole),
-                    count - whole,
-                );
+                let rest = Scalar::exchange(job, arrays.skip(whole), count - whole);
                 (tally.bytes, tally.flags) = (tally.bytes + rest.bytes, tally.flags | rest.flags);
             }
             tally
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn lend(
-        lending: &Lending,
-        blanks: *const Handle,
-        posted: *mut Handle,
-        requests: *mut Unit,
-        count: usize,
-    ) {
-        let (Geometry { heads, buffers, stride }, whole) = (lending.geometry, count - count % 8);
-        // SAFETY: the caller's promise.
-        unsafe {
-            let splat = |value: usize| _mm256_set1_epi64x(value.cast_signed() as i64);
-            let (heads, stride, base) =
-                (splat(heads), splat(stride), splat(buffers + lending.headroom));
-            let len_and_key = splat((lending.room << 32 | lending.key as usize).to_be());
-            for first in (0..whole).step_by(8) {
-                for first in [first, first + 4] {
-                    let handles = _mm256_loadu_si256(blanks.add(first).cast());
-                    _mm256_storeu_si256(posted.add(first).cast(), handles);
-                    // From each buffer's index, so that its metadata stays out of the cache until it is filled.
-                    let index = _mm256_srli_epi64::<{ Geometry::HEAD_SHIFT }>(_mm256_sub_epi64(
-                        handles, heads,
-                    ));
-                    let address = _mm256_add_epi64(_mm256_mul_epu32(index, stride), base);
-                    let address = _mm256_permute4x64_epi64::<0b11_01_10_00>(
-                        shuffle!(address, 2 x [7, 6, 5, 4, 3, 2, 1, 0]),
-                    );
-                    _mm256_storeu_si256(
-                        requests.add(first).cast(),
-                        _mm256_unpacklo_epi64(len_and_key, address),
-                    );
-                    _mm256_storeu_si256(
-                        requests.add(first + 2).cast(),
-                        _mm256_unpackhi_epi64(len_and_key, address),
-                    );
-                }
-            }
-            if whole < count {
-                Scalar::lend(
-                    lending,
-                    blanks.add(whole),
-                    posted.add(whole),
-                    requests.add(whole),
-                    count - whole,
-                );
-            }
         }
     }
 
@@ -202,6 +139,42 @@ impl Kernels for Avx2 {
     }
 }
 
+/// Moves four `blanks` to `posted`, and writes a receive request for each.
+///
+/// # Safety
+/// The CPU has AVX2, and the arrays are valid.
+#[inline(always)]
+unsafe fn lend_four(
+    job: &Receiving,
+    blanks: *const Handle,
+    posted: *mut Handle,
+    requests: *mut Unit,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let handles = _mm256_loadu_si256(blanks.cast());
+        _mm256_storeu_si256(posted.cast(), handles);
+        // From each buffer's index, so that its metadata stays out of the cache until it is filled.
+        let index = _mm256_srli_epi64::<{ Geometry::HEAD_SHIFT }>(_mm256_sub_epi64(
+            handles,
+            job.heads.get(),
+        ));
+        let address =
+            _mm256_add_epi64(_mm256_mul_epu32(index, job.stride.get()), job.first_packet.get());
+        let address = _mm256_permute4x64_epi64::<0b11_01_10_00>(
+            shuffle!(address, 2 x [7, 6, 5, 4, 3, 2, 1, 0]),
+        );
+        _mm256_storeu_si256(
+            requests.cast(),
+            _mm256_unpacklo_epi64(job.room_and_key.get(), address),
+        );
+        _mm256_storeu_si256(
+            requests.add(2).cast(),
+            _mm256_unpackhi_epi64(job.room_and_key.get(), address),
+        );
+    }
+}
+
 /// Words 2, 3, 6 and 7 of the 32 bytes at `offset` in each of eight completions.
 ///
 /// # Safety
@@ -210,8 +183,14 @@ impl Kernels for Avx2 {
 unsafe fn columns(completions: *const Cqe, offset: usize) -> [__m256i; 4] {
     // SAFETY: the caller's promise.
     unsafe {
-        let load = |nth: usize| _mm256_loadu_si256(completions.add(nth).byte_add(offset).cast());
-        let pairs: [_; 4] = from_fn(|nth| _mm256_unpackhi_epi32(load(2 * nth), load(2 * nth + 1)));
+        let mut pairs = [_mm256_setzero_si256(); 4];
+        for (nth, pair) in pairs.iter_mut().enumerate() {
+            let first = completions.add(2 * nth).byte_add(offset);
+            *pair = _mm256_unpackhi_epi32(
+                _mm256_loadu_si256(first.cast()),
+                _mm256_loadu_si256(first.add(1).cast()),
+            );
+        }
         let even =
             [_mm256_unpacklo_epi64(pairs[0], pairs[1]), _mm256_unpacklo_epi64(pairs[2], pairs[3])];
         let odd =
@@ -259,80 +238,95 @@ unsafe fn write_fours<const INLINE: bool>(
     position: usize,
     fours: usize,
 ) -> usize {
-    // SAFETY: the caller's promise. The 34 bytes that are read of a packet are checked to be there.
+    // SAFETY: the caller's promise. A header is read only from a packet that is long enough.
     unsafe {
-        let splat = |value: usize| _mm256_set1_epi64x(value.cast_signed() as i64);
-        let (inlined, data_unit) =
-            (if INLINE { Framing::InlineHeader.inlined() } else { 0 }, writing.framing.units());
-        let (shortest, longest) =
-            (splat(writing.lengths.start), splat(writing.lengths.end.wrapping_sub(1)));
-        let (lowest, highest) = (splat(writing.addresses.start), splat(writing.addresses.end - 1));
-        let key = splat((writing.key as usize).to_be());
-        // The position is in bytes 1 and 2.
-        let at = |position: usize| {
-            _mm256_setr_epi32(
-                (u32::from(position as u16) << 8).to_be().cast_signed(),
-                0,
-                0,
-                0,
-                0,
-                0,
-                0,
-                0,
-            )
-        };
-        let mut control =
-            _mm256_or_si256(_mm256_load_si256((&raw const writing.template).cast()), at(position));
-        for first in (0..fours).map(|nth| 4 * nth) {
-            let head = |nth: usize| packets.add(first + nth).read().cast::<__m128i>();
-            let (even, odd) =
-                (_mm256_loadu2_m128i(head(2), head(0)), _mm256_loadu2_m128i(head(3), head(1)));
+        let inlined = if INLINE { i64::from(L2_HEADER as u8) } else { 0 };
+        let data_offset = size_of::<Unit>() * writing.framing.units();
+        let template = (&raw const writing.template).cast::<u8>();
+        // The position is in bytes 1 and 2. The high half is for the request after next.
+        let position = _mm_cvtsi32_si128((u32::from(position as u16) << 8).to_be().cast_signed());
+        let control =
+            _mm256_broadcastsi128_si256(_mm_or_si128(_mm_load_si128(template.cast()), position));
+        let mut control = _mm256_add_epi8(control, _mm256_setr_epi64x(0, 0, 2 << 16, 0));
+        let ethernet = _mm_load_si128(template.add(16).cast());
+        let mut first = 0;
+        while first != 4 * fours {
+            let heads = packets.add(first).cast::<*const __m128i>();
+            // Those beyond what is written are never looked at.
+            posted.add(first).copy_from_nonoverlapping(heads.cast(), 4);
+            let even = _mm256_loadu2_m128i(*heads.add(2), *heads);
+            let odd = _mm256_loadu2_m128i(*heads.add(3), *heads.add(1));
             let (buffer, state) =
                 (_mm256_unpacklo_epi64(even, odd), _mm256_unpackhi_epi64(even, odd));
-            let len = _mm256_and_si256(state, splat(0xffff));
-            let address =
-                _mm256_add_epi64(buffer, shuffle!(state, 2 x [2, 3, -1, -1, -1, -1, -1, -1]));
-            // A difference is negative exactly when its bound is broken.
             let outside = _mm256_or_si256(
-                _mm256_or_si256(_mm256_sub_epi64(len, shortest), _mm256_sub_epi64(longest, len)),
                 _mm256_or_si256(
-                    _mm256_sub_epi64(address, lowest),
-                    _mm256_sub_epi64(highest, address),
+                    _mm256_subs_epu16(writing.least.get(), state),
+                    _mm256_subs_epu16(state, writing.most.get()),
+                ),
+                _mm256_cmpgt_epi64(
+                    _mm256_add_epi64(buffer, writing.bias.get()),
+                    writing.biased_last.get(),
                 ),
             );
-            if _mm256_movemask_pd(_mm256_castsi256_pd(outside)) != 0 {
-                return first;
+            if _mm256_testz_si256(outside, outside) == 0 {
+                break;
             }
+            // The length and the offset of what is not inlined.
             let rest =
-                shuffle!(_mm256_sub_epi64(len, splat(inlined)), 2 x [-1, -1, 1, 0, -1, -1, -1, -1]);
-            let after =
-                shuffle!(_mm256_add_epi64(address, splat(inlined)), 2 x [7, 6, 5, 4, 3, 2, 1, 0]);
-            let len_and_key = _mm256_or_si256(rest, key);
-            // The first has those of packets 0 and 2.
+                _mm256_add_epi16(state, _mm256_set1_epi64x(inlined << 16 | -inlined & 0xffff));
+            let address =
+                _mm256_add_epi64(buffer, shuffle!(rest, 2 x [2, 3, -1, -1, -1, -1, -1, -1]));
+            let len_and_key = _mm256_or_si256(
+                shuffle!(rest, 2 x [-1, -1, 1, 0, -1, -1, -1, -1]),
+                writing.keys.get(),
+            );
+            let swapped = shuffle!(address, 2 x [7, 6, 5, 4, 3, 2, 1, 0]);
             let segments = [
-                _mm256_unpacklo_epi64(len_and_key, after),
-                _mm256_unpackhi_epi64(len_and_key, after),
+                _mm256_unpacklo_epi64(len_and_key, swapped),
+                _mm256_unpackhi_epi64(len_and_key, swapped),
             ];
-            for nth in 0..4 {
-                let (block, segment) = (blocks.add(first + nth).cast::<u8>(), segments[nth % 2]);
-                _mm256_store_si256(block.cast(), control);
-                control = _mm256_add_epi8(control, at(1));
-                let segment = if nth < 2 {
-                    _mm256_castsi256_si128(segment)
-                } else {
-                    _mm256_extracti128_si256::<1>(segment)
-                };
-                _mm_store_si128(block.add(16 * if INLINE { 3 } else { data_unit }).cast(), segment);
+            let ends = std::mem::transmute::<__m256i, [usize; 4]>(address);
+            // Each vector is for two requests: the first and the third, then the second and the fourth.
+            for (nth, step) in [(0, 1), (1, 3)] {
+                let (low, high) = (
+                    blocks.add(first + nth).cast::<__m256i>(),
+                    blocks.add(first + nth + 2).cast::<__m256i>(),
+                );
+                let (segments, mut seconds) = (segments[nth], [ethernet; 2]);
                 if INLINE {
-                    let header = std::ptr::with_exposed_provenance::<u8>(
-                        std::mem::transmute::<__m256i, [usize; 4]>(address)[nth],
-                    );
-                    block.add(30).copy_from_nonoverlapping(header, 2);
-                    block.add(32).copy_from_nonoverlapping(header.add(2), 16);
+                    // In two loads: one that began before the packet would fetch another cache line.
+                    let headers = [nth, nth + 2]
+                        .map(|nth| std::ptr::with_exposed_provenance::<i16>(ends[nth] - L2_HEADER));
+                    seconds[0] =
+                        _mm_insert_epi16::<7>(ethernet, headers[0].read_unaligned().into());
+                    seconds[1] =
+                        _mm_insert_epi16::<7>(ethernet, headers[1].read_unaligned().into());
+                    low.add(1).write(_mm256_set_m128i(
+                        _mm256_castsi256_si128(segments),
+                        _mm_loadu_si128(headers[0].add(1).cast()),
+                    ));
+                    high.add(1).write(_mm256_inserti128_si256::<0>(
+                        segments,
+                        _mm_loadu_si128(headers[1].add(1).cast()),
+                    ));
                 }
+                low.write(_mm256_inserti128_si256::<1>(control, seconds[0]));
+                high.write(_mm256_permute2x128_si256::<0x21>(
+                    control,
+                    _mm256_castsi128_si256(seconds[1]),
+                ));
+                if !INLINE {
+                    _mm256_storeu2_m128i(
+                        high.byte_add(data_offset).cast(),
+                        low.byte_add(data_offset).cast(),
+                        segments,
+                    );
+                }
+                control =
+                    _mm256_add_epi8(control, _mm256_setr_epi64x(step << 16, 0, step << 16, 0));
             }
-            posted.add(first).copy_from_nonoverlapping(packets.add(first), 4);
+            first += 4;
         }
-        4 * fours
+        first
     }
 }

@@ -7,11 +7,11 @@ use pollmode_mbuf::device::{Description, Geometry, Head};
 use pollmode_mbuf::{Flags, Tally};
 
 use super::super::layout::{Block, Cqe, Framing, Reading, Unit};
-use super::{Handle, Kernels, Lending, Scalar, Writing};
+use super::{Exchange, Handle, Kernels, Receiving, Scalar, Writing};
 
 /// Two groups of eight, and a rest.
 const COUNT: usize = 21;
-const STRIDE: usize = 128;
+const STRIDE: usize = 256;
 
 /// A [`Head`] at the distance that a pool keeps them.
 #[repr(C, align(64))]
@@ -30,7 +30,7 @@ pub(in super::super) unsafe fn agrees_with_scalar<K: Kernels>(seed: u64) -> bool
     let mut bytes: [u8; COUNT * STRIDE] = from_fn(|_| random());
     let start = bytes.as_mut_ptr();
     let extents: [_; COUNT] =
-        from_fn(|_| (u16::from(random() % 16), 33 + u16::from(random() % 64)));
+        from_fn(|_| (u16::from(random() % 64), 18 + u16::from(random() % 100)));
     let mut lines = from_fn(|nth| {
         Line(Head { buffer: start.wrapping_add(nth * STRIDE), description: Description::default() })
     });
@@ -72,33 +72,30 @@ impl Rig {
         let handles: [Handle; COUNT] =
             from_fn(|nth| self.lines.cast::<Line>().wrapping_add(nth * 5 % COUNT).cast());
         let geometry = Geometry { heads: self.lines.addr(), buffers: self.buffers, stride: STRIDE };
-        let lending = Lending { geometry, headroom: 16, room: 0x1234, key: 0x0a0b_0c0d };
-        let reading = Reading::new(
-            16,
-            0x1234,
-            if self.seed % 4 == 2 { Flags::empty() } else { Flags::all() },
-        );
+        let believed = if self.seed % 4 == 2 { Flags::empty() } else { Flags::all() };
+        let job =
+            Receiving::new(Reading { headroom: 16, room: 0x1234, believed }, geometry, 0x0a0b_0c0d);
         let framing =
             [Framing::InlineHeader, Framing::Ethernet, Framing::Connection][self.seed as usize % 3];
         // With some seeds the first or the last buffer is another pool's.
         let margin = |bit: u32| (self.seed >> bit & 1) as usize * STRIDE;
         let addresses = self.buffers + margin(4)..self.buffers + COUNT * STRIDE - margin(5);
-        let writing = Writing::new(framing, 0xab_cdef, lending.key, addresses, 1..96);
+        let writing = Writing::new(framing, 0xab_cdef, job.key, addresses, 1..117);
 
+        let blanks: [_; COUNT] = from_fn(|nth| handles[(nth + 1) % COUNT]);
         let (mut posted, mut out, mut requests) =
-            ([ptr::null_mut(); COUNT], [ptr::null_mut(); COUNT], [[0; 16]; COUNT]);
+            (handles, [ptr::null_mut(); COUNT], [[0; 16]; COUNT]);
+        let arrays = Exchange {
+            completions: self.completions.as_ptr(),
+            requests: requests.as_mut_ptr(),
+            posted: posted.as_mut_ptr(),
+            blanks: blanks.as_ptr(),
+            out: out.as_mut_ptr(),
+        };
         let mut blocks = [Block([[0xff; 16]; 4]); COUNT];
         // SAFETY: every array has `COUNT` entries, and every packet is within its buffer.
         unsafe {
-            K::lend(&lending, handles.as_ptr(), posted.as_mut_ptr(), requests.as_mut_ptr(), COUNT);
-            let tally = K::describe(
-                &reading,
-                self.completions.as_ptr(),
-                requests.as_ptr(),
-                posted.as_mut_ptr(),
-                out.as_mut_ptr(),
-                COUNT,
-            );
+            let tally = K::exchange(&job, arrays, COUNT);
             let received = (tally, handles.map(|handle| (*handle).description), [posted, out]);
 
             for (handle, (offset, len)) in handles.into_iter().zip(self.extents) {

@@ -12,38 +12,111 @@ use std::ops::Range;
 pub(super) use avx2::Avx2;
 #[cfg(test)]
 pub(super) use check::agrees_with_scalar;
-use pollmode_mbuf::Tally;
 use pollmode_mbuf::device::{Geometry, Head};
+use pollmode_mbuf::{Flags, Tally};
 pub(super) use scalar::Scalar;
 
-use super::layout::{Block, Cqe, Framing, L2_HEADER, Reading, Unit};
+use super::layout::{Block, Cqe, Framing, L2_HEADER, Reading, Unit, data_segment};
 
 /// What an `Mbuf` or a `Blank` is inside. Copying one moves the buffer.
 pub(super) type Handle = *mut Head;
 
-/// How one queue's buffers are posted for receiving.
+/// A value in every lane of a vector. These are made once, so that no burst has to.
 #[derive(Clone, Copy)]
-pub(super) struct Lending {
-    pub(super) geometry: Geometry,
-    pub(super) headroom: usize,
-    pub(super) room: usize,
+#[repr(C, align(32))]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only vector code reads it"))]
+struct Lanes([u8; 32]);
+
+impl Lanes {
+    fn of<const N: usize>(value: [u8; N]) -> Self {
+        Self(std::array::from_fn(|nth| value[nth % N]))
+    }
+
+    fn of_words(value: u32) -> Self {
+        Self::of(value.to_ne_bytes())
+    }
+
+    fn of_addresses(value: usize) -> Self {
+        Self::of((value as u64).to_ne_bytes())
+    }
+}
+
+/// How one queue's buffers are posted for receiving, and described afterwards.
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    expect(dead_code, reason = "only vector code reads the lanes")
+)]
+pub(super) struct Receiving {
+    pub(super) reading: Reading,
     pub(super) key: u32,
+    geometry: Geometry,
+    room: Lanes,
+    offset: Lanes,
+    has_hash: Lanes,
+    has_mark: Lanes,
+    /// Half of the flags for each value of the four bits that [`Cqe::flags_of`] looks at, merged.
+    half_flags: Lanes,
+    heads: Lanes,
+    stride: Lanes,
+    first_packet: Lanes,
+    room_and_key: Lanes,
+}
+
+impl Receiving {
+    pub(super) fn new(reading: Reading, geometry: Geometry, key: u32) -> Self {
+        let Reading { headroom, room, believed } = reading;
+        let half_flags =
+            |bits: usize| ((Cqe::flags_of(bits as u8, bits as u8) & believed).bits() / 2) as u8;
+        Self {
+            reading,
+            key,
+            geometry,
+            room: Lanes::of_words(room.into()),
+            offset: Lanes::of_words(u32::from(headroom) << 16),
+            has_hash: Lanes::of_words((Flags::HASH & believed).bits().into()),
+            has_mark: Lanes::of_words((Flags::MARK & believed).bits().into()),
+            half_flags: Lanes::of::<16>(std::array::from_fn(half_flags)),
+            heads: Lanes::of_addresses(geometry.heads),
+            stride: Lanes::of_addresses(geometry.stride),
+            first_packet: Lanes::of_addresses(geometry.buffers + usize::from(headroom)),
+            room_and_key: Lanes::of((u64::from(room) << 32 | u64::from(key)).to_be_bytes()),
+        }
+    }
+
+    /// The data segment that posts the buffer at `address`.
+    #[inline(always)]
+    pub(super) fn segment_of(&self, address: usize) -> Unit {
+        data_segment(
+            address + usize::from(self.reading.headroom),
+            self.reading.room.into(),
+            self.key,
+        )
+    }
 }
 
 /// How one queue's requests to send are written.
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    expect(dead_code, reason = "only vector code reads the lanes")
+)]
 pub(super) struct Writing {
     pub(super) framing: Framing,
     pub(super) pair: u32,
     pub(super) key: u32,
-    pub(super) addresses: Range<usize>,
-    pub(super) lengths: Range<usize>,
+    addresses: Range<usize>,
+    lengths: Range<usize>,
     /// The request at position 0, without header or data segment.
     template: Block,
+    /// The bounds of a packet's length, offset, flags and tag, as its metadata has them.
+    least: Lanes,
+    most: Lanes,
+    /// The pool's addresses, moved so that a signed comparison can check them.
+    bias: Lanes,
+    biased_last: Lanes,
+    keys: Lanes,
 }
 
 impl Writing {
-    /// Shorter packets are left to the general path, so that a kernel may read this much of any.
-    const SHORTEST: usize = 34;
     /// The positions of one call must differ only in their low byte.
     pub(super) const PERIOD: usize = 256;
 
@@ -54,48 +127,61 @@ impl Writing {
         addresses: Range<usize>,
         lengths: Range<usize>,
     ) -> Self {
-        let template = framing.begin(pair, 0, 1, &[0; L2_HEADER], false);
+        // A data segment is never empty.
+        let lengths = lengths.start.max(framing.inlined() + 1)..lengths.end;
+        let [shortest, longest] =
+            [lengths.start, lengths.end.saturating_sub(1)].map(|len| len.min(0xffff) as u64);
+        let bias = (1_usize << (usize::BITS - 1)).wrapping_sub(addresses.start);
         Self {
+            template: framing.begin(pair, 0, 1, &[0; L2_HEADER], false),
+            least: Lanes::of(shortest.to_ne_bytes()),
+            most: Lanes::of((longest | u64::MAX << 16).to_ne_bytes()),
+            bias: Lanes::of_addresses(bias),
+            biased_last: Lanes::of_addresses(bias.wrapping_add(addresses.end - 1)),
+            keys: Lanes::of(u64::from(key).to_be_bytes()),
             framing,
             pair,
             key,
             addresses,
-            lengths: lengths.start.max(Self::SHORTEST)..lengths.end,
-            template,
+            lengths,
+        }
+    }
+}
+
+/// The arrays of one exchange of full buffers for blank ones.
+#[derive(Clone, Copy)]
+pub(super) struct Exchange {
+    pub(super) completions: *const Cqe,
+    pub(super) requests: *mut Unit,
+    pub(super) posted: *mut Handle,
+    pub(super) blanks: *const Handle,
+    pub(super) out: *mut Handle,
+}
+
+impl Exchange {
+    #[inline(always)]
+    fn skip(self, count: usize) -> Self {
+        Self {
+            completions: self.completions.wrapping_add(count),
+            requests: self.requests.wrapping_add(count),
+            posted: self.posted.wrapping_add(count),
+            blanks: self.blanks.wrapping_add(count),
+            out: self.out.wrapping_add(count),
         }
     }
 }
 
 /// Each function works on `count` consecutive entries of each array that it is given.
 pub(super) trait Kernels {
-    /// Describes the buffers in `posted` as `completions` say, moves them to `out`, and leaves nulls.
-    /// Prefetches each packet, by the address in its request.
+    /// Describes the posted buffers as their completions say, moves them to `out`, and posts `blanks`
+    /// in their places.
     ///
     /// # Safety
     /// The CPU has the features, the arrays are valid, and the device has let go of the buffers.
-    unsafe fn describe(
-        reading: &Reading,
-        completions: *const Cqe,
-        requests: *const Unit,
-        posted: *mut Handle,
-        out: *mut Handle,
-        count: usize,
-    ) -> Tally;
-
-    /// Moves `blanks` to `posted`, and writes a receive request for each.
-    ///
-    /// # Safety
-    /// The CPU has the features, and the arrays are valid.
-    unsafe fn lend(
-        lending: &Lending,
-        blanks: *const Handle,
-        posted: *mut Handle,
-        requests: *mut Unit,
-        count: usize,
-    );
+    unsafe fn exchange(job: &Receiving, arrays: Exchange, count: usize) -> Tally;
 
     /// Moves `packets` to `posted` and writes a block for each, from `position` on, until one has a length
-    /// or an address out of range. Returns how many.
+    /// or a buffer out of range. Returns how many.
     ///
     /// # Safety
     /// The CPU has the features, the arrays are valid, and no multiple of [`Writing::PERIOD`] is crossed.

@@ -1,86 +1,34 @@
 //! One packet at a time, on any CPU.
 
-use std::ptr;
-
 use pollmode_mbuf::Tally;
 use pollmode_mbuf::device::Head;
 
-use super::super::layout::{Block, Cqe, L2_HEADER, Reading, Unit, data_segment};
-use super::{Handle, Kernels, Lending, Writing};
+use super::super::layout::{Block, L2_HEADER, data_segment};
+use super::super::order::prefetch;
+use super::{Exchange, Handle, Kernels, Receiving, Writing};
 
 pub(in super::super) struct Scalar;
 
-/// Asks for the start of the packet that a receive request was for.
-///
-/// # Safety
-/// `request` is valid.
-#[inline(always)]
-pub(super) unsafe fn prefetch_packet(request: *const Unit) {
-    // SAFETY: the caller's promise.
-    let address = u64::from_be_bytes(unsafe { request.cast::<[u8; 8]>().add(1).read() });
-    // SAFETY: a prefetch of any address is harmless.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(
-            ptr::without_provenance(address as usize),
-        );
-    }
-    // SAFETY: likewise.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-}
-
 impl Kernels for Scalar {
     #[inline(never)]
-    unsafe fn describe(
-        reading: &Reading,
-        completions: *const Cqe,
-        requests: *const Unit,
-        posted: *mut Handle,
-        out: *mut Handle,
-        count: usize,
-    ) -> Tally {
+    unsafe fn exchange(job: &Receiving, arrays: Exchange, count: usize) -> Tally {
         let mut tally = Tally::default();
-        for nth in 0..count {
+        for Exchange { completions, requests, posted, blanks, out } in
+            (0..count).map(|nth| arrays.skip(nth))
+        {
             // SAFETY: the caller's promise.
             unsafe {
-                prefetch_packet(requests.add(nth));
-                let (buffer, description) = (
-                    posted.add(nth).replace(ptr::null_mut()),
-                    (*completions.add(nth)).describe(reading),
-                );
-                (*buffer).description = description;
-                out.add(nth).write(buffer);
+                let (full, description) =
+                    (posted.replace(*blanks), (*completions).describe(job.reading));
+                requests.write(job.segment_of(job.geometry.buffer_of(*blanks)));
+                (*full).description = description;
+                prefetch((*full).buffer.wrapping_add(description.offset.into()));
+                out.write(full);
                 tally.bytes += usize::from(description.len);
                 tally.flags |= description.flags;
             }
         }
         tally
-    }
-
-    #[inline(never)]
-    unsafe fn lend(
-        lending: &Lending,
-        blanks: *const Handle,
-        posted: *mut Handle,
-        requests: *mut Unit,
-        count: usize,
-    ) {
-        let Lending { geometry, headroom, room, key } = *lending;
-        for nth in 0..count {
-            // SAFETY: the caller's promise.
-            unsafe {
-                let blank = blanks.add(nth).read();
-                posted.add(nth).write(blank);
-                requests.add(nth).write(data_segment(
-                    geometry.buffer_of(blank) + headroom,
-                    room,
-                    key,
-                ));
-            }
-        }
     }
 
     #[inline(never)]
@@ -100,7 +48,7 @@ impl Kernels for Scalar {
                 let Head { buffer, description } = *packet;
                 let (start, len) =
                     (buffer.wrapping_add(description.offset.into()), usize::from(description.len));
-                if !writing.lengths.contains(&len) || !writing.addresses.contains(&start.addr()) {
+                if !writing.lengths.contains(&len) || !writing.addresses.contains(&buffer.addr()) {
                     return nth;
                 }
                 let header = if inlined > 0 {

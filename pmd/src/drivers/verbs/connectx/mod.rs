@@ -102,7 +102,7 @@ impl ConnectX {
     fn shapes(&self, setup: Setup<'_>, longest: usize) -> Result<(RingShape, SenderShape)> {
         let (limits, room) = (&self.card.capabilities, setup.pool.config().data_room());
         let (rx_depth, tx_depth) =
-            (setup.port.effective_rx_depth(), setup.port.effective_tx_depth());
+            (super::rx_depth(setup.port, self.direct.is_some()), setup.port.effective_tx_depth());
         // A work queue's sizes are rounded up to powers of two.
         let [deepest, most_segments] = [limits.receive.requests, limits.receive.segments]
             .map(|limit| 1 << limit.max(1).ilog2());
