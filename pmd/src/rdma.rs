@@ -1,5 +1,5 @@
-//! RDMA endpoints (reliable connections, UD and EFA's SRD), and DevX queue pairs. Endpoints move bursts of a [`Pool`](crate::Pool)'s
-//! buffers with no copy, and need no [`Runtime`](crate::Runtime).
+//! RDMA endpoints (reliable connections, UD and EFA's SRD), and DevX queue pairs. Endpoints move
+//! bursts of a [`Pool`](crate::Pool)'s buffers with no copy, and need no [`Runtime`](crate::Runtime).
 //!
 //! ```no_run
 //! use pollmode::rdma::{Adapter, RcEndpoint, RcSettings};

@@ -47,10 +47,11 @@ pub struct DirectSender {
     bytes_posted: usize,
     bytes_freed: usize,
     in_flight: usize,
+    /// Never less than `in_flight`.
     limit: usize,
     reap_at: usize,
-    /// A kernel may not cross a multiple of this.
-    period: usize,
+    /// A kernel may not go on where these bits of the count change.
+    period_bits: usize,
     doorbell_offset: usize,
     has_vectors: bool,
     writing: Writing,
@@ -101,7 +102,7 @@ impl DirectSender {
             in_flight: 0,
             limit: shape.requests,
             reap_at: REAP_EVERY.min(shape.requests.min(count) / 4),
-            period: count.min(Writing::PERIOD),
+            period_bits: !(count.min(Writing::PERIOD) - 1),
             doorbell_offset: 0,
             fault: None,
             gate,
@@ -184,11 +185,10 @@ impl DirectSender {
     #[inline(always)]
     unsafe fn post_with<K: Kernels>(&mut self, burst: &mut Burst) {
         let Tally { bytes, flags } = burst.tally();
-        let room =
-            burst.len().min(self.limit.saturating_sub(self.in_flight)).min(self.free_blocks());
+        let room = burst.len().min(self.limit - self.in_flight).min(self.free_blocks());
         let plain = if flags.intersects(Flags::CHAINED | Flags::OFFLOADS) { 0 } else { room };
-        // SAFETY: the caller's promise. The burst forgets the packets that were moved.
-        let count = unsafe { self.write_plain::<K>(&burst[..plain]) };
+        // SAFETY: the caller's promise, and `room` is within the burst, which forgets the packets that were moved.
+        let count = unsafe { self.write_plain::<K>(burst.get_unchecked(..plain)) };
         if count == burst.len() {
             self.ring_doorbell(burst, count, bytes, self.posted - 1);
         } else {
@@ -203,7 +203,7 @@ impl DirectSender {
     /// The caller forgets those that were written.
     #[inline(always)]
     unsafe fn write_plain<K: Kernels>(&mut self, packets: &[Mbuf]) -> usize {
-        let run = packets.len().min(self.period - (self.posted & (self.period - 1)));
+        let run = packets.len().min((self.posted | self.period_bits).wrapping_neg());
         let places = self.packets.as_mut_ptr().wrapping_add(self.index(self.posted));
         // SAFETY: the caller's promise, and the run ends within both the ring and the period.
         let count = unsafe {
@@ -290,7 +290,9 @@ impl DirectSender {
         device::forget_front(burst, count);
         (self.in_flight, self.bytes_posted) =
             (self.in_flight + count, self.bytes_posted.wrapping_add(bytes));
-        self.bytes_through[self.index(last)] = self.bytes_posted;
+        let index = self.index(last);
+        // SAFETY: there is an entry for each block.
+        unsafe { *self.bytes_through.get_unchecked_mut(index) = self.bytes_posted };
         // SAFETY: the block is ours until it is published, and the record and the doorbell are the ring's.
         unsafe {
             let control = self.block(last).cast::<u8>();
