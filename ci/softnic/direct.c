@@ -161,8 +161,11 @@ void ring_go_direct(struct ring *ring, void *start, unsigned count, unsigned str
 
 static void expose_ring(struct ring *ring, unsigned entries, unsigned stride, uint32_t *record, uint8_t *doorbell)
 {
+	/* The provider makes no ring smaller than a block. */
+	unsigned count = power_of_two(entries * stride < BLOCK ? BLOCK / stride : entries);
+
 	if (!ring->direct.start && entries)
-		ring_go_direct(ring, ring->direct.owned = pages(power_of_two(entries) * stride), power_of_two(entries), stride, record, doorbell);
+		ring_go_direct(ring, ring->direct.owned = pages(count * stride), count, stride, record, doorbell);
 }
 
 static void expose_qp(struct qp *qp, struct mlx5dv_qp *out)

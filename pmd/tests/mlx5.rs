@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use pollmode::driver::Ledger;
 use pollmode::header::MacAddr;
 use pollmode::rdma::{DevxDevice, DevxQueuePair, DevxRings, Error, State};
 use pollmode::{
@@ -130,9 +131,40 @@ fn a_flows_tag_becomes_the_packets_mark() {
     let sent: Vec<_> = (0..20).map(|nth| addressed(&numbered(0, 60), [2 * (nth % 4); 6])).collect();
     assert!(in_one_burst(&mut wire, &sent).is_empty());
     let mut arrived = Burst::new(32);
-    receiver.ring.receive(&mut arrived, &mut wire.caches, &pollmode::driver::Ledger::default());
+    receiver.ring.receive(&mut arrived, &mut wire.caches, &Ledger::default());
     assert!(arrived.iter().map(Mbuf::mark).eq(marks.repeat(5)));
     assert!(arrived.tally().flags.contains(Flags::MARK) && arrived.tally().bytes == 20 * 60);
+}
+
+/// The device's ring has a power of two of requests, and the pool was sized for fewer.
+#[test]
+fn a_ring_holds_no_buffers_for_requests_that_are_not_posted() {
+    let mut wire = Wire::new(&require!(cabled("")), |port| port.filter.isolated = true);
+    let pool = Pool::new(PoolConfig::new(64)).unwrap();
+    let domain = ProtectionDomain::new(&Context::open("soft0").unwrap()).unwrap();
+    let region = MemoryRegion::new(&domain, &pool).unwrap();
+    let path = Direct { syndromes: Arc::default(), strips_vlan: false, stamps: false };
+    for (requests, segments) in [(5, 3), (1, 2), (1, 1)] {
+        let mut receiver =
+            EthernetReceiver::plain(&path, &region, 1, RingShape { requests, segments }).unwrap();
+        let Inlet::Plain(pair) = receiver.inlet().clone() else { panic!() };
+        let everything = Match {
+            destination: MacAddr([0; 6]),
+            destination_mask: MacAddr([0; 6]),
+            vlan: None,
+            protocols: &[],
+            mark: None,
+        };
+        let _flow = Flow::attach(&pair, FlowKind::Matching(everything, 0)).unwrap();
+        for _ in 0..6 {
+            let (sent, mut arrived) = (sequence(requests as u32, 60), Burst::new(8));
+            assert!(in_one_burst(&mut wire, &sent).is_empty());
+            receiver.ring.receive(&mut arrived, &mut Caches::default(), &Ledger::default());
+            assert!(arrived.iter().map(Mbuf::to_vec).eq(sent));
+            drop(arrived);
+            assert_eq!(pool.available(), 64 - requests * segments);
+        }
+    }
 }
 
 #[test]

@@ -29,7 +29,7 @@ pub(super) struct ReceiveMemory {
 pub struct DirectReceiver {
     memory: ReceiveMemory,
     completions: CompletionRing,
-    /// A run of `segments` for each request. From `head` to `posted` they are all there, and the device's.
+    /// A run of `segments` for each request that can be posted at once. From `head` to `posted` they are all there, and the device's.
     buffers: Box<[Option<Blank>]>,
     shape: RingShape,
     /// Counts of requests since the last reset.
@@ -81,7 +81,7 @@ impl DirectReceiver {
             has_vectors: kernels::has_vectors(),
             memory,
             completions,
-            buffers: (0..count * shape.segments).map(|_| None).collect(),
+            buffers: (0..shape.requests * shape.segments).map(|_| None).collect(),
             shape,
             head: 0,
             posted: 0,
@@ -111,6 +111,12 @@ impl DirectReceiver {
     #[inline(always)]
     fn index(&self, count: usize) -> usize {
         count & (self.memory.ring.count as usize - 1)
+    }
+
+    /// Where the buffers of a request begin. It is posted with those that an earlier one left unused, even if
+    /// the ring has room for more requests than are posted. In a simple ring this is its index.
+    fn run(&self, count: usize) -> usize {
+        count % self.shape.requests * self.shape.segments
     }
 
     #[inline(always)]
@@ -264,8 +270,7 @@ impl DirectReceiver {
     /// Chains the buffers that the request at the head used. The others stay in their places.
     fn assemble(&mut self, entry: &Cqe) -> Mbuf {
         let (Reading { headroom, room, .. }, len) = (self.job.reading, entry.byte_count());
-        let (first, description) =
-            (self.index(self.head) * self.shape.segments, entry.describe(self.job.reading));
+        let (first, description) = (self.run(self.head), entry.describe(self.job.reading));
         let used = (len.div_ceil(room.into()) as usize).clamp(1, self.shape.segments);
         chain_backwards(self.buffers[first..first + used].iter_mut().enumerate().filter_map(
             |(nth, buffer)| {
@@ -295,10 +300,9 @@ impl DirectReceiver {
         let segments = self.shape.segments;
         let units = segments.next_power_of_two();
         while self.is_short() {
-            let index = self.index(self.posted);
-            let request = self.requests().wrapping_add(index * units);
-            for (nth, buffer) in self.buffers[index * segments..][..segments].iter_mut().enumerate()
-            {
+            let first = self.run(self.posted);
+            let request = self.requests().wrapping_add(self.index(self.posted) * units);
+            for (nth, buffer) in self.buffers[first..][..segments].iter_mut().enumerate() {
                 *buffer = buffer.take().or_else(|| Blank::take(cache));
                 let Some(buffer) = buffer else { return };
                 // SAFETY: the request is within the ring, and is not posted.
