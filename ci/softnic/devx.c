@@ -5,9 +5,9 @@
 
 #include <infiniband/mlx5dv.h>
 
-enum { CREATE = 0x500, TO_INIT = 0x502, TO_RTR = 0x503, TO_RTS = 0x504, TO_ERROR = 0x507, TO_RESET = 0x50a, QUERY = 0x50b };
+enum { QUERY_CAPS = 0x100, CREATE = 0x500, TO_INIT = 0x502, TO_RTR = 0x503, TO_RTS = 0x504, TO_ERROR = 0x507, TO_RESET = 0x50a, QUERY = 0x50b };
 enum { BAD_OPCODE = 2, BAD_PARAMETER = 3, BAD_RESOURCE = 5, BAD_STATE = 0x10, BAD_INPUT_LEN = 0x50, BAD_OUTPUT_LEN = 0x51 };
-enum { SHORT = 16, LONG = 272, CONTEXT = 192, PAGE = 4096 };
+enum { SHORT = 16, LONG = 272, CAPS = 4112, CONTEXT = 192, PAGE = 4096, CURRENT_ROCE = 9 };
 
 struct umem { struct mlx5dv_devx_umem dv; struct umem *next; struct context *context; uint8_t *start; size_t size; int users; };
 struct uar { struct mlx5dv_devx_uar dv; struct uar *next; struct context *context; int users; };
@@ -43,7 +43,9 @@ static int begin(const void *in, size_t in_len, void *out, size_t out_len, unsig
 	*opcode = take(0, 16);
 	if (model.next_status)
 		return __atomic_exchange_n(&model.next_status, 0, __ATOMIC_RELAXED);
-	return in_len != (*opcode <= TO_RTS ? LONG : SHORT) ? BAD_INPUT_LEN : out_len != (*opcode == QUERY ? LONG : SHORT) ? BAD_OUTPUT_LEN : 0;
+	if (in_len != (*opcode >= CREATE && *opcode <= TO_RTS ? LONG : SHORT))
+		return BAD_INPUT_LEN;
+	return out_len != (*opcode == QUERY ? LONG : *opcode == QUERY_CAPS ? CAPS : SHORT) ? BAD_OUTPUT_LEN : 0;
 }
 
 static int reply(uint8_t *out, int status)
@@ -69,6 +71,24 @@ EXPORT struct ibv_context *mlx5dv_open_device(struct ibv_device *device, struct 
 	if (context)
 		context_of(context)->devx = attr->flags;
 	return context;
+}
+
+/* The second device's queue pairs have only the real-time clock, and the others' only the free-running one. */
+static bool is_real_time(const struct context *context)
+{
+	return context->device->index == 1;
+}
+
+EXPORT int mlx5dv_devx_general_cmd(struct ibv_context *context, const void *in, size_t in_len, void *out, size_t out_len)
+{
+	unsigned opcode;
+	LOCKED;
+	int error = unavailable("mlx5dv_devx_general_cmd", context) ?:
+		    reply(out, begin(in, in_len, out, out_len, &opcode) ?: opcode != QUERY_CAPS ? BAD_OPCODE : take(48, 16) == CURRENT_ROCE && all_taken() ? 0 : BAD_PARAMETER);
+
+	if (!error)
+		((uint8_t *)out)[19] = 0xfc | is_real_time(context_of(context));
+	return error;
 }
 
 EXPORT struct mlx5dv_devx_umem *mlx5dv_devx_umem_reg(struct ibv_context *context, void *start, size_t size, uint32_t access)
@@ -153,7 +173,7 @@ static int create(struct context *context, struct mlx5dv_devx_obj *object)
 	struct pd *pd = FIND(struct pd, context->pds, item->ibv.handle == domain);
 
 	take(CONTEXT + 136, 24);
-	if (take(CONTEXT + 88, 2) > 1 || (!receives && receive_type != 3))
+	if (take(CONTEXT + 88, 2) != is_real_time(context) || (!receives && receive_type != 3))
 		return BAD_PARAMETER;
 	if (!sends && !receives)
 		return !pd ? BAD_RESOURCE : !all_taken() ? BAD_PARAMETER : !(object->qp = make_devx_qp(pd, NULL, NULL));

@@ -400,7 +400,7 @@ fn each_call_of_the_loops_set_up_may_fail_and_leaves_nothing() {
     }
     let expected = "ibv_get_device_list ibv_open_device ibv_query_device_ex mlx5dv_open_device ibv_alloc_pd ibv_reg_mr ibv_create_cq \
                     ibv_create_comp_channel mlx5dv_devx_alloc_uar mlx5dv_devx_umem_reg mlx5dv_init_obj mlx5dv_devx_obj_create \
-                    RST2INIT_QP INIT2RTR_QP RTR2RTS_QP";
+                    QUERY_HCA_CAP RST2INIT_QP INIT2RTR_QP RTR2RTS_QP";
     assert_eq!(steps, expected.split(' ').map(String::from).collect());
 }
 
@@ -448,6 +448,21 @@ fn every_kind_of_devx_queue_pair_goes_through_its_states() {
             .all(|outcome| matches!(outcome, Err(Error::Unsupported { .. })))
     );
     assert_eq!(softnic::objects(), objects);
+}
+
+/// The model's second device has only the real-time clock, and each refuses the other's format.
+#[test]
+fn devx_queue_pairs_ask_for_a_clock_that_the_device_has() {
+    require!(softnic::cabled("mlx5"));
+    let connect = |name| {
+        let device = DevxDevice::open(name)?;
+        let rings = DevxRings { send_blocks: 8, receives: 8, receive_segments: 1 };
+        DevxQueuePair::new(&device, rings)?.connect(&DevxQueuePair::firmware_managed(&device)?)
+    };
+    assert_eq!(["soft0", "soft1"].map(connect), [Ok(()), Ok(())]);
+    // Firmware with RoCE turned off may refuse to say.
+    softnic::command("refuse 3");
+    assert_eq!(connect("soft0"), Ok(()));
 }
 
 #[test]

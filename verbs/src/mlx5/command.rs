@@ -21,7 +21,10 @@ fields! {
     0 + {
         OPCODE 0 / 16   STATUS 0 / 8   SYNDROME 0x20 / 32   QPN 0x48 / 24
         WQ_UMEM_OFFSET 0x800 / 64   WQ_UMEM_ID 0x840 / 32   WQ_UMEM_VALID 0x860 / 1
+        OP_MOD 0x30 / 16
     }
+    // The RoCE capabilities.
+    0x80 + { QP_TS_FORMAT 0x1e / 2 }
     // The queue pair's context.
     0xc0 + {
         STATE 0 / 4   ST 0x8 / 8   PM_STATE 0x13 / 2   PD 0x28 / 24   TS_FORMAT 0x58 / 2
@@ -38,11 +41,14 @@ fields! {
 /// The length of a command or a reply with a context, and without.
 const LONG: usize = 272;
 const SHORT: usize = 16;
+/// The length of a reply with a page of capabilities.
+const CAPABILITIES: usize = SHORT + 4096;
 
 const RC: u64 = 0;
 const MIGRATED: u64 = 3;
 const NO_RQ: u64 = 3;
 const MTU_256: u64 = 1;
+const CURRENT_ROCE: u64 = 4 << 1 | 1;
 
 impl Field {
     /// Each of its bits, most significant first, as a byte's index and a mask.
@@ -84,7 +90,7 @@ fn doublings(what: &'static str, value: usize, least: usize) -> Result<u64> {
 pub struct NewQueuePair {
     /// The number of its protection domain.
     pub domain: u32,
-    /// How its completions are stamped; 0 is by the free-running clock.
+    /// How its completions are stamped: 0 is by the free-running clock, and 1 by the device's default.
     pub time_format: u8,
     /// A number of the caller's, which its completions repeat.
     pub user_index: u32,
@@ -223,6 +229,17 @@ impl Command {
     /// `QUERY_QP`.
     pub fn query(number: u32) -> Result<Self> {
         Self::new("QUERY_QP", 0x50b, [SHORT, LONG], &[(QPN, number.into())])
+    }
+
+    /// `QUERY_HCA_CAP`, for the RoCE capabilities that are in force.
+    pub fn query_roce() -> Result<Self> {
+        Self::new("QUERY_HCA_CAP", 0x100, [SHORT, CAPABILITIES], &[(OP_MOD, CURRENT_ROCE)])
+    }
+
+    /// From the reply to that, a [`time_format`](NewQueuePair::time_format) that the device accepts. One
+    /// with a real-time clock may have no other, and one without knows of no default.
+    pub fn time_format(&self) -> u8 {
+        (QP_TS_FORMAT.read(&self.reply) != 0).into()
     }
 
     /// The number in the reply to `CREATE_QP`.

@@ -47,6 +47,7 @@ type Release<T> = unsafe extern "C" fn(*mut T);
 pub struct DevxDevice {
     pub(super) domain: Arc<ProtectionDomain>,
     node: Option<u32>,
+    time_format: u8,
     is_lost: Arc<AtomicBool>,
 }
 
@@ -62,7 +63,17 @@ impl DevxDevice {
         };
         let node =
             DeviceInfo::all()?.iter().find(|device| device.name == name).and_then(DeviceInfo::node);
-        Ok(Self { domain: ProtectionDomain::new(&context)?, node, is_lost: Arc::default() })
+        // SAFETY: the function takes a context, and this command changes nothing.
+        let roce = unsafe {
+            run(c"mlx5dv_devx_general_cmd", context.raw().cast(), Command::query_roce()?)
+        };
+        let time_format = match roce {
+            // With RoCE turned off, there may be no such capabilities.
+            Err(Error::Firmware { .. }) => 0,
+            roce => roce?.time_format(),
+        };
+        let domain = ProtectionDomain::new(&context)?;
+        Ok(Self { domain, node, time_format, is_lost: Arc::default() })
     }
 
     /// Whether it has failed, was removed or has overrun a completion queue. It must then be opened anew.
@@ -277,6 +288,7 @@ impl DevxQueuePair {
         let rings = backing.as_ref().map(Backing::describe).transpose()?;
         let mut command = Command::create(&NewQueuePair {
             domain: dv::of_domain(&device.domain)?.number,
+            time_format: device.time_format,
             rings,
             ..NewQueuePair::default()
         })?;
@@ -351,20 +363,33 @@ impl DevxQueuePair {
         self.run(c"mlx5dv_devx_obj_modify", Command::modify(self.number, transition)?).map(drop)
     }
 
-    fn run(&self, function: &'static CStr, mut command: Command) -> Result<Command> {
-        let Command { input, reply, .. } = &mut command;
-        // SAFETY: both functions have this declaration, and no state makes the pair touch a buffer that is not posted.
-        let status = unsafe {
-            vendor::function::<Run<c_int>>(LIBRARY, function)?(
-                self.object.raw.get(),
-                input.as_ptr(),
-                input.len(),
-                reply.as_mut_ptr(),
-                reply.len(),
-            )
-        };
-        Error::check(command.name, status).map_err(|error| command.explain(error)).map(|()| command)
+    fn run(&self, function: &'static CStr, command: Command) -> Result<Command> {
+        // SAFETY: both functions take an object, and no state makes the pair touch a buffer that is not posted.
+        unsafe { run(function, self.object.raw.get(), command) }
     }
+}
+
+/// Sends `command` to the firmware, and returns it with its reply.
+///
+/// # Safety
+/// `function` is a `Run<c_int>` that takes `target`, which is alive, and what the command does is sound.
+unsafe fn run(
+    function: &'static CStr,
+    target: *mut c_void,
+    mut command: Command,
+) -> Result<Command> {
+    let Command { input, reply, .. } = &mut command;
+    // SAFETY: the caller's promise.
+    let status = unsafe {
+        vendor::function::<Run<c_int>>(LIBRARY, function)?(
+            target,
+            input.as_ptr(),
+            input.len(),
+            reply.as_mut_ptr(),
+            reply.len(),
+        )
+    };
+    Error::check(command.name, status).map_err(|error| command.explain(error)).map(|()| command)
 }
 
 impl std::fmt::Debug for DevxDevice {
