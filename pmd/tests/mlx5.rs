@@ -201,6 +201,19 @@ fn error_completions_are_counted_by_syndrome_and_the_queues_recover() {
     assert_eq!(extra(&wire.receiver, "cqe_error_flushed"), 3 * 511);
 }
 
+#[test]
+fn a_work_queue_recovers_without_a_restart_of_the_port() {
+    let mut wire = Wire::new(&require!(cabled("")), |port| port.rx_queues = 2);
+    let made = softnic::calls("ibv_create_wq");
+    softnic::command("rx-fatal 0 1");
+    eventually("it recovers", || {
+        wire.poll_all(32).is_empty() && extra(&wire.receiver, "queue_recoveries") == 1
+    });
+    wire.runtime.check().unwrap();
+    assert_eq!(wire.carry(&sequence(100, 60)).len(), 100);
+    assert_eq!(softnic::calls("ibv_create_wq"), made);
+}
+
 /// A loop port, driven by hand.
 struct Loop {
     rx: RxQueue,
