@@ -74,7 +74,7 @@ int modify_wq(struct ibv_wq *ibv, struct ibv_wq_attr *attr)
 	int error = refusal("ibv_modify_wq", ibv->context);
 
 	if (error || attr->attr_mask != IBV_WQ_ATTR_STATE || to > IBV_WQS_ERR ||
-	    (from == IBV_WQS_ERR && to == IBV_WQS_RDY) || (from == IBV_WQS_RESET && to == IBV_WQS_ERR))
+	    (from == IBV_WQS_ERR && to == IBV_WQS_RDY) || (from == IBV_WQS_RESET && (to == IBV_WQS_ERR || (model.mlx5 && to == IBV_WQS_RESET))))
 		return error ?: EINVAL;
 	ibv->state = to;
 	if (to == IBV_WQS_ERR)

@@ -76,6 +76,12 @@ impl WorkQueue {
 
     pub(crate) fn move_to(&self, state: ibv_wq_state::Type) -> Result<()> {
         const STEP: &str = "ibv_modify_wq";
+        // SAFETY: the queue is alive.
+        let is_reset = unsafe { (*self.raw.get()).state } == ibv_wq_state::IBV_WQS_RESET;
+        // The kernel passes this on to mlx5's firmware, which has no such transition.
+        if is_reset && state == ibv_wq_state::IBV_WQS_RESET {
+            return Ok(());
+        }
         let mut change = ibv_wq_attr {
             attr_mask: ibv_wq_attr_mask::IBV_WQ_ATTR_STATE.0,
             wq_state: state,
