@@ -13,6 +13,7 @@ static size_t spec_size(enum ibv_flow_spec_type type)
 	case IBV_FLOW_SPEC_IPV4_EXT: return model.mlx5 ? sizeof(struct ibv_flow_spec_ipv4_ext) : 0;
 	case IBV_FLOW_SPEC_IPV6: return model.mlx5 ? sizeof(struct ibv_flow_spec_ipv6) : 0;
 	case IBV_FLOW_SPEC_ACTION_TAG: return model.mlx5 ? sizeof(struct ibv_flow_spec_action_tag) : 0;
+	case IBV_FLOW_SPEC_ACTION_DROP: return model.mlx5 ? sizeof(struct ibv_flow_spec_action_drop) : 0;
 	default: return 0;
 	}
 }
@@ -38,7 +39,10 @@ struct ibv_flow *create_flow(struct ibv_qp *ibv, struct ibv_flow_attr *attr)
 		memcpy(spec, next, spec->hdr.size);
 		if (spec->hdr.type == IBV_FLOW_SPEC_ACTION_TAG && (rule.tag = spec->flow_tag.tag_id) >> 24)
 			return fail(EINVAL);
+		rule.drops |= spec->hdr.type == IBV_FLOW_SPEC_ACTION_DROP;
 	}
+	if (rule.drops && rule.tag)
+		return fail(EINVAL);
 	struct flow *flow = make(sizeof(*flow));
 
 	*flow = rule;
@@ -82,6 +86,7 @@ static bool spec_matches(const struct ibv_flow_spec *spec, const uint8_t *frame,
 		return FIELD(eth, dst_mac, frame) && (!spec->eth.mask.vlan_tag || (at->tagged && FIELD(eth, vlan_tag, &tci))) &&
 		       (!model.mlx5 || (FIELD(eth, src_mac, frame + 6) && FIELD(eth, ether_type, &type)));
 	case IBV_FLOW_SPEC_ACTION_TAG:
+	case IBV_FLOW_SPEC_ACTION_DROP:
 		return true;
 	case IBV_FLOW_SPEC_IPV4:
 		return ipv4 && FIELD(ipv4, src_ip, ip + 12) && FIELD(ipv4, dst_ip, ip + 16);
@@ -160,6 +165,6 @@ void steer(struct device *device, const struct context *sender, const uint8_t *f
 				best_rank = rank(best = flow, frame, &at);
 	EACH(struct context, context, device->contexts)
 		EACH(struct flow, flow, context->flows)
-			if (best && context != sender && rank(flow, frame, &at) == best_rank && !memcmp(flow->specs, best->specs, sizeof(flow->specs)))
+			if (best && !best->drops && context != sender && rank(flow, frame, &at) == best_rank && !memcmp(flow->specs, best->specs, sizeof(flow->specs)))
 				deliver(device, flow, frame, len, &at);
 }

@@ -154,6 +154,7 @@ struct flow {
 	struct qp *qp;
 	struct ibv_flow_attr attr;
 	uint32_t tag;
+	bool drops;
 	struct ibv_flow_spec specs[MAX_SPECS];
 };
 

@@ -35,6 +35,8 @@ drop_reasons! {
     Unpolled = "unpolled",
     /// The MAC or VLAN filter did not admit it.
     Filtered = "filtered",
+    /// A flow rule dropped it.
+    Rule = "rule",
     /// It was longer than the port can carry.
     Oversize = "oversize",
     /// It was too short to be a frame, or asked for an offload that its headers do not allow.

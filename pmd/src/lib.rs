@@ -27,6 +27,7 @@ mod cpus;
 pub mod driver;
 mod drivers;
 mod error;
+pub mod flow;
 mod plan;
 mod port;
 mod queue;
@@ -39,7 +40,7 @@ mod worker;
 pub use cpus::{allowed_cpus, node_of_cpu, pin_current_thread};
 pub use error::{Error, ErrorKind, Result};
 pub use plan::{
-    Config, DeviceSpec, Idle, MemoryConfig, Plan, PortConfig, PortId, QueueId, Rss, Stream,
+    Config, DeviceSpec, Idle, MemoryConfig, Plan, PortConfig, PortId, QueueId, Retry, Rss, Stream,
     WorkerConfig,
 };
 pub use pollmode_mbuf::{
@@ -48,7 +49,7 @@ pub use pollmode_mbuf::{
 };
 pub use pollmode_rss::{RssConfig, RssFields, RssKey};
 pub use pollmode_rxq::{MacFilter, Sleeper};
-pub use port::{Port, PortInfo, PortStats, Steering};
+pub use port::{Phase, Port, PortInfo, PortStats, Steering};
 pub use queue::{RxQueue, TxQueue};
 pub use runtime::{Event, Runtime};
 pub use worker::{Context, DrainWatch, Forward, StreamReport, WorkerReport, Workers};

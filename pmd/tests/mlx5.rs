@@ -16,7 +16,7 @@ use pollmode_testbed::frames::{self, Frame, addressed, numbered, sequence, tagge
 use pollmode_testbed::host::{Holdings, Requirement, example, run};
 use pollmode_testbed::{PATIENCE, allocations, eventually, extra, require, softnic};
 use pollmode_verbs::{
-    Context, Direct, EthernetReceiver, Flow, FlowKind, Inlet, Match, MemoryRegion,
+    Context, Direct, EthernetReceiver, Flow, FlowAction, FlowKind, Inlet, Match, MemoryRegion,
     ProtectionDomain, ReceiveRing, RingShape,
 };
 
@@ -120,11 +120,9 @@ fn a_flows_tag_becomes_the_packets_mark() {
     let marks = [None, Some(0), Some(0x12_3456), Some(0xff_fffe)];
     let _flows = [0, 1, 2, 3].map(|nth| {
         let pattern = Match {
-            destination: MacAddr([2 * nth; 6]),
-            destination_mask: MacAddr::BROADCAST,
-            vlan: None,
-            protocols: &[],
-            mark: marks[usize::from(nth)],
+            destination: (MacAddr([2 * nth; 6]), MacAddr::BROADCAST),
+            action: marks[usize::from(nth)].map_or(FlowAction::Deliver, FlowAction::Mark),
+            ..Match::default()
         };
         Flow::attach(&pair, FlowKind::Matching(pattern, 0)).unwrap()
     });
@@ -148,14 +146,7 @@ fn a_ring_holds_no_buffers_for_requests_that_are_not_posted() {
         let mut receiver =
             EthernetReceiver::plain(&path, &region, 1, RingShape { requests, segments }).unwrap();
         let Inlet::Plain(pair) = receiver.inlet().clone() else { panic!() };
-        let everything = Match {
-            destination: MacAddr([0; 6]),
-            destination_mask: MacAddr([0; 6]),
-            vlan: None,
-            protocols: &[],
-            mark: None,
-        };
-        let _flow = Flow::attach(&pair, FlowKind::Matching(everything, 0)).unwrap();
+        let _flow = Flow::attach(&pair, FlowKind::Matching(Match::default(), 0)).unwrap();
         for _ in 0..6 {
             let (sent, mut arrived) = (sequence(requests as u32, 60), Burst::new(8));
             assert!(in_one_burst(&mut wire, &sent).is_empty());

@@ -1,5 +1,7 @@
 //! What to hash, with which key, and where each hash leads.
 
+use pollmode_mbuf::header::IpVersion;
+
 /// The entries in the default indirection table.
 const DEFAULT_TABLE_SIZE: usize = 128;
 const MAX_TABLE_SIZE: usize = 512;
@@ -7,19 +9,62 @@ const MAX_TABLE_SIZE: usize = 512;
 bitflags::bitflags! {
     /// The kinds of packet to hash.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct RssFields: u8 {
+    pub struct RssFields: u32 {
         /// The addresses of any IPv4 or IPv6 packet.
-        const IP = 1 << 0;
-        /// The addresses and ports of UDP, unless it is a fragment.
-        const UDP = 1 << 1;
-        /// The addresses and ports of TCP, unless it is a fragment.
-        const TCP = 1 << 2;
+        const IP = Self::IPV4.bits() | Self::IPV6.bits();
+        /// The addresses and ports of UDP, or the addresses of a fragment of it.
+        const UDP = Self::IPV4_UDP.bits() | Self::IPV6_UDP.bits();
+        /// Likewise for TCP.
+        const TCP = Self::IPV4_TCP.bits() | Self::IPV6_TCP.bits();
+        /// The addresses of IPv4 alone.
+        const IPV4 = 1 << 0;
+        /// UDP over IPv4 alone.
+        const IPV4_UDP = 1 << 1;
+        /// TCP over IPv4 alone.
+        const IPV4_TCP = 1 << 2;
+        /// The addresses of IPv6 alone.
+        const IPV6 = 1 << 3;
+        /// UDP over IPv6 alone.
+        const IPV6_UDP = 1 << 4;
+        /// TCP over IPv6 alone.
+        const IPV6_TCP = 1 << 5;
+    }
+}
+
+impl RssFields {
+    /// DPDK's names. It has several for what is one kind here.
+    pub const NAMES: &[(&str, Self)] = &[
+        ("all", Self::all()),
+        ("ip", Self::IP),
+        ("udp", Self::UDP),
+        ("tcp", Self::TCP),
+        ("ipv4", Self::IPV4),
+        ("ipv4-frag", Self::IPV4),
+        ("ipv4-other", Self::IPV4),
+        ("ipv4-udp", Self::IPV4_UDP),
+        ("ipv4-tcp", Self::IPV4_TCP),
+        ("ipv6", Self::IPV6),
+        ("ipv6-frag", Self::IPV6),
+        ("ipv6-other", Self::IPV6),
+        ("ipv6-udp", Self::IPV6_UDP),
+        ("ipv6-tcp", Self::IPV6_TCP),
+    ];
+
+    /// The kinds that are over this version of IP.
+    #[inline]
+    #[must_use]
+    pub fn over(self, version: IpVersion) -> Self {
+        self & match version {
+            IpVersion::V4 => Self::IPV4 | Self::IPV4_UDP | Self::IPV4_TCP,
+            IpVersion::V6 => Self::IPV6 | Self::IPV6_UDP | Self::IPV6_TCP,
+        }
     }
 }
 
 impl std::fmt::Display for RssFields {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let names: Vec<_> = self.iter_names().map(|(name, _)| name.to_lowercase()).collect();
+        let names: Vec<_> =
+            self.iter_names().map(|(name, _)| name.to_lowercase().replace('_', "-")).collect();
         f.write_str(&names.join(" "))
     }
 }
@@ -74,10 +119,7 @@ impl RssConfig {
 
     /// The indirection table for a port with `queues` receive queues.
     pub fn effective_table(&self, queues: u16) -> Result<Vec<u16>, RssError> {
-        let Some(table) = &self.table else {
-            let size = DEFAULT_TABLE_SIZE.max(usize::from(queues).next_power_of_two());
-            return Ok((0..queues.max(1)).cycle().take(size).collect());
-        };
+        let Some(table) = &self.table else { return Ok(default_table(queues)) };
         if !table.len().is_power_of_two() || table.len() > MAX_TABLE_SIZE {
             return Err(RssError::TableSize(table.len()));
         }
@@ -86,6 +128,11 @@ impl RssConfig {
             None => Ok(table.clone()),
         }
     }
+}
+
+pub(crate) fn default_table(queues: u16) -> Vec<u16> {
+    let size = DEFAULT_TABLE_SIZE.max(usize::from(queues).next_power_of_two());
+    (0..queues.max(1)).cycle().take(size).collect()
 }
 
 /// Why RSS settings cannot be used.

@@ -1,8 +1,9 @@
-//! Receive-side scaling: which queue a packet belongs to. Nothing here does I/O.
+//! Receive-side scaling and flow rules: which queue a packet belongs to. Nothing here does I/O.
 //!
 //! This is an inner package of pollmode. Depend on `pollmode`, which exports the stable part.
 
 mod config;
+pub mod flow;
 mod spreader;
 mod toeplitz;
 

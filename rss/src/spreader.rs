@@ -1,7 +1,7 @@
 //! From packets to hashes, and from hashes to queues.
 
-use pollmode_mbuf::Mbuf;
 use pollmode_mbuf::header::{Layout, protocol};
+use pollmode_mbuf::{Flags, Mbuf};
 
 use crate::{Block, RssConfig, RssError, RssFields, Toeplitz};
 
@@ -28,14 +28,27 @@ impl Spreader {
 
     /// Sets the hash of each packet that has one, and clears that of the others.
     pub fn set_hashes(&self, packets: &mut [Mbuf]) {
-        for batch in packets.chunks_mut(BATCH) {
+        self.set_hashes_over(packets, |_| Some(self.fields));
+    }
+
+    /// Likewise, over the fields that `fields_of` gives for a packet's position. With none, it is left alone.
+    pub(crate) fn set_hashes_over(
+        &self,
+        packets: &mut [Mbuf],
+        fields_of: impl Fn(usize) -> Option<RssFields>,
+    ) {
+        for (start, batch) in (0..).step_by(BATCH).zip(packets.chunks_mut(BATCH)) {
             // One column for each block of input. Zeros add nothing to a Toeplitz hash, so shorter
             // inputs need no special case, and a batch without IPv6 needs only the first column.
             let mut columns = [[Block::default(); BATCH]; Toeplitz::BLOCKS];
             let (mut hashed, mut columns_used) = ([false; BATCH], 1);
             for (row, packet) in batch.iter_mut().enumerate() {
+                let Some(fields) = fields_of(start + row) else { continue };
                 packet.gather_headers();
-                let Some((addresses, ports)) = self.input(packet.data()) else { continue };
+                let Some((addresses, ports)) = input(fields, packet.data()) else {
+                    packet.remove_flags(Flags::HASH);
+                    continue;
+                };
                 hashed[row] = true;
                 if let Ok(addresses) = <&[u8; 8]>::try_from(addresses) {
                     columns[0][row][..8].copy_from_slice(addresses);
@@ -55,8 +68,6 @@ impl Spreader {
             for ((packet, hash), hashed) in batch.iter_mut().zip(hashes).zip(hashed) {
                 if hashed {
                     packet.set_hash(hash);
-                } else {
-                    packet.remove_flags(pollmode_mbuf::Flags::HASH);
                 }
             }
         }
@@ -67,19 +78,20 @@ impl Spreader {
     pub fn queue(&self, hash: Option<u32>) -> u16 {
         hash.map_or(0, |hash| self.table[hash as usize & (self.table.len() - 1)])
     }
+}
 
-    /// The addresses to hash, and the ports or zeros.
-    #[inline]
-    fn input<'a>(&self, frame: &'a [u8]) -> Option<(&'a [u8], [u8; 4])> {
-        let network = Layout::parse(frame)?.network?;
-        let addresses = frame.get(network.addresses())?;
-        let wanted = match network.whole_transport().map(|transport| transport.protocol) {
-            Some(protocol::UDP) => self.fields.contains(RssFields::UDP),
-            Some(protocol::TCP) => self.fields.contains(RssFields::TCP),
-            _ => false,
-        };
-        let ports =
-            network.ports().filter(|_| wanted).and_then(|ports| frame.get(ports)?.try_into().ok());
-        Some((addresses, ports.or(self.fields.contains(RssFields::IP).then_some([0; 4]))?))
-    }
+/// The addresses to hash, and the ports or zeros.
+#[inline]
+fn input(fields: RssFields, frame: &[u8]) -> Option<(&[u8], [u8; 4])> {
+    let network = Layout::parse(frame)?.network?;
+    let (addresses, fields) = (frame.get(network.addresses())?, fields.over(network.version));
+    let wants_ports = match network.protocol {
+        protocol::UDP => fields.intersects(RssFields::UDP),
+        protocol::TCP => fields.intersects(RssFields::TCP),
+        _ => false,
+    };
+    let ports = network.whole_transport().and(network.ports()).filter(|_| wants_ports);
+    let ports = ports.and_then(|ports| frame.get(ports)?.try_into().ok());
+    (wants_ports || fields.intersects(RssFields::IP))
+        .then_some((addresses, ports.unwrap_or_default()))
 }

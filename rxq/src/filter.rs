@@ -9,7 +9,10 @@ use pollmode_mbuf::header::{Ethernet, Header, MacAddr, Vlan};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MacFilter {
-    /// Admit nothing, whatever the rest says. On a port that the kernel shares, leave it all its traffic.
+    /// The port's own address, in place of its device's.
+    pub own: Option<MacAddr>,
+    /// Admit nothing but what a flow rule sends to a queue, whatever the rest says. On a port that the
+    /// kernel shares, leave it all that no rule matches.
     pub isolated: bool,
     /// Admit everything.
     pub promiscuous: bool,
@@ -22,6 +25,9 @@ pub struct MacFilter {
 }
 
 impl MacFilter {
+    /// The most [`addresses`](Self::addresses).
+    pub const MAX_ADDRESSES: usize = 126;
+
     /// A filter that admits everything.
     pub fn promiscuous() -> Self {
         Self { promiscuous: true, ..Self::default() }

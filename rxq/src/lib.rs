@@ -1,11 +1,13 @@
-//! The receive contract, and what all receivers share: filtering, software RSS and sleeping.
+//! The receive contract, and what all receivers share: rules, filtering, software RSS and sleeping.
 //!
 //! This is an inner package of pollmode. Depend on `pollmode`, which exports the stable part.
 
 mod contract;
 mod filter;
+mod inspector;
 mod parent;
 mod policy;
+mod resuming;
 mod sleep;
 mod source;
 
@@ -14,4 +16,4 @@ pub use filter::MacFilter;
 pub use parent::{PARENT_BURST, spread};
 pub use policy::Policy;
 pub use sleep::{Doorbell, Sleeper};
-pub use source::{QueueState, Source};
+pub use source::{QueueState, Source, regroup};

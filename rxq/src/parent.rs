@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering;
 
 use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Mbuf, Token, ring};
 
-use crate::source::{Feed, admit};
-use crate::{Policy, QueueState, Receive, Sleeper, Source};
+use crate::inspector::Inspector;
+use crate::source::Feed;
+use crate::{QueueState, Receive, Sleeper, Source};
 
 /// The most packets that the parent takes from a device's queue at a time.
 pub const PARENT_BURST: usize = 128;
@@ -51,33 +52,32 @@ struct Lane {
     ring: ring::Producer,
     /// Packets for this child that are not yet in its ring.
     sorted: Burst,
-    /// Only the token's holder writes this ledger's `Unpolled` and `QueueFull`.
+    /// Only the token's holder writes this ledger's `Unpolled`, `Stopped` and `QueueFull`.
     state: Arc<QueueState>,
 }
 
 impl Parent {
     /// Moves one burst from the next input that has any. Its losses go into the caller's `ledger`.
-    fn drain(&mut self, policy: Option<&Policy>, caches: &mut Caches, ledger: &Ledger) {
+    fn drain(&mut self, inspector: &mut Inspector, caches: &mut Caches, ledger: &Ledger) {
         if self.patient && !self.deliver(caches) {
             return;
         }
         for _ in 0..self.inputs.len() {
             let turn = self.next_input;
             self.next_input = (turn + 1) % self.inputs.len();
-            admit(self.inputs[turn].as_mut(), policy, &mut self.arrivals, caches, ledger);
+            self.inputs[turn].receive(&mut self.arrivals, caches, ledger);
             if !self.arrivals.is_empty() {
-                self.sort(policy);
+                inspector.apply(&mut self.arrivals, 0, caches, ledger);
+                self.sort(inspector, turn);
                 self.deliver(caches);
                 return;
             }
         }
     }
 
-    fn sort(&mut self, policy: Option<&Policy>) {
-        let spreader = policy.and_then(|policy| policy.spreader.as_ref());
-        while let Some(packet) = self.arrivals.pop_front() {
-            let queue = spreader.map_or(0, |spreader| spreader.queue(packet.hash()));
-            let pushed = self.lanes[usize::from(queue)].sorted.push(packet);
+    fn sort(&mut self, inspector: &Inspector, input: usize) {
+        for (nth, packet) in std::iter::from_fn(|| self.arrivals.pop_front()).enumerate() {
+            let pushed = self.lanes[inspector.queue(nth, packet.hash(), input)].sorted.push(packet);
             debug_assert!(pushed.is_ok(), "lanes start empty, and each can hold all arrivals");
         }
     }
@@ -86,12 +86,17 @@ impl Parent {
     fn deliver(&mut self, caches: &mut Caches) -> bool {
         let mut all_gone = true;
         for lane in self.lanes.iter_mut().filter(|lane| !lane.sorted.is_empty()) {
-            let polled = lane.state.polled.load(Ordering::Relaxed);
+            let stopped = lane.state.stopped.load(Ordering::Relaxed);
+            let polled = lane.state.polled.load(Ordering::Relaxed) && !stopped;
             if polled && lane.ring.send(&mut lane.sorted) > 0 {
                 lane.state.doorbell.ring();
             }
             if !(polled && self.patient) {
-                let reason = if polled { DropReason::QueueFull } else { DropReason::Unpolled };
+                let reason = match (polled, stopped) {
+                    (true, _) => DropReason::QueueFull,
+                    (false, true) => DropReason::Stopped,
+                    (false, false) => DropReason::Unpolled,
+                };
                 lane.state.ledger.dropped(reason, lane.sorted.len());
                 caches.free(&mut lane.sorted);
             }
@@ -125,10 +130,9 @@ pub(crate) struct Child {
 }
 
 impl Child {
-    #[inline(never)]
     pub(crate) fn receive(
         &mut self,
-        policy: Option<&Policy>,
+        inspector: &mut Inspector,
         burst: &mut Burst,
         caches: &mut Caches,
         ledger: &Ledger,
@@ -137,7 +141,7 @@ impl Child {
             return;
         }
         if let Some(mut parent) = self.parent.try_take() {
-            parent.drain(policy, caches, ledger);
+            parent.drain(inspector, caches, ledger);
         }
         self.ring.receive(burst);
     }
@@ -154,22 +158,30 @@ impl Child {
     }
 
     pub(crate) fn take_unread(&mut self) -> Vec<Mbuf> {
-        let mut one = Burst::new(1);
+        let (mut parent, mut one) = (self.parent.take(), Burst::new(1));
         std::iter::from_fn(|| {
             self.ring.receive(&mut one);
-            one.pop_front()
+            one.pop_front().or_else(|| parent.lanes[self.index].sorted.pop_front())
         })
         .collect()
     }
 
+    /// Takes the device's queues from the parent, unless another child has.
+    pub(crate) fn take_inputs(&mut self) -> Vec<Box<dyn Receive>> {
+        std::mem::take(&mut self.parent.take().inputs)
+    }
+
     /// Returns how many did not fit.
     pub(crate) fn put_back(&mut self, packets: Vec<Mbuf>) -> usize {
-        let (mut parent, offered) = (self.parent.take(), packets.len());
-        let send = |packet| {
-            let mut one = Burst::new(1);
-            one.push(packet).map_or(0, |()| parent.lanes[self.index].ring.send(&mut one))
-        };
-        offered - packets.into_iter().map(send).sum::<usize>()
+        let (mut parent, mut lost) = (self.parent.take(), 0);
+        let lane = &mut parent.lanes[self.index];
+        for packet in packets {
+            lost += usize::from(lane.sorted.push(packet).is_err());
+            lane.ring.send(&mut lane.sorted);
+            // Only a patient parent lets packets wait before a ring.
+            lost += usize::from(!self.patient && lane.sorted.pop_front().is_some());
+        }
+        lost
     }
 
     pub(crate) fn is_patient(&self) -> bool {

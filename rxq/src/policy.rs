@@ -8,6 +8,7 @@ use crate::MacFilter;
 
 /// The receive-side work that a port leaves to software. The default is none.
 #[derive(Clone, Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a switch of its own")]
 pub struct Policy {
     /// The port's address, and what else it admits.
     pub filter: Option<(MacAddr, MacFilter)>,
@@ -17,6 +18,8 @@ pub struct Policy {
     pub verify_checksums: bool,
     /// The device has done some of this already, and the packet's flags say which.
     pub device_annotates: bool,
+    /// The device has chosen each packet's queue, so a parent moves only those that a rule steers.
+    pub device_spreads: bool,
     /// Hash each packet.
     pub spreader: Option<Spreader>,
 }
@@ -27,12 +30,11 @@ impl Policy {
         self.inspects() || self.spreader.is_some()
     }
 
-    fn inspects(&self) -> bool {
+    pub(crate) fn inspects(&self) -> bool {
         self.filter.is_some() || self.strip_vlan || self.verify_checksums
     }
 
     /// Does the work on the packets from position `from` on.
-    #[inline(never)]
     pub(crate) fn apply(
         &self,
         burst: &mut Burst,
@@ -43,12 +45,7 @@ impl Policy {
         if self.inspects() {
             burst.filter_from(from, |mut packet| {
                 packet.gather_headers();
-                let stripped = packet.stripped_vlan().filter(|_| self.device_annotates);
-                if self
-                    .filter
-                    .as_ref()
-                    .is_some_and(|(own, filter)| !filter.admits(*own, &packet, stripped))
-                {
+                if !self.admits(&packet) {
                     ledger.dropped(DropReason::Filtered, 1);
                     caches.free_one(packet);
                     return None;
@@ -57,12 +54,28 @@ impl Policy {
                 Some(packet)
             });
         }
+        self.hash(burst, from);
+    }
+
+    /// The tag that this port's device took off.
+    #[inline]
+    pub(crate) fn stripped(&self, packet: &Mbuf) -> Option<u16> {
+        packet.stripped_vlan().filter(|_| self.device_annotates)
+    }
+
+    pub(crate) fn admits(&self, packet: &Mbuf) -> bool {
+        self.filter
+            .as_ref()
+            .is_none_or(|(own, filter)| filter.admits(*own, packet, self.stripped(packet)))
+    }
+
+    pub(crate) fn hash(&self, burst: &mut Burst, from: usize) {
         if let Some(spreader) = &self.spreader {
             spreader.set_hashes(&mut burst[from..]);
         }
     }
 
-    fn annotate(&self, packet: &mut Mbuf) {
+    pub(crate) fn annotate(&self, packet: &mut Mbuf) {
         let done = if self.device_annotates { packet.flags() } else { Flags::empty() };
         if self.strip_vlan
             && !done.contains(Flags::VLAN_STRIPPED)

@@ -5,9 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Mbuf};
+use pollmode_rss::flow::{Hits, Matcher};
 
+use crate::inspector::Inspector;
 use crate::parent::Child;
-use crate::{Doorbell, Policy, Receive, Sleeper};
+use crate::resuming::Resuming;
+use crate::{Doorbell, Policy, Receive, Silence, Sleeper, spread};
 
 /// What a receive queue keeps while its port is stopped, reconfigured and started.
 #[derive(Debug)]
@@ -18,6 +21,8 @@ pub struct QueueState {
     pub doorbell: Doorbell,
     /// Whether anybody does.
     pub polled: AtomicBool,
+    /// Whether this queue alone has been stopped.
+    pub stopped: AtomicBool,
 }
 
 impl QueueState {
@@ -27,6 +32,7 @@ impl QueueState {
             ledger: Ledger::default(),
             doorbell: Doorbell::new()?,
             polled: AtomicBool::new(false),
+            stopped: AtomicBool::new(false),
         })
     }
 }
@@ -34,14 +40,16 @@ impl QueueState {
 /// Where one receive queue's packets come from, and what is done to them on the way.
 pub struct Source {
     feed: Feed,
-    /// `None` when there is nothing to do, which costs one test for each burst.
-    policy: Option<Arc<Policy>>,
+    /// Whether the inspector has anything to do. If not, it costs one test for each burst.
+    is_inspected: bool,
+    inspector: Box<Inspector>,
     state: Arc<QueueState>,
 }
 
 pub(crate) enum Feed {
     Device(Box<dyn Receive>),
     Child(Child),
+    Resuming(Box<Resuming>),
 }
 
 impl Source {
@@ -51,22 +59,38 @@ impl Source {
     }
 
     pub(crate) fn new(feed: Feed, state: Arc<QueueState>) -> Self {
-        Self { feed, policy: None, state }
+        Self { feed, is_inspected: false, inspector: Box::default(), state }
     }
 
     /// Replaces the work that is done in software.
     pub fn set_policy(&mut self, policy: &Arc<Policy>) {
-        self.policy = policy.is_active().then(|| Arc::clone(policy));
+        self.inspector.policy = Arc::clone(policy);
+        self.is_inspected = self.inspector.is_needed();
+    }
+
+    /// Replaces the flow rules that are matched in software.
+    pub fn set_rules(&mut self, rules: Option<&Arc<Matcher>>) {
+        self.inspector.set_rules(rules);
+        self.is_inspected = self.inspector.is_needed();
+    }
+
+    /// What the rules have counted here, by their slots.
+    pub fn hits(&mut self) -> &mut [Hits] {
+        &mut self.inspector.hits
     }
 
     /// Appends the packets that have arrived to `burst`, counts them, and returns how many.
     #[inline(always)]
     pub fn receive(&mut self, burst: &mut Burst, caches: &mut Caches) -> usize {
         let (packets_before, bytes_before) = (burst.len(), burst.tally().bytes);
-        let (policy, ledger) = (self.policy.as_deref(), &self.state.ledger);
-        match &mut self.feed {
-            Feed::Device(queue) => admit(queue.as_mut(), policy, burst, caches, ledger),
-            Feed::Child(child) => child.receive(policy, burst, caches, ledger),
+        let ledger = &self.state.ledger;
+        if let Feed::Device(queue) = &mut self.feed {
+            queue.receive(burst, caches, ledger);
+            if self.is_inspected && burst.len() > packets_before {
+                self.inspector.apply(burst, packets_before, caches, ledger);
+            }
+        } else {
+            self.feed.receive_indirectly(&mut self.inspector, burst, caches, ledger);
         }
         let packets = burst.len() - packets_before;
         if packets > 0 {
@@ -80,22 +104,49 @@ impl Source {
         match &mut self.feed {
             Feed::Device(queue) => queue.arm(sleeper),
             Feed::Child(child) => child.arm(sleeper),
+            Feed::Resuming(resuming) if resuming.unread.is_empty() => resuming.queue.arm(sleeper),
+            Feed::Resuming(_) => sleeper.stay_awake(),
         }
     }
 
-    /// Takes the packets that wait in a child's ring, to [put back](Self::put_back) in its successor.
+    /// Takes the packets that software holds for this queue, to [put back](Self::put_back) in its successor.
     pub fn take_unread(&mut self) -> Vec<Mbuf> {
-        if let Feed::Child(child) = &mut self.feed { child.take_unread() } else { Vec::new() }
+        match &mut self.feed {
+            Feed::Device(_) => Vec::new(),
+            Feed::Child(child) => child.take_unread(),
+            Feed::Resuming(resuming) => resuming.unread.drain(..).collect(),
+        }
     }
 
     /// Has these delivered first. Any that it has no room for are counted as stopped.
     pub fn put_back(&mut self, packets: Vec<Mbuf>) {
-        let lost = if let Feed::Child(child) = &mut self.feed {
-            child.put_back(packets)
-        } else {
-            packets.len()
+        if let Feed::Child(child) = &mut self.feed {
+            self.state.ledger.dropped(DropReason::Stopped, child.put_back(packets));
+        } else if !packets.is_empty() {
+            let unread = packets.into_iter().chain(self.take_unread()).collect();
+            let queue = self.take_inputs().remove(0);
+            self.feed = Feed::Resuming(Box::new(Resuming { unread, queue }));
+        }
+    }
+
+    /// Returns to the shortest path, if all that was put back has been delivered. Says whether it has.
+    pub fn settle(&mut self) -> bool {
+        match &self.feed {
+            Feed::Resuming(resuming) if !resuming.unread.is_empty() => return false,
+            Feed::Resuming(_) => self.feed = Feed::Device(self.take_inputs().remove(0)),
+            Feed::Device(_) | Feed::Child(_) => {}
+        }
+        true
+    }
+
+    /// Takes the device's queues, and leaves silence. Of a parent's children, the first gets them all.
+    fn take_inputs(&mut self) -> Vec<Box<dyn Receive>> {
+        let queue = match &mut self.feed {
+            Feed::Device(queue) => queue,
+            Feed::Resuming(resuming) => &mut resuming.queue,
+            Feed::Child(child) => return child.take_inputs(),
         };
-        self.state.ledger.dropped(DropReason::Stopped, lost);
+        vec![std::mem::replace(queue, Box::new(Silence))]
     }
 
     /// See [`Receive::is_patient`].
@@ -103,6 +154,7 @@ impl Source {
         match &self.feed {
             Feed::Device(queue) => queue.is_patient(),
             Feed::Child(child) => child.is_patient(),
+            Feed::Resuming(resuming) => resuming.queue.is_patient(),
         }
     }
 
@@ -111,6 +163,7 @@ impl Source {
         match &self.feed {
             Feed::Device(queue) => queue.has_backlog(),
             Feed::Child(child) => child.has_backlog(),
+            Feed::Resuming(resuming) => !resuming.unread.is_empty() || resuming.queue.has_backlog(),
         }
     }
 }
@@ -118,26 +171,54 @@ impl Source {
 impl Drop for Source {
     /// Counts what was never read. A child's parent does that once its last child is gone.
     fn drop(&mut self) {
-        if let Feed::Device(queue) = &mut self.feed {
-            queue.close(&self.state.ledger);
+        if !matches!(self.feed, Feed::Child(_)) {
+            let unread = self.take_unread().len();
+            self.state.ledger.dropped(DropReason::Stopped, unread);
+            self.take_inputs().remove(0).close(&self.state.ledger);
         }
     }
 }
 
-/// Receives from a device's queue and applies the policy to what came.
-#[inline]
-pub(crate) fn admit(
-    queue: &mut dyn Receive,
-    policy: Option<&Policy>,
-    burst: &mut Burst,
-    caches: &mut Caches,
-    ledger: &Ledger,
-) {
-    let before = burst.len();
-    queue.receive(burst, caches, ledger);
-    if let Some(policy) = policy
-        && burst.len() > before
-    {
-        policy.apply(burst, before, caches, ledger);
+impl Feed {
+    #[inline(never)]
+    fn receive_indirectly(
+        &mut self,
+        inspector: &mut Inspector,
+        burst: &mut Burst,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) {
+        let before = burst.len();
+        match self {
+            Self::Child(child) => child.receive(inspector, burst, caches, ledger),
+            Self::Resuming(resuming) => {
+                if resuming.catch_up(burst) {
+                    resuming.queue.receive(burst, caches, ledger);
+                    inspector.apply(burst, before, caches, ledger);
+                }
+            }
+            Self::Device(_) => {}
+        }
+    }
+}
+
+/// Puts all of a port's `sources` under a software parent whose children are `depth` deep, or with no
+/// depth, gives each its own queue of the device again. No packet is lost, and none changes its place
+/// in line. The device has a queue for each.
+pub fn regroup(sources: &mut [&mut Source], depth: Option<usize>) {
+    let unread: Vec<_> = sources.iter_mut().map(|source| source.take_unread()).collect();
+    let inputs: Vec<_> = sources.iter_mut().flat_map(|source| source.take_inputs()).collect();
+    let states: Vec<_> = sources.iter().map(|source| Arc::clone(&source.state)).collect();
+    let successors = match depth {
+        Some(depth) => spread(inputs, &states, depth),
+        None => inputs
+            .into_iter()
+            .zip(states)
+            .map(|(queue, state)| Source::direct(queue, state))
+            .collect(),
+    };
+    for ((source, mut successor), unread) in sources.iter_mut().zip(successors).zip(unread) {
+        std::mem::swap(&mut source.feed, &mut successor.feed);
+        source.put_back(unread);
     }
 }

@@ -32,7 +32,7 @@ pub use object::context::{Capabilities, Context, PortState};
 pub use object::device::DeviceInfo;
 pub use object::events::{Event, ObjectId};
 pub use object::exposed::{Access, ExposedRegion, Remote};
-pub use object::flow::{Flow, FlowKind, Match, Protocol};
+pub use object::flow::{Bits, Flow, FlowAction, FlowKind, Match, NetworkMatch, TransportMatch};
 pub use object::memory::{MemoryRegion, ProtectionDomain};
 pub use object::queue_pair::{QueuePair, State};
 pub use object::rss::{HashFields, IndirectionTable, WorkQueue};

@@ -48,6 +48,8 @@ pub struct Network {
     pub end: usize,
     /// Which part of its datagram the packet is.
     pub fragment: Fragment,
+    /// What it carries, after any extension headers that are there. A later fragment says so too.
+    pub protocol: u8,
     /// Whether an IPv6 routing header has hops left, so that the destination is not the final one.
     pub source_routed: bool,
     /// What follows the options or extension headers. A later fragment has nothing there.
@@ -138,6 +140,7 @@ impl Network {
             offset,
             end: declared_end(offset, header.total_len.get()),
             fragment,
+            protocol: header.protocol,
             source_routed: false,
             transport: (fragment != Fragment::Later).then_some(transport),
         })
@@ -152,6 +155,7 @@ impl Network {
             offset,
             end: offset + Ipv6::LEN + usize::from(header.payload_len.get()),
             fragment: Fragment::Whole,
+            protocol: header.next_header,
             source_routed: false,
             transport: None,
         };
@@ -174,6 +178,7 @@ impl Network {
                 protocol::AUTHENTICATION => (usize::from(units) + 2) * 4,
                 _ => (usize::from(units) + 1) * 8,
             };
+            network.protocol = protocol;
             network.source_routed |= next.protocol == protocol::ROUTING && low != 0;
             if network.fragment == Fragment::Later {
                 return Some(network);

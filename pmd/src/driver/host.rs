@@ -10,7 +10,7 @@ use crate::{Clock, PortId};
 pub struct Host {
     pub(crate) port: PortId,
     clock: Clock,
-    shared: HashMap<TypeId, Box<dyn Any>>,
+    shared: HashMap<TypeId, Box<dyn Any + Send>>,
 }
 
 impl Host {
@@ -31,7 +31,7 @@ impl Host {
 
     /// A value of type `T` that this runtime's devices share, so that they can find each other
     /// without global state.
-    pub fn shared<T: Any + Default>(&mut self) -> &mut T {
+    pub fn shared<T: Any + Default + Send>(&mut self) -> &mut T {
         let value = self.shared.entry(TypeId::of::<T>()).or_insert_with(|| Box::new(T::default()));
         value.downcast_mut().expect("stored under its own type")
     }

@@ -2,14 +2,16 @@
 //!
 //! A [`Driver`] declares its arguments and opens a [`Device`], which makes [`Receive`] and
 //! [`Transmit`] queues each time that its port starts. Whatever the device cannot do (spreading,
-//! filtering, checksums, segmentation, more queues) the port does in software.
+//! rules, filtering, checksums, segmentation, more queues) the port does in software.
 
 mod args;
+mod flow_table;
 mod host;
 mod lease;
 mod table;
 
 pub use args::{Arg, ArgKind, Args};
+pub use flow_table::{Attachment, FlowTable};
 pub use host::Host;
 pub(crate) use lease::{Lease, Lender};
 pub use pollmode_mbuf::{Backing, Ledger};
@@ -137,6 +139,17 @@ pub trait Device: Send {
     /// If this fails, the filter is as it was.
     fn set_filter(&mut self, _filter: &MacFilter) -> Result<FilterBy> {
         Ok(FilterBy::Software)
+    }
+
+    /// Has the started device follow the RSS and VLAN stripping of `port` from now on, losing no packet,
+    /// or says that this takes a restart. If it does, or this fails, they are as they were.
+    fn adjust(&mut self, _port: &PortConfig) -> Result<Health> {
+        Ok(Health::Good)
+    }
+
+    /// Its flow rules, if it is started and can run any.
+    fn flow_table(&mut self) -> Option<&mut dyn FlowTable> {
+        None
     }
 
     /// What the device itself has counted since it was opened.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::driver::Drivers;
 use crate::header::{Ethernet, Header, Vlan};
@@ -24,6 +25,8 @@ pub struct Config {
     pub burst: usize,
     /// What a worker does when there is no traffic.
     pub idle: Idle,
+    /// How a worker tries again when a transmit queue is full. By default it does not.
+    pub retry: Retry,
     /// Have workers count the cycles that they spend on packets.
     pub record_cycles: bool,
     /// Have workers count their bursts by size.
@@ -44,6 +47,7 @@ impl Default for Config {
             memory: MemoryConfig::default(),
             burst: 32,
             idle: Idle::default(),
+            retry: Retry::default(),
             record_cycles: false,
             record_bursts: false,
             reserved_files: Vec::new(),
@@ -105,6 +109,10 @@ impl Default for PortConfig {
 }
 
 impl PortConfig {
+    /// The most queues in each direction.
+    pub const MAX_QUEUES: u16 = 512;
+    /// The greatest depth of a queue. A device may allow less.
+    pub const MAX_DEPTH: u32 = 1 << 16;
     /// The depth of a queue when neither the user nor the driver chooses one.
     pub const DEFAULT_DEPTH: u32 = 512;
     /// The MTU of a port when neither the user nor the device has one.
@@ -199,6 +207,15 @@ pub enum Idle {
     Poll,
     /// It polls for a moment, and then sleeps until packets come.
     Sleep,
+}
+
+/// Trying again to send live traffic, before it is dropped. The worker serves no other stream meanwhile.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retry {
+    /// How many more times.
+    pub times: u32,
+    /// How long to spin before each. Together they may take up to a second.
+    pub delay: Duration,
 }
 
 /// One pinned thread, and the streams that it serves in turn.

@@ -20,7 +20,7 @@ enum Identity {
 
 pub(super) fn check(ports: &[PortPlan], reserved: &[PathBuf]) -> Result<()> {
     let named = |kind| {
-        ports.iter().flat_map(move |port| {
+        ports.iter().filter(|port| !port.is_closed).flat_map(move |port| {
             let files = port.args.given().filter(move |(arg, _)| arg.kind == kind);
             files.map(|(arg, path)| {
                 (Path::new(path), format!("`{}={path}` of {}", arg.name, port.name))

@@ -8,11 +8,13 @@ mod port;
 mod workers;
 
 pub use config::{
-    Config, Idle, MemoryConfig, PortConfig, PortId, QueueId, Rss, Stream, WorkerConfig,
+    Config, Idle, MemoryConfig, PortConfig, PortId, QueueId, Retry, Rss, Stream, WorkerConfig,
 };
 pub use device_spec::DeviceSpec;
 pub(crate) use pools::{PoolPlan, Sizing};
 pub(crate) use port::PortPlan;
+
+use std::time::Duration;
 
 use crate::{Error, MAX_BURST, Result};
 
@@ -26,11 +28,29 @@ pub struct Plan {
     pub(crate) config: Config,
     pub(crate) ports: Vec<PortPlan>,
     pub(crate) pools: Vec<PoolPlan>,
+    /// Those of the thread that made the first plan, which may have pinned itself since.
+    allowed_cpus: Vec<usize>,
 }
 
 impl Plan {
     /// Checks `config`, places its workers on the CPUs that this thread may use, and sizes its pools.
-    pub fn new(mut config: Config) -> Result<Self> {
+    pub fn new(config: Config) -> Result<Self> {
+        Self::make(config, &[], crate::allowed_cpus())
+    }
+
+    /// A plan to follow this one, in which the ports that are `closed` keep their ids and nothing else.
+    pub(crate) fn revised(&self, config: Config, closed: &[PortId]) -> Result<Self> {
+        Self::make(config, closed, self.allowed_cpus.clone())
+    }
+
+    fn make(mut config: Config, closed: &[PortId], allowed_cpus: Vec<usize>) -> Result<Self> {
+        let Retry { times, delay } = config.retry;
+        if delay.max(Duration::from_micros(1)).saturating_mul(times) > Duration::from_secs(1) {
+            let slow = Error::config(format!(
+                "{times} retries, {delay:?} apart, would keep a worker for too long"
+            ));
+            return Err(slow.with_remedy("keep them within a second, and a million"));
+        }
         if !(1..=MAX_BURST).contains(&config.burst) {
             let wrong = Error::config(format!("a burst cannot have {} packets", config.burst));
             return Err(wrong.with_remedy(format!("ask for 1 to {MAX_BURST}")));
@@ -40,19 +60,25 @@ impl Plan {
             return Err(wrong.with_remedy(format!("use at most {MAX_PORTS}")));
         }
         let mut ports: Vec<PortPlan> = Vec::new();
-        for (device, port) in &config.ports {
-            if ports.iter().any(|earlier| earlier.name == device.name()) {
+        for (id, (device, port)) in config.ports.iter().enumerate() {
+            let is_closed = closed.contains(&id);
+            if !is_closed
+                && ports.iter().any(|earlier| earlier.name == device.name() && !earlier.is_closed)
+            {
                 let twice = Error::config(format!("two devices are named `{}`", device.name()));
                 return Err(twice
                     .with_remedy("give each its own suffix, as in `net_null0` and `net_null1`"));
             }
-            ports.push(PortPlan::new(&config.drivers, device, port.clone())?);
+            ports.push(PortPlan {
+                is_closed,
+                ..PortPlan::new(&config.drivers, device, port.clone())?
+            });
         }
         files::check(&ports, &config.reserved_files)?;
         workers::check_streams(&config.workers, &ports)?;
-        workers::place(&mut config.workers)?;
+        workers::place(&mut config.workers, &allowed_cpus)?;
         let pools = Sizing::new(&config).pools(&ports)?;
-        Ok(Self { config, ports, pools })
+        Ok(Self { config, ports, pools, allowed_cpus })
     }
 
     /// The configuration, with each worker's CPUs filled in.

@@ -38,7 +38,7 @@ impl Sizing {
     /// One pool for each set of ports that can use the same buffers.
     pub(crate) fn pools(&self, ports: &[PortPlan]) -> Result<Vec<PoolPlan>> {
         let mut groups: Vec<Vec<PortId>> = Vec::new();
-        for (id, port) in ports.iter().enumerate() {
+        for (id, port) in ports.iter().enumerate().filter(|(_, port)| !port.is_closed) {
             // A peer that maps a pool must not see the traffic of other ports in it.
             let shareable = port.needs.buffers.backing == Backing::Private;
             match groups
@@ -92,6 +92,12 @@ impl Sizing {
         Ok(pool)
     }
 
+    /// Whether `members` can work with a pool that exists, if with emptier rings.
+    pub(crate) fn can_use(&self, pool: &PoolConfig, members: &[&PortPlan]) -> bool {
+        let Demand { caches, bursts, posted, .. } = self.demand(pool, members, &[]);
+        caches + bursts + posted <= pool.count as usize
+    }
+
     fn demand(&self, pool: &PoolConfig, members: &[&PortPlan], all: &[PortPlan]) -> Demand {
         let segments_of = |len: usize| len.div_ceil(pool.data_room());
         let usual_frame = members
@@ -106,8 +112,8 @@ impl Sizing {
         };
 
         // An application that polls for itself is taken to have a thread for each queue number.
-        let threads =
-            if self.workers > 0 { self.workers } else { all.iter().map(queues).max().unwrap_or(1) };
+        let most_queues = all.iter().chain(members.iter().copied()).map(queues).max().unwrap_or(1);
+        let threads = if self.workers > 0 { self.workers } else { most_queues };
         let longest_frame =
             members.iter().map(|port| segments_of(port.needs.longest_frame)).max().unwrap_or(0);
         Demand {

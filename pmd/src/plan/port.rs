@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::driver::{Args, Driver, Drivers, Needs};
-use crate::{DeviceSpec, Error, PortConfig, Result, Rss};
+use crate::{DeviceSpec, Error, MacFilter, PortConfig, Result, Rss};
 
-const MAX_QUEUES: u16 = 512;
-const MAX_DEPTH: u32 = 1 << 16;
+const MAX_QUEUES: u16 = PortConfig::MAX_QUEUES;
+const MAX_DEPTH: u32 = PortConfig::MAX_DEPTH;
 /// That of the shortest Ethernet frame.
 const MIN_MTU: u16 = 46;
 
@@ -18,14 +18,22 @@ pub(crate) struct PortPlan {
     pub(crate) args: Args,
     pub(crate) config: PortConfig,
     pub(crate) needs: Needs,
+    pub(crate) is_closed: bool,
 }
 
 impl PortPlan {
     pub(crate) fn new(drivers: &Drivers, device: &DeviceSpec, config: PortConfig) -> Result<Self> {
         let (name, driver) = (device.name().to_owned(), drivers.find(device)?);
         let args = Args::check(driver.arguments(), device).map_err(|error| error.about(&name))?;
-        Self { name, driver, args, config: PortConfig::default(), needs: Needs::default() }
-            .with_config(config)
+        Self {
+            name,
+            driver,
+            args,
+            config: PortConfig::default(),
+            needs: Needs::default(),
+            is_closed: false,
+        }
+        .with_config(config)
     }
 
     /// The plan for the same device with other settings.
@@ -97,6 +105,11 @@ fn check(config: &PortConfig) -> Result<()> {
     }
     if let Some(id) = config.filter.vlans.last().filter(|&&id| id > 4095) {
         return out_of_range(format!("there is no VLAN {id}"), "0 to 4095".to_owned());
+    }
+    if config.filter.addresses.len() > MacFilter::MAX_ADDRESSES {
+        let many =
+            Error::config(format!("the filter has over {} addresses", MacFilter::MAX_ADDRESSES));
+        return Err(many.with_remedy("use all-multicast or promiscuous mode instead"));
     }
     if let Some(rss) = config.toeplitz() {
         rss.effective_table(config.rx_queues).map_err(Error::config)?;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::PortPlan;
-use crate::{Error, PortConfig, QueueId, Result, Stream, WorkerConfig, allowed_cpus};
+use crate::{Error, PortConfig, QueueId, Result, Stream, WorkerConfig};
 
 pub(super) fn check_streams(workers: &[WorkerConfig], ports: &[PortPlan]) -> Result<()> {
     if workers.iter().any(|worker| worker.streams.contains(&Stream::default())) {
@@ -30,15 +30,14 @@ pub(super) fn check_streams(workers: &[WorkerConfig], ports: &[PortPlan]) -> Res
 }
 
 /// Checks the CPUs that were chosen by hand, and chooses for the other workers.
-pub(super) fn place(workers: &mut [WorkerConfig]) -> Result<()> {
-    let allowed = allowed_cpus();
+pub(super) fn place(workers: &mut [WorkerConfig], allowed: &[usize]) -> Result<()> {
     let chosen: Vec<_> = workers.iter().flat_map(|worker| worker.cpus.clone()).collect();
     if let Some(cpu) = chosen.iter().find(|cpu| !allowed.contains(cpu)) {
         let forbidden = Error::config(format!("CPU {cpu} is not one that this process may use"));
         return Err(forbidden.with_remedy(format!("choose from {allowed:?}")));
     }
     // Free CPUs first, and among them the first one last: it tends to take the system's interrupts.
-    let mut candidates = allowed.clone();
+    let mut candidates = allowed.to_vec();
     candidates.sort_by_key(|cpu| (chosen.contains(cpu), Some(cpu) == allowed.first()));
     for (worker, &cpu) in
         workers.iter_mut().filter(|worker| worker.cpus.is_empty()).zip(candidates.iter().cycle())

@@ -1,8 +1,9 @@
 //! What a port says about itself.
 
-use super::State;
+use super::{Phase, State};
 use crate::driver::{FilterBy, Input};
 use crate::header::MacAddr;
+use crate::queue::{RxSlot, TxSlot};
 use crate::{PortConfig, RssFields};
 
 /// What a port is like, and which of its parts run in software.
@@ -13,6 +14,8 @@ pub struct PortInfo {
     pub name: String,
     /// The driver's name.
     pub driver: &'static str,
+    /// Whether it is stopped, started or closed.
+    pub phase: Phase,
     /// The port's settings.
     pub config: PortConfig,
     /// Its own address.
@@ -33,6 +36,10 @@ pub struct PortInfo {
     pub filter_by: FilterBy,
     /// The transmit queues that its device has. If the port has more, they share these.
     pub device_tx_queues: u16,
+    /// The receive queues that have been stopped by themselves.
+    pub stopped_rx_queues: Vec<u16>,
+    /// Likewise the transmit queues.
+    pub stopped_tx_queues: Vec<u16>,
 }
 
 /// Who spreads packets over a port's receive queues.
@@ -41,6 +48,8 @@ pub struct PortInfo {
 pub enum Steering {
     /// The queues are the device's own.
     Device,
+    /// The device chooses, and the software parent then moves the packets that a rule steers.
+    DeviceAndRules,
     /// The software parent does, by Toeplitz over these fields. With none, all go to queue 0.
     Software(RssFields),
 }
@@ -60,13 +69,22 @@ impl State {
             input: status.input,
             steering: if self.plan.has_software_parent() {
                 Steering::Software(fields)
+            } else if self.needs_parent() {
+                Steering::DeviceAndRules
             } else {
                 Steering::Device
             },
             active_rx_queues: status.active_rx_queues.unwrap_or(config.rx_queues),
             filter_by: self.filter_by,
             device_tx_queues: self.plan.needs.tx_queues,
+            phase: self.phase,
+            stopped_rx_queues: positions(self.rx.iter().map(RxSlot::is_stopped)),
+            stopped_tx_queues: positions(self.tx.iter().map(TxSlot::is_stopped)),
             config,
         }
     }
+}
+
+fn positions(flags: impl Iterator<Item = bool>) -> Vec<u16> {
+    (0..).zip(flags).filter_map(|(position, flag)| flag.then_some(position)).collect()
 }

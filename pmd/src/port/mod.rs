@@ -1,6 +1,8 @@
 //! A port: one device, with the software that makes it look like every other.
 
+mod change;
 mod info;
+mod rules;
 mod state;
 mod stats;
 mod wiring;
@@ -9,9 +11,11 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use info::{PortInfo, Steering};
+pub use state::Phase;
 pub(crate) use state::State;
 pub use stats::PortStats;
 
+use crate::flow::{Hits, Rule, RuleId, RuleInfo};
 use crate::{Error, MacFilter, Pool, PortConfig, PortId, QueueId, Result, RxQueue, TxQueue};
 
 /// A handle to one port of a [`Runtime`](crate::Runtime). Clones are handles to the same port.
@@ -59,14 +63,78 @@ impl Port {
         self.state().stop();
     }
 
-    /// Changes the settings of a stopped port. On failure they are as they were.
+    /// Stops the port and lets go of its device, and returns the failure that it had, if any. Its id
+    /// is free for the next one that is [attached](crate::Runtime::attach).
+    pub fn close(&self) -> Result<()> {
+        self.state().close()
+    }
+
+    /// Changes the settings. On failure they are as they were.
+    ///
+    /// The filter, RSS, hashing, VLAN stripping and checksum checks can change under traffic, if the
+    /// device allows. For the rest, the port must be stopped.
     pub fn configure(&self, config: PortConfig) -> Result<()> {
         self.state().configure(config)
     }
 
     /// Changes which frames the port admits, without stopping it.
     pub fn set_filter(&self, filter: MacFilter) -> Result<()> {
-        self.state().set_filter(filter)
+        let mut state = self.state();
+        let config = PortConfig { filter, ..state.plan.config.clone() };
+        state.configure(config)
+    }
+
+    /// Stops one receive queue of a started port, or starts it again, as the port's next start does.
+    ///
+    /// Meanwhile its packets wait in the device. Under a software parent they are counted as stopped.
+    pub fn set_rx_queue_stopped(&self, queue: u16, stopped: bool) -> Result<()> {
+        let mut state = self.started()?;
+        let index = self.index("receive", queue, state.plan.config.rx_queues)?;
+        state.rx[index].set_stopped(stopped);
+        Ok(())
+    }
+
+    /// Likewise for a transmit queue, which is full meanwhile.
+    pub fn set_tx_queue_stopped(&self, queue: u16, stopped: bool) -> Result<()> {
+        let mut state = self.started()?;
+        let index = self.index("transmit", queue, state.plan.config.tx_queues)?;
+        state.tx[index].set_stopped(stopped);
+        Ok(())
+    }
+
+    /// Adds a [flow rule](crate::flow). It is applied whole, or refused with the reason.
+    pub fn add_rule(&self, rule: Rule) -> Result<RuleId> {
+        self.state().add_rule(rule)
+    }
+
+    /// Fails as [`add_rule`](Self::add_rule) would, and changes nothing.
+    pub fn check_rule(&self, rule: &Rule) -> Result<()> {
+        self.state().check_rule(rule)
+    }
+
+    /// Removes a rule.
+    pub fn remove_rule(&self, id: RuleId) -> Result<()> {
+        self.state().remove_rule(id)
+    }
+
+    /// Removes every rule.
+    pub fn clear_rules(&self) {
+        self.state().clear_rules();
+    }
+
+    /// The rule with this id.
+    pub fn rule(&self, id: RuleId) -> Option<RuleInfo> {
+        self.state().rule(id)
+    }
+
+    /// All the rules, by id.
+    pub fn rules(&self) -> Vec<RuleInfo> {
+        self.state().all_rules()
+    }
+
+    /// What a rule with the action [`Count`](crate::flow::Action::Count) has counted.
+    pub fn rule_hits(&self, id: RuleId) -> Result<Hits> {
+        self.state().rule_hits(id)
     }
 
     /// Takes the handle to a receive queue. There is one at a time.
@@ -97,6 +165,24 @@ impl Port {
         Some(QueueId::new(self.id, queue as u16))
     }
 
+    fn started(&self) -> Result<MutexGuard<'_, State>> {
+        let stopped = || {
+            Error::config(format!("port {} is not started", self.id)).with_remedy("start it first")
+        };
+        Some(self.state()).filter(|state| state.is_started()).ok_or_else(stopped)
+    }
+
+    fn index(&self, side: &str, queue: u16, count: u16) -> Result<usize> {
+        if queue >= count {
+            return Err(Error::config(format!(
+                "there is no {side} {}",
+                QueueId::new(self.id, queue)
+            ))
+            .with_remedy(format!("the port has {count}")));
+        }
+        Ok(queue.into())
+    }
+
     fn take<T>(
         &self,
         side: &str,
@@ -104,13 +190,9 @@ impl Port {
         count: u16,
         take: impl FnOnce(usize) -> Option<T>,
     ) -> Result<T> {
-        let id = QueueId::new(self.id, queue);
-        if queue >= count {
-            return Err(Error::config(format!("there is no {side} {id}"))
-                .with_remedy(format!("the port has {count}")));
-        }
-        take(queue.into()).ok_or_else(|| {
-            Error::config(format!("{side} {id} is taken")).with_remedy("drop its handle first")
+        take(self.index(side, queue, count)?).ok_or_else(|| {
+            Error::config(format!("{side} {} is taken", QueueId::new(self.id, queue)))
+                .with_remedy("drop its handle first")
         })
     }
 }

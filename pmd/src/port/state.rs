@@ -1,45 +1,60 @@
 //! A port's life cycle.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pollmode_rxq::Source;
+use pollmode_rxq::Policy;
 
+use super::rules::Book;
 use super::{PortStats, wiring};
 use crate::driver::{Device, DeviceCounters, FilterBy, Health, Queues, Setup, Status};
 use crate::plan::{PortPlan, Sizing};
 use crate::queue::{RxSlot, TxSlot};
-use crate::{Caches, DropReason, Error, MacFilter, Mbuf, Pool, PortConfig, Result};
+use crate::{Caches, DropReason, Error, Mbuf, Pool, PortConfig, Result};
 
 /// How long stopping waits for packets that were sent to leave.
 const LINGER: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+/// Where a port is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// It passes no traffic, and any setting can be changed.
     Stopped,
+    /// It passes traffic, if its link is up.
     Started,
-    /// Stopped by a fault. The control thread keeps trying to start it.
+    /// A fault has stopped it. The control thread keeps trying to start it.
     Recovering,
+    /// It has let go of its device. Its counts can still be read.
+    Closed,
 }
 
 pub(crate) struct State {
-    pub(super) plan: PortPlan,
-    pub(super) pool: Pool,
+    pub(crate) plan: PortPlan,
+    pub(crate) pool: Pool,
+    pub(crate) phase: Phase,
     /// Slots are never removed, so that handles and counts outlive a change in the queue count.
     pub(super) rx: Vec<RxSlot>,
     pub(super) tx: Vec<TxSlot>,
+    /// Before the device, which must outlive their flows.
+    pub(super) rules: Book,
+    pub(super) device: Box<dyn Device>,
     pub(super) filter_by: FilterBy,
+    pub(super) policy: Arc<Policy>,
+    /// Whether the receive queues are children of the software parent now.
+    pub(super) has_parent: bool,
+    /// Whether a receive queue may still have packets that were put back.
+    pub(super) is_unsettled: bool,
     pub(super) cleared_at: PortStats,
-    device: Box<dyn Device>,
-    phase: Phase,
-    /// While it recovers, what each child of the software parent had yet to deliver.
+    pub(super) sizing: Sizing,
+    /// The buffers that a pool for this port alone would have; its share of the one that it uses.
+    pub(super) share: u32,
+    /// During a restart, what software had yet to deliver on each receive queue.
     unread: Vec<Vec<Mbuf>>,
     /// The link state that was last reported; `None` while the user has the port stopped.
     reported_link: Option<bool>,
     reported_removed: bool,
     failure: Option<Error>,
-    sizing: Sizing,
-    /// The buffers that a pool for this port alone would have; its share of the one that it uses.
-    share: u32,
 }
 
 impl State {
@@ -55,7 +70,11 @@ impl State {
             pool,
             rx: Vec::new(),
             tx: Vec::new(),
+            rules: Book::default(),
             filter_by: FilterBy::Software,
+            policy: Arc::default(),
+            has_parent: false,
+            is_unsettled: false,
             cleared_at: PortStats::default(),
             device,
             phase: Phase::Stopped,
@@ -74,7 +93,12 @@ impl State {
     }
 
     pub(super) fn status(&mut self) -> Status {
-        self.device.status()
+        let status = self.device.status();
+        Status { mac: self.plan.config.filter.own.unwrap_or(status.mac), ..status }
+    }
+
+    pub(super) fn check_open(&self) -> Result<()> {
+        if self.phase == Phase::Closed { Err(closed().about(&self.plan.name)) } else { Ok(()) }
     }
 
     pub(super) fn counters(&mut self) -> DeviceCounters {
@@ -86,25 +110,36 @@ impl State {
             return Ok(());
         }
         let queues = self.start_device().map_err(|error| error.about(&self.plan.name))?;
-        let status = self.device.status();
-        let policy = wiring::policy(&self.plan, status.mac, self.filter_by);
-        for (slot, sink) in
-            self.tx.iter().zip(wiring::sinks(&self.plan, queues.tx, &self.tx, &self.pool))
-        {
+        let before = std::mem::replace(&mut self.phase, Phase::Started);
+        let placed = self.place_rules();
+        let sinks = wiring::sinks(&self.plan, queues.tx, &self.tx, &self.pool);
+        for (slot, sink) in self.tx.iter_mut().zip(sinks) {
             slot.replace(Some(sink));
         }
-        let mut sources = wiring::sources(&self.plan, queues.rx, &self.rx);
-        sources
-            .iter_mut()
-            .zip(self.unread.drain(..))
-            .for_each(|(source, unread)| source.put_back(unread));
-        for (slot, mut source) in self.rx.iter().zip(sources) {
-            source.set_policy(&policy);
-            slot.change(|empty| *empty = Some(source));
+        let unread = std::mem::take(&mut self.unread);
+        self.install(queues.rx, unread);
+        if let Err(error) = placed {
+            self.halt();
+            self.phase = before;
+            return Err(error);
         }
-        self.phase = Phase::Started;
-        self.reported_link.get_or_insert(status.link_up);
+        let link_up = self.status().link_up;
+        self.reported_link.get_or_insert(link_up);
         Ok(())
+    }
+
+    fn place_rules(&mut self) -> Result<()> {
+        if let Some(table) = self.device.flow_table() {
+            self.rules.offer_all(table);
+            if self.plan.config.filter.isolated {
+                self.rules.admit_all(table).map_err(|error| error.about(&self.plan.name))?;
+            }
+        }
+        if self.rules.has_any_in_software() {
+            self.filter_device(&self.plan.config.filter.clone())
+        } else {
+            Ok(())
+        }
     }
 
     fn start_device(&mut self) -> Result<Queues> {
@@ -125,13 +160,18 @@ impl State {
         for (slot, unread) in self.rx.iter().zip(self.unread.drain(..)) {
             slot.state.ledger.dropped(DropReason::Stopped, unread.len());
         }
+        self.rx.iter_mut().for_each(|slot| slot.set_stopped(false));
+        self.tx.iter_mut().for_each(|slot| slot.set_stopped(false));
     }
 
-    fn halt(&mut self) {
-        if std::mem::replace(&mut self.phase, Phase::Stopped) != Phase::Started {
+    /// Stops the device, and keeps what software had received for the next start.
+    pub(super) fn halt(&mut self) {
+        if self.phase == Phase::Closed
+            || std::mem::replace(&mut self.phase, Phase::Stopped) != Phase::Started
+        {
             return;
         }
-        let mut sinks: Vec<_> = self.tx.iter().filter_map(|slot| slot.replace(None)).collect();
+        let mut sinks: Vec<_> = self.tx.iter_mut().filter_map(|slot| slot.replace(None)).collect();
         let (mut caches, deadline) = (Caches::default(), Instant::now() + LINGER);
         while sinks.iter_mut().fold(false, |busy, sink| sink.reap(&mut caches) | busy)
             && Instant::now() < deadline
@@ -140,11 +180,21 @@ impl State {
         }
         drop(sinks);
         // Dropping counts what was never read, so first make sure that nobody else is counting.
-        let mut sources: Vec<_> =
-            self.rx.iter().filter_map(|slot| slot.change(Option::take)).collect();
-        self.unread = sources.iter_mut().map(Source::take_unread).collect();
+        let mut sources: Vec<_> = RxSlot::change_all(&mut self.rx, |sources| {
+            sources.iter_mut().filter_map(|source| source.take()).collect()
+        });
+        for source in &mut sources {
+            self.unread.push(source.take_unread());
+            self.rules.absorb(source.hits());
+        }
+        self.rules.detach_all();
         drop(sources);
         self.device.stop();
+    }
+
+    pub(super) fn recover(&mut self) {
+        self.halt();
+        self.phase = Phase::Recovering;
     }
 
     /// Stops the port and lets go of its device. Its counts can still be read.
@@ -152,44 +202,16 @@ impl State {
         self.stop();
         let verdict = self.service();
         self.device = Box::new(Closed { status: self.status(), counters: self.counters() });
+        // It has been reported, and must not end those who go on without this port.
+        (self.phase, self.failure) = (Phase::Closed, None);
         verdict
     }
 
-    pub(super) fn configure(&mut self, config: PortConfig) -> Result<()> {
-        if self.phase != Phase::Stopped {
-            return Err(Error::config(format!("{} is started", self.plan.name))
-                .with_remedy("stop it first"));
-        }
-        let plan = self.plan.with_config(config)?;
-        let mut alone = self.sizing.pool(&[&plan], std::slice::from_ref(&plan))?;
-        self.add_slots(&plan.config)?;
-        // A pool never grows, so a port that outgrows its share gets a pool of its own.
-        if alone.count > self.share || plan.needs.buffers != self.plan.needs.buffers {
-            alone.placement.node = self.pool.config().placement.node;
-            self.pool = Pool::new(alone).map_err(Error::runtime)?;
-            self.share = self.pool.config().count;
-        }
-        self.plan = plan;
-        Ok(())
-    }
-
-    fn add_slots(&mut self, config: &PortConfig) -> Result<()> {
+    pub(super) fn add_slots(&mut self, config: &PortConfig) -> Result<()> {
         while self.rx.len() < config.rx_queues.into() {
             self.rx.push(RxSlot::new()?);
         }
         self.tx.resize_with(self.tx.len().max(config.tx_queues.into()), TxSlot::new);
-        Ok(())
-    }
-
-    pub(super) fn set_filter(&mut self, filter: MacFilter) -> Result<()> {
-        let plan = self.plan.with_config(PortConfig { filter, ..self.plan.config.clone() })?;
-        self.filter_by =
-            self.device.set_filter(&plan.config.filter).map_err(|error| error.about(&plan.name))?;
-        self.plan = plan;
-        let policy = wiring::policy(&self.plan, self.device.status().mac, self.filter_by);
-        for slot in &self.rx {
-            slot.change(|source| source.as_mut().map(|source| source.set_policy(&policy)));
-        }
         Ok(())
     }
 
@@ -210,13 +232,11 @@ impl State {
     /// Looks after the device. Returns its first failure, from then on.
     pub(crate) fn service(&mut self) -> Result<()> {
         match self.device.service() {
-            Ok(Health::Restart) if self.is_started() => {
-                self.halt();
-                self.phase = Phase::Recovering;
-            }
+            Ok(Health::Restart) if self.is_started() => self.recover(),
             Ok(_) => {}
             Err(error) => drop(self.failure.get_or_insert_with(|| error.about(&self.plan.name))),
         }
+        self.settle();
         if self.phase == Phase::Recovering {
             match self.start() {
                 Ok(()) => log::info!("{}: restarted", self.plan.name),
@@ -225,6 +245,11 @@ impl State {
         }
         self.failure.clone().map_or(Ok(()), Err)
     }
+}
+
+fn closed() -> Error {
+    Error::config("the port is closed")
+        .with_remedy("attach its device again, or keep its runtime for as long as it is used")
 }
 
 /// What is left of a device that was closed.
@@ -239,8 +264,7 @@ impl Device for Closed {
     }
 
     fn start(&mut self, _: Setup<'_>) -> Result<Queues> {
-        Err(Error::config("the port is closed")
-            .with_remedy("keep its runtime for as long as the port is used"))
+        Err(closed())
     }
 
     fn counters(&mut self) -> DeviceCounters {

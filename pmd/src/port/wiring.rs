@@ -3,27 +3,112 @@
 use std::sync::Arc;
 
 use pollmode_rss::Spreader;
-use pollmode_rxq::{Policy, Receive, Silence, Source, spread};
+use pollmode_rxq::{Policy, Receive, Silence, Source, regroup, spread};
 use pollmode_txq::{Discard, Outlet, Sink, Transmit, funnel};
 
-use crate::Pool;
+use super::State;
 use crate::driver::FilterBy;
-use crate::header::MacAddr;
 use crate::plan::PortPlan;
 use crate::queue::{RxSlot, TxSlot};
+use crate::{DropReason, Mbuf, Pool};
 
-/// A source for each of the port's receive queues.
-pub(super) fn sources(
-    plan: &PortPlan,
-    queues: Vec<Box<dyn Receive>>,
-    slots: &[RxSlot],
-) -> Vec<Source> {
-    let states = slots[..plan.config.rx_queues.into()].iter().map(|slot| Arc::clone(&slot.state));
-    if plan.has_software_parent() {
-        return spread(queues, &states.collect::<Vec<_>>(), plan.child_depth());
+impl State {
+    /// Gives each receive queue its source, which first delivers what is `unread` there.
+    pub(super) fn install(&mut self, queues: Vec<Box<dyn Receive>>, unread: Vec<Vec<Mbuf>>) {
+        let states =
+            self.rx[..self.plan.config.rx_queues.into()].iter().map(|slot| Arc::clone(&slot.state));
+        self.has_parent = self.needs_parent();
+        let mut sources = if self.has_parent {
+            spread(queues, &states.collect::<Vec<_>>(), self.plan.child_depth())
+        } else {
+            let queues =
+                queues.into_iter().chain(std::iter::repeat_with(|| Box::new(Silence) as _));
+            queues.zip(states).map(|(queue, state)| Source::direct(queue, state)).collect()
+        };
+        self.is_unsettled = !unread.is_empty();
+        for (queue, unread) in unread.into_iter().enumerate() {
+            match sources.get_mut(queue) {
+                Some(source) => source.put_back(unread),
+                None => self.rx[queue].state.ledger.dropped(DropReason::Stopped, unread.len()),
+            }
+        }
+        self.rebuild_policy();
+        sources.iter_mut().for_each(self.equipper());
+        RxSlot::change_all(&mut self.rx, |empty| {
+            empty.iter_mut().zip(sources).for_each(|(empty, source)| **empty = Some(source));
+        });
     }
-    let queues = queues.into_iter().chain(std::iter::repeat_with(|| Box::new(Silence) as _));
-    queues.zip(states).map(|(queue, state)| Source::direct(queue, state)).collect()
+
+    /// Gives all the receive queues the policy and the rules at one moment, and a parent if they need one.
+    pub(super) fn publish(&mut self) {
+        self.publish_and(|_| ());
+    }
+
+    /// Likewise, and runs `also` on each before any is polled again.
+    pub(super) fn publish_and(&mut self, also: impl Fn(&mut Source)) {
+        if !self.is_started() {
+            return;
+        }
+        let (equip, needs_parent) = (self.equipper(), self.needs_parent());
+        let regroups = std::mem::replace(&mut self.has_parent, needs_parent) != needs_parent;
+        self.is_unsettled |= regroups;
+        let depth = needs_parent.then(|| self.plan.child_depth());
+        RxSlot::change_all(&mut self.rx, |places| {
+            let mut sources: Vec<_> =
+                places.iter_mut().filter_map(|place| place.as_mut()).collect();
+            if regroups {
+                regroup(&mut sources, depth);
+            }
+            for source in sources {
+                equip(source);
+                also(source);
+            }
+        });
+    }
+
+    pub(super) fn settle(&mut self) {
+        if self.is_unsettled {
+            self.is_unsettled = RxSlot::change_all(&mut self.rx, |places| {
+                let sources = places.iter_mut().filter_map(|place| place.as_mut());
+                sources.fold(false, |waiting, source| !source.settle() | waiting)
+            });
+        }
+    }
+
+    pub(super) fn needs_parent(&self) -> bool {
+        let has_a_choice = self.plan.config.rx_queues > 1 && self.plan.needs.rx_queues > 0;
+        self.plan.has_software_parent() || (has_a_choice && self.rules.steers_in_software())
+    }
+
+    fn equipper(&self) -> impl Fn(&mut Source) + use<> {
+        // A policy must not undo what a rule in the device has done, so then software matches those too.
+        let matches =
+            self.rules.has_any_in_software() || (!self.rules.is_empty() && self.policy.is_active());
+        let (policy, rules) =
+            (Arc::clone(&self.policy), matches.then(|| Arc::clone(self.rules.matcher())));
+        move |source| {
+            source.set_policy(&policy);
+            source.set_rules(rules.as_ref());
+        }
+    }
+
+    /// Works out the receive-side work that the device leaves to software.
+    pub(super) fn rebuild_policy(&mut self) {
+        let (mac, plan) = (self.status().mac, &self.plan);
+        let config = &plan.config;
+        let rss = config.toeplitz().filter(|_| plan.hashes_in_software());
+        self.policy = Arc::new(Policy {
+            filter: (self.filter_by == FilterBy::Software && !config.filter.admits_everything())
+                .then(|| (mac, config.filter.clone())),
+            device_annotates: plan.needs.annotates,
+            device_spreads: !plan.has_software_parent(),
+            strip_vlan: config.strip_vlan,
+            verify_checksums: config.verify_checksums,
+            spreader: rss.map(|rss| {
+                Spreader::new(&rss, config.rx_queues).expect("the plan checked the table")
+            }),
+        });
+    }
 }
 
 /// A sink for each of the port's transmit queues.
@@ -46,19 +131,4 @@ pub(super) fn sinks(
         }
     };
     (0..runs).zip(queues).flat_map(sinks_of).collect()
-}
-
-/// The receive-side work that the device leaves to software.
-pub(super) fn policy(plan: &PortPlan, mac: MacAddr, filter_by: FilterBy) -> Arc<Policy> {
-    let config = &plan.config;
-    let rss = config.toeplitz().filter(|_| plan.hashes_in_software());
-    Arc::new(Policy {
-        filter: (filter_by == FilterBy::Software && !config.filter.admits_everything())
-            .then(|| (mac, config.filter.clone())),
-        device_annotates: plan.needs.annotates,
-        strip_vlan: config.strip_vlan,
-        verify_checksums: config.verify_checksums,
-        spreader: rss
-            .map(|rss| Spreader::new(&rss, config.rx_queues).expect("the plan checked the table")),
-    })
 }

@@ -55,24 +55,32 @@ impl<T> Biased<T> {
 
     /// Runs `visit` on the value, once the owner has finished the call that it is in.
     pub(super) fn visit<R>(&self, visit: impl FnOnce(&mut T) -> R) -> R {
-        let owned = self.owned.lock().unwrap_or_else(PoisonError::into_inner);
-        if *owned {
-            self.gate.store(CLOSED, Ordering::Relaxed);
-            fence(Ordering::SeqCst);
-            if self.open == OPEN {
-                membarrier(MembarrierCommand::PrivateExpedited)
-                    .expect("the process has registered");
-            }
+        Self::visit_all(&[self], |mut values| visit(values.remove(0)))
+    }
+
+    /// Likewise on several values at one moment, for the price of one. No cell may be named twice.
+    pub(super) fn visit_all<R>(cells: &[&Self], visit: impl FnOnce(Vec<&mut T>) -> R) -> R {
+        let locks: Vec<_> = cells
+            .iter()
+            .map(|cell| cell.owned.lock().unwrap_or_else(PoisonError::into_inner))
+            .collect();
+        let owned = || cells.iter().zip(&locks).filter(|(_, owned)| ***owned).map(|(cell, _)| cell);
+        owned().for_each(|cell| cell.gate.store(CLOSED, Ordering::Relaxed));
+        fence(Ordering::SeqCst);
+        if owned().any(|cell| cell.open == OPEN) {
+            membarrier(MembarrierCommand::PrivateExpedited).expect("the process has registered");
+        }
+        for cell in owned() {
             // Pairs with the release in `Leave::drop`.
-            while self.inside.load(Ordering::Acquire) {
+            while cell.inside.load(Ordering::Acquire) {
                 std::thread::yield_now();
             }
         }
-        // SAFETY: the lock keeps out other visitors and new owners. An owner has either been seen to
-        // leave, or will see the gate closed.
-        let result = visit(unsafe { &mut *self.value.get() });
+        // SAFETY: the locks keep out other visitors and new owners, and would not have been had for a
+        // cell that is named twice. Each owner has either been seen to leave, or will see its gate closed.
+        let result = visit(cells.iter().map(|cell| unsafe { &mut *cell.value.get() }).collect());
         // Pairs with the acquires in `Owner::enter`.
-        self.gate.store(self.open, Ordering::Release);
+        cells.iter().for_each(|cell| cell.gate.store(cell.open, Ordering::Release));
         result
     }
 }

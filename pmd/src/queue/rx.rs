@@ -12,6 +12,8 @@ use crate::{Burst, Caches, Result, Sleeper};
 /// The port's side of a receive queue. It is empty while the port is stopped.
 pub(crate) struct RxSlot {
     source: Arc<Biased<Option<Source>>>,
+    /// Where the source is, out of the handle's reach, while this queue alone is stopped.
+    parked: Option<Source>,
     pub(crate) state: Arc<QueueState>,
 }
 
@@ -19,6 +21,7 @@ impl RxSlot {
     pub(crate) fn new() -> Result<Self> {
         Ok(Self {
             source: Biased::new(None),
+            parked: None,
             state: Arc::new(QueueState::new().or_cannot("make a receive queue")?),
         })
     }
@@ -35,10 +38,33 @@ impl RxSlot {
             && self.source.visit(|source| source.as_ref().is_some_and(Source::has_backlog))
     }
 
-    /// Changes the queue, and wakes its poller to see that.
-    pub(crate) fn change<R>(&self, change: impl FnOnce(&mut Option<Source>) -> R) -> R {
-        let result = self.source.visit(change);
-        self.state.doorbell.ring();
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.state.stopped.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_stopped(&mut self, stopped: bool) {
+        if self.state.stopped.swap(stopped, Ordering::Relaxed) != stopped {
+            self.source.visit(|source| std::mem::swap(source, &mut self.parked));
+            self.state.doorbell.ring();
+        }
+    }
+
+    /// Changes all the queues at one moment, and wakes their pollers to see that.
+    pub(crate) fn change_all<R>(
+        slots: &mut [Self],
+        change: impl FnOnce(&mut [&mut Option<Source>]) -> R,
+    ) -> R {
+        let (cells, parked): (Vec<_>, Vec<_>) = slots
+            .iter_mut()
+            .map(|slot| (slot.is_stopped(), slot))
+            .map(|(is_stopped, slot)| (&*slot.source, is_stopped.then_some(&mut slot.parked)))
+            .unzip();
+        let result = Biased::visit_all(&cells, |sources| {
+            let places =
+                sources.into_iter().zip(parked).map(|(source, parked)| parked.unwrap_or(source));
+            change(&mut places.collect::<Vec<_>>())
+        });
+        slots.iter().for_each(|slot| slot.state.doorbell.ring());
         result
     }
 }

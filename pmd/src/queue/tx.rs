@@ -11,6 +11,9 @@ use crate::{Burst, Caches, Counts, DropReason};
 /// The port's side of a transmit queue. It is empty while the port is stopped.
 pub(crate) struct TxSlot {
     sink: Arc<Biased<Option<Sink>>>,
+    /// Where the sink is, out of the handle's reach, while this queue alone is stopped.
+    parked: Option<Sink>,
+    is_stopped: bool,
     /// What became of the packets that the queue took.
     pub(crate) taken: Arc<Ledger>,
     /// The packets that the handle's owner gave up on. Apart, because it has another writer.
@@ -19,15 +22,34 @@ pub(crate) struct TxSlot {
 
 impl TxSlot {
     pub(crate) fn new() -> Self {
-        Self { sink: Biased::new(None), taken: Arc::default(), refused: Arc::default() }
+        Self {
+            sink: Biased::new(None),
+            parked: None,
+            is_stopped: false,
+            taken: Arc::default(),
+            refused: Arc::default(),
+        }
     }
 
     pub(crate) fn handle(&self) -> Option<TxQueue> {
         Some(TxQueue { sink: self.sink.own()?, refused: Arc::clone(&self.refused) })
     }
 
-    pub(crate) fn replace(&self, sink: Option<Sink>) -> Option<Sink> {
+    pub(crate) fn replace(&mut self, sink: Option<Sink>) -> Option<Sink> {
+        if self.is_stopped {
+            return std::mem::replace(&mut self.parked, sink);
+        }
         self.sink.visit(|old| std::mem::replace(old, sink))
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.is_stopped
+    }
+
+    pub(crate) fn set_stopped(&mut self, stopped: bool) {
+        if std::mem::replace(&mut self.is_stopped, stopped) != stopped {
+            self.sink.visit(|sink| std::mem::swap(sink, &mut self.parked));
+        }
     }
 
     pub(crate) fn counts(&self) -> Counts {

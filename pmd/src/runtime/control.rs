@@ -1,5 +1,6 @@
 //! The one thread that looks after a runtime's devices.
 
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -28,14 +29,18 @@ pub(super) struct Control {
     /// The thread ends when the sender is dropped.
     running: Option<(Sender<()>, JoinHandle<()>)>,
     events: Receiver<Event>,
+    ports: Arc<Mutex<Vec<Port>>>,
 }
 
 impl Control {
     pub(super) fn spawn(ports: Vec<Port>) -> Result<Self> {
         let (keep_running, stopped) = channel::bounded(0);
         let (report, events) = channel::bounded(BACKLOG);
+        let ports = Arc::new(Mutex::new(ports));
+        let watched = Arc::clone(&ports);
         let look_after = move || {
             while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
+                let ports = watched.lock().unwrap_or_else(PoisonError::into_inner).clone();
                 for port in &ports {
                     let mut state = port.state();
                     // The port keeps a failure for `Runtime::check`.
@@ -57,7 +62,13 @@ impl Control {
         Ok(Self {
             running: Some((keep_running, thread.or_cannot("start the control thread")?)),
             events,
+            ports,
         })
+    }
+
+    /// Looks after these ports from now on.
+    pub(super) fn watch(&self, ports: &[Port]) {
+        *self.ports.lock().unwrap_or_else(PoisonError::into_inner) = ports.to_vec();
     }
 
     pub(super) fn next_event(&self) -> Option<Event> {

@@ -1,7 +1,10 @@
 //! A running plan: its pools, its ports and its control thread.
 
+mod change;
 mod control;
 mod pools;
+
+use std::sync::Mutex;
 
 use control::Control;
 pub use control::Event;
@@ -18,6 +21,8 @@ pub struct Runtime {
     plan: Plan,
     ports: Vec<Port>,
     control: Control,
+    /// Only ever borrowed exclusively. The lock lets threads share a runtime.
+    host: Mutex<Host>,
 }
 
 impl Runtime {
@@ -40,22 +45,23 @@ impl Runtime {
         }
         let nodes: Vec<_> = devices.iter_mut().map(|device| device.status().node).collect();
         let mut ports = Vec::new();
-        for (id, (device, pool)) in devices.into_iter().zip(pools::map(&plan, &nodes)?).enumerate()
+        for (id, (device, pool)) in
+            devices.into_iter().zip(pools::map_all(&plan, &nodes)?).enumerate()
         {
             ports.push(Port::new(
                 id,
                 State::new(&plan.ports[id], device, pool, Sizing::new(&plan.config))?,
             ));
         }
-        Ok(Self { control: Control::spawn(ports.clone())?, plan, ports })
+        Ok(Self { control: Control::spawn(ports.clone())?, plan, ports, host: host.into() })
     }
 
-    /// The plan that is running.
+    /// The plan that it was last given. [`config`](Self::config) has the ports' settings as they are now.
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
 
-    /// The ports, by id.
+    /// The ports, by id. One that is closed keeps its place until another is attached.
     pub fn ports(&self) -> &[Port] {
         &self.ports
     }
@@ -100,7 +106,7 @@ impl Runtime {
         self.control.stop();
         // Stop all before closing any, because one port's last packets may be another's.
         self.ports.iter().for_each(Port::stop);
-        let verdicts: Vec<_> = self.ports.drain(..).map(|port| port.state().close()).collect();
+        let verdicts: Vec<_> = self.ports.drain(..).map(|port| port.close()).collect();
         verdicts.into_iter().collect()
     }
 }

@@ -1,10 +1,14 @@
 //! One stream at work: receive, transform, send.
 
+use std::time::Instant;
+
 use pollmode_mbuf::cycles;
 
 use super::report::BurstSizes;
 use super::{Context, Forward, StreamReport};
-use crate::{Burst, Caches, DropReason, Pool, Result, Runtime, RxQueue, Sleeper, Stream, TxQueue};
+use crate::{
+    Burst, Caches, DropReason, Pool, Result, Retry, Runtime, RxQueue, Sleeper, Stream, TxQueue,
+};
 
 pub(super) struct Lane<F> {
     /// Empty between turns, unless it holds the unsent tail of a patient input.
@@ -14,6 +18,7 @@ pub(super) struct Lane<F> {
     forwarder: F,
     pool: Pool,
     report: StreamReport,
+    retry: Retry,
     record_cycles: bool,
     burst_sizes: Option<Box<[BurstSizes; 2]>>,
 }
@@ -48,6 +53,7 @@ impl<F: Forward> Lane<F> {
             tx: stream.tx.map(|tx| ports[tx.port].tx_queue(tx.queue)).transpose()?,
             forwarder,
             pool: ports[home.port].pool(),
+            retry: config.retry,
             record_cycles: config.record_cycles,
             burst_sizes: config
                 .record_bursts
@@ -118,14 +124,31 @@ impl<F: Forward> Lane<F> {
     fn send(&mut self, caches: &mut Caches) -> usize {
         let sent = self.tx.as_mut().map_or(0, |tx| tx.send(&mut self.burst, caches));
         self.report.sent += sent as u64;
-        if !self.burst.is_empty() {
-            std::hint::cold_path();
-            // A file waits; live traffic does not.
-            if self.tx.is_none() || !self.rx.as_mut().is_some_and(RxQueue::is_patient) {
-                let reason = self.tx.as_mut().map_or(DropReason::QueueFull, TxQueue::obstacle);
-                self.give_up(caches, reason);
+        if self.burst.is_empty() { sent } else { sent + self.send_the_rest(caches) }
+    }
+
+    /// A file waits; live traffic does not. Returns how many more were sent.
+    #[cold]
+    fn send_the_rest(&mut self, caches: &mut Caches) -> usize {
+        let (mut sent, mut reason) = (0, DropReason::QueueFull);
+        if let Some(tx) = &mut self.tx {
+            if self.rx.as_mut().is_some_and(RxQueue::is_patient) {
+                return 0;
             }
+            for _ in 0..self.retry.times {
+                let start = Instant::now();
+                while start.elapsed() < self.retry.delay {
+                    std::hint::spin_loop();
+                }
+                sent += tx.send(&mut self.burst, caches);
+                if self.burst.is_empty() {
+                    break;
+                }
+            }
+            reason = tx.obstacle();
         }
+        self.report.sent += sent as u64;
+        self.give_up(caches, reason);
         sent
     }
 

@@ -7,19 +7,21 @@ use rdma_sys::ibv_flow_attr_type::{
     IBV_FLOW_ATTR_ALL_DEFAULT, IBV_FLOW_ATTR_MC_DEFAULT, IBV_FLOW_ATTR_NORMAL,
 };
 use rdma_sys::ibv_flow_spec_type::{
-    self, IBV_FLOW_SPEC_ACTION_TAG, IBV_FLOW_SPEC_ETH, IBV_FLOW_SPEC_IPV4, IBV_FLOW_SPEC_IPV6,
-    IBV_FLOW_SPEC_TCP, IBV_FLOW_SPEC_UDP,
+    self, IBV_FLOW_SPEC_ACTION_DROP, IBV_FLOW_SPEC_ACTION_TAG, IBV_FLOW_SPEC_ETH,
+    IBV_FLOW_SPEC_IPV4, IBV_FLOW_SPEC_IPV4_EXT, IBV_FLOW_SPEC_IPV6, IBV_FLOW_SPEC_TCP,
+    IBV_FLOW_SPEC_UDP,
 };
 use rdma_sys::{
-    ibv_flow, ibv_flow_attr, ibv_flow_spec_action_tag, ibv_flow_spec_eth, ibv_flow_spec_ipv4,
-    ibv_flow_spec_ipv6, ibv_flow_spec_tcp_udp,
+    ibv_flow, ibv_flow_attr, ibv_flow_spec_action_drop, ibv_flow_spec_action_tag,
+    ibv_flow_spec_eth, ibv_flow_spec_ipv4, ibv_flow_spec_ipv4_ext, ibv_flow_spec_ipv6,
+    ibv_flow_spec_tcp_udp,
 };
 
 use super::raw::{Raw, extended};
 use crate::{QueuePair, Result};
 
 /// Which frames a flow takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum FlowKind {
     /// Those that match, unless a flow with a lower priority number matches too.
     Matching(Match, u16),
@@ -29,29 +31,63 @@ pub enum FlowKind {
     MulticastLeftovers,
 }
 
-/// What a frame must be like.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// A value, and the mask of the bits in which a field must have it. The default is any value.
+pub type Bits<T> = (T, T);
+
+/// What a frame must be like. mlx4 has only the destination, the tag, IPv4's addresses and the ports,
+/// **and ignores the source and the type without a word**.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Match {
-    /// Its destination, in the bits of `destination_mask`.
-    pub destination: MacAddr,
-    /// The bits that count.
-    pub destination_mask: MacAddr,
-    /// Its VLAN id. With none, any frame will do, tagged or not.
-    pub vlan: Option<u16>,
-    /// The headers that follow Ethernet, outermost first. mlx4 lacks IPv6.
-    pub protocols: &'static [Protocol],
-    /// Not a condition: the mark that a direct ring gives the frame, below 2²⁴ − 1. mlx4 has none.
-    pub mark: Option<u32>,
+    /// Its destination.
+    pub destination: Bits<MacAddr>,
+    /// Its source.
+    pub source: Bits<MacAddr>,
+    /// Its outermost tag. With no mask, any frame will do, tagged or not.
+    pub tag: Bits<u16>,
+    /// The type that follows its tags.
+    pub ether_type: Bits<u16>,
+    /// Its IP header.
+    pub network: Option<NetworkMatch>,
+    /// Its TCP or UDP header, which needs the IP one.
+    pub transport: Option<TransportMatch>,
+    /// Not a condition: what else the flow does.
+    pub action: FlowAction,
 }
 
-/// A header that a frame must have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// What an IP header must be like.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[expect(missing_docs, reason = "the names say it")]
-pub enum Protocol {
-    Ipv4,
-    Ipv6,
-    Tcp,
-    Udp,
+pub struct NetworkMatch {
+    pub is_ipv6: bool,
+    pub source: Bits<u128>,
+    pub destination: Bits<u128>,
+    pub protocol: Bits<u8>,
+}
+
+/// What a TCP or UDP header must be like.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[expect(missing_docs, reason = "the names say it")]
+pub struct TransportMatch {
+    pub is_tcp: bool,
+    pub source: Bits<u16>,
+    pub destination: Bits<u16>,
+}
+
+/// What a flow does to its frames. mlx4 can only deliver.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum FlowAction {
+    /// Leads them to its queue pair.
+    #[default]
+    Deliver,
+    /// Also gives them this mark, up to [`Self::MAX_MARK`], which only a direct ring passes on.
+    Mark(u32),
+    /// Drops them.
+    Drop,
+}
+
+impl FlowAction {
+    /// A tag has 24 bits, and 0 stands for none.
+    pub const MAX_MARK: u32 = 0xff_fffe;
 }
 
 /// An attached flow. Dropping it detaches it.
@@ -108,31 +144,84 @@ impl Drop for Flow {
 }
 
 impl Match {
+    /// Each spec has its filter twice, as the value and as the mask, in network order.
     fn specs(&self) -> Vec<Vec<u8>> {
-        // A filter is the destination, the source, the ether type and the tag, in network order.
-        let filter = |mac: MacAddr, tag: u16| [&mac.0[..], &[0; 8], &tag.to_be_bytes()].concat();
-        let (tag, tag_mask) = self.vlan.map_or((0, 0), |id| (id, 0x0fff));
-        let value_and_mask =
-            [filter(self.destination, tag), filter(self.destination_mask, tag_mask)].concat();
-        let inner = self.protocols.iter().map(|protocol| match protocol {
-            Protocol::Ipv4 => spec::<ibv_flow_spec_ipv4>(IBV_FLOW_SPEC_IPV4, &[]),
-            Protocol::Ipv6 => spec::<ibv_flow_spec_ipv6>(IBV_FLOW_SPEC_IPV6, &[]),
-            Protocol::Tcp => spec::<ibv_flow_spec_tcp_udp>(IBV_FLOW_SPEC_TCP, &[]),
-            Protocol::Udp => spec::<ibv_flow_spec_tcp_udp>(IBV_FLOW_SPEC_UDP, &[]),
+        let ethernet = both(|side| {
+            let [destination, source] = [self.destination, self.source].map(|mac| side.of(mac).0);
+            let [ether_type, tag] =
+                [self.ether_type, self.tag].map(|word| side.of(word).to_be_bytes());
+            [&destination[..], &source, &ether_type, &tag].concat()
         });
-        // A tag of 0 is none, and it comes after two bytes of padding.
-        let tag = self.mark.map(|mark| {
-            spec::<ibv_flow_spec_action_tag>(
-                IBV_FLOW_SPEC_ACTION_TAG,
-                &[&[0; 2][..], &mark.saturating_add(1).to_ne_bytes()].concat(),
+        // The filters of IP, and the tag, come after two bytes of padding.
+        let padded = |filters: &[u8]| [&[0; 2], filters].concat();
+        let network = self.network.map(|network| {
+            let skipped = if network.is_ipv6 { 0 } else { 12 };
+            let filters = |rest: &dyn Fn(u8) -> Vec<u8>| {
+                padded(&both(|side| {
+                    let addresses =
+                        [network.source, network.destination].map(|ip| side.of(ip).to_be_bytes());
+                    [
+                        &addresses[0][skipped..],
+                        &addresses[1][skipped..],
+                        &rest(side.of(network.protocol)),
+                    ]
+                    .concat()
+                }))
+            };
+            if network.is_ipv6 {
+                spec::<ibv_flow_spec_ipv6>(
+                    IBV_FLOW_SPEC_IPV6,
+                    &filters(&|next| vec![0, 0, 0, 0, next, 0, 0, 0]),
+                )
+            } else if network.protocol.1 == 0 {
+                spec::<ibv_flow_spec_ipv4>(IBV_FLOW_SPEC_IPV4, &filters(&|_| Vec::new()))
+            } else {
+                spec::<ibv_flow_spec_ipv4_ext>(
+                    IBV_FLOW_SPEC_IPV4_EXT,
+                    &filters(&|protocol| vec![protocol, 0, 0, 0]),
+                )
+            }
+        });
+        let transport = self.transport.map(|TransportMatch { is_tcp, source, destination }| {
+            let ports =
+                both(|side| [destination, source].map(|port| side.of(port).to_be_bytes()).concat());
+            spec::<ibv_flow_spec_tcp_udp>(
+                if is_tcp { IBV_FLOW_SPEC_TCP } else { IBV_FLOW_SPEC_UDP },
+                &ports,
             )
         });
-        [spec::<ibv_flow_spec_eth>(IBV_FLOW_SPEC_ETH, &value_and_mask)]
-            .into_iter()
-            .chain(inner)
-            .chain(tag)
-            .collect()
+        let action = match self.action {
+            FlowAction::Deliver => None,
+            FlowAction::Mark(mark) => {
+                let tag = padded(&mark.saturating_add(1).to_ne_bytes());
+                Some(spec::<ibv_flow_spec_action_tag>(IBV_FLOW_SPEC_ACTION_TAG, &tag))
+            }
+            FlowAction::Drop => {
+                Some(spec::<ibv_flow_spec_action_drop>(IBV_FLOW_SPEC_ACTION_DROP, &[]))
+            }
+        };
+        let ethernet = spec::<ibv_flow_spec_eth>(IBV_FLOW_SPEC_ETH, &ethernet);
+        [Some(ethernet), network, transport, action].into_iter().flatten().collect()
     }
+}
+
+#[derive(Clone, Copy)]
+enum Side {
+    Value,
+    Mask,
+}
+
+impl Side {
+    fn of<T>(self, (value, mask): Bits<T>) -> T {
+        match self {
+            Self::Value => value,
+            Self::Mask => mask,
+        }
+    }
+}
+
+fn both(filter: impl Fn(Side) -> Vec<u8>) -> Vec<u8> {
+    [filter(Side::Value), filter(Side::Mask)].concat()
 }
 
 /// The bytes of a spec of C type `T`. An all-zero mask matches the protocol alone.

@@ -34,6 +34,7 @@ macro_rules! conformance {
                 stopping_loses_nothing_uncounted,
                 rss_puts_each_flow_where_its_hash_says,
                 the_filter_can_change_under_traffic,
+                rules_drop_steer_and_count,
                 offloads_are_honoured,
                 clearing_makes_everything_read_zero,
                 a_sleeping_receiver_wakes_for_traffic
@@ -190,10 +191,9 @@ pub fn traffic_resumes_after_each_restart(rig: &Rig) {
     let (sent, mut carried) = (sequence(100, 60), 0);
     for queues in [1, 4, 2, 1] {
         let ports = [wire.sender.clone(), wire.receiver.clone()];
-        assert!(
-            ports[0].configure(ports[0].info().config).is_err(),
-            "a started port cannot be configured"
-        );
+        let mut more = ports[0].info().config;
+        more.tx_queues += 1;
+        assert!(ports[0].configure(more).is_err(), "a started port keeps its queues");
         ports.iter().for_each(pollmode::Port::stop);
         let mut burst = wire.burst(&sent);
         assert_eq!(
@@ -278,6 +278,34 @@ pub fn the_filter_can_change_under_traffic(rig: &Rig) {
         let burst = wire.burst(&sent);
         assert!(wire.pass(burst, 32, sent.len() - first_admitted) == sent[first_admitted..]);
     }
+}
+
+/// Wherever they run, and also on an isolated port.
+pub fn rules_drop_steer_and_count(rig: &Rig) {
+    let mut wire = Wire::new(rig, |port| (port.rx_queues, port.filter.isolated) = (2, true));
+    let ids = ["src is 1000 / end actions count / drop", "/ end actions count / queue index 1"]
+        .map(|rest| {
+            let link = MacAddr(frames::DESTINATION);
+            wire.receiver
+                .add_rule(
+                    format!("ingress pattern eth dst is {link} / ipv4 / udp {rest} / end")
+                        .parse()
+                        .unwrap(),
+                )
+                .unwrap()
+        });
+    let sent = sequence(20, 60);
+    let mut burst =
+        wire.burst(&[&[addressed(&sent[1], wire.receiver.info().mac.0)], &sent[..]].concat());
+    let mut arrived = Vec::new();
+    eventually("the rules have seen every frame", || {
+        wire.send(&mut burst);
+        assert!(wire.poll(0, 32).is_empty());
+        arrived.extend(wire.poll(1, 32).iter().map(pollmode::Mbuf::to_vec));
+        arrived.len() >= 19 && ids.map(|id| wire.receiver.rule_hits(id).unwrap().packets) == [1, 19]
+    });
+    arrived.sort_by_key(|frame| frames::serial(frame));
+    assert!(arrived == sent[1..] && wire.receiver.stats().rx.dropped(DropReason::Rule) == 1);
 }
 
 /// Checksums and segmentation, by the device or by software.

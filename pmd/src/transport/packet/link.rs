@@ -95,7 +95,8 @@ impl Link {
             (filter.all_multicast, Membership::AllMulticast),
         ];
         let modes = modes.into_iter().filter_map(|(on, membership)| on.then_some(membership));
-        for membership in modes.chain(filter.addresses.iter().copied().map(Membership::Address)) {
+        let addresses = filter.addresses.iter().chain(&filter.own);
+        for membership in modes.chain(addresses.copied().map(Membership::Address)) {
             socket
                 .add_membership(wanted.0, membership)
                 .or_cannot(format!("set the filter of `{}`", self.interface.name()))?;

@@ -5,19 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use pollmode_verbs::{Flow, FlowKind, Match};
 
 use super::parents::Parent;
+use super::patterns::is_multicast_only;
+use super::priority::{self, Purpose};
 use crate::driver::FilterBy;
 use crate::header::MacAddr;
 use crate::{Error, MacFilter, Result};
 
-/// The least urgent priority of each family, which leaves the others to the application's rules.
-const MLX4_PRIORITY: u16 = 0xfff;
-const MLX5_PRIORITY: u16 = 15;
-
 /// There is a flow for each address in each VLAN, on each parent.
-const MAX_ADDRESSES: usize = 126;
 const MAX_VLANS: usize = 127;
 
 const GROUP_BIT: MacAddr = MacAddr([1, 0, 0, 0, 0, 0]);
+const LAST_BIT: MacAddr = MacAddr([0, 0, 0, 0, 0, 1]);
+const NO_BIT: MacAddr = MacAddr([0; 6]);
 const EVERY_BIT: MacAddr = MacAddr::BROADCAST;
 
 pub(super) struct Flows {
@@ -26,15 +25,15 @@ pub(super) struct Flows {
     parents: Vec<Parent>,
     own: MacAddr,
     is_mlx4: bool,
+    /// Whether the flows have the form that can stand beside the usual one without a frame matching both.
+    is_in_transit: bool,
 }
 
 /// Refuses a filter that is too large. Says who applies it exactly; the flows admit no less.
 pub(super) fn check(filter: &MacFilter, is_mlx4: bool) -> Result<FilterBy> {
-    if filter.addresses.len() > MAX_ADDRESSES || filter.vlans.len() > MAX_VLANS {
-        let large = Error::config(format!(
-            "the filter has over {MAX_ADDRESSES} addresses or {MAX_VLANS} VLANs"
-        ));
-        return Err(large.with_remedy("use all-multicast or promiscuous mode instead"));
+    if filter.vlans.len() > MAX_VLANS {
+        let large = Error::config(format!("the filter has over {MAX_VLANS} VLANs"));
+        return Err(large.with_remedy("use promiscuous mode instead"));
     }
     // No flow can ask for "no tag", and mlx4's catch-all for multicast cannot ask for a VLAN.
     let inexact =
@@ -44,7 +43,31 @@ pub(super) fn check(filter: &MacFilter, is_mlx4: bool) -> Result<FilterBy> {
 
 impl Flows {
     pub(super) fn new(parents: Vec<Parent>, own: MacAddr, is_mlx4: bool) -> Self {
-        Self { attached: BTreeMap::new(), parents, own, is_mlx4 }
+        Self { attached: BTreeMap::new(), parents, own, is_mlx4, is_in_transit: false }
+    }
+
+    /// Leads the frames to `parents` from now on. None is lost or duplicated, because the new flows
+    /// are attached at another priority before the old ones go.
+    pub(super) fn move_to(&mut self, parents: &[Parent], filter: &MacFilter) -> Result<()> {
+        self.change_form(parents, filter)?;
+        if self.is_in_transit
+            && let Err(error) = self.change_form(parents, filter)
+        {
+            log::debug!("the flows stay at their priority of transit: {error}");
+        }
+        Ok(())
+    }
+
+    fn change_form(&mut self, parents: &[Parent], filter: &MacFilter) -> Result<()> {
+        let mut next = Self {
+            is_in_transit: !self.is_in_transit,
+            ..Self::new(parents.to_vec(), self.own, self.is_mlx4)
+        };
+        next.apply(filter)?;
+        // The widest go first, so that they never get the frames of the narrower ones.
+        while self.attached.pop_last().is_some() {}
+        *self = next;
+        Ok(())
     }
 
     /// Attaches what is new before it detaches what is old, so that no wanted frame is lost, and a
@@ -76,31 +99,42 @@ impl Flows {
         if filter.isolated {
             return Vec::new();
         }
-        let mut destinations = vec![(self.own, EVERY_BIT), (MacAddr::BROADCAST, EVERY_BIT)];
+        let mut destinations =
+            vec![(filter.own.unwrap_or(self.own), EVERY_BIT), (MacAddr::BROADCAST, EVERY_BIT)];
         destinations.extend(filter.addresses.iter().map(|&address| (address, EVERY_BIT)));
         let mut kinds = Vec::new();
-        match (filter.promiscuous, filter.all_multicast, self.is_mlx4) {
-            // These take only what nobody else does, so the port's own addresses still need their flows.
+        // Leftovers are what nobody else takes, so the port's own addresses still need their flows. They
+        // have no priority, so they are no use in transit.
+        match (filter.promiscuous, filter.all_multicast, self.is_mlx4 && !self.is_in_transit) {
             (true, _, true) => kinds.push(FlowKind::Leftovers),
             (false, true, true) => kinds.push(FlowKind::MulticastLeftovers),
-            (true, _, false) => destinations = vec![(MacAddr::default(), MacAddr::default())],
+            (true, _, false) => destinations = vec![(NO_BIT, NO_BIT)],
             (false, true, false) => destinations.push((GROUP_BIT, GROUP_BIT)),
             (false, false, _) => {}
         }
         let any_vlan = filter.promiscuous || filter.vlans.is_empty() || filter.vlans.contains(&0);
-        let vlans: Vec<_> =
-            if any_vlan { vec![None] } else { filter.vlans.iter().copied().map(Some).collect() };
-        let priority = if self.is_mlx4 { MLX4_PRIORITY } else { MLX5_PRIORITY }
-            - parent.protocols.len() as u16;
-        for (destination, destination_mask) in destinations {
-            let pattern = |&vlan| Match {
-                destination,
-                destination_mask,
-                vlan,
-                protocols: parent.protocols,
-                mark: None,
+        let tags = if any_vlan {
+            vec![(0, 0)]
+        } else {
+            filter.vlans.iter().map(|&id| (id, 0x0fff)).collect()
+        };
+        let purpose = if self.is_in_transit { Purpose::Transit } else { Purpose::Filter };
+        let priority = priority::of(purpose, parent.kind, self.is_mlx4);
+        for (destination, &tag) in
+            destinations.into_iter().flat_map(|mac| tags.iter().map(move |tag| (mac, tag)))
+        {
+            let pattern = Match { destination, tag, ..Match::default() };
+            // Where priorities do not count, two halves stand in for a flow, since an equal one would get copies.
+            let is_split = self.is_in_transit && !self.is_mlx4 && is_multicast_only(&pattern);
+            let sources: &[_] = if is_split {
+                &[(NO_BIT, LAST_BIT), (LAST_BIT, LAST_BIT)]
+            } else {
+                &[(NO_BIT, NO_BIT)]
             };
-            kinds.extend(vlans.iter().map(|vlan| FlowKind::Matching(pattern(vlan), priority)));
+            let narrowed = sources
+                .iter()
+                .filter_map(|&source| parent.kind.narrow(Match { source, ..pattern }));
+            kinds.extend(narrowed.map(|pattern| FlowKind::Matching(pattern, priority)));
         }
         kinds
     }

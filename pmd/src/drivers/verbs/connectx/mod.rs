@@ -3,8 +3,12 @@
 mod card;
 mod counters;
 mod flows;
+mod kind;
 mod parents;
+mod patterns;
+mod priority;
 mod queues;
+mod rules;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -20,10 +24,13 @@ use pollmode_verbs::{
     Syndromes, ThroughVerbs,
 };
 use queues::{RxQueue, TxQueue, Vitals};
+use rules::Rules;
 
 use super::{DEV, PORT, TIMESTAMPS, is_direct};
-use crate::driver::{Args, Device, DeviceCounters, FilterBy, Health, Queues, Setup, Status};
-use crate::{Error, MacFilter, PortConfig, Result};
+use crate::driver::{
+    Args, Device, DeviceCounters, FilterBy, FlowTable, Health, Queues, Setup, Status,
+};
+use crate::{Error, MacFilter, PortConfig, Result, Rss};
 
 /// mlx5 copies this much of each frame into its request, and refuses a shorter one.
 const SHORTEST_FRAME: usize = 18;
@@ -53,6 +60,10 @@ pub(super) struct ConnectX {
 
 struct Running {
     flows: Flows,
+    rules: Rules,
+    /// What the parents and the queues were made for.
+    rss: Rss,
+    strips_vlan: bool,
     queues: Vec<Watched>,
     active_rx_queues: u16,
     /// The longest MTU that the receive queues have room for.
@@ -153,8 +164,9 @@ impl ConnectX {
         let (rx_shape, tx_shape) = self.shapes(setup, longest)?;
 
         let region = MemoryRegion::new(&self.card.domain, setup.pool)?;
-        let Family { children, parents, active } =
+        let (family, children) =
             Family::new(path, &self.card, self.port, &region, setup.port, rx_shape)?;
+        let (parents, active) = family.parents(setup.port)?;
         let senders = (0..setup.port.tx_queues)
             .map(|_| EthernetSender::new(path, &region, self.port, tx_shape))
             .collect::<Result<Vec<_>, _>>()?;
@@ -176,7 +188,7 @@ impl ConnectX {
                 fills_checksums: self.card.capabilities.checksum_offload,
             }));
         }
-        if active < setup.port.rx_queues && setup.port.toeplitz().is_some() {
+        if active > 1 && active < setup.port.rx_queues {
             log::warn!(
                 "`{}` spreads over a power of two of queues: it uses {active} of the {}, and the others are inactive",
                 self.name,
@@ -185,6 +197,9 @@ impl ConnectX {
         }
         self.running = Some(Running {
             flows,
+            rules: Rules::new(family, self.direct.is_some()),
+            rss: setup.port.rss.clone(),
+            strips_vlan: path.strips_vlan(),
             queues: watched,
             active_rx_queues: active,
             mtu,
@@ -270,6 +285,24 @@ impl Device for ConnectX {
         }
         self.filter = filter.clone();
         Ok(by)
+    }
+
+    fn adjust(&mut self, port: &PortConfig) -> Result<Health> {
+        let Some(running) = &mut self.running else { return Ok(Health::Good) };
+        // Software can strip what the device does not, but cannot tell which type a stripped tag had.
+        if (running.strips_vlan && !port.strip_vlan) || !running.rules.family.suits(port) {
+            return Ok(Health::Restart);
+        }
+        if running.rss != port.rss {
+            let (parents, active) = running.rules.family.parents(port)?;
+            running.flows.move_to(&parents, &self.filter)?;
+            (running.rss, running.active_rx_queues) = (port.rss.clone(), active);
+        }
+        Ok(Health::Good)
+    }
+
+    fn flow_table(&mut self) -> Option<&mut dyn FlowTable> {
+        Some(&mut self.running.as_mut()?.rules)
     }
 
     fn counters(&mut self) -> DeviceCounters {

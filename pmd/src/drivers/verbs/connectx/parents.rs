@@ -3,149 +3,179 @@
 use std::sync::Arc;
 
 use pollmode_verbs::{
-    Datapath, EthernetReceiver, HashFields, IndirectionTable, Inlet, MemoryRegion, Protocol,
-    QueuePair, ReceiveRing, RingShape, WorkQueue,
+    Capabilities, Datapath, EthernetReceiver, HashFields, IndirectionTable, Inlet, MemoryRegion,
+    QueuePair, RingShape,
 };
 
 use super::card::Card;
-use crate::{Error, PortConfig, Result, RssConfig, RssFields};
+use super::kind::Kind;
+use crate::{Error, PortConfig, Result, RssConfig, RssFields, RssKey};
 
 /// A queue pair that flows attach to, and the frames that it is for.
+#[derive(Clone)]
 pub(super) struct Parent {
     pub(super) pair: Arc<QueuePair>,
-    /// The more there are, the higher its flows' priority.
-    pub(super) protocols: &'static [Protocol],
+    pub(super) kind: Kind,
 }
 
-pub(super) struct Family<R> {
-    pub(super) children: Vec<EthernetReceiver<R>>,
-    pub(super) parents: Vec<Parent>,
-    /// How many of the children, from the first, get traffic.
-    pub(super) active: u16,
+/// All that makes a parent what it is.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Recipe {
+    table: Vec<u16>,
+    key: [u8; 40],
+    fields: u64,
 }
 
-impl<R: ReceiveRing> Family<R> {
-    pub(super) fn new(
-        path: &impl Datapath<Receiver = R>,
+/// The receive queues, as parents see them. They are work queues, or without RSS, plain queue pairs.
+pub(super) struct Family {
+    inlets: Vec<Inlet>,
+    port: u8,
+    capabilities: Capabilities,
+}
+
+impl Family {
+    pub(super) fn new<P: Datapath>(
+        path: &P,
         card: &Card,
         port: u8,
         region: &Arc<MemoryRegion>,
         config: &PortConfig,
         shape: RingShape,
-    ) -> Result<Self> {
-        let count = config.rx_queues;
-        let Some(rss) = config.toeplitz().filter(|_| count > 1) else {
-            let children = (0..count)
-                .map(|_| EthernetReceiver::plain(path, region, port, shape))
-                .collect::<Result<Vec<_>, _>>()?;
-            let parents = match children.first().map(EthernetReceiver::inlet) {
-                Some(Inlet::Plain(pair)) => vec![Parent { pair: Arc::clone(pair), protocols: &[] }],
-                _ => Vec::new(),
-            };
-            return Ok(Self { children, parents, active: count.min(1) });
-        };
-        let is_mlx4 = card.capabilities.is_mlx4();
-        let active = if is_mlx4 { 1 << count.ilog2() } else { count };
-        if is_mlx4 {
-            card.context.reserve_mlx4_work_queues(usize::from(count).next_power_of_two())?;
+    ) -> Result<(Self, Vec<EthernetReceiver<P::Receiver>>)> {
+        let (count, spreads) = (usize::from(config.rx_queues), spreads(config));
+        if spreads && card.capabilities.is_mlx4() {
+            card.context.reserve_mlx4_work_queues(count.next_power_of_two())?;
         }
-        let children = (0..count)
-            .map(|_| EthernetReceiver::child(path, region, shape))
-            .collect::<Result<Vec<_>, _>>()?;
-        let queue = |child: &EthernetReceiver<R>| {
-            if let Inlet::Child(queue) = child.inlet() { Some(Arc::clone(queue)) } else { None }
+        let child = |_| {
+            if spreads {
+                EthernetReceiver::child(path, region, shape)
+            } else {
+                EthernetReceiver::plain(path, region, port, shape)
+            }
         };
-        let queues: Vec<_> = children.iter().filter_map(queue).take(active.into()).collect();
-        let parents = if is_mlx4 {
-            vec![mlx4_parent(card, port, &rss, queues)?]
-        } else {
-            mlx5_parents(card, port, &rss, &queues)?
+        let children = (0..count).map(child).collect::<Result<Vec<_>, _>>()?;
+        let inlets = children.iter().map(|child| child.inlet().clone()).collect();
+        Ok((Self { inlets, port, capabilities: card.capabilities }, children))
+    }
+
+    pub(super) fn is_mlx4(&self) -> bool {
+        self.capabilities.is_mlx4()
+    }
+
+    pub(super) fn queues(&self) -> u16 {
+        self.inlets.len() as u16
+    }
+
+    /// Whether parents over these queues can do what `config` asks.
+    pub(super) fn suits(&self, config: &PortConfig) -> bool {
+        self.can_spread() || !spreads(config)
+    }
+
+    fn can_spread(&self) -> bool {
+        matches!(self.inlets.first(), Some(Inlet::Child(_)))
+    }
+
+    /// The port's own parents, and how many of the queues, from the first, they lead to.
+    pub(super) fn parents(&self, config: &PortConfig) -> Result<(Vec<Parent>, u16)> {
+        let (recipes, active) =
+            match config.toeplitz().filter(|rss| self.can_spread() && !rss.fields.is_empty()) {
+                None if self.inlets.is_empty() => (Vec::new(), 0),
+                None => (vec![(Kind::ANY, self.only(0))], 1),
+                Some(rss) if self.is_mlx4() && rss.table.is_some() => return Err(fixed_table()),
+                Some(rss) => {
+                    let active =
+                        if self.is_mlx4() { 1 << self.queues().ilog2() } else { self.queues() };
+                    (self.spreading(&rss, &(0..active).collect::<Vec<_>>(), &Kind::ALL)?, active)
+                }
+            };
+        let parent =
+            |(kind, recipe): &(Kind, Recipe)| Ok(Parent { pair: self.make(recipe)?, kind: *kind });
+        Ok((recipes.iter().map(parent).collect::<Result<_>>()?, active))
+    }
+
+    /// A parent that leads to one queue.
+    pub(super) fn only(&self, queue: u16) -> Recipe {
+        let fields =
+            if self.is_mlx4() { HashFields::IPV4 | HashFields::IPV6 } else { HashFields::empty() };
+        Recipe { table: vec![queue], key: RssKey::default().0, fields: fields.bits() }
+    }
+
+    /// Parents that spread frames of these `kinds` over `queues` just as software would, the most specific first.
+    pub(super) fn spreading(
+        &self,
+        rss: &RssConfig,
+        queues: &[u16],
+        kinds: &[Kind],
+    ) -> Result<Vec<(Kind, Recipe)>> {
+        if !self.can_spread() {
+            return match queues {
+                [queue] => Ok(vec![(Kind::ANY, self.only(*queue))]),
+                _ => Err(Error::config("the port was started without RSS")),
+            };
+        }
+        let key = rss.effective_key().0;
+        if self.is_mlx4() {
+            // One queue pair hashes every protocol, over a table that is just its queues in order.
+            let (first, count) = (queues[0], queues.len() as u16);
+            if !count.is_power_of_two()
+                || first % count != 0
+                || !queues.iter().copied().eq(first..first + count)
+            {
+                return Err(Error::config(
+                    "a ConnectX-3 spreads only over an aligned power of two of queues in a row",
+                ));
+            }
+            let mut done = RssFields::IP;
+            for transport in [RssFields::TCP, RssFields::UDP] {
+                done.set(transport, rss.fields.intersects(transport));
+            }
+            if kinds.iter().any(|kind| kind.hash_fields(done) != kind.hash_fields(rss.fields)) {
+                return Err(fixed_table());
+            }
+            let fields =
+                Kind::ALL.iter().map(|kind| kind.hash_fields(done)).collect::<HashFields>().bits();
+            return Ok(vec![(Kind::ANY, Recipe { table: queues.to_vec(), key, fields })]);
+        }
+        // mlx5 hashes one IP version and one transport in each queue pair, so covering all takes seven.
+        let entries = rss.effective_table(queues.len() as u16).map_err(Error::config)?;
+        let table: Vec<_> = entries.iter().map(|&nth| queues[usize::from(nth)]).collect();
+        let recipe = |&kind: &Kind| match kind.hash_fields(rss.fields).bits() {
+            0 => (kind, self.only(queues[0])),
+            fields => (kind, Recipe { table: table.clone(), key, fields }),
         };
-        Ok(Self { children, parents, active })
+        Ok(kinds.iter().map(recipe).collect())
+    }
+
+    pub(super) fn make(&self, Recipe { table, key, fields }: &Recipe) -> Result<Arc<QueuePair>> {
+        let mut entries = Vec::new();
+        for &queue in table {
+            match &self.inlets[usize::from(queue)] {
+                Inlet::Plain(pair) => return Ok(Arc::clone(pair)),
+                Inlet::Child(queue) => entries.push(Arc::clone(queue)),
+            }
+        }
+        let (size, limit) = (entries.len(), self.capabilities.max_table_size);
+        if size > limit {
+            let large = Error::runtime(format!(
+                "RSS needs a table of {size} entries, and the device allows {limit}"
+            ));
+            return Err(large.with_remedy("use fewer receive queues, or a smaller table"));
+        }
+        let fields = HashFields::from_bits_retain(*fields);
+        let lacking = fields - self.capabilities.hash_fields;
+        if !lacking.is_empty() {
+            return Err(Error::runtime(format!("the device cannot hash {lacking:?}"))
+                .with_remedy("leave that out of the RSS fields"));
+        }
+        Ok(QueuePair::hash(&IndirectionTable::new(entries)?, self.port, *key, fields)?)
     }
 }
 
-/// mlx4 hashes every protocol in one queue pair, over a table that is just its queues in order.
-fn mlx4_parent(
-    card: &Card,
-    port: u8,
-    rss: &RssConfig,
-    queues: Vec<Arc<WorkQueue>>,
-) -> Result<Parent> {
-    if rss.table.is_some() || !rss.fields.contains(RssFields::IP) {
-        let fixed =
-            Error::config("a ConnectX-3 has a fixed RSS table, and always hashes IP addresses");
-        return Err(fixed.with_remedy("leave the table out, and include `ip` in the fields"));
-    }
-    let fields = HashFields::IPV4
-        | HashFields::IPV6
-        | port_fields(rss, Protocol::Tcp)
-        | port_fields(rss, Protocol::Udp);
-    Ok(Parent { pair: hash_pair(card, port, rss, &table(card, queues)?, fields)?, protocols: &[] })
+fn spreads(config: &PortConfig) -> bool {
+    config.rx_queues > 1 && config.toeplitz().is_some()
 }
 
-/// mlx5 hashes one IP version and one transport in each queue pair, so covering all takes seven.
-fn mlx5_parents(
-    card: &Card,
-    port: u8,
-    rss: &RssConfig,
-    queues: &[Arc<WorkQueue>],
-) -> Result<Vec<Parent>> {
-    use Protocol::{Ipv4, Ipv6, Tcp, Udp};
-    const KINDS: [&[Protocol]; 7] =
-        [&[Ipv4, Tcp], &[Ipv4, Udp], &[Ipv6, Tcp], &[Ipv6, Udp], &[Ipv4], &[Ipv6], &[]];
-
-    let entries = rss.effective_table(queues.len() as u16).map_err(Error::config)?;
-    let spread = table(
-        card,
-        entries.iter().map(|&queue| Arc::clone(&queues[usize::from(queue)])).collect(),
-    )?;
-    let first_only = table(card, queues[..1].to_vec())?;
-    let parent = |protocols: &'static [Protocol]| {
-        let ports =
-            protocols.get(1).map_or(HashFields::empty(), |&transport| port_fields(rss, transport));
-        let addresses = match protocols.first() {
-            _ if ports.is_empty() && !rss.fields.contains(RssFields::IP) => HashFields::empty(),
-            Some(Ipv4) => HashFields::IPV4,
-            Some(_) => HashFields::IPV6,
-            None => HashFields::empty(),
-        };
-        let table = if addresses.is_empty() { &first_only } else { &spread };
-        Ok(Parent { pair: hash_pair(card, port, rss, table, addresses | ports)?, protocols })
-    };
-    KINDS.into_iter().map(parent).collect()
-}
-
-fn port_fields(rss: &RssConfig, transport: Protocol) -> HashFields {
-    match transport {
-        Protocol::Tcp if rss.fields.contains(RssFields::TCP) => HashFields::TCP,
-        Protocol::Udp if rss.fields.contains(RssFields::UDP) => HashFields::UDP,
-        _ => HashFields::empty(),
-    }
-}
-
-fn table(card: &Card, entries: Vec<Arc<WorkQueue>>) -> Result<Arc<IndirectionTable>> {
-    let (size, limit) = (entries.len(), card.capabilities.max_table_size);
-    if size > limit {
-        let large = Error::runtime(format!(
-            "RSS needs a table of {size} entries, and the device allows {limit}"
-        ));
-        return Err(large.with_remedy("use fewer receive queues, or a smaller table"));
-    }
-    Ok(IndirectionTable::new(entries)?)
-}
-
-fn hash_pair(
-    card: &Card,
-    port: u8,
-    rss: &RssConfig,
-    table: &Arc<IndirectionTable>,
-    fields: HashFields,
-) -> Result<Arc<QueuePair>> {
-    let lacking = fields - card.capabilities.hash_fields;
-    if !lacking.is_empty() {
-        return Err(Error::runtime(format!("the device cannot hash {lacking:?}"))
-            .with_remedy("leave that out of the RSS fields"));
-    }
-    Ok(QueuePair::hash(table, port, rss.effective_key().0, fields)?)
+fn fixed_table() -> Error {
+    Error::config("a ConnectX-3 has a fixed RSS table, and always hashes the addresses of both IP versions alike")
+        .with_remedy("leave the table out, and include `ip` in the fields")
 }

@@ -1,0 +1,24 @@
+//! What a device that can run flow rules implements.
+
+use crate::Result;
+use crate::flow::Rule;
+
+/// Something that is in a device until this is dropped, which is before the device is stopped.
+pub type Attachment = Box<dyn Send>;
+
+/// The flow rules of a started device. They go before its filter. The port offers only those of group 0.
+pub trait FlowTable {
+    /// The level at which the device would run all of `rule`, or why it cannot. A lower level wins, and a
+    /// higher priority number never gets a lower one. The port gives no level two rules that overlap.
+    fn level(&self, rule: &Rule) -> Result<u32>;
+
+    /// Runs `rule`. If this fails, it leaves nothing behind, and software runs the rule.
+    fn attach(&mut self, rule: &Rule) -> Result<Attachment>;
+
+    /// Fails if [`admit`](Self::admit) is sure to.
+    fn check_admission(&self, rule: &Rule) -> Result<()>;
+
+    /// Has an isolated device deliver, on any queue, the frames that match `rule` and no attached one,
+    /// so that software can run it. All others stay with the kernel.
+    fn admit(&mut self, rule: &Rule) -> Result<Attachment>;
+}

@@ -1,0 +1,161 @@
+//! The flows that carry out an application's rules.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Weak};
+
+use pollmode_verbs::{Flow, FlowAction, FlowKind, Match, QueuePair};
+
+use super::kind::Kind;
+use super::parents::{Family, Recipe};
+use super::patterns::{self, need};
+use super::priority::{self, Purpose};
+use crate::driver::{Attachment, FlowTable};
+use crate::flow::{Action, Rule};
+use crate::{Error, Result, RssConfig};
+
+pub(super) struct Rules {
+    pub(super) family: Family,
+    /// Whether the receive queues pass a flow's mark on.
+    has_marks: bool,
+    parents: Shared<Recipe, QueuePair>,
+    /// Two flows that are the same would each get a copy of the frame.
+    admissions: Shared<FlowKind, Flow>,
+}
+
+impl Rules {
+    pub(super) fn new(family: Family, has_marks: bool) -> Self {
+        Self {
+            family,
+            has_marks,
+            parents: Shared(HashMap::new()),
+            admissions: Shared(HashMap::new()),
+        }
+    }
+
+    fn flows(&self, rule: &Rule) -> Result<Vec<(FlowKind, Recipe)>> {
+        let (action, is_mlx4) = (self.action(rule)?, self.family.is_mlx4());
+        let mut flows = Vec::new();
+        for pattern in patterns::of(rule, is_mlx4)? {
+            need(pattern.ether_type.1 == 0, "an ether type in untagged frames alone")?;
+            need(
+                is_mlx4 || !patterns::is_multicast_only(&pattern),
+                "multicast ahead of other flows",
+            )?;
+            let targets = match rule.fate() {
+                Some(Action::Queue(queue)) => vec![(Kind::ANY, self.family.only(*queue))],
+                Some(Action::Rss(fields, named)) => {
+                    let queues = if named.is_empty() {
+                        (0..self.family.queues()).collect()
+                    } else {
+                        named.clone()
+                    };
+                    let kinds: Vec<_> =
+                        Kind::ALL.into_iter().filter(|kind| kind.occurs_in(pattern)).collect();
+                    self.family.spreading(&RssConfig::new(*fields), &queues, &kinds)?
+                }
+                _ => vec![(Kind::ANY, self.family.only(0))],
+            };
+            for (kind, recipe) in targets {
+                let Some(pattern) = kind.narrow(Match { action, ..pattern }) else { continue };
+                flows.push((self.at(pattern, Purpose::Rule(rule.priority), kind)?, recipe));
+            }
+        }
+        Ok(flows)
+    }
+
+    fn action(&self, rule: &Rule) -> Result<FlowAction> {
+        let lack = |what: &str| Err(Error::config(format!("the device {what}")));
+        let mut effect = FlowAction::Deliver;
+        for action in &rule.actions {
+            match action {
+                Action::Queue(_) | Action::Rss(..) => {}
+                // Nobody sees the mark of a frame that is dropped.
+                Action::Mark(_) if rule.fate() == Some(&Action::Drop) => {}
+                Action::Mark(_) if !self.has_marks => {
+                    return lack("passes marks on only with `datapath=direct`");
+                }
+                Action::Mark(mark @ ..=FlowAction::MAX_MARK) => effect = FlowAction::Mark(*mark),
+                Action::Mark(_) => return lack("has marks of 24 bits"),
+                Action::Drop if !self.family.is_mlx4() => effect = FlowAction::Drop,
+                other => return lack(&format!("cannot {}", other.name())),
+            }
+        }
+        if rule.fate().is_none() || self.family.queues() == 0 {
+            lack("needs a queue to lead to")
+        } else {
+            Ok(effect)
+        }
+    }
+
+    fn admissions(&self, rule: &Rule) -> Result<Vec<FlowKind>> {
+        let admission = |pattern| self.at(pattern, Purpose::Admission, Kind::ANY);
+        let patterns = need(self.family.queues() > 0, "without a receive queue")
+            .and_then(|()| patterns::of(rule, self.family.is_mlx4()));
+        patterns.and_then(|patterns| patterns.into_iter().map(admission).collect()).map_err(|error| {
+            error.with_remedy("an isolated port must leave all other frames to the kernel, so change the pattern or end the isolation")
+        })
+    }
+
+    fn at(&self, pattern: Match, purpose: Purpose, kind: Kind) -> Result<FlowKind> {
+        let is_mlx4 = self.family.is_mlx4();
+        let priority = priority::of(purpose, kind, is_mlx4);
+        let has_udp_port =
+            pattern.transport.is_some_and(|ports| !ports.is_tcp && ports.destination.1 != 0);
+        need(
+            !(is_mlx4 && has_udp_port && priority > 0),
+            "a UDP destination port except in a rule of its own, at priority 0",
+        )?;
+        Ok(FlowKind::Matching(pattern, priority))
+    }
+
+    fn parent(&mut self, recipe: Recipe) -> Result<Arc<QueuePair>> {
+        self.parents.get(recipe, |recipe| self.family.make(recipe))
+    }
+}
+
+impl FlowTable for Rules {
+    fn level(&self, rule: &Rule) -> Result<u32> {
+        self.flows(rule)?;
+        Ok(priority::of(Purpose::Rule(rule.priority), Kind::ANY, self.family.is_mlx4()).into())
+    }
+
+    fn attach(&mut self, rule: &Rule) -> Result<Attachment> {
+        let flows = self.flows(rule)?;
+        let attach = |(kind, recipe)| Ok(Flow::attach(&self.parent(recipe)?, kind)?);
+        let mut flows = flows.into_iter().map(attach).collect::<Result<Vec<_>>>()?;
+        // The widest go first, so that they never get the frames of the narrower ones.
+        flows.reverse();
+        Ok(Box::new(flows))
+    }
+
+    fn check_admission(&self, rule: &Rule) -> Result<()> {
+        self.admissions(rule).map(drop)
+    }
+
+    fn admit(&mut self, rule: &Rule) -> Result<Attachment> {
+        let kinds = self.admissions(rule)?;
+        let parent = self.parent(self.family.only(0))?;
+        let attach =
+            |kind| self.admissions.get(kind, |&kind| Ok(Arc::new(Flow::attach(&parent, kind)?)));
+        Ok(Box::new(kinds.into_iter().map(attach).collect::<Result<Vec<_>>>()?))
+    }
+}
+
+/// Objects that all who need the same one share, for as long as any does.
+struct Shared<K, V>(HashMap<K, Weak<V>>);
+
+impl<K: Eq + Hash, V> Shared<K, V> {
+    fn get(&mut self, key: K, make: impl FnOnce(&K) -> Result<Arc<V>>) -> Result<Arc<V>> {
+        if let Some(known) = self.0.get(&key).and_then(Weak::upgrade) {
+            return Ok(known);
+        }
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, object| object.strong_count() > 0);
+            self.0.reserve(self.0.len());
+        }
+        let made = make(&key)?;
+        self.0.insert(key, Arc::downgrade(&made));
+        Ok(made)
+    }
+}

@@ -1,0 +1,126 @@
+//! Changing a port's settings. A change that fails leaves them as they were.
+
+use super::{Phase, State};
+use crate::driver::{FilterBy, Health};
+use crate::plan::{PortPlan, Sizing};
+use crate::{Error, MacFilter, Pool, PortConfig, Result};
+
+impl State {
+    pub(super) fn configure(&mut self, config: PortConfig) -> Result<()> {
+        self.check_open()?;
+        let plan = self.plan.with_config(config)?;
+        if self.phase != Phase::Stopped {
+            let started = Error::config(format!("{} is started", self.plan.name))
+                .with_remedy("stop it first");
+            return if self.change_live(&plan)? { Ok(()) } else { Err(started) };
+        }
+        let (mut alone, mut pool) =
+            (self.sizing.pool(&[&plan], std::slice::from_ref(&plan))?, self.pool.clone());
+        // A pool never grows, so a port that outgrows its share gets a pool of its own.
+        let share = self.share.max(alone.count);
+        if alone.count > self.share || plan.needs.buffers != self.plan.needs.buffers {
+            alone.placement.node = pool.config().placement.node;
+            pool = Pool::new(alone).map_err(Error::runtime)?;
+        }
+        self.change_stopped(&plan, &pool)?;
+        self.share = share;
+        Ok(())
+    }
+
+    /// Takes on `plan` and `pool`, with a restart if nothing less will do.
+    pub(crate) fn adopt(&mut self, plan: &PortPlan, pool: &Pool, sizing: &Sizing) -> Result<()> {
+        let share = sizing.pool(&[plan], std::slice::from_ref(plan))?.count;
+        match self.phase {
+            Phase::Closed => {}
+            Phase::Stopped => self.change_stopped(plan, pool)?,
+            Phase::Started | Phase::Recovering => {
+                if *pool != self.pool || !self.change_live(plan)? {
+                    self.change_by_restart(plan, pool)?;
+                }
+            }
+        }
+        (self.sizing, self.share) = (sizing.clone(), share);
+        Ok(())
+    }
+
+    fn change_stopped(&mut self, plan: &PortPlan, pool: &Pool) -> Result<()> {
+        let queues = plan.config.rx_queues;
+        let rules = (queues != self.plan.config.rx_queues)
+            .then(|| self.rules.for_queues(queues))
+            .transpose()?;
+        self.add_slots(&plan.config)?;
+        if plan.config.filter != self.plan.config.filter {
+            self.filter_device(&plan.config.filter)?;
+        }
+        if let Some(rules) = rules {
+            self.rules = rules;
+        }
+        (self.plan, self.pool) = (plan.clone(), pool.clone());
+        Ok(())
+    }
+
+    fn change_by_restart(&mut self, plan: &PortPlan, pool: &Pool) -> Result<()> {
+        let (old_plan, old_pool) = (self.plan.clone(), self.pool.clone());
+        self.halt();
+        self.change_stopped(plan, pool).and_then(|()| self.start()).inspect_err(|_| {
+            if self.change_stopped(&old_plan, &old_pool).and_then(|()| self.start()).is_err() {
+                self.phase = Phase::Recovering;
+            }
+        })
+    }
+
+    /// Makes the change under traffic if that is possible, and says whether it was.
+    fn change_live(&mut self, plan: &PortPlan) -> Result<bool> {
+        let (old, new) = (self.plan.config.clone(), &plan.config);
+        let shape = |port: &PortConfig| {
+            (port.rx_queues, port.tx_queues, port.rx_depth, port.tx_depth, port.mtu)
+        };
+        if shape(&old) != shape(new) || plan.needs != self.plan.needs {
+            return Ok(false);
+        }
+        let adjusts = self.is_started() && (old.rss != new.rss || old.strip_vlan != new.strip_vlan);
+        if adjusts
+            && self.device.adjust(new).map_err(|error| error.about(&plan.name))? == Health::Restart
+        {
+            return Ok(false);
+        }
+        if let Err(error) = self.change_filter(&old.filter, &new.filter) {
+            if adjusts && self.device.adjust(&old) != Ok(Health::Good) {
+                self.recover();
+            }
+            return Err(error);
+        }
+        self.plan = plan.clone();
+        self.rebuild_policy();
+        self.publish();
+        Ok(true)
+    }
+
+    fn change_filter(&mut self, old: &MacFilter, new: &MacFilter) -> Result<()> {
+        if old == new {
+            return Ok(());
+        }
+        if let Some(table) = self.device.flow_table().filter(|_| new.isolated && !old.isolated) {
+            self.rules.admit_all(table)?;
+        }
+        let changed = self.filter_device(new);
+        if !if changed.is_ok() { new } else { old }.isolated {
+            self.rules.admit_none();
+        }
+        changed
+    }
+
+    /// Has the device admit what `filter` does, and all that a rule in software may want.
+    pub(super) fn filter_device(&mut self, filter: &MacFilter) -> Result<()> {
+        let has_rules = self.is_started() && self.rules.has_any_in_software();
+        // There, the rules' own flows let their frames in, and the rest is the kernel's.
+        let admits_exactly = filter.isolated && self.device.flow_table().is_some();
+        let mut admitted = filter.clone();
+        if has_rules && !admits_exactly {
+            (admitted.promiscuous, admitted.isolated) = (true, false);
+        }
+        let by = self.device.set_filter(&admitted).map_err(|error| error.about(&self.plan.name))?;
+        self.filter_by = if has_rules { FilterBy::Software } else { by };
+        Ok(())
+    }
+}

@@ -1,0 +1,257 @@
+//! A port's rules, and where each runs.
+//!
+//! The device acts first, so it can have a rule only if software has none that wins over it. Software
+//! then matches all of them, the device's too, and so knows when one of its own has been beaten.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use pollmode_rss::flow::{Matcher, Prepared};
+
+use super::twins::{Edit, Twins};
+use crate::driver::{Attachment, FlowTable};
+use crate::flow::{Hits, Place, Rule, RuleError, RuleId, RuleInfo};
+use crate::{Error, Result};
+
+/// Each new rule is compared with all those in the device.
+const MAX_IN_DEVICE: usize = 4096;
+
+#[derive(Default)]
+pub(in crate::port) struct Book {
+    entries: BTreeMap<RuleId, Entry>,
+    in_device: BTreeMap<RuleId, Offloaded>,
+    /// The rules in software that choose a queue.
+    steering: BTreeSet<RuleId>,
+    free_slots: Vec<u32>,
+    matchers: Twins,
+}
+
+pub(super) struct Entry {
+    pub(super) rule: Rule,
+    pub(super) slot: usize,
+    /// What it counted on queues that are gone.
+    pub(super) past_hits: Hits,
+    prepared: Arc<Prepared>,
+    why_in_software: Option<String>,
+    /// What lets its frames into an isolated device, while it runs in software.
+    admission: Option<Attachment>,
+}
+
+pub(super) struct Offloaded {
+    prepared: Arc<Prepared>,
+    level: u32,
+    _flows: Attachment,
+}
+
+/// Rules that have been moved to software, and whose flows are still in the device.
+pub(super) type Demoted = Vec<(RuleId, Offloaded)>;
+
+impl Book {
+    pub(in crate::port) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub(in crate::port) fn has_any_in_software(&self) -> bool {
+        self.entries.len() > self.in_device.len()
+    }
+
+    pub(in crate::port) fn steers_in_software(&self) -> bool {
+        !self.steering.is_empty()
+    }
+
+    pub(in crate::port) fn matcher(&self) -> &Arc<Matcher> {
+        self.matchers.newest()
+    }
+
+    pub(super) fn entry(&self, id: RuleId) -> Result<&Entry> {
+        self.entries.get(&id).ok_or_else(|| Error::config(format!("there is no rule {id}")))
+    }
+
+    pub(super) fn info(&self, id: RuleId) -> Option<RuleInfo> {
+        let Entry { rule, why_in_software, .. } = self.entries.get(&id)?;
+        let place = if self.in_device.contains_key(&id) {
+            Place::Device
+        } else {
+            Place::Software(why_in_software.clone())
+        };
+        Some(RuleInfo { id, rule: rule.clone(), place })
+    }
+
+    pub(super) fn ids(&self) -> impl Iterator<Item = RuleId> {
+        self.entries.keys().copied()
+    }
+
+    /// Checks that `rule` can be the next, on a port with `queues` receive queues.
+    pub(super) fn prepare(&self, rule: &Rule, queues: u16) -> Result<(RuleId, Prepared)> {
+        let id = self.entries.last_key_value().map_or(Some(0), |(last, _)| last.checked_add(1));
+        let id = id.ok_or(RuleError::TooManyRules)?;
+        let prepared = Prepared::new(rule, id, queues)?;
+        self.matcher().check_room(&prepared)?;
+        Ok((id, prepared))
+    }
+
+    /// Adds a rule, in software.
+    pub(super) fn insert(&mut self, id: RuleId, rule: Rule, prepared: Prepared) -> &mut Entry {
+        let (slot, prepared) =
+            (self.free_slots.pop().unwrap_or(self.entries.len() as u32), Arc::new(prepared));
+        self.matchers.edit(Edit::Insert(slot, Arc::clone(&prepared)));
+        self.steering.extend(prepared.steers().then_some(id));
+        let (slot, past_hits) = (slot as usize, Hits::default());
+        self.entries.entry(id).or_insert(Entry {
+            rule,
+            slot,
+            past_hits,
+            prepared,
+            why_in_software: None,
+            admission: None,
+        })
+    }
+
+    pub(super) fn remove(&mut self, id: RuleId) {
+        self.in_device.remove(&id);
+        self.steering.remove(&id);
+        if let Some(Entry { slot, prepared, .. }) = self.entries.remove(&id) {
+            self.matchers.edit(Edit::Remove(slot as u32, prepared));
+            self.free_slots.push(slot as u32);
+        }
+    }
+
+    /// The same rules for a stopped port that is to have `queues` receive queues.
+    pub(in crate::port) fn for_queues(&self, queues: u16) -> Result<Self> {
+        let mut book = Self::default();
+        for (&id, Entry { rule, past_hits, .. }) in &self.entries {
+            let prepared = Prepared::new(rule, id, queues)
+                .map_err(|error| Error::from(error).about(format!("rule {id}")))?;
+            book.insert(id, rule.clone(), prepared).past_hits = *past_hits;
+        }
+        Ok(book)
+    }
+
+    /// Keeps what a queue that is going has counted.
+    pub(in crate::port) fn absorb(&mut self, hits: &[Hits]) {
+        for entry in self.entries.values_mut() {
+            entry.past_hits += hits.get(entry.slot).copied().unwrap_or_default();
+        }
+    }
+
+    /// The level at which the device can run a rule, beside the others as they are, or why it cannot.
+    pub(super) fn level(
+        &self,
+        table: &dyn FlowTable,
+        rule: &Rule,
+        prepared: &Prepared,
+    ) -> Result<u32> {
+        let refuse = |reason: String| Err(Error::config(reason));
+        if rule.group != 0 {
+            return refuse("the device has no groups".to_owned());
+        }
+        let level = table.level(rule)?;
+        if self.in_device.len() == MAX_IN_DEVICE {
+            return refuse(format!("the device is given at most {MAX_IN_DEVICE} rules"));
+        }
+        let ties = |(_, other): &(_, &Offloaded)| {
+            other.level == level && other.prepared.overlaps(prepared)
+        };
+        if let Some((id, _)) = self.in_device.iter().find(ties) {
+            return refuse(format!("the device cannot rank it against rule {id}"));
+        }
+        let wins = |&(id, other): &(&RuleId, &Entry)| {
+            wins_over(&other.prepared, prepared) && !self.in_device.contains_key(id)
+        };
+        match self.has_any_in_software().then(|| self.entries.iter().find(wins)).flatten() {
+            Some((id, _)) => refuse(format!("rule {id} comes first, and is in software")),
+            None => Ok(level),
+        }
+    }
+
+    /// Moves a rule into the device if it can be there, and otherwise notes why not. Says which.
+    pub(super) fn offer(&mut self, table: &mut dyn FlowTable, id: RuleId) -> bool {
+        let Entry { rule, prepared, .. } = &self.entries[&id];
+        let level = self.level(table, rule, prepared);
+        let attach = |level| {
+            Ok(Offloaded { prepared: Arc::clone(prepared), level, _flows: table.attach(rule)? })
+        };
+        match level.and_then(attach) {
+            Ok(offloaded) => self.restore(vec![(id, offloaded)]),
+            Err(reason) => self.note(id, Some(reason.to_string())),
+        }
+        self.in_device.contains_key(&id)
+    }
+
+    /// Offers a device that has just started every rule, the winners first.
+    pub(in crate::port) fn offer_all(&mut self, table: &mut dyn FlowTable) {
+        let mut ids: Vec<_> = self.ids().collect();
+        ids.sort_by_key(|id| self.entries[id].prepared.rank());
+        for id in ids {
+            self.offer(table, id);
+        }
+    }
+
+    /// Moves to software all that rule `id`, which is there, wins over, and all that those win over.
+    pub(super) fn demote_after(&mut self, id: RuleId) -> Demoted {
+        let (mut demoted, mut winners) = (Vec::new(), vec![id]);
+        while let Some(winner) = winners.pop() {
+            let prepared = Arc::clone(&self.entries[&winner].prepared);
+            let losers: Vec<_> = self
+                .in_device
+                .extract_if(.., |_, other| wins_over(&prepared, &other.prepared))
+                .collect();
+            for (loser, offloaded) in &losers {
+                self.note(*loser, Some(format!("rule {winner} comes first, and is in software")));
+                self.steering.extend(offloaded.prepared.steers().then_some(*loser));
+                winners.push(*loser);
+            }
+            demoted.extend(losers);
+        }
+        demoted
+    }
+
+    /// Records that these rules are in the device.
+    pub(super) fn restore(&mut self, rules: Demoted) {
+        for (id, offloaded) in rules {
+            self.steering.remove(&id);
+            self.in_device.insert(id, offloaded);
+            self.entries.entry(id).and_modify(|entry| entry.admission = None);
+        }
+    }
+
+    fn note(&mut self, id: RuleId, why_in_software: Option<String>) {
+        self.entries.entry(id).and_modify(|entry| entry.why_in_software = why_in_software);
+    }
+
+    /// Lets the frames of a rule into an isolated device, if software runs it.
+    pub(super) fn admit(&mut self, table: &mut dyn FlowTable, id: RuleId) -> Result<()> {
+        let entry = self
+            .entries
+            .get_mut(&id)
+            .filter(|entry| entry.rule.group == 0 && entry.admission.is_none());
+        if let Some(entry) = entry.filter(|_| !self.in_device.contains_key(&id)) {
+            entry.admission = Some(table.admit(&entry.rule)?);
+        }
+        Ok(())
+    }
+
+    /// Likewise for every rule, or for none.
+    pub(in crate::port) fn admit_all(&mut self, table: &mut dyn FlowTable) -> Result<()> {
+        let ids: Vec<_> = self.ids().collect();
+        let admit = |id| self.admit(table, id).map_err(|error| error.about(format!("rule {id}")));
+        ids.into_iter().try_for_each(admit).inspect_err(|_| self.admit_none())
+    }
+
+    pub(in crate::port) fn admit_none(&mut self) {
+        self.entries.values_mut().for_each(|entry| entry.admission = None);
+    }
+
+    /// Takes everything out of the device.
+    pub(in crate::port) fn detach_all(&mut self) {
+        self.admit_none();
+        for (id, offloaded) in std::mem::take(&mut self.in_device) {
+            self.steering.extend(offloaded.prepared.steers().then_some(id));
+            self.note(id, Some("the port is stopped".to_owned()));
+        }
+    }
+}
+
+fn wins_over(one: &Prepared, other: &Prepared) -> bool {
+    one.rank() < other.rank() && one.overlaps(other)
+}

@@ -1,0 +1,117 @@
+//! Changing a port's flow rules under traffic. Whatever takes over is in place before what it replaces goes.
+
+mod book;
+mod twins;
+
+pub(super) use book::Book;
+use book::Demoted;
+
+use super::State;
+use crate::driver::FilterBy;
+use crate::flow::{Action, Hits, Rule, RuleId, RuleInfo};
+use crate::queue::RxSlot;
+use crate::{Error, Result};
+
+impl State {
+    pub(super) fn check_rule(&mut self, rule: &Rule) -> Result<()> {
+        self.check_open()?;
+        let (_, prepared) = self.rules.prepare(rule, self.plan.config.rx_queues)?;
+        match self
+            .device
+            .flow_table()
+            .filter(|_| self.plan.config.filter.isolated && rule.group == 0)
+        {
+            Some(table) if self.rules.level(table, rule, &prepared).is_err() => {
+                table.check_admission(rule)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn add_rule(&mut self, rule: Rule) -> Result<RuleId> {
+        self.check_open()?;
+        if self.plan.config.filter.isolated {
+            self.check_rule(&rule)?;
+        }
+        let (id, prepared) = self.rules.prepare(&rule, self.plan.config.rx_queues)?;
+        let had_any_in_software = self.rules.has_any_in_software();
+        let slot = self.rules.insert(id, rule, prepared).slot;
+        let is_in_device =
+            self.device.flow_table().is_some_and(|table| self.rules.offer(table, id));
+        let demoted = if is_in_device { Demoted::new() } else { self.rules.demote_after(id) };
+        let widens = !is_in_device && !had_any_in_software;
+        if widens {
+            self.filter_by = FilterBy::Software;
+            self.rebuild_policy();
+        }
+        self.publish_and(|source| {
+            if let Some(hits) = source.hits().get_mut(slot) {
+                *hits = Hits::default();
+            }
+        });
+        if let Err(error) = self.let_in(widens, demoted.iter().map(|(id, _)| *id).chain([id])) {
+            self.rules.restore(demoted);
+            self.remove_rule(id)?;
+            return Err(error);
+        }
+        Ok(id)
+    }
+
+    /// Has the device deliver the frames of rules that have come to software.
+    fn let_in(&mut self, is_first: bool, mut ids: impl Iterator<Item = RuleId>) -> Result<()> {
+        match self.device.flow_table().filter(|_| self.plan.config.filter.isolated) {
+            Some(table) => ids.try_for_each(|id| self.rules.admit(table, id)),
+            None if is_first => self.filter_device(&self.plan.config.filter.clone()),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn remove_rule(&mut self, id: RuleId) -> Result<()> {
+        self.rules.entry(id)?;
+        let had_any_in_software = self.rules.has_any_in_software();
+        self.rules.remove(id);
+        if had_any_in_software && !self.rules.has_any_in_software() {
+            self.narrow();
+        }
+        self.publish();
+        Ok(())
+    }
+
+    pub(super) fn clear_rules(&mut self) {
+        // Freed at the end, when no queue is waiting for that.
+        let mut old = std::mem::take(&mut self.rules);
+        old.detach_all();
+        self.narrow();
+        self.publish();
+    }
+
+    /// Leaves filtering to the device again. If it refuses, software goes on with it.
+    fn narrow(&mut self) {
+        if self.filter_device(&self.plan.config.filter.clone()).is_ok() {
+            self.rebuild_policy();
+        }
+    }
+
+    pub(super) fn rule(&self, id: RuleId) -> Option<RuleInfo> {
+        self.rules.info(id)
+    }
+
+    pub(super) fn all_rules(&self) -> Vec<RuleInfo> {
+        self.rules.ids().filter_map(|id| self.rule(id)).collect()
+    }
+
+    pub(super) fn rule_hits(&mut self, id: RuleId) -> Result<Hits> {
+        let entry = self.rules.entry(id)?;
+        if !entry.rule.actions.contains(&Action::Count) {
+            return Err(Error::config(format!("rule {id} does not count"))
+                .with_remedy("give it the action `count`"));
+        }
+        let mut total = entry.past_hits;
+        RxSlot::change_all(&mut self.rx, |sources| {
+            for source in sources.iter_mut().filter_map(|source| source.as_mut()) {
+                total += source.hits().get(entry.slot).copied().unwrap_or_default();
+            }
+        });
+        Ok(total)
+    }
+}

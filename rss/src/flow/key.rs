@@ -1,0 +1,112 @@
+//! A frame's fields, gathered at fixed places, so that any pattern is a mask over them.
+
+use pollmode_mbuf::header::{IpVersion, Layout, ether_type};
+
+pub(super) const WORDS: usize = 8;
+
+/// Where each field starts, in network order. An IPv4 five-tuple takes just two words.
+pub(super) mod at {
+    pub const ETH_DST: usize = 0;
+    pub const ETH_SRC: usize = 6;
+    pub const ETH_TYPE: usize = 12;
+    pub const TAG: usize = 14;
+    pub const TAG_TYPE: usize = 16;
+    pub const INNER_TAG: usize = 18;
+    pub const INNER_TAG_TYPE: usize = 20;
+    pub const PORTS: usize = 24;
+    pub const DST_PORT: usize = 26;
+    pub const PROTOCOL: usize = 28;
+    pub const TOS: usize = 29;
+    pub const TTL: usize = 30;
+    /// The bits of [`has`](super::has).
+    pub const HAS: usize = 31;
+    pub const ADDRESSES: usize = 32;
+    pub const IPV4_DST: usize = 36;
+    pub const IPV6_DST: usize = 48;
+}
+
+/// Which parts a frame has. The fields of the others are zero.
+pub(super) mod has {
+    pub const TAG: u8 = 1 << 0;
+    pub const INNER_TAG: u8 = 1 << 1;
+    pub const IPV4: u8 = 1 << 2;
+    pub const IPV6: u8 = 1 << 3;
+    pub const PORTS: u8 = 1 << 4;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Key(pub(super) [u64; WORDS]);
+
+impl Key {
+    pub(super) fn from_bytes(bytes: &[u8; 8 * WORDS]) -> Self {
+        Self(std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index])))
+    }
+
+    pub(super) fn to_bytes(self) -> [u8; 8 * WORDS] {
+        std::array::from_fn(|index| self.0[index / 8].to_le_bytes()[index % 8])
+    }
+
+    /// The key of `frame` as it was on the wire, where it had the tag `stripped` too. A frame that
+    /// is shorter than an Ethernet header has none.
+    #[inline(always)]
+    pub(super) fn of(frame: &[u8], stripped: Option<u16>) -> Option<Self> {
+        match frame.first_chunk::<38>() {
+            Some(headers) if stripped.is_none() && Layout::is_plain_ipv4(frame) => {
+                Some(Self::of_plain_ipv4(headers))
+            }
+            _ => Self::of_any(frame, stripped),
+        }
+    }
+
+    /// Built in registers: a word that is loaded after narrower stores would have to wait for them.
+    #[inline(always)]
+    fn of_plain_ipv4(headers: &[u8; 38]) -> Self {
+        let word = |offset: usize| u64::from_le_bytes(std::array::from_fn(|n| headers[offset + n]));
+        let byte = |value: u8, place: usize| u64::from(value) << (8 * (place % 8));
+        let transport = word(30) >> 32
+            | byte(headers[23], at::PROTOCOL)
+            | byte(headers[15], at::TOS)
+            | byte(headers[22], at::TTL)
+            | byte(has::IPV4 | has::PORTS, at::HAS);
+        Self([word(0), word(8) & (u64::MAX >> 16), 0, transport, word(26), 0, 0, 0])
+    }
+
+    #[inline(never)]
+    fn of_any(frame: &[u8], stripped: Option<u16>) -> Option<Self> {
+        let (layout, mut key) = (Layout::parse(frame)?, [0; 8 * WORDS]);
+        let mut put = |offset: usize, bytes: &[u8]| {
+            key[offset..offset + bytes.len()].copy_from_slice(bytes);
+        };
+        // The key begins as the frame does, as far as its second tag.
+        let mut types_start = at::ETH_TYPE;
+        put(at::ETH_DST, &frame[..at::ETH_TYPE]);
+        if let Some(tci) = stripped {
+            put(at::ETH_TYPE, &(u32::from(ether_type::VLAN) << 16 | u32::from(tci)).to_be_bytes());
+            types_start = at::TAG_TYPE;
+        }
+        let types = &frame[at::ETH_TYPE..layout.link_len];
+        let end = (types_start + types.len()).min(at::INNER_TAG_TYPE + 2);
+        put(types_start, &types[..end - types_start]);
+        let mut parts = if end > at::TAG { has::TAG } else { 0 }
+            | if end > at::INNER_TAG { has::INNER_TAG } else { 0 };
+
+        if let Some(network) = layout.network {
+            put(at::ADDRESSES, frame.get(network.addresses())?);
+            put(at::PROTOCOL, &[network.protocol]);
+            if network.version == IpVersion::V4 {
+                put(at::TOS, &[frame[network.offset + 1], frame[network.offset + 8]]);
+                parts |= has::IPV4;
+            } else {
+                parts |= has::IPV6;
+            }
+            // As for RSS, so that all the fragments of a datagram go one way.
+            let ports = network.whole_transport().and(network.ports());
+            if let Some(ports) = ports.and_then(|ports| frame.get(ports)) {
+                put(at::PORTS, ports);
+                parts |= has::PORTS;
+            }
+        }
+        put(at::HAS, &[parts]);
+        Some(Self::from_bytes(&key))
+    }
+}

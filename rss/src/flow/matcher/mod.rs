@@ -1,0 +1,192 @@
+//! Matching in software: one hash table for each mask, so that the cost of a packet follows the number
+//! of masks and not that of rules.
+
+mod prepared;
+mod table;
+
+use pollmode_mbuf::Mbuf;
+pub use prepared::Prepared;
+use prepared::{Effect, Fate};
+use table::{Claim, Table};
+
+use super::RuleError;
+use super::key::Key;
+use super::rule::{MAX_ENTRIES, MAX_MASKS, MAX_RULES};
+use crate::{RssConfig, RssFields, Spreader};
+
+/// What a rule has counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Hits {
+    /// The frames that it acted on.
+    pub packets: u64,
+    /// Their bytes, as they were on the wire, without the FCS.
+    pub bytes: u64,
+}
+
+impl std::ops::AddAssign for Hits {
+    fn add_assign(&mut self, other: Self) {
+        self.packets += other.packets;
+        self.bytes += other.bytes;
+    }
+}
+
+/// What the rules make of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// They leave it to the port.
+    Unclaimed,
+    /// It is to be dropped.
+    Drop,
+    /// It goes to this queue.
+    Queue(u16),
+    /// It goes where the rule in this slot spreads it.
+    Spread(u32),
+}
+
+/// A set of rules. The caller gives each a slot: a small number, by which its hits are kept.
+#[derive(Default)]
+pub struct Matcher {
+    /// By group, and then by floor, so that a search can stop at the first that cannot win.
+    tables: Vec<Table>,
+    /// By slot.
+    effects: Vec<Effect>,
+    rules: usize,
+    entries: usize,
+    spreading_rules: usize,
+    /// Made for the first rule that spreads.
+    hasher: Option<Spreader>,
+}
+
+impl Matcher {
+    /// Fails if adding `rule` would pass a limit.
+    pub fn check_room(&self, rule: &Prepared) -> Result<(), RuleError> {
+        let mut new_masks: Vec<_> = rule.alternatives.iter().map(|way| way.mask).collect();
+        new_masks.sort_unstable();
+        new_masks.dedup();
+        new_masks.retain(|mask| self.position(rule.group, mask).is_none());
+        if self.rules == MAX_RULES {
+            Err(RuleError::TooManyRules)
+        } else if self.entries + rule.alternatives.len() > MAX_ENTRIES {
+            Err(RuleError::TooManyEntries)
+        } else if self.tables.len() + new_masks.len() > MAX_MASKS {
+            Err(RuleError::TooManyMasks)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Adds `rule` in a free slot.
+    pub fn insert(&mut self, slot: u32, rule: &Prepared) {
+        let mut is_sorted = true;
+        for way in &rule.alternatives {
+            let table = match self.position(rule.group, &way.mask) {
+                Some(position) => &mut self.tables[position],
+                None => self.tables.push_mut(Table::new(rule.group, way.mask)),
+            };
+            is_sorted &= table.floor <= rule.rank && !table.is_empty();
+            table.insert(way.value, Claim { rank: rule.rank, slot });
+        }
+        if !is_sorted {
+            self.tables.sort_by_key(|table| (table.group, table.floor));
+        }
+        self.effects.resize_with(self.effects.len().max(slot as usize + 1), Effect::default);
+        self.effects[slot as usize] = rule.effect.clone();
+        (self.rules, self.entries) = (self.rules + 1, self.entries + rule.alternatives.len());
+        if let Fate::Spread(_) = rule.effect.fate {
+            self.spreading_rules += 1;
+            self.hasher.get_or_insert_with(|| {
+                Spreader::new(&RssConfig::new(RssFields::empty()), 1).expect("it has no table")
+            });
+        }
+    }
+
+    /// Removes `rule`, which is in `slot`.
+    pub fn remove(&mut self, slot: u32, rule: &Prepared) {
+        for way in &rule.alternatives {
+            let position = self.position(rule.group, &way.mask).expect("the rule was inserted");
+            self.tables[position].remove(way.value, Claim { rank: rule.rank, slot });
+            if self.tables[position].is_empty() {
+                self.tables.remove(position);
+            }
+        }
+        let effect = std::mem::take(&mut self.effects[slot as usize]);
+        self.spreading_rules -= usize::from(matches!(effect.fate, Fate::Spread(_)));
+        (self.rules, self.entries) = (self.rules - 1, self.entries - rule.alternatives.len());
+    }
+
+    /// One more than the highest slot that has been used.
+    pub fn slots(&self) -> usize {
+        self.effects.len()
+    }
+
+    /// Applies the rules to `packet`, whose headers are in its first segment, and from which the device
+    /// took the tag `stripped`. `hits` has a place for each slot.
+    #[inline(always)]
+    pub fn classify(&self, packet: &mut Mbuf, stripped: Option<u16>, hits: &mut [Hits]) -> Verdict {
+        let Some(key) = Key::of(packet.data(), stripped) else { return Verdict::Unclaimed };
+        let (mut group, mut tables) = (0, &self.tables[..]);
+        // Jumps only lead on, so this ends.
+        while let Some(slot) = winner(tables, group, &key) {
+            let effect = &self.effects[slot as usize];
+            if effect.counts {
+                let bytes = packet.len() as u64 + if stripped.is_some() { 4 } else { 0 };
+                hits[slot as usize] += Hits { packets: 1, bytes };
+            }
+            if let Some(mark) = effect.mark {
+                packet.set_mark(mark);
+            }
+            match effect.fate {
+                Fate::None => break,
+                Fate::Drop => return Verdict::Drop,
+                Fate::Queue(queue) => return Verdict::Queue(queue),
+                Fate::Spread(_) => return Verdict::Spread(slot),
+                Fate::Jump(target) => group = target,
+            }
+            tables = &tables[tables.partition_point(|table| table.group < group)..];
+        }
+        Verdict::Unclaimed
+    }
+
+    /// Hashes the packets that a rule spreads, and turns their verdicts into queues.
+    pub fn spread(&self, packets: &mut [Mbuf], verdicts: &mut [Verdict]) {
+        let Some(hasher) = self.hasher.as_ref().filter(|_| self.spreading_rules > 0) else {
+            return;
+        };
+        let spread = |verdict| match verdict {
+            Verdict::Spread(slot) => match &self.effects[slot as usize].fate {
+                Fate::Spread(spread) => Some(spread),
+                _ => None,
+            },
+            _ => None,
+        };
+        hasher.set_hashes_over(packets, |index| Some(spread(verdicts[index])?.fields));
+        for (packet, verdict) in packets.iter().zip(verdicts) {
+            if let Some(table) = spread(*verdict).map(|spread| &spread.table) {
+                *verdict =
+                    Verdict::Queue(table[packet.hash().unwrap_or(0) as usize & (table.len() - 1)]);
+            }
+        }
+    }
+
+    fn position(&self, group: u32, mask: &Key) -> Option<usize> {
+        self.tables.iter().position(|table| table.group == group && table.mask == *mask)
+    }
+}
+
+/// The slot of the best rule of `group` that matches. No earlier group is among `tables`.
+#[inline(always)]
+fn winner(tables: &[Table], group: u32, key: &Key) -> Option<u32> {
+    let mut best = None::<Claim>;
+    for table in tables {
+        if table.group != group || best.is_some_and(|best| best.rank < table.floor) {
+            break;
+        }
+        if let Some(claim) = table.find(key)
+            && best.is_none_or(|best| claim.rank < best.rank)
+        {
+            best = Some(claim);
+        }
+    }
+    best.map(|claim| claim.slot)
+}

@@ -1,0 +1,88 @@
+//! A rule that has been checked against its port, in the form that the matcher takes.
+
+use crate::RssFields;
+use crate::config::default_table;
+use crate::flow::{Action, Masked, Rule, RuleError};
+
+/// A checked rule.
+#[derive(Clone, Debug)]
+pub struct Prepared {
+    pub(super) group: u32,
+    /// The priority, and then the age.
+    pub(super) rank: u64,
+    pub(super) alternatives: Vec<Masked>,
+    pub(super) effect: Effect,
+    hull: Masked,
+}
+
+/// A rule's actions.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Effect {
+    pub(super) fate: Fate,
+    pub(super) mark: Option<u32>,
+    pub(super) counts: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) enum Fate {
+    #[default]
+    None,
+    Drop,
+    Queue(u16),
+    Spread(Box<Spread>),
+    Jump(u32),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Spread {
+    pub(super) fields: RssFields,
+    pub(super) table: Vec<u16>,
+}
+
+impl Prepared {
+    /// Checks `rule` for a port with `queues` receive queues. Of two rules, the older has the lower `id`.
+    pub fn new(rule: &Rule, id: u32, queues: u16) -> Result<Self, RuleError> {
+        rule.check_actions(queues)?;
+        let (alternatives, mut effect) = (rule.alternatives()?, Effect::default());
+        for action in &rule.actions {
+            match action {
+                Action::Count => effect.counts = true,
+                Action::Mark(mark) => effect.mark = Some(*mark),
+                Action::Drop => effect.fate = Fate::Drop,
+                Action::Queue(queue) => effect.fate = Fate::Queue(*queue),
+                Action::Jump(group) => effect.fate = Fate::Jump(*group),
+                Action::Rss(fields, named) => {
+                    let table = if named.is_empty() {
+                        default_table(queues)
+                    } else {
+                        let entries = default_table(named.len() as u16).into_iter();
+                        entries.map(|nth| named[usize::from(nth)]).collect()
+                    };
+                    effect.fate = Fate::Spread(Box::new(Spread { fields: *fields, table }));
+                }
+            }
+        }
+        Ok(Self {
+            group: rule.group,
+            rank: u64::from(rule.priority) << 32 | u64::from(id),
+            hull: alternatives.iter().copied().reduce(Masked::hull).unwrap_or_default(),
+            alternatives,
+            effect,
+        })
+    }
+
+    /// Orders the rules of a group: the least wins.
+    pub fn rank(&self) -> u64 {
+        self.rank
+    }
+
+    /// Whether the two may compete for a frame. With ranges it can say so when they do not.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.group == other.group && self.hull.overlaps(&other.hull)
+    }
+
+    /// Whether it chooses a queue.
+    pub fn steers(&self) -> bool {
+        matches!(self.effect.fate, Fate::Queue(_) | Fate::Spread(_))
+    }
+}

@@ -1,0 +1,14 @@
+//! Flow rules: what they say, how they are written, and how software matches them.
+
+mod field;
+mod grammar;
+mod key;
+mod masked;
+mod matcher;
+mod rule;
+
+pub use field::{Condition, Field, FieldValue, Layer};
+pub use grammar::ParseRuleError;
+pub use masked::Masked;
+pub use matcher::{Hits, Matcher, Prepared, Verdict};
+pub use rule::{Action, MAX_RULES, Rule, RuleError};

@@ -1,0 +1,154 @@
+//! A rule, and what can be wrong with one.
+
+use super::{Condition, Masked};
+use crate::RssFields;
+
+/// The most rules that a port can have.
+pub const MAX_RULES: usize = 250_000;
+/// The most prefixes that one rule's ranges may split into.
+pub(super) const MAX_ALTERNATIVES: usize = 1024;
+/// The most that those of all rules may.
+pub(super) const MAX_ENTRIES: usize = 1_000_000;
+/// The most different masks. A packet may be looked up once for each.
+pub(super) const MAX_MASKS: usize = 4096;
+/// The most queues that an RSS action can name.
+pub(super) const MAX_SPREAD: usize = 512;
+
+/// What to do with the frames that match a pattern. It can also be parsed from testpmd's words.
+///
+/// Each frame meets the rules of group 0. Of those that match, only the one with the lowest priority
+/// number acts, or the oldest of several.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rule {
+    /// Any group but 0 is reached only by a [jump](Action::Jump).
+    pub group: u32,
+    /// The lower number wins.
+    pub priority: u32,
+    /// A frame must meet them all.
+    pub pattern: Vec<Condition>,
+    /// At most one of each kind, and one that decides where the frame goes.
+    pub actions: Vec<Action>,
+}
+
+/// What a rule does. A frame that no action sends anywhere meets the port's filter and RSS.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Action {
+    /// Count the frame and its bytes.
+    Count,
+    /// Give it this mark.
+    Mark(u32),
+    /// Drop it.
+    Drop,
+    /// Deliver it to this receive queue.
+    Queue(u16),
+    /// Deliver it to one of these queues, or with none listed to any, by Toeplitz over these fields
+    /// with the default key and table. A frame with no hash goes to the first.
+    Rss(RssFields, Vec<u16>),
+    /// Go on with the rules of this group, which has a higher number.
+    Jump(u32),
+}
+
+impl Action {
+    /// Its name in a rule's text.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Count => "count",
+            Self::Mark(_) => "mark",
+            Self::Drop => "drop",
+            Self::Queue(_) => "queue",
+            Self::Rss(..) => "rss",
+            Self::Jump(_) => "jump",
+        }
+    }
+
+    fn is_fate(&self) -> bool {
+        !matches!(self, Self::Count | Self::Mark(_))
+    }
+
+    /// Whether one rule cannot have both.
+    pub(super) fn excludes(&self, other: &Self) -> bool {
+        self.name() == other.name() || (self.is_fate() && other.is_fate())
+    }
+}
+
+impl Rule {
+    /// A rule of group 0 and priority 0.
+    pub fn new(
+        pattern: impl IntoIterator<Item = Condition>,
+        actions: impl IntoIterator<Item = Action>,
+    ) -> Self {
+        Self {
+            group: 0,
+            priority: 0,
+            pattern: Vec::from_iter(pattern),
+            actions: Vec::from_iter(actions),
+        }
+    }
+
+    /// The action that decides where a frame goes, if there is one.
+    pub fn fate(&self) -> Option<&Action> {
+        self.actions.iter().find(|action| action.is_fate())
+    }
+
+    /// All the ways to match the pattern, for a driver to give its device. No frame matches two.
+    pub fn alternatives(&self) -> Result<Vec<Masked>, RuleError> {
+        Masked::all_of(&self.pattern)
+    }
+
+    pub(super) fn check_actions(&self, queues: u16) -> Result<(), RuleError> {
+        for (nth, action) in self.actions.iter().enumerate() {
+            if let Some(earlier) = self.actions[..nth].iter().find(|other| other.excludes(action)) {
+                return Err(RuleError::Clash(earlier.name(), action.name()));
+            }
+        }
+        let named = match self.fate() {
+            Some(Action::Jump(target)) if *target <= self.group => {
+                return Err(RuleError::JumpBack(self.group, *target));
+            }
+            Some(Action::Rss(_, named)) if named.len() > MAX_SPREAD => {
+                return Err(RuleError::TooManyQueues);
+            }
+            Some(Action::Rss(_, named)) if !named.is_empty() => named,
+            Some(Action::Rss(..)) => &[0][..],
+            Some(Action::Queue(queue)) => std::slice::from_ref(queue),
+            _ => &[],
+        };
+        let missing = named.iter().find(|&&queue| queue >= queues);
+        missing.map_or(Ok(()), |&queue| Err(RuleError::NoSuchQueue(queue, queues)))
+    }
+}
+
+/// Why a rule cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum RuleError {
+    #[error(
+        "no frame can match the pattern; look for conditions that exclude each other, or a range that runs backwards"
+    )]
+    Contradiction,
+    #[error("`{0} {1}` has {2} bits, and the value or mask has more")]
+    TooWide(&'static str, &'static str, u32),
+    #[error(
+        "the ranges split into over {MAX_ALTERNATIVES} prefixes; use fewer ranges, or align them to powers of two"
+    )]
+    RangesTooRagged,
+    #[error("a rule cannot have both `{0}` and `{1}`; keep one")]
+    Clash(&'static str, &'static str),
+    #[error("a rule of group {0} cannot jump to group {1}; jump to a higher one")]
+    JumpBack(u32, u32),
+    #[error("the rule names queue {0}, but the port has {1}; queues count from 0")]
+    NoSuchQueue(u16, u16),
+    #[error("the rule spreads over more than {MAX_SPREAD} queues; name fewer")]
+    TooManyQueues,
+    #[error("a port can have {MAX_RULES} rules; destroy some first")]
+    TooManyRules,
+    #[error("a port's rules can split into {MAX_ENTRIES} prefixes; use fewer ranges")]
+    TooManyEntries,
+    #[error(
+        "a port's rules can have {MAX_MASKS} different masks; let more of them look at the same bits"
+    )]
+    TooManyMasks,
+}

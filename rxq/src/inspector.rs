@@ -1,0 +1,79 @@
+//! The work that software does on one queue's arrivals: flow rules first, and then the port's policy.
+
+use std::sync::Arc;
+
+use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, MAX_BURST};
+use pollmode_rss::flow::{Hits, Matcher, Verdict};
+
+use crate::Policy;
+
+#[derive(Default)]
+pub(crate) struct Inspector {
+    pub(crate) policy: Arc<Policy>,
+    rules: Option<Arc<Matcher>>,
+    /// By the slot of the rule. Each queue counts for itself.
+    pub(crate) hits: Vec<Hits>,
+    /// For each packet that the last call left, if there are rules.
+    verdicts: Vec<Verdict>,
+}
+
+impl Inspector {
+    pub(crate) fn is_needed(&self) -> bool {
+        self.policy.is_active() || self.rules.is_some()
+    }
+
+    pub(crate) fn set_rules(&mut self, rules: Option<&Arc<Matcher>>) {
+        self.verdicts.clear();
+        if let Some(rules) = rules {
+            self.hits.resize(self.hits.len().max(rules.slots()), Hits::default());
+            self.verdicts.reserve(MAX_BURST);
+        }
+        self.rules = rules.cloned();
+    }
+
+    /// Does the work on the packets from position `from` on.
+    #[inline(never)]
+    pub(crate) fn apply(
+        &mut self,
+        burst: &mut Burst,
+        from: usize,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) {
+        let Self { policy, rules, hits, verdicts } = self;
+        let Some(rules) = rules else { return policy.apply(burst, from, caches, ledger) };
+        let inspects = policy.inspects();
+        verdicts.clear();
+        burst.filter_from(from, |mut packet| {
+            packet.gather_headers();
+            let stripped = policy.stripped(&packet);
+            let verdict = rules.classify(&mut packet, stripped, hits);
+            let loss = match verdict {
+                Verdict::Drop => DropReason::Rule,
+                Verdict::Unclaimed if inspects && !policy.admits(&packet) => DropReason::Filtered,
+                _ => {
+                    if inspects {
+                        policy.annotate(&mut packet);
+                    }
+                    verdicts.push(verdict);
+                    return Some(packet);
+                }
+            };
+            ledger.dropped(loss, 1);
+            caches.free_one(packet);
+            None
+        });
+        policy.hash(burst, from);
+        rules.spread(&mut burst[from..], verdicts);
+    }
+
+    /// The queue for the `nth` packet that the last call left, which came from the device's queue `input`.
+    #[inline]
+    pub(crate) fn queue(&self, nth: usize, hash: Option<u32>, input: usize) -> usize {
+        match (self.verdicts.get(nth), &self.policy.spreader) {
+            (Some(&Verdict::Queue(queue)), _) => queue.into(),
+            _ if self.policy.device_spreads => input,
+            (_, spreader) => spreader.as_ref().map_or(0, |spreader| spreader.queue(hash).into()),
+        }
+    }
+}
