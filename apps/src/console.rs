@@ -1,7 +1,7 @@
 //! Output that a closed pipe cannot turn into a panic, which would leave files and totals unfinished.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use log::{Level, LevelFilter};
 
@@ -9,6 +9,17 @@ use log::{Level, LevelFilter};
 pub fn print(text: impl Display) -> bool {
     let mut out = io::stdout().lock();
     out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush()).is_ok()
+}
+
+/// `text` in colour, if standard output is a terminal that wants any.
+pub fn highlight(text: &str) -> String {
+    let is_plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+        || std::env::var_os("TERM").is_none_or(|term| term == "dumb");
+    if is_plain || !io::stdout().is_terminal() {
+        text.to_owned()
+    } else {
+        format!("\x1b[33m{text}\x1b[0m")
+    }
 }
 
 pub fn error(error: &dyn Display) {

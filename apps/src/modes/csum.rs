@@ -21,6 +21,17 @@ impl BadChecksums {
     }
 }
 
+/// What `csum` does to the packets for one port.
+#[derive(Clone, Copy, Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "one for each switch")]
+pub struct CsumSettings {
+    /// Which checksums are left to the port.
+    pub offloads_ip: bool,
+    pub offloads_udp: bool,
+    pub offloads_tcp: bool,
+    pub keeps_addresses: bool,
+}
+
 pub struct Csum(pub Surroundings);
 
 impl Forward for Csum {
@@ -36,20 +47,34 @@ impl Forward for Csum {
         }
         for packet in burst.iter_mut() {
             packet.gather_headers();
-            self.0.readdress(packet.data_mut());
-            recompute(packet);
+            if !self.0.csum.keeps_addresses {
+                self.0.readdress(packet.data_mut());
+            }
+            recompute(packet, self.0.csum);
         }
     }
 }
 
-fn recompute(packet: &mut Mbuf) -> Option<()> {
+fn recompute(packet: &mut Mbuf, settings: CsumSettings) -> Option<()> {
     let network = Layout::parse(packet.data())?.network?;
-    checksum::fill_ip(packet.data_mut(), &network);
+    if settings.offloads_ip && network.version == IpVersion::V4 {
+        packet.insert_flags(Flags::FILL_IP_CHECKSUM);
+    } else {
+        checksum::fill_ip(packet.data_mut(), &network);
+    }
     let transport = network.whole_transport()?;
     // As in DPDK, what is behind IPv6 extension headers is left alone, and UDP without a checksum gets none.
     let extended =
         network.version == IpVersion::V6 && transport.offset > network.offset + Ipv6::LEN;
     let unchecked = transport.protocol == protocol::UDP
         && Udp::at(packet.data(), transport.offset)?.checksum.get() == 0;
-    (!extended && !unchecked && checksum::fill_transport(packet, &network)).then_some(())
+    if extended || unchecked || !checksum::can_fill_transport(packet, &network) {
+        return None;
+    }
+    let is_udp = transport.protocol == protocol::UDP;
+    if (is_udp && settings.offloads_udp) || (!is_udp && settings.offloads_tcp) {
+        packet.insert_flags(Flags::FILL_L4_CHECKSUM);
+        return Some(());
+    }
+    checksum::fill_transport(packet, &network).then_some(())
 }

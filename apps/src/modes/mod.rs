@@ -4,15 +4,17 @@ mod csum;
 mod generate;
 mod icmpecho;
 mod swap;
+mod verbose;
 
 use std::sync::Arc;
 
 use clap::ValueEnum;
-pub use csum::BadChecksums;
+pub use csum::{BadChecksums, CsumSettings};
 pub use generate::FrameSettings;
 use generate::{FlowGen, TxOnly};
-use pollmode::header::{Ethernet, Header, MacAddr};
+use pollmode::header::{Ethernet, Header, MacAddr, ether_type};
 use pollmode::{Burst, Context, Forward, Result, Runtime, Stream, Workers};
+pub use verbose::{Verbose, Verbosity};
 
 /// What to do with each packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -39,6 +41,17 @@ pub enum Mode {
     IcmpEcho,
 }
 
+impl Mode {
+    pub fn generates(self) -> bool {
+        matches!(self, Self::TxOnly | Self::FlowGen)
+    }
+
+    /// As in DPDK, only the modes that address a frame tag it.
+    pub fn inserts_vlan(self) -> bool {
+        self == Self::Mac || self.generates()
+    }
+}
+
 impl std::fmt::Display for Mode {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.to_possible_value().expect("no mode is hidden").get_name())
@@ -53,6 +66,10 @@ pub struct Surroundings {
     pub peer: MacAddr,
     pub lcore: u32,
     pub bad_checksums: Arc<BadChecksums>,
+    pub csum: CsumSettings,
+    /// The VLAN that the transmitting port puts frames in.
+    pub vlan: Option<u16>,
+    pub verbose: Verbose,
 }
 
 impl Surroundings {
@@ -103,26 +120,54 @@ impl Launch<'_> {
     fn with<F: Forward>(&self, mode: impl Fn(Surroundings) -> F) -> Result<Workers> {
         self.runtime.launch(|stream| {
             let around = (self.surroundings)(stream);
-            Seeded {
+            Dressed {
                 seed: TxOnly::new(self.frames, &around),
                 bursts_left: self.first_bursts,
+                vlan: around.vlan,
+                verbose: around.verbose.clone(),
                 mode: mode(around),
             }
         })
     }
 }
 
-/// A mode that starts by sending txonly frames, which is how a loop gets its packets.
-struct Seeded<F> {
+/// A mode with what any may have: txonly frames first, which is how a loop gets its packets, a VLAN
+/// tag, and a description of each packet.
+struct Dressed<F> {
     mode: F,
     seed: TxOnly,
     bursts_left: u32,
+    vlan: Option<u16>,
+    verbose: Verbose,
 }
 
-impl<F: Forward> Forward for Seeded<F> {
+impl<F: Forward> Dressed<F> {
+    #[cold]
+    fn finish(&self, burst: &mut Burst, context: &mut Context<'_>) {
+        if let Some(id) = self.vlan {
+            burst.filter_from(0, |mut packet| {
+                if packet.push_vlan(ether_type::VLAN, id).is_ok() {
+                    return Some(packet);
+                }
+                context.consume(packet);
+                None
+            });
+        }
+        self.verbose.sent(burst);
+    }
+}
+
+impl<F: Forward> Forward for Dressed<F> {
     #[inline]
     fn forward(&mut self, burst: &mut Burst, context: &mut Context<'_>) {
+        let is_verbose = self.verbose.is_on();
+        if is_verbose {
+            self.verbose.received(burst);
+        }
         self.mode.forward(burst, context);
+        if is_verbose || self.vlan.is_some() {
+            self.finish(burst, context);
+        }
     }
 
     #[inline]
@@ -134,6 +179,7 @@ impl<F: Forward> Forward for Seeded<F> {
         if let Some(fewer) = self.bursts_left.checked_sub(1) {
             self.bursts_left = fewer;
             self.seed.forward(burst, context);
+            self.finish(burst, context);
         }
     }
 }

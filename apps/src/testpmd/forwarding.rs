@@ -3,59 +3,98 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pollmode::{PortId, PortStats, Result, Runtime, Stream, WorkerReport, Workers};
+use pollmode::{Port, PortStats, Result, Runtime, Stream, StreamReport, WorkerReport, Workers};
 
-use super::setup::Setup;
-use crate::modes::{BadChecksums, Launch, Surroundings};
+use super::display::pool_name;
+use super::settings::Settings;
+use super::streams::Route;
+use crate::modes::{BadChecksums, Launch, Surroundings, Verbose, Verbosity};
 
 pub struct Forwarding {
     pub workers: Workers,
+    /// As they were at the start.
+    pub settings: Settings,
     started: Instant,
     bad_checksums: Vec<Arc<BadChecksums>>,
+    /// The counts at the start, or when they were cleared.
+    origin: Summary,
 }
 
 /// What a stretch of forwarding did.
-#[derive(Default)]
+#[derive(Clone)]
 pub struct Summary {
+    pub settings: Settings,
     pub elapsed: Duration,
-    /// In the order of the setup's lcores. It is empty if a worker failed.
+    /// In the order of the settings' layout. It is empty if a worker failed.
     pub workers: Vec<WorkerReport>,
     /// By port.
     pub ports: Vec<PortStats>,
-    /// The bad IP and transport checksums that each stream received, in the order of the setup's routes.
+    /// The bad IP and transport checksums that each stream received, in the order of the routes.
     pub bad_checksums: Vec<(u64, u64)>,
 }
 
 impl Forwarding {
-    pub fn start(setup: &Setup, runtime: &Runtime) -> Result<Self> {
-        let places: Vec<_> = setup
-            .lcores
+    /// The runtime has been configured with `settings`.
+    pub fn start(settings: &Settings, runtime: &Runtime, verbosity: &Verbosity) -> Result<Self> {
+        let layout = settings.layout();
+        let places: Vec<_> = layout
             .iter()
             .flat_map(|(lcore, routes)| routes.iter().map(move |route| (lcore, route)))
             .collect();
         let bad_checksums: Vec<Arc<BadChecksums>> = places.iter().map(|_| Arc::default()).collect();
-        let mac = |port: PortId| runtime.ports()[port].info().mac;
         let surroundings = |stream: &Stream| {
-            let is_this = |(_, route): &(_, &super::streams::Route)| {
+            let is_this = |(_, route): &(_, &Route)| {
                 stream.rx == Some(route.rx) || stream.tx == Some(route.tx)
             };
             let index = places.iter().position(is_this).expect("each stream was made from a route");
-            let (lcore, route) = places[index];
+            let (lcore, &Route { rx, tx }) = places[index];
+            let output = settings.output(tx.port);
+            let pool = pool_name(runtime, stream.rx.unwrap_or(tx).port);
             Surroundings {
-                own: mac(route.tx.port),
-                peer: setup.peer(route.tx.port),
+                own: runtime.ports()[tx.port].info().mac,
+                peer: settings.peer(tx.port),
                 lcore: lcore.id as u32,
                 bad_checksums: Arc::clone(&bad_checksums[index]),
+                csum: output.csum,
+                vlan: output.vlan.filter(|_| settings.mode.inserts_vlan()),
+                verbose: Verbose { level: verbosity.clone(), rx, tx, pool },
             }
         };
         let launch = Launch {
             runtime,
-            frames: &setup.frames,
-            first_bursts: setup.flags.tx_first.into(),
+            frames: &settings.frames,
+            first_bursts: settings.first_bursts,
             surroundings: &surroundings,
         };
+        let origin = Summary {
+            ports: runtime.ports().iter().map(Port::stats).collect(),
+            ..Summary::empty(settings)
+        };
         let started = Instant::now();
-        Ok(Self { workers: launch.start(setup.flags.mode())?, started, bad_checksums })
+        Ok(Self {
+            workers: launch.start(settings.mode)?,
+            settings: settings.clone(),
+            started,
+            bad_checksums,
+            origin,
+        })
+    }
+
+    pub fn so_far(&self, runtime: &Runtime) -> Result<Summary> {
+        Ok(self.totals(runtime)?.since(&self.origin))
+    }
+
+    pub fn clear(&mut self, runtime: &Runtime) -> Result<()> {
+        self.origin = self.totals(runtime)?;
+        Ok(())
+    }
+
+    fn totals(&self, runtime: &Runtime) -> Result<Summary> {
+        let workers = self.workers.reports()?;
+        Ok(Summary {
+            workers,
+            ..Summary::read(&self.settings, runtime, self.started, &self.bad_checksums)
+        })
     }
 
     /// Stops the workers. There are totals even if one of them failed.
@@ -64,12 +103,66 @@ impl Forwarding {
             Ok(reports) => (reports, Ok(())),
             Err(error) => (Vec::new(), Err(error)),
         };
-        let summary = Summary {
-            elapsed: self.started.elapsed(),
+        let totals = Summary {
             workers,
-            ports: runtime.ports().iter().map(pollmode::Port::stats).collect(),
-            bad_checksums: self.bad_checksums.iter().map(|bad| bad.counts()).collect(),
+            ..Summary::read(&self.settings, runtime, self.started, &self.bad_checksums)
         };
-        (summary, verdict)
+        (totals.since(&self.origin), verdict)
+    }
+}
+
+impl Summary {
+    pub fn empty(settings: &Settings) -> Self {
+        Self {
+            settings: settings.clone(),
+            elapsed: Duration::ZERO,
+            workers: Vec::new(),
+            ports: Vec::new(),
+            bad_checksums: Vec::new(),
+        }
+    }
+
+    fn read(
+        settings: &Settings,
+        runtime: &Runtime,
+        started: Instant,
+        bad_checksums: &[Arc<BadChecksums>],
+    ) -> Self {
+        Self {
+            elapsed: started.elapsed(),
+            ports: runtime.ports().iter().map(Port::stats).collect(),
+            bad_checksums: bad_checksums.iter().map(|bad| bad.counts()).collect(),
+            ..Self::empty(settings)
+        }
+    }
+
+    fn since(mut self, earlier: &Self) -> Self {
+        self.elapsed = self.elapsed.saturating_sub(earlier.elapsed);
+        self.ports.iter_mut().zip(&earlier.ports).for_each(|(now, then)| *now = now.since(then));
+        for (now, then) in self.bad_checksums.iter_mut().zip(&earlier.bad_checksums) {
+            *now = (now.0 - then.0, now.1 - then.1);
+        }
+        for (now, then) in self.workers.iter_mut().zip(&earlier.workers) {
+            now.streams.iter_mut().zip(&then.streams).for_each(|(now, then)| subtract(now, then));
+        }
+        self
+    }
+}
+
+fn subtract(now: &mut StreamReport, then: &StreamReport) {
+    now.received -= then.received;
+    now.generated -= then.generated;
+    now.sent -= then.sent;
+    now.dropped -= then.dropped;
+    now.consumed -= then.consumed;
+    now.busy_cycles -= then.busy_cycles;
+    for (sizes, earlier) in
+        [(&mut now.rx_bursts, &then.rx_bursts), (&mut now.tx_bursts, &then.tx_bursts)]
+    {
+        sizes.retain_mut(|(size, count)| {
+            *count -=
+                earlier.iter().find(|(other, _)| other == size).map_or(0, |(_, count)| *count);
+            *count > 0
+        });
     }
 }

@@ -9,7 +9,6 @@ use pollmode::{Counts, DropReason, Error, Port, QueueId, Result, StreamReport};
 use serde::Serialize;
 
 use super::forwarding::Summary;
-use super::setup::Setup;
 
 const VERSION: u32 = 1;
 
@@ -76,18 +75,12 @@ impl JsonFile {
     }
 
     /// Writes the report. The ports have been closed, so that their counts are final.
-    pub fn write(
-        self,
-        setup: &Setup,
-        ports: &[Port],
-        summary: &Summary,
-        error: Option<&Error>,
-    ) -> Result<()> {
+    pub fn write(self, ports: &[Port], summary: &Summary, error: Option<&Error>) -> Result<()> {
         let stats: Vec<_> = ports.iter().map(Port::stats).collect();
-        let streams = setup.lcores.iter().zip(&summary.workers);
+        let streams = summary.settings.layout().into_iter().zip(&summary.workers);
         let report = Report {
             version: VERSION,
-            mode: setup.flags.mode().to_string(),
+            mode: summary.settings.mode.to_string(),
             seconds: summary.elapsed.as_secs_f64(),
             error: error.map(Error::to_string),
             rx: Totals::new(

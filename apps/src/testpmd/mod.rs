@@ -4,17 +4,20 @@ mod cli;
 mod display;
 mod forwarding;
 mod json;
+mod prompt;
+mod session;
+mod settings;
 mod setup;
 mod streams;
 mod watch;
 
 use std::ffi::OsString;
 
-use forwarding::{Forwarding, Summary};
 use json::JsonFile;
-use pollmode::{Port, Result, Runtime};
+use pollmode::{Error, Port, Result, Runtime};
+use prompt::Script;
+use session::Session;
 use setup::Setup;
-use watch::Watch;
 
 use crate::signals::Interruption;
 use crate::{Failure, console};
@@ -26,68 +29,69 @@ pub fn run(arguments: &[OsString]) -> Result<(), Failure> {
     if eal.announce_version {
         console::print(concat!("pollmode ", env!("CARGO_PKG_VERSION"), "\n"));
     }
-    let setup = Setup::new(&eal, flags)?;
-    pollmode::pin_current_thread(&setup.main_lcore.cpus)?;
+    let Setup { settings, plan, main_lcore } = Setup::new(&eal, &flags)?;
+    pollmode::pin_current_thread(&main_lcore.cpus)?;
 
     // All that can be refused comes before the ports start, which is when files are overwritten.
-    let runtime = Runtime::open(setup.plan.clone())?;
-    let mut watch = Watch::new(&setup, &runtime, &interruption)?;
-    let json = setup.flags.json.as_deref().map(JsonFile::open).transpose()?;
-    if let Some(mode) = setup.flags.forward_mode {
+    let loud = flags.cmdline_file.iter().map(|path| Script::read(path, true));
+    let quiet = flags.cmdline_file_noecho.iter().map(|path| Script::read(path, false));
+    let scripts = loud.chain(quiet).collect::<Result<Vec<_>>>()?;
+    let mut session = Session::new(&flags, &interruption, Runtime::open(plan)?, settings);
+    if scripts.is_empty() {
+        watch::drain(&session)?;
+    }
+    let json = flags.json.as_deref().map(JsonFile::open).transpose()?;
+    if let Some(mode) = flags.forward_mode {
         console::print(format_args!("Set {mode} packet forwarding mode\n"));
     }
-    console::print(display::pools(&runtime));
+    console::print(display::pools(&session.runtime));
+    if flags.interactive {
+        console::print("Interactive-mode selected\n");
+    }
+    if !flags.disable_device_start {
+        session.start_ports(&session.ports())?;
+    }
 
-    let (summary, verdict) = if setup.flags.disable_device_start {
-        log::warn!("Not all ports were started");
-        (Summary::default(), watch.wait(None))
-    } else {
-        start_ports(&setup, &runtime, &interruption)?;
-        forward(&setup, &runtime, &mut watch)?
-    };
+    scripts.iter().for_each(|script| script.run(&mut session));
+    let ran = if session.has_quit { Ok(()) } else { carry_on(&mut session) };
+    let verdict = session.stop_forwarding().and(ran);
 
-    let ports = runtime.ports().to_vec();
-    let verdict = verdict.and(close(runtime));
+    let (ports, open) = (session.runtime.ports().to_vec(), session.ports());
+    let verdict = verdict.and(close(session.runtime, &open));
     let written =
-        json.map_or(Ok(()), |json| json.write(&setup, &ports, &summary, verdict.as_ref().err()));
+        json.map_or(Ok(()), |json| json.write(&ports, &session.summary, verdict.as_ref().err()));
     console::print(format_args!("\n{}Bye...\n", display::drop_ledger(&ports)));
     Ok(verdict.and(written)?)
 }
 
-fn start_ports(setup: &Setup, runtime: &Runtime, interruption: &Interruption) -> Result<()> {
-    runtime.ports().iter().try_for_each(Port::start)?;
-    console::print(display::ports(runtime));
-    if !setup.flags.disable_link_check {
-        console::print("Checking link statuses...\n");
-        watch::wait_for_links(runtime, interruption);
-        console::print(display::links(runtime));
+fn carry_on(session: &mut Session<'_>) -> Result<()> {
+    let flags = session.flags;
+    if flags.interactive {
+        if flags.auto_start {
+            console::print("Start automatic packet forwarding\n");
+            prompt::execute(session, b"start", None);
+        }
+        return prompt::converse(session);
     }
-    Ok(())
+    if !session.are_all_started() && flags.exit_on_eof {
+        return Err(Error::config("not all ports were started")
+            .with_remedy("end the commands with `port start all`"));
+    } else if !session.are_all_started() {
+        log::warn!("Not all ports were started");
+    } else if session.forwarding.is_none() {
+        console::print("No commandline core given, start packet forwarding\n");
+        session.start_forwarding(flags.tx_first.into())?;
+    }
+    watch::wait(session)
 }
 
-/// Forwards until the end. Once that has started there are totals, whatever the verdict.
-fn forward(
-    setup: &Setup,
-    runtime: &Runtime,
-    watch: &mut Watch<'_>,
-) -> Result<(Summary, Result<()>)> {
-    console::print("No commandline core given, start packet forwarding\n");
-    console::print(display::forwarding(setup, runtime));
-    let forwarding = Forwarding::start(setup, runtime)?;
-    let waited = watch.wait(Some(&forwarding.workers));
-    let (summary, stopped) = forwarding.stop(runtime);
-    console::print("Telling cores to stop...\nWaiting for lcores to finish...\n");
-    console::print(display::forward_stats(setup, &summary) + "\nDone.\n");
-    Ok((summary, stopped.and(waited)))
-}
-
-fn close(runtime: Runtime) -> Result<()> {
-    for port in runtime.ports() {
+fn close(runtime: Runtime, ports: &[Port]) -> Result<()> {
+    for port in ports {
         port.stop();
         console::print(format_args!("\nStopping port {}...\nStopping ports...\nDone\n", port.id()));
     }
-    let (count, verdict) = (runtime.ports().len(), runtime.close());
-    for port in 0..count {
+    let verdict = runtime.close();
+    for port in ports.iter().map(Port::id) {
         console::print(format_args!(
             "\nShutting down port {port}...\nClosing ports...\nPort {port} is closed\nDone\n"
         ));

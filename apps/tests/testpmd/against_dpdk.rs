@@ -9,17 +9,21 @@ use pollmode_testbed::{eventually, require};
 
 use crate::process::{Ended, FILE_TO_FILE, Folder, TESTPMD};
 
-fn dpdk() -> Requirement<std::path::PathBuf> {
+pub fn dpdk() -> Requirement<std::path::PathBuf> {
     root().and(program("dpdk-testpmd"))
+}
+
+pub fn eal(folder: &Folder) -> String {
+    let cpu = pollmode::allowed_cpus()[0];
+    let prefix = folder.path("").file_name().unwrap().to_str().unwrap().to_owned();
+    format!(
+        "--no-pci --no-huge -m 256 --no-shconf --no-telemetry --file-prefix {prefix} --lcores (0-2)@{cpu}"
+    )
 }
 
 /// Runs until `out.pcap`, if there is to be one, has `len` bytes.
 fn run(program: &Path, folder: &Folder, devices: &str, flags: &str, len: u64) -> Ended {
-    let cpu = pollmode::allowed_cpus()[0];
-    let prefix = folder.path("").file_name().unwrap().to_str().unwrap().to_owned();
-    let eal = format!(
-        "--no-pci --no-huge -m 256 --no-shconf --no-telemetry --file-prefix {prefix} --lcores (0-2)@{cpu}"
-    );
+    let eal = eal(folder);
     let _ = std::fs::remove_file(folder.path("out.pcap"));
     // DPDK holds its output back unless that goes to a terminal.
     let running = folder.spawn_program(

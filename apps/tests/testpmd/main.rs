@@ -9,5 +9,9 @@ mod life_cycle;
 mod modes;
 mod networks;
 mod process;
+mod prompt;
+mod prompt_against_dpdk;
+mod prompt_input;
 #[cfg(feature = "verbs")]
 mod rdma_link;
+mod terminal;

@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 pub const TESTPMD: &str = env!("CARGO_BIN_EXE_pollmode-testpmd");
 /// One port that forwards `in.pcap` to `out.pcap`.
 pub const FILE_TO_FILE: &str = "--vdev net_pcap0,rx_pcap=in.pcap,tx_pcap=out.pcap";
+const PROMPT: &str = "testpmd> ";
 
 pub struct Folder(tempfile::TempDir, AtomicU32);
 
@@ -30,6 +31,11 @@ impl Folder {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
+    }
+
+    /// Where the program that was started last has its output.
+    pub fn last_stdout(&self) -> PathBuf {
+        self.path(&format!("stdout{}", self.1.load(Ordering::Relaxed) - 1))
     }
 
     pub fn frames(&self, name: &str) -> Vec<Frame> {
@@ -58,6 +64,19 @@ impl Folder {
     /// Runs ours to its end, with nothing on standard input.
     pub fn run(&self, arguments: &str) -> Ended {
         self.spawn(arguments).close_stdin().wait()
+    }
+
+    /// Starts ours, and waits for its prompt.
+    pub fn prompt(&self, arguments: &str) -> Running {
+        self.spawn(arguments).until_it_prints(PROMPT)
+    }
+
+    /// Runs ours with `input` on standard input. It must succeed.
+    #[track_caller]
+    pub fn converse(&self, arguments: &str, input: impl AsRef<[u8]>) -> Ended {
+        let mut running = self.spawn(arguments);
+        running.type_in(input);
+        running.close_stdin().wait().succeeded()
     }
 
     /// Runs ours until its input files are forwarded. It must succeed.
@@ -108,8 +127,21 @@ impl Running {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    pub fn type_in(&mut self, input: impl AsRef<[u8]>) {
+        std::io::Write::write_all(self.child.stdin.as_mut().unwrap(), input.as_ref()).unwrap();
+    }
+
     pub fn type_enter(&mut self) {
-        std::io::Write::write_all(self.child.stdin.as_mut().unwrap(), b"\n").unwrap();
+        self.type_in("\n");
+    }
+
+    /// Gives the prompt a line, and returns what is printed between its echo and the next prompt.
+    #[track_caller]
+    pub fn ask(&mut self, line: &str) -> String {
+        let start = self.stdout().len();
+        self.type_in(format!("{line}\n"));
+        eventually(line, || self.stdout()[start..].contains(PROMPT));
+        self.stdout()[start..].split_once('\n').unwrap().1.split(PROMPT).next().unwrap().to_owned()
     }
 
     pub fn close_stdin(mut self) -> Self {

@@ -24,6 +24,23 @@ pub enum Topology {
 #[derive(Debug, Parser)]
 #[expect(clippy::struct_excessive_bools, reason = "one for each switch")]
 pub struct AppFlags {
+    /// Take commands at a prompt
+    #[arg(short, long, conflicts_with_all = ["tx_first", "exit_on_eof"])]
+    pub interactive: bool,
+
+    /// With a prompt, start forwarding at once
+    #[arg(short, long)]
+    pub auto_start: bool,
+
+    /// Run the commands in a file once the ports are started; repeats
+    // The aliases keep the prefixes that were unambiguous until `--cmdline-file-noecho` came.
+    #[arg(long, value_name = "FILE", aliases = ["cm", "cmd", "cmdl", "cmdli", "cmdlin", "cmdline"])]
+    pub cmdline_file: Vec<PathBuf>,
+
+    /// Likewise, without showing them, and after those
+    #[arg(long, value_name = "FILE")]
+    pub cmdline_file_noecho: Vec<PathBuf>,
+
     /// What to do with each packet [default: io]
     #[arg(long, value_name = "MODE")]
     pub forward_mode: Option<Mode>,
@@ -108,9 +125,13 @@ pub struct AppFlags {
     #[arg(long)]
     pub disable_rss: bool,
 
-    /// Receive nothing; on a ConnectX, leave all traffic to the kernel
+    /// Receive only what flow rules ask for; on a ConnectX, leave the rest to the kernel
     #[arg(long)]
     pub flow_isolate_all: bool,
+
+    /// Keep a port's flow rules when it is stopped
+    #[arg(long)]
+    pub disable_flow_flush: bool,
 
     /// The longest frame, with its FCS [default: the device's own, or 1518]
     #[arg(long, value_name = "BYTES", value_parser = value_parser!(u16).range(64..))]
@@ -165,6 +186,10 @@ pub struct AppFlags {
     #[arg(long)]
     pub enable_hw_vlan_strip: bool,
 
+    /// Admit only untagged frames and the VLANs of `rx_vlan add`, when not promiscuous
+    #[arg(long)]
+    pub enable_hw_vlan_filter: bool,
+
     /// Receive offloads, as DPDK's bits
     #[arg(long, value_name = "HEX", value_parser = values::bits)]
     pub rx_offloads: Option<Numbers>,
@@ -209,10 +234,4 @@ pub struct AppFlags {
     numa: bool,
     #[arg(long, hide = true)]
     mlockall: bool,
-}
-
-impl AppFlags {
-    pub fn mode(&self) -> Mode {
-        self.forward_mode.unwrap_or(Mode::Io)
-    }
 }

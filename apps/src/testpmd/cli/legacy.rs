@@ -28,27 +28,20 @@ pub const EAL: Legacy = Legacy {
 };
 
 pub const APP: Legacy = Legacy {
-    // pollmode always starts forwarding, chains long frames and never discards waiting packets; the
-    // rest tune a NIC's descriptor rings or DPDK's allocator.
-    ignored: "auto-start/a no-flush-rx enable-scatter enable-drop-en enable-rx-timestamp \
-              disable-flow-flush no-iova-contig rss-level-outer rxpt= rxht= rxwt= rxfreet= txpt= txht= txwt= \
-              txfreet= txrst=",
-    refused: &[
-        (
-            "interactive/i cmdline-file= cmdline-file-noecho=",
-            "there is no prompt; use flags, with --duration or --stats-period to run unattended",
-        ),
-        (
-            "eth-peers-configfile= display-xstats= mp-anon mp-alloc= port-numa-config= ring-numa-config= socket-num= \
+    // pollmode always chains long frames, and discards no waiting packets unless told to; the rest tune
+    // a NIC's descriptor rings or DPDK's allocator.
+    ignored: "no-flush-rx enable-scatter enable-drop-en enable-rx-timestamp no-iova-contig rss-level-outer \
+              rxpt= rxht= rxwt= rxfreet= txpt= txht= txwt= txfreet= txrst=",
+    refused: &[(
+        "eth-peers-configfile= display-xstats= mp-anon mp-alloc= port-numa-config= ring-numa-config= socket-num= \
              max-lro-pkt-size= latencystats= bitrate-stats= disable-crc-strip enable-lro enable-hw-vlan \
-             enable-hw-vlan-filter enable-hw-vlan-extend enable-hw-qinq-strip rss-level-inner hairpinq= \
+             enable-hw-vlan-extend enable-hw-qinq-strip rss-level-inner hairpinq= \
              hairpin-mode= hairpin-map= flowgen-clones= rxoffs= rxpkts= rxhdrs= multi-rx-mempool \
              rxq-share? eth-link-speed= print-event= mask-event= hot-plug vxlan-gpe-port= geneve-parsed-port= \
              noisy-tx-sw-buffer-size= noisy-tx-sw-buffer-flushtime= noisy-lkup-memory= noisy-lkup-num-writes= \
              noisy-lkup-num-reads= noisy-lkup-num-reads-writes= noisy-forward-mode= rx-mq-mode= num-procs= proc-id=",
-            NOT_SUPPORTED,
-        ),
-    ],
+        NOT_SUPPORTED,
+    )],
 };
 
 impl Legacy {

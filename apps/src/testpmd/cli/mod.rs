@@ -4,7 +4,7 @@ mod app;
 mod eal;
 mod lcores;
 mod legacy;
-mod values;
+pub mod values;
 
 use std::ffi::OsString;
 use std::fmt::Write;

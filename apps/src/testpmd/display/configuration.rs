@@ -2,9 +2,8 @@
 
 use pollmode::{Port, PortId, Runtime, Steering};
 
-use super::add_line;
-use crate::modes::Mode;
-use crate::testpmd::setup::Setup;
+use super::{add_line, open_ports, socket};
+use crate::testpmd::settings::Settings;
 
 pub fn pools(runtime: &Runtime) -> String {
     let mut text = String::new();
@@ -26,36 +25,55 @@ pub fn pools(runtime: &Runtime) -> String {
     text
 }
 
-pub fn ports(runtime: &Runtime) -> String {
+pub fn pool_name(runtime: &Runtime, port: PortId) -> String {
+    let own = runtime.ports()[port].pool();
+    format!("mb_pool_{}", runtime.pools().iter().position(|pool| *pool == own).unwrap_or(0))
+}
+
+pub fn started_port(port: &Port) -> String {
+    format!(
+        "Configuring Port {0} (socket {1})\nPort {0}: {2}\n",
+        port.id(),
+        socket(port),
+        port.info().mac
+    )
+}
+
+/// Names the links that are down, as the end of the link check.
+pub fn links(ports: &[Port]) -> String {
     let mut text = String::new();
-    for port in runtime.ports() {
-        let (id, info) = (port.id(), port.info());
-        add_line!(text, "Configuring Port {id} (socket {})", socket(port));
-        add_line!(text, "Port {id}: {}", info.mac);
+    for port in ports.iter().filter(|port| !port.info().link_up) {
+        add_line!(text, "Port {} Link down", port.id());
     }
     text
 }
 
-/// Names the links that are down, as the end of the link check.
-pub fn links(runtime: &Runtime) -> String {
-    let mut text = String::new();
-    for port in runtime.ports().iter().filter(|port| !port.info().link_up) {
-        add_line!(text, "Port {} Link down", port.id());
-    }
-    text + "Done\n"
+fn title(settings: &Settings) -> String {
+    format!(
+        "{} packet forwarding{}",
+        settings.mode,
+        if settings.retries { " with retry" } else { "" }
+    )
 }
 
-pub fn forwarding(setup: &Setup, runtime: &Runtime) -> String {
-    let (mode, ports, cores) = (setup.flags.mode(), setup.ports.len(), setup.lcores.len());
+/// What `show config fwd` shows.
+pub fn streams(settings: &Settings, runtime: &Runtime) -> String {
+    let (layout, ports) = (settings.layout(), settings.ports.chosen().len());
     let socket_of = |port: PortId| socket(&runtime.ports()[port]);
-    let numa = if setup.flags.no_numa { "disabled" } else { "enabled" };
+    let numa = if settings.numa { "enabled" } else { "disabled" };
     let mut text = String::new();
     add_line!(
         text,
-        "{mode} packet forwarding - ports={ports} - cores={cores} - streams={} - NUMA support {numa}, MP allocation mode: native",
-        setup.routes().count()
+        "{} - ports={ports} - cores={} - streams={} - NUMA support {numa}, MP allocation mode: native",
+        title(settings),
+        layout.len(),
+        settings.routes().len()
     );
-    for (lcore, routes) in &setup.lcores {
+    if settings.retries {
+        let pollmode::Retry { times, delay } = settings.retry;
+        add_line!(text, "TX retry num: {times}, delay between TX retries: {}us", delay.as_micros());
+    }
+    for (lcore, routes) in &layout {
         let socket = lcore.cpus.first().and_then(|&cpu| pollmode::node_of_cpu(cpu)).unwrap_or(0);
         add_line!(
             text,
@@ -72,25 +90,32 @@ pub fn forwarding(setup: &Setup, runtime: &Runtime) -> String {
                 "  RX {} -> TX {} peer={}",
                 end(route.rx),
                 end(route.tx),
-                setup.peer(route.tx.port)
+                settings.peer(route.tx.port)
             );
         }
     }
-    add_line!(text, "\n  {mode} packet forwarding packets/burst={}", setup.plan.config().burst);
-    if matches!(mode, Mode::TxOnly | Mode::FlowGen) {
+    text + "\n"
+}
+
+/// What `show config rxtx` shows.
+pub fn queues(settings: &Settings, runtime: &Runtime) -> String {
+    let mut text = format!("  {} packets/burst={}\n", title(settings), settings.burst);
+    if settings.mode.generates() {
+        let frames = &settings.frames;
         add_line!(
             text,
             "  packet len={} - nb packet segments={}",
-            setup.frames.len(),
-            setup.frames.segments.len()
+            frames.len(),
+            frames.segments.len()
         );
     }
+    let (cores, ports) = (settings.lcores.chosen().len(), settings.ports.chosen().len());
     add_line!(text, "  nb forwarding cores={cores} - nb forwarding ports={ports}");
-    text.extend(runtime.ports().iter().map(queues));
+    text.extend(open_ports(runtime).map(queues_of));
     text
 }
 
-fn queues(port: &Port) -> String {
+fn queues_of(port: &Port) -> String {
     let info = port.info();
     let (rx_queues, tx_queues) = (info.config.rx_queues, info.config.tx_queues);
     let mut text = String::new();
@@ -104,6 +129,9 @@ fn queues(port: &Port) -> String {
             add_line!(text, "    RSS: off, so every packet goes to queue 0");
         }
         Steering::Software(fields) => add_line!(text, "    RSS: Toeplitz in software, on {fields}"),
+        Steering::DeviceAndRules => {
+            add_line!(text, "    RSS: the device's own, and then rules in software");
+        }
         _ if rx_queues > 1 => add_line!(text, "    RSS: the queues are the device's own"),
         _ => {}
     }
@@ -118,8 +146,4 @@ fn queues(port: &Port) -> String {
         add_line!(text, "    Tx: the queues share the device's {}", info.device_tx_queues);
     }
     text
-}
-
-fn socket(port: &Port) -> u32 {
-    port.info().node.or(port.pool().config().placement.node).unwrap_or(0)
 }

@@ -7,27 +7,26 @@ use pollmode::{Counts, PortId, StreamReport};
 use super::{add_line, missed};
 use crate::modes::Mode;
 use crate::testpmd::forwarding::Summary;
-use crate::testpmd::setup::Setup;
 use crate::testpmd::streams::Route;
 
 /// A stream, what it did, and the bad IP and transport checksums that it received.
 type Row<'a> = ((&'a Route, &'a StreamReport), &'a (u64, u64));
 
-pub fn forward_stats(setup: &Setup, summary: &Summary) -> String {
+pub fn forward_stats(summary: &Summary) -> String {
+    let (settings, ports, routes) =
+        (&summary.settings, summary.settings.ports.chosen(), summary.settings.routes());
     let reports = summary.workers.iter().flat_map(|worker| &worker.streams);
-    let rows: Vec<Row<'_>> = setup.routes().zip(reports).zip(&summary.bad_checksums).collect();
-    let (by_stream, is_csum) = (rows.len() > setup.ports.len(), setup.flags.mode() == Mode::Csum);
+    let rows: Vec<Row<'_>> = routes.iter().zip(reports).zip(&summary.bad_checksums).collect();
+    let (by_stream, is_csum) = (rows.len() > ports.len(), settings.mode == Mode::Csum);
 
     let mut text = String::new();
     if by_stream {
         text.extend(rows.iter().map(|row| stream_block(row, is_csum)));
     }
-    text.extend(
-        setup.ports.iter().map(|&port| port_block(port, summary, &rows, is_csum, !by_stream)),
-    );
+    text.extend(ports.iter().map(|&port| port_block(port, summary, &rows, is_csum, !by_stream)));
 
-    let rx: Counts = setup.ports.iter().map(|&port| summary.ports[port].rx).sum();
-    let tx: Counts = setup.ports.iter().map(|&port| summary.ports[port].tx).sum();
+    let rx: Counts = ports.iter().map(|&port| counts(summary, port).0).sum();
+    let tx: Counts = ports.iter().map(|&port| counts(summary, port).1).sum();
     add_line!(text, "\n  {0} Accumulated forward statistics for all ports{0}", "+".repeat(15));
     text += &totals("RX", rx.packets, missed(&rx));
     text += &totals("TX", tx.packets, tx.total_dropped());
@@ -35,12 +34,19 @@ pub fn forward_stats(setup: &Setup, summary: &Summary) -> String {
         add_line!(text, "  RX-nombufs: {:<14}", rx.alloc_failures);
     }
     add_line!(text, "  {}", "+".repeat(76));
-    if setup.flags.record_core_cycles {
-        let generates = matches!(setup.flags.mode(), Mode::TxOnly | Mode::FlowGen);
-        text +=
-            &cycles(setup.flags.mode(), summary, if generates { tx.packets } else { rx.packets });
+    if settings.record_cycles {
+        text += &cycles(
+            settings.mode,
+            summary,
+            if settings.mode.generates() { tx.packets } else { rx.packets },
+        );
     }
     text
+}
+
+/// What a port received and sent. One that has never forwarded has done neither.
+fn counts(summary: &Summary, port: PortId) -> (Counts, Counts) {
+    summary.ports.get(port).map(|stats| (stats.rx, stats.tx)).unwrap_or_default()
 }
 
 fn totals(side: &str, packets: u64, dropped: u64) -> String {
@@ -92,7 +98,7 @@ fn port_block(
     is_csum: bool,
     with_bursts: bool,
 ) -> String {
-    let (rx, tx) = (&summary.ports[port].rx, &summary.ports[port].tx);
+    let (rx, tx) = &counts(summary, port);
     let receiving = rows.iter().filter(|((route, _), _)| route.rx.port == port);
     let sending = rows.iter().filter(|((route, _), _)| route.tx.port == port);
 

@@ -3,12 +3,18 @@
 
 mod configuration;
 mod forward_stats;
+mod port_info;
 mod port_stats;
+mod rss;
+mod rules;
 
-pub use configuration::{forwarding, links, pools, ports};
+pub use configuration::{links, pool_name, pools, queues, started_port, streams};
 pub use forward_stats::forward_stats;
-use pollmode::{Counts, DropReason};
-pub use port_stats::{Rates, drop_ledger};
+use pollmode::{Counts, DropReason, Phase, Port, Runtime};
+pub use port_info::{offloads, port_info, port_summary, queue_info};
+pub use port_stats::{Rates, drop_ledger, extended_stats};
+pub use rss::{rss_hash, rss_mask};
+pub use rules::{rule_hits, rules};
 
 /// Appends a formatted line to a `String`, which cannot fail.
 macro_rules! add_line {
@@ -21,5 +27,20 @@ use add_line;
 
 /// What testpmd calls missed: all that was lost for want of room, a buffer or a poller.
 fn missed(rx: &Counts) -> u64 {
-    rx.total_dropped() - rx.errors() - rx.dropped(DropReason::Filtered)
+    rx.total_dropped()
+        - rx.errors()
+        - rx.dropped(DropReason::Filtered)
+        - rx.dropped(DropReason::Rule)
+}
+
+pub fn open_ports(runtime: &Runtime) -> impl Iterator<Item = &Port> {
+    runtime.ports().iter().filter(|port| port.info().phase != Phase::Closed)
+}
+
+pub fn on_off(is_on: bool) -> &'static str {
+    if is_on { "on" } else { "off" }
+}
+
+fn socket(port: &Port) -> u32 {
+    port.info().node.or(port.pool().config().placement.node).unwrap_or(0)
 }

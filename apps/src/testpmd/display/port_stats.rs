@@ -1,6 +1,7 @@
 //! A port's own counters.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::time::Instant;
 
 use pollmode::{Counts, Port, PortId, PortStats};
@@ -13,17 +14,17 @@ pub struct Rates(HashMap<PortId, (Instant, PortStats)>);
 
 impl Rates {
     /// The "NIC statistics" block. Bits are 8 times bytes, with no FCS, preamble or gap.
-    pub fn block(&mut self, port: &Port) -> String {
-        let (stats, now) = (port.stats(), Instant::now());
+    pub fn block(&mut self, port: PortId, stats: &PortStats) -> String {
+        let now = Instant::now();
         let (then, earlier) =
-            self.0.insert(port.id(), (now, stats.clone())).unwrap_or_else(|| (now, stats.clone()));
+            self.0.insert(port, (now, stats.clone())).unwrap_or_else(|| (now, stats.clone()));
         let per_second =
             |count: u64| u128::from(count) * 1_000_000_000 / (now - then).as_nanos().max(1);
         let (PortStats { rx, tx, .. }, new, border) =
-            (&stats, stats.since(&earlier), "#".repeat(24));
+            (stats, stats.since(&earlier), "#".repeat(24));
 
         let mut text = String::new();
-        add_line!(text, "\n  {border} NIC statistics for port {:<2} {border}", port.id());
+        add_line!(text, "\n  {border} NIC statistics for port {port:<2} {border}");
         add_line!(
             text,
             "  RX-packets: {:<10} RX-missed: {:<10} RX-bytes:  {}",
@@ -52,6 +53,47 @@ impl Rates {
         add_line!(text, "  {}", "#".repeat(76));
         text
     }
+
+    /// Starts again, because the port's counts have.
+    pub fn forget(&mut self, port: PortId) {
+        self.0.remove(&port);
+    }
+}
+
+/// DPDK's basic counters, then the drops by reason, then the device's own.
+pub fn extended_stats(port: PortId, stats: &PortStats, hides_zeros: bool) -> String {
+    let PortStats { rx, tx, .. } = stats;
+    let mut text = format!("###### NIC extended statistics for port {port:<2}\n");
+    let mut show = |name: &dyn Display, count: u64| {
+        if count > 0 || !hides_zeros {
+            add_line!(text, "{name}: {count}");
+        }
+    };
+    show(&"rx_good_packets", rx.packets);
+    show(&"tx_good_packets", tx.packets);
+    show(&"rx_good_bytes", rx.bytes);
+    show(&"tx_good_bytes", tx.bytes);
+    show(&"rx_missed_errors", missed(rx));
+    show(&"rx_errors", rx.errors());
+    show(&"tx_errors", tx.errors());
+    show(&"rx_mbuf_allocation_errors", rx.alloc_failures);
+    for (queue, counts) in stats.rx_queues.iter().enumerate() {
+        show(&format_args!("rx_q{queue}_packets"), counts.packets);
+        show(&format_args!("rx_q{queue}_bytes"), counts.bytes);
+        show(&format_args!("rx_q{queue}_errors"), missed(counts) + counts.errors());
+    }
+    for (queue, counts) in stats.tx_queues.iter().enumerate() {
+        show(&format_args!("tx_q{queue}_packets"), counts.packets);
+        show(&format_args!("tx_q{queue}_bytes"), counts.bytes);
+    }
+    for (side, counts) in [("rx", rx), ("tx", tx)] {
+        counts.drops().for_each(|(reason, count)| {
+            show(&format_args!("{side}_drop_{}", reason.name()), count);
+        });
+    }
+    show(&"rx_drop_missed_is_unknown", stats.missed_is_unknown.into());
+    stats.extra.iter().for_each(|(name, count)| show(name, *count));
+    text
 }
 
 /// One line for each port that lost packets, with the reasons.

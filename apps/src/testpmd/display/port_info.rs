@@ -1,0 +1,140 @@
+//! What a port and its queues are like.
+
+use pollmode::{Phase, Port, PortConfig, PortInfo, RssConfig, RssFields, Runtime};
+
+use super::{add_line, on_off, pool_name, rss, socket};
+use crate::testpmd::settings::{FRAMING, Output};
+
+const STARS: &str = "*********************";
+
+pub fn port_info(port: &Port) -> String {
+    let (PortInfo { name, driver, mac, mtu, link_up, config, .. }, socket) =
+        (port.info(), socket(port));
+    let enabled = |is_on| if is_on { "enabled" } else { "disabled" };
+    let rss = config.toeplitz().unwrap_or(RssConfig::new(RssFields::IP));
+    let mut text = format!(
+        "\n{STARS} Infos for port {id:<2} {STARS}\n\
+         MAC address: {mac}\n\
+         Device name: {name}\n\
+         Driver name: net_{driver}\n\
+         Firmware-version: not available\n\
+         Connect to socket: {socket}\n\
+         memory allocation on the socket: {socket}\n\
+         Link status: {link}\n\
+         Link speed: Unknown\n\
+         Link duplex: full-duplex\n\
+         Autoneg status: Off\n\
+         MTU: {mtu}\n\
+         Promiscuous mode: {promiscuous}\n\
+         Allmulticast mode: {all_multicast}\n\
+         Maximum number of MAC addresses: {addresses}\n\
+         Maximum number of MAC addresses of hash filtering: 0\n\
+         VLAN offload: \n  strip {strip}, filter {filter}, extend off, qinq strip off\n\
+         Hash key size in bytes: {key}\n\
+         Redirection table size: {table}\n\
+         Supported RSS offload flow types:\n{types}\n\
+         Minimum size of RX buffer: 0\n\
+         Maximum configurable length of RX packet: {longest}\n\
+         Maximum configurable size of LRO aggregated packet: 0\n",
+        id = port.id(),
+        link = if link_up { "up" } else { "down" },
+        promiscuous = enabled(config.filter.promiscuous),
+        all_multicast = enabled(config.filter.all_multicast),
+        addresses = pollmode::MacFilter::MAX_ADDRESSES + 1,
+        strip = on_off(config.strip_vlan),
+        filter = on_off(!config.filter.vlans.is_empty()),
+        key = rss.key.0.len(),
+        table = rss.effective_table(config.rx_queues).map_or(0, |table| table.len()),
+        types = rss::names(RssFields::all()),
+        longest = u32::from(u16::MAX) + u32::from(FRAMING),
+    );
+    for (side, queues) in [("RX", config.rx_queues), ("TX", config.tx_queues)] {
+        add_line!(text, "Current number of {side} queues: {queues}");
+        add_line!(text, "Max possible {side} queues: {}", PortConfig::MAX_QUEUES);
+        add_line!(text, "Max possible number of {side}Ds per queue: {}", PortConfig::MAX_DEPTH);
+        add_line!(
+            text,
+            "Min possible number of {side}Ds per queue: 1\n{side}Ds number alignment: 1"
+        );
+    }
+    // A chain that is too long for a device is copied, so there is no limit.
+    text + "Max segment number per packet: 65535\nMax segment number per MTU/TSO: 65535\n\
+            Device capabilities: 0x8( FLOW_RULE_KEEP )\nDevice error handling mode: proactive\n"
+}
+
+pub fn port_summary(ports: &[Port], available: usize) -> String {
+    let mut text = format!(
+        "Number of available ports: {available}\nPort MAC Address       Name         Driver         Status   Link\n"
+    );
+    for port in ports {
+        let PortInfo { name, driver, mac, link_up, .. } = port.info();
+        add_line!(
+            text,
+            "{:<4} {mac} {name:<12} net_{driver:<10} {:<8} Unknown",
+            port.id(),
+            if link_up { "up" } else { "down" }
+        );
+    }
+    text
+}
+
+pub fn queue_info(runtime: &Runtime, port: &Port, queue: u16, is_rx: bool) -> String {
+    let PortInfo { phase, config, stopped_rx_queues, stopped_tx_queues, .. } = port.info();
+    let (side, depth, stopped) = if is_rx {
+        ("RX", config.rx_depth, stopped_rx_queues)
+    } else {
+        ("TX", config.tx_depth, stopped_tx_queues)
+    };
+    let state =
+        if phase == Phase::Started && !stopped.contains(&queue) { "started" } else { "stopped" };
+    let mut text =
+        format!("\n{STARS} Infos for port {:<2}, {side} queue {queue:<2} {STARS}\n", port.id());
+    if is_rx {
+        add_line!(
+            text,
+            "Mempool: {}\nRX drop packets: off\nRX scattered packets: on",
+            pool_name(runtime, port.id())
+        );
+        add_line!(text, "RX buffer size: {}", port.pool().config().data_room());
+    }
+    add_line!(
+        text,
+        "{side} deferred start: off\nNumber of {side}Ds: {}",
+        depth.unwrap_or(PortConfig::DEFAULT_DEPTH)
+    );
+    add_line!(text, "{} queue state: {state}", if is_rx { "Rx" } else { "Tx" });
+    text
+}
+
+/// Every port can do them all, because software supplies what a device lacks.
+pub fn offloads(port: &Port, output: Output, is_rx: bool, only_enabled: bool) -> String {
+    let config = port.info().config;
+    let receive = [
+        (" VLAN_STRIP", config.strip_vlan),
+        (" IPV4_CKSUM UDP_CKSUM TCP_CKSUM", config.verify_checksums),
+        (" VLAN_FILTER", !config.filter.vlans.is_empty()),
+        (" SCATTER", true),
+        (" RSS_HASH", config.hash_packets),
+    ];
+    let transmit = [
+        (" VLAN_INSERT", output.vlan.is_some()),
+        (" IPV4_CKSUM", output.csum.offloads_ip),
+        (" UDP_CKSUM", output.csum.offloads_udp),
+        (" TCP_CKSUM", output.csum.offloads_tcp),
+        (" MULTI_SEGS", true),
+    ];
+    let (side, all, queues) =
+        if is_rx { ("Rx", receive, config.rx_queues) } else { ("Tx", transmit, config.tx_queues) };
+    let names: String =
+        all.iter().filter(|(_, is_on)| *is_on || !only_enabled).map(|(name, _)| *name).collect();
+    if !only_enabled {
+        return format!(
+            "{side} Offloading Capabilities of port {} :\n  Per Queue :\n  Per Port  :{names}\n\n",
+            port.id()
+        );
+    }
+    let mut text =
+        format!("{side} Offloading Configuration of port {} :\n  Port :{names}\n", port.id());
+    (0..queues).for_each(|queue| add_line!(text, "  Queue[{queue:2}] :"));
+    text + "\n"
+}

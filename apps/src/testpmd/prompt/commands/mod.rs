@@ -1,0 +1,122 @@
+//! Finding a line's command, and running it.
+
+mod control;
+mod filters;
+mod flow;
+mod forwarding;
+mod ports;
+mod rss;
+mod show;
+mod table;
+
+use std::fmt::Display;
+use std::ops::Range;
+
+use pollmode::{Phase, Port};
+use table::COMMANDS;
+
+use super::refusal::{Outcome, Refusal};
+use super::syntax::{Mismatch, Words, next_word};
+use super::unsupported;
+use crate::console;
+use crate::testpmd::session::Session;
+
+pub fn run(session: &mut Session<'_>, line: &str) -> Outcome {
+    let (mut mismatches, first) = (Vec::new(), next_word(line, 0));
+    for command in COMMANDS.iter().filter(|command| verb(command.syntax) == &line[first.clone()]) {
+        match Words::parse(command.syntax, line) {
+            Ok(words) => return (command.run)(session, &words),
+            Err(mismatch) => mismatches.push(mismatch),
+        }
+    }
+    Err(refuse(line, first, &mismatches))
+}
+
+fn verb(syntax: &str) -> &str {
+    syntax.split(' ').next().unwrap_or(syntax)
+}
+
+/// Points at the word where the commands that got furthest gave up.
+fn refuse(line: &str, first: Range<usize>, mismatches: &[Mismatch]) -> Refusal {
+    let furthest = mismatches.iter().max_by_key(|mismatch| mismatch.span.start);
+    let (headline, span) =
+        furthest.map_or(("Command not found", first), |at| ("Bad arguments", at.span.clone()));
+    let word = &line[span.clone()];
+    let lacking = unsupported::name_of(line)
+        .or(furthest.filter(|at| at.is_unsupported).map(|_| word.to_owned()));
+    let there = mismatches.iter().filter(|mismatch| mismatch.span.start == span.start);
+    let expected = if furthest.is_some() {
+        distinct(there.flat_map(|at| at.expected.clone()))
+    } else {
+        continuations("")
+    };
+    let expected =
+        if expected.is_empty() { "the end of the line".to_owned() } else { expected.join(", ") };
+    let lacking = lacking.map(|name| format!("`{name}` is not supported; ")).unwrap_or_default();
+    Refusal::new(headline, format!("{lacking}expected: {expected}")).at(span)
+}
+
+/// The words that may follow `line`. A kind of value is in angle brackets.
+pub fn continuations(line: &str) -> Vec<String> {
+    distinct(COMMANDS.iter().flat_map(|command| Words::continuations(command.syntax, line)))
+}
+
+fn distinct(words: impl Iterator<Item = String>) -> Vec<String> {
+    words.fold(Vec::new(), |mut kept, word| {
+        kept.extend((!kept.contains(&word)).then_some(word));
+        kept
+    })
+}
+
+/// The reply of a command that has succeeded.
+#[expect(clippy::unnecessary_wraps, reason = "it ends a command")]
+fn reply(text: impl Display) -> Outcome {
+    console::print(text);
+    Ok(())
+}
+
+fn port_by_id(session: &Session<'_>, id: u64, span: Range<usize>) -> Result<Port, Refusal> {
+    let port = usize::try_from(id).ok().and_then(|id| session.runtime.ports().get(id));
+    port.filter(|port| port.info().phase != Phase::Closed).cloned().ok_or_else(|| {
+        let valid: Vec<_> = session.ports().iter().map(|port| format!("{} ", port.id())).collect();
+        Refusal::new(
+            format!("Invalid port {id}"),
+            format!("The valid ports array is [ {}]", valid.concat()),
+        )
+        .at(span)
+    })
+}
+
+/// The port that the line names.
+fn port(session: &Session<'_>, words: &Words<'_>) -> Result<Port, Refusal> {
+    port_by_id(session, words.number("PORT"), words.span("PORT"))
+}
+
+/// That one, or all if it names none.
+fn ports(session: &Session<'_>, words: &Words<'_>) -> Result<Vec<Port>, Refusal> {
+    if words.has("PORT") { Ok(vec![port(session, words)?]) } else { Ok(session.ports()) }
+}
+
+/// The port that the line names, which must be stopped.
+fn stopped_port(session: &Session<'_>, words: &Words<'_>) -> Result<Port, Refusal> {
+    let port = port(session, words)?;
+    let (id, phase) = (port.id(), port.info().phase);
+    let started =
+        Refusal::new(format!("Please stop port {id} first"), format!("type `port stop {id}`"));
+    if phase == Phase::Stopped { Ok(port) } else { Err(started.at(words.span("PORT"))) }
+}
+
+/// The queue of `port` that the line names, after `rxq` or `txq`.
+fn queue(port: &Port, words: &Words<'_>) -> Result<u16, Refusal> {
+    let (config, queue) = (port.info().config, words.number("QUEUE"));
+    let (side, name, count) = if words.has("rxq") {
+        ("RX", "rxq", config.rx_queues)
+    } else {
+        ("TX", "txq", config.tx_queues)
+    };
+    u16::try_from(queue).ok().filter(|&queue| queue < count).ok_or_else(|| {
+        let headline = format!("Invalid {side} queue {queue} (must be < nb_{name}={count})");
+        Refusal::new(headline, format!("the port has {count}, and they count from 0"))
+            .at(words.span("QUEUE"))
+    })
+}

@@ -1,0 +1,73 @@
+//! Saying no: DPDK's words first, for scripts, and then which word is wrong and what may stand there.
+
+use std::fmt::Display;
+use std::ops::Range;
+
+use crate::console;
+
+/// How many characters of the line are shown before the wrong word, of the word, and after it.
+const CONTEXT: usize = 48;
+
+pub type Outcome = Result<(), Refusal>;
+
+#[derive(Debug)]
+pub struct Refusal {
+    headline: String,
+    /// The bytes of the wrong word.
+    span: Option<Range<usize>>,
+    advice: String,
+}
+
+impl Refusal {
+    pub fn new(headline: impl Display, advice: impl Display) -> Self {
+        Self { headline: headline.to_string(), span: None, advice: advice.to_string() }
+    }
+
+    pub fn bad_arguments(span: Range<usize>, advice: impl Display) -> Self {
+        Self::new("Bad arguments", advice).at(span)
+    }
+
+    pub fn at(self, span: Range<usize>) -> Self {
+        Self { span: Some(span), ..self }
+    }
+
+    pub fn explain(&self, line: &str, origin: Option<&dyn Display>) -> String {
+        let origin = origin.map(|origin| format!("  in {origin}\n")).unwrap_or_default();
+        let advice = printable(self.advice.chars().take(2000));
+        let Some(span) = self.span.clone() else {
+            return format!("{}\n{origin}  {}\n", self.headline, console::highlight(&advice));
+        };
+        let skipped = line[..span.start].chars().count().saturating_sub(CONTEXT);
+        let dots = |are_needed| if are_needed { "..." } else { "" };
+        let before =
+            dots(skipped > 0).to_owned() + &printable(line[..span.start].chars().skip(skipped));
+        let rest = printable(line[span.start..].trim_end().chars().take(2 * CONTEXT));
+        let is_cut = line[span.start..].trim_end().chars().nth(2 * CONTEXT).is_some();
+        let indent = before.chars().count()
+            + usize::from(span.is_empty() && !before.is_empty() && !before.ends_with(' '));
+        let carets = "^".repeat(line[span].chars().count().clamp(1, CONTEXT));
+        let pointer = console::highlight(&format!("{carets} {advice}"));
+        format!(
+            "{}\n{origin}  {before}{rest}{}\n  {:indent$}{pointer}\n",
+            self.headline,
+            dots(is_cut),
+            ""
+        )
+    }
+}
+
+impl From<pollmode::Error> for Refusal {
+    fn from(error: pollmode::Error) -> Self {
+        Self::new("Error", error)
+    }
+}
+
+/// Text that cannot move the cursor or change the terminal.
+pub fn printable(text: impl Iterator<Item = char>) -> String {
+    text.map(|c| match c {
+        _ if c.is_whitespace() => ' ',
+        _ if c.is_control() => '?',
+        _ => c,
+    })
+    .collect()
+}

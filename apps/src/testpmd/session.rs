@@ -1,0 +1,216 @@
+//! A running testpmd: its ports, its settings, and whatever is forwarding.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use pollmode::driver::Input;
+use pollmode::{
+    Burst, Config, Event, Phase, Port, PortConfig, PortId, PortInfo, PortStats, Result, Runtime,
+};
+
+use super::cli::AppFlags;
+use super::display::{self, Rates};
+use super::forwarding::{Forwarding, Summary};
+use super::settings::Settings;
+use crate::console;
+use crate::modes::Verbosity;
+use crate::signals::Interruption;
+
+/// How often to look for signals, failures and events.
+pub const TICK: Duration = Duration::from_millis(50);
+/// How long links get to come up before we go on without them.
+const LINK_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Session<'a> {
+    pub flags: &'a AppFlags,
+    pub interruption: &'a Interruption,
+    pub runtime: Runtime,
+    pub settings: Settings,
+    pub forwarding: Option<Forwarding>,
+    /// What the last stretch of forwarding did.
+    pub summary: Summary,
+    pub verbosity: Verbosity,
+    pub rates: Rates,
+    pub memory: BTreeMap<PortId, PortMemory>,
+    pub hides_zeros: bool,
+    pub flushes_rx: bool,
+    /// The command files that are being run, by device and inode.
+    pub loading: Vec<(u64, u64)>,
+    pub has_quit: bool,
+}
+
+/// What the prompt remembers about a port.
+#[derive(Default)]
+pub struct PortMemory {
+    /// Its counts when they were last cleared. The port's own go on, for the final ledger.
+    pub cleared_at: PortStats,
+    /// Its VLANs, which outlast turning the filter off.
+    pub vlans: BTreeSet<u16>,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(
+        flags: &'a AppFlags,
+        interruption: &'a Interruption,
+        runtime: Runtime,
+        settings: Settings,
+    ) -> Self {
+        Self {
+            flags,
+            interruption,
+            runtime,
+            summary: Summary::empty(&settings),
+            settings,
+            forwarding: None,
+            verbosity: Verbosity::default(),
+            rates: Rates::default(),
+            memory: BTreeMap::new(),
+            hides_zeros: false,
+            flushes_rx: false,
+            loading: Vec::new(),
+            has_quit: false,
+        }
+    }
+
+    /// The ports that have not been closed.
+    pub fn ports(&self) -> Vec<Port> {
+        display::open_ports(&self.runtime).cloned().collect()
+    }
+
+    /// A port's counts since they were cleared.
+    pub fn stats(&self, port: &Port) -> PortStats {
+        self.memory
+            .get(&port.id())
+            .map_or_else(|| port.stats(), |memory| port.stats().since(&memory.cleared_at))
+    }
+
+    pub fn should_end(&self) -> bool {
+        self.has_quit
+            || self.interruption.is_requested()
+            || self.forwarding.as_ref().is_some_and(|running| running.workers.have_failed())
+    }
+
+    /// Changes the settings of `ports`: of all of them, or if that fails, of none.
+    pub fn configure(&mut self, ports: &[Port], change: impl Fn(&mut PortConfig)) -> Result<()> {
+        let mut config = self.runtime.config();
+        ports.iter().for_each(|port| change(&mut config.ports[port.id()].1));
+        self.runtime.reconfigure(config)
+    }
+
+    /// Likewise for every port, those that are attached later too.
+    pub fn configure_all(&mut self, change: impl Fn(&mut PortConfig)) -> Result<()> {
+        let (mut config, mut settings) = (self.runtime.config(), self.settings.clone());
+        change(&mut settings.port);
+        config.ports.iter_mut().for_each(|(_, port)| change(port));
+        self.adopt(config, settings)
+    }
+
+    /// Takes on `settings`, if the runtime takes `config` with them.
+    pub fn adopt(&mut self, mut config: Config, settings: Settings) -> Result<()> {
+        settings.describe(&mut config);
+        self.runtime.reconfigure(config)?;
+        self.settings = settings;
+        Ok(())
+    }
+
+    pub fn start_ports(&self, ports: &[Port]) -> Result<()> {
+        for port in ports.iter().filter(|port| port.info().phase == Phase::Stopped) {
+            port.start()?;
+            console::print(display::started_port(port));
+        }
+        if !self.flags.disable_link_check {
+            console::print("Checking link statuses...\n");
+            self.wait_for_links(ports);
+            console::print(display::links(ports));
+        }
+        console::print("Done\n");
+        Ok(())
+    }
+
+    /// Gives links a moment to come up, so that the first packets are not lost to a link that is about to.
+    fn wait_for_links(&self, ports: &[Port]) {
+        let start = Instant::now();
+        // A file's link is down only when it has been read, which nothing will change.
+        let is_settled = |info: PortInfo| info.link_up || info.input != Input::Live;
+        while !ports.iter().all(|port| is_settled(port.info()))
+            && start.elapsed() < LINK_PATIENCE
+            && !self.should_end()
+        {
+            std::thread::sleep(TICK);
+        }
+    }
+
+    pub fn are_all_started(&self) -> bool {
+        self.ports().iter().all(|port| port.info().phase != Phase::Stopped)
+    }
+
+    /// Starts the workers, each stream with so many bursts of txonly frames.
+    pub fn start_forwarding(&mut self, first_bursts: u32) -> Result<()> {
+        let settings = Settings { first_bursts, ..self.settings.clone() };
+        settings.check()?;
+        self.adopt(self.runtime.config(), settings)?;
+        if self.flushes_rx {
+            self.flush_rx()?;
+        }
+        console::print(
+            display::streams(&self.settings, &self.runtime)
+                + &display::queues(&self.settings, &self.runtime),
+        );
+        self.forwarding = Some(Forwarding::start(&self.settings, &self.runtime, &self.verbosity)?);
+        Ok(())
+    }
+
+    /// Discards what waits on live queues. One that never runs dry gives up a queue's depth.
+    fn flush_rx(&self) -> Result<()> {
+        let (mut burst, mut caches, mut discarded) = (Burst::new(32), self.runtime.caches(), 0);
+        let depth = self.settings.port.rx_depth.unwrap_or(PortConfig::DEFAULT_DEPTH) as usize;
+        let inputs = self
+            .runtime
+            .plan()
+            .config()
+            .workers
+            .iter()
+            .flat_map(|worker| &worker.streams)
+            .filter_map(|stream| stream.rx);
+        let queues = inputs.map(|input| self.runtime.ports()[input.port].rx_queue(input.queue));
+        for queue in &mut queues.collect::<Result<Vec<_>>>()? {
+            let limit = discarded + depth;
+            while discarded < limit
+                && !queue.is_patient()
+                && queue.receive(&mut burst, &mut caches) > 0
+            {
+                discarded += burst.len();
+                caches.free(&mut burst);
+            }
+        }
+        if discarded > 0 {
+            console::print(format_args!("Discarded {discarded} packets that were waiting\n"));
+        }
+        Ok(())
+    }
+
+    /// Stops whatever is forwarding, and shows its totals whatever the verdict.
+    pub fn stop_forwarding(&mut self) -> Result<()> {
+        let Some(forwarding) = self.forwarding.take() else { return Ok(()) };
+        let verdict;
+        (self.summary, verdict) = forwarding.stop(&self.runtime);
+        console::print("Telling cores to stop...\nWaiting for lcores to finish...\n");
+        console::print(display::forward_stats(&self.summary) + "\nDone.\n");
+        verdict
+    }
+
+    /// Reports what has happened to the ports, and fails if one has failed for good.
+    pub fn look_around(&self) -> Result<()> {
+        while let Some(event) = self.runtime.next_event() {
+            let (port, what) = match event {
+                Event::LinkUp(port) | Event::LinkDown(port) if !self.flags.no_lsc_interrupt => {
+                    (port, "link state change")
+                }
+                Event::Removed(port) if !self.flags.no_rmv_interrupt => (port, "device removal"),
+                _ => continue,
+            };
+            console::print(format_args!("\nPort {port}: {what} event\n"));
+        }
+        self.runtime.check()
+    }
+}
