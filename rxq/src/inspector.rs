@@ -42,27 +42,27 @@ impl Inspector {
     ) {
         let Self { policy, rules, hits, verdicts } = self;
         let Some(rules) = rules else { return policy.apply(burst, from, caches, ledger) };
-        let inspects = policy.inspects();
         verdicts.clear();
-        burst.filter_from(from, |mut packet| {
-            packet.gather_headers();
-            let stripped = policy.stripped(&packet);
-            let verdict = rules.classify(&mut packet, stripped, hits);
-            let loss = match verdict {
-                Verdict::Drop => DropReason::Rule,
-                Verdict::Unclaimed if inspects && !policy.admits(&packet) => DropReason::Filtered,
-                _ => {
-                    if inspects {
+        rules.classify(&mut burst[from..], |packet| policy.stripped(packet), hits, verdicts);
+        if policy.inspects() || verdicts.contains(&Verdict::Drop) {
+            let mut pending = verdicts.iter_mut();
+            burst.filter_from(from, |mut packet| {
+                let verdict = pending.next()?;
+                let loss = match verdict {
+                    Verdict::Drop => DropReason::Rule,
+                    Verdict::Unclaimed if !policy.admits(&packet) => DropReason::Filtered,
+                    _ => {
                         policy.annotate(&mut packet);
+                        return Some(packet);
                     }
-                    verdicts.push(verdict);
-                    return Some(packet);
-                }
-            };
-            ledger.dropped(loss, 1);
-            caches.free_one(packet);
-            None
-        });
+                };
+                *verdict = Verdict::Drop;
+                ledger.dropped(loss, 1);
+                caches.free_one(packet);
+                None
+            });
+            verdicts.retain(|&verdict| verdict != Verdict::Drop);
+        }
         policy.hash(burst, from);
         rules.spread(&mut burst[from..], verdicts);
     }

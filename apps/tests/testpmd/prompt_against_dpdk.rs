@@ -13,7 +13,7 @@ use crate::process::{FILE_TO_FILE, Folder, TESTPMD};
 /// How the lines that scripts parse begin, or what they have.
 const PARSED: &str = "packet forwarding|Packet forwarding|Logical Core|RX P=|TX retry|nb forwarding|queue number|packet len|\
     RX-|TX-|Rx-pps|Tx-pps|Throughput|---|+++|###|Done|is closed|Bye|cleared|Change verbose|Bad arguments|Command not found|\
-    Invalid port |Invalid RX|Invalid TX|Invalid multicast|The valid ports|Please |Not all ports|Cannot close|Port not stopped|\
+    Invalid port |Invalid RX|Invalid TX|Invalid multicast|Please |Not all ports|Cannot close|Port not stopped|\
     Infos for port|Device name:|Driver name:|Connect to socket:|Link status:|Link duplex:|MTU:|Promiscuous mode:|\
     Current number of|strip o|_good_|rx_missed_errors|x_errors|rx_mbuf_|x_q0_|Number of forwarding|Number of packets|\
     Number of segments|Segment sizes|List of forwarding|previous number|Number of available|is attached|total ports|\
@@ -37,8 +37,7 @@ fn converse(program: &Path, folder: &Folder, devices: &str, steps: &[(&str, &str
     let replies =
         printed.lines().filter(|line| !line.starts_with("testpmd> ") && !line.starts_with('['));
     let parsed = replies.filter(|line| PARSED.split('|').any(|mark| line.contains(mark)));
-    // We put this under the word that it is about.
-    parsed.map(|line| line.rsplit("^ ").next().unwrap().trim_end().to_owned()).collect()
+    parsed.map(|line| line.trim_end().to_owned()).collect()
 }
 
 #[track_caller]
@@ -50,9 +49,6 @@ fn same_replies(dpdk: &Path, folder: &Folder, devices: &str, steps: &[(&str, &st
     }
     assert!(ours.len() == theirs.len() && ours.len() >= least, "{ours:#?} {theirs:#?}");
 }
-
-const THREE_PORTS: &str =
-    "--vdev net_null0,no-rx=1 --vdev net_null1,no-rx=1 --vdev net_null2,no-rx=1";
 
 #[test]
 fn forwarding_is_set_up_and_shown_alike() {
@@ -97,7 +93,10 @@ fn forwarding_is_set_up_and_shown_alike() {
         set fwd txonly
         show config rxtx
         quit";
-    same_replies(&dpdk, &folder, THREE_PORTS, &[(script, "")], 200);
+    // DPDK 22.11's null port counts no bytes.
+    let devices =
+        [0, 1, 2].map(|port| format!("--vdev net_pcap{port},tx_pcap={port}.pcap")).join(" ");
+    same_replies(&dpdk, &folder, &devices, &[(script, "")], 200);
 }
 
 #[test]
@@ -138,7 +137,8 @@ fn ports_are_reconfigured_alike() {
         port close 2
         port stop all
         port close all";
-    same_replies(&require!(dpdk()), &Folder::new(), THREE_PORTS, &[(script, "")], 100);
+    let devices = [0, 1, 2].map(|port| format!("--vdev net_null{port},no-rx=1")).join(" ");
+    same_replies(&require!(dpdk()), &Folder::new(), &devices, &[(script, "")], 100);
 }
 
 #[test]

@@ -46,15 +46,17 @@ impl Key {
         std::array::from_fn(|index| self.0[index / 8].to_le_bytes()[index % 8])
     }
 
-    /// The key of `frame` as it was on the wire, where it had the tag `stripped` too. A frame that
-    /// is shorter than an Ethernet header has none.
+    /// Becomes the key of `frame` as it was on the wire, where it had the tag `stripped` too. A frame
+    /// that is shorter than an Ethernet header has none. This works in place, since copying a key that
+    /// has just been written would stall.
     #[inline(always)]
-    pub(super) fn of(frame: &[u8], stripped: Option<u16>) -> Option<Self> {
+    pub(super) fn read(&mut self, frame: &[u8], stripped: Option<u16>) -> bool {
         match frame.first_chunk::<38>() {
             Some(headers) if stripped.is_none() && Layout::is_plain_ipv4(frame) => {
-                Some(Self::of_plain_ipv4(headers))
+                *self = Self::of_plain_ipv4(headers);
+                true
             }
-            _ => Self::of_any(frame, stripped),
+            _ => Self::of_any(frame, stripped).map(|key| *self = key).is_some(),
         }
     }
 

@@ -5,6 +5,7 @@ mod prepared;
 mod table;
 
 use pollmode_mbuf::Mbuf;
+use pollmode_mbuf::header::{Header, Vlan};
 pub use prepared::Prepared;
 use prepared::{Effect, Fate};
 use table::{Claim, Table};
@@ -13,6 +14,9 @@ use super::RuleError;
 use super::key::Key;
 use super::rule::{MAX_ENTRIES, MAX_MASKS, MAX_RULES};
 use crate::{RssConfig, RssFields, Spreader};
+
+/// Packets that are matched in one go.
+const BATCH: usize = 16;
 
 /// What a rule has counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -120,18 +124,49 @@ impl Matcher {
         self.effects.len()
     }
 
-    /// Applies the rules to `packet`, whose headers are in its first segment, and from which the device
-    /// took the tag `stripped`. `hits` has a place for each slot.
+    /// Applies the rules to `packets`, and appends a verdict for each. `stripped` gives the tag that the
+    /// device took off a packet, and `hits` has a place for each slot.
     #[inline(always)]
-    pub fn classify(&self, packet: &mut Mbuf, stripped: Option<u16>, hits: &mut [Hits]) -> Verdict {
-        let Some(key) = Key::of(packet.data(), stripped) else { return Verdict::Unclaimed };
-        let (mut group, mut tables) = (0, &self.tables[..]);
+    pub fn classify(
+        &self,
+        packets: &mut [Mbuf],
+        stripped: impl Fn(&Mbuf) -> Option<u16>,
+        hits: &mut [Hits],
+        verdicts: &mut Vec<Verdict>,
+    ) {
+        // Each step is a short loop of its own, so that the cache misses of many packets overlap.
+        let mut keys = [Key::default(); BATCH];
+        for batch in packets.chunks_mut(BATCH) {
+            let (mut has_key, mut slots) = ([false; BATCH], [None; BATCH]);
+            for ((packet, key), has_key) in batch.iter_mut().zip(&mut keys).zip(&mut has_key) {
+                packet.gather_headers();
+                *has_key = key.read(packet.data(), stripped(packet));
+            }
+            for ((slot, key), has_key) in slots[..batch.len()].iter_mut().zip(&keys).zip(has_key) {
+                *slot = winner(&self.tables, 0, key).filter(|_| has_key);
+            }
+            verdicts.extend(batch.iter_mut().zip(&keys).zip(slots).map(|((packet, key), slot)| {
+                let hidden = if stripped(packet).is_some() { Vlan::LEN } else { 0 };
+                self.act(packet, key, slot, hidden, hits)
+            }));
+        }
+    }
+
+    /// Carries out the rule in slot `next`, and any that it leads to. On the wire, `packet` had `hidden` more bytes.
+    #[inline(always)]
+    fn act(
+        &self,
+        packet: &mut Mbuf,
+        key: &Key,
+        mut next: Option<u32>,
+        hidden: usize,
+        hits: &mut [Hits],
+    ) -> Verdict {
         // Jumps only lead on, so this ends.
-        while let Some(slot) = winner(tables, group, &key) {
+        while let Some(slot) = next {
             let effect = &self.effects[slot as usize];
             if effect.counts {
-                let bytes = packet.len() as u64 + if stripped.is_some() { 4 } else { 0 };
-                hits[slot as usize] += Hits { packets: 1, bytes };
+                hits[slot as usize] += Hits { packets: 1, bytes: (packet.len() + hidden) as u64 };
             }
             if let Some(mark) = effect.mark {
                 packet.set_mark(mark);
@@ -141,11 +176,15 @@ impl Matcher {
                 Fate::Drop => return Verdict::Drop,
                 Fate::Queue(queue) => return Verdict::Queue(queue),
                 Fate::Spread(_) => return Verdict::Spread(slot),
-                Fate::Jump(target) => group = target,
+                Fate::Jump(group) => next = self.winner_in(group, key),
             }
-            tables = &tables[tables.partition_point(|table| table.group < group)..];
         }
         Verdict::Unclaimed
+    }
+
+    #[inline(never)]
+    fn winner_in(&self, group: u32, key: &Key) -> Option<u32> {
+        winner(&self.tables[self.tables.partition_point(|table| table.group < group)..], group, key)
     }
 
     /// Hashes the packets that a rule spreads, and turns their verdicts into queues.

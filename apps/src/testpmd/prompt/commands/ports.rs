@@ -13,25 +13,31 @@ pub fn start(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
     Ok(session.start_ports(&ports(session, words)?)?)
 }
 
+/// As in DPDK, a port that refuses does not keep the others, and the reply ends as usual.
+fn each(ports: &[Port], mut act: impl FnMut(&Port) -> Outcome) {
+    for refusal in ports.iter().filter_map(|port| act(port).err()) {
+        console::print(refusal.explain("", None));
+    }
+}
+
 pub fn stop(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
     let ports = ports(session, words)?;
-    let forwards = |port: &&Port| {
-        session
-            .forwarding
-            .as_ref()
-            .is_some_and(|running| running.settings.ports.chosen().contains(&port.id()))
-    };
-    if let Some(port) = ports.iter().find(forwards) {
-        let headline = format!("Please remove port {} from forwarding configuration.", port.id());
-        return Err(Refusal::new(headline, "it is forwarding; type `stop` first"));
-    }
+    let forwarding =
+        session.forwarding.as_ref().map_or(&[][..], |running| running.settings.ports.chosen());
     console::print("Stopping ports...\n");
-    for port in ports.iter().filter(|port| port.info().phase != Phase::Stopped) {
+    each(&ports, |port| {
+        if forwarding.contains(&port.id()) {
+            let headline =
+                format!("Please remove port {} from forwarding configuration.", port.id());
+            return Err(Refusal::new(headline, "it is forwarding; type `stop` first"));
+        }
+        let flushes = port.info().phase != Phase::Stopped && !session.flags.disable_flow_flush;
         port.stop();
-        if !session.flags.disable_flow_flush {
+        if flushes {
             port.clear_rules();
         }
-    }
+        Ok(())
+    });
     reply(if session.flags.disable_link_check {
         "Done\n"
     } else {
@@ -41,9 +47,13 @@ pub fn stop(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
 
 pub fn close(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
     let ports = ports(session, words)?;
-    require_stopped(&ports, |id| format!("Cannot close started device (port {id})"))?;
     console::print("Closing ports...\n");
-    ports.iter().try_for_each(|port| let_go(session, port))?;
+    each(&ports, |port| {
+        require_stopped(std::slice::from_ref(port), |id| {
+            format!("Cannot close started device (port {id})")
+        })?;
+        let_go(session, port)
+    });
     reply("Done\n")
 }
 
