@@ -298,3 +298,17 @@ fn a_device_that_refuses_leaves_all_as_it_was(rig: &Rig, _: &str) {
     }
     assert_eq!(softnic::objects(), objects);
 }
+
+#[cfg(feature = "verbs")]
+crate::on_each_rig!(an_mtu_that_the_queues_cannot_have_changes_nothing: mlx4, mlx5);
+
+#[cfg(feature = "verbs")]
+fn an_mtu_that_the_queues_cannot_have_changes_nothing(rig: &Rig, _: &str) {
+    let mut wire = Wire::new(rig, |_| ());
+    let (before, mut config) = (wire.receiver.info(), wire.runtime.config());
+    config.ports[wire.receiver.id()].1.mtu = Some(u16::MAX);
+    let refusal = wire.runtime.reconfigure(config).unwrap_err();
+    assert!(refusal.to_string().contains("use larger buffers"), "{refusal}");
+    assert_eq!(wire.receiver.info(), before);
+    assert_eq!(wire.carry(&frames::sequence(20, 60)).len(), 20);
+}

@@ -162,6 +162,10 @@ impl ConnectX {
         let mtu = self.interface_mtu().max(setup.port.mtu).unwrap_or(PortConfig::DEFAULT_MTU);
         let longest = PortConfig { mtu: Some(mtu), ..PortConfig::default() }.longest_frame();
         let (rx_shape, tx_shape) = self.shapes(setup, longest)?;
+        // Only now: with an MTU that the queues cannot have, the port could never start again.
+        if let (Some(mtu), Some(interface)) = (setup.port.mtu, &mut self.card.interface) {
+            interface.raise_mtu(mtu.into())?;
+        }
 
         let region = MemoryRegion::new(&self.card.domain, setup.pool)?;
         let (family, children) =
@@ -262,9 +266,6 @@ impl Device for ConnectX {
         if self.is_gone {
             (self.card, self.is_gone) = (Card::open(&self.name, self.port)?, false);
             self.counters.rebase(&self.card);
-        }
-        if let (Some(mtu), Some(interface)) = (setup.port.mtu, &mut self.card.interface) {
-            interface.raise_mtu(mtu.into())?;
         }
         let Some(syndromes) = self.direct.clone() else {
             return self.make_queues(&ThroughVerbs, setup);
