@@ -21,10 +21,14 @@ struct Terminal {
 
 impl Terminal {
     fn open() -> Self {
+        Self::of_kind("vt100")
+    }
+
+    fn of_kind(kind: &str) -> Self {
         let master =
             openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
         grantpt(&master).and_then(|()| unlockpt(&master)).unwrap();
-        tcsetwinsize(&master, Winsize { ws_row: 50, ws_col: 200, ws_xpixel: 0, ws_ypixel: 0 })
+        tcsetwinsize(&master, Winsize { ws_row: 50, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 })
             .unwrap();
         rustix::io::ioctl_fionbio(&master, true).unwrap();
         let (path, flags) =
@@ -33,7 +37,7 @@ impl Terminal {
         let mut command = Command::new(TESTPMD);
         command
             .args("--no-huge --vdev net_null0,no-rx=1 --vdev net_null1,no-rx=1 -- -i".split(' '));
-        command.env("TERM", "vt100").env_remove("NO_COLOR");
+        command.env("TERM", kind).env_remove("NO_COLOR");
         let end = || slave.try_clone().unwrap();
         let child = command.stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
         let mut terminal = Self { master: master.into(), slave, child, unread: String::new() };
@@ -98,9 +102,11 @@ fn lines_can_be_edited_recalled_and_completed() {
         "flow cr\t0 in\tpat\tipv4 sr\tis 1.2.3.4 / e\tac\tdr\t/ e\t\r",
         "Flow rule #0 created",
     );
-    let listed = terminal.ask("set fwd \t\t", "icmpecho");
-    assert!(listed.contains("5tswap") && !listed.contains("verbose"), "{listed}");
-    terminal.ask("\x15set verbose \t\t", "<0 to 255>");
+    terminal.master.write_all(b"set fwd \t\t").unwrap();
+    let listed = terminal.until("5tswap") + &terminal.until("> set fwd ");
+    assert!(listed.contains("icmpecho") && !listed.contains("verbose"), "{listed}");
+    terminal.master.write_all(b"\x15set verbose \t\t").unwrap();
+    terminal.until("<0 to 255>");
     terminal.ask("1\r", "Change verbose level from 0 to 1");
     terminal.ask(b"\xff", "not UTF-8");
     terminal.master.write_all(b"\x04").unwrap();
@@ -130,6 +136,36 @@ fn dts_finds_each_reply_and_no_colour_in_it() {
     );
     terminal.master.write_all(b"quit\n").unwrap();
     terminal.ends_cleanly();
+}
+
+#[test]
+fn dts_finds_nothing_but_the_echo_before_a_reply_and_nothing_after_it() {
+    let mut terminal = Terminal::open();
+    let wide = format!("port config 0 rss-hash-key ipv4 {}", "6d".repeat(40));
+    for _ in 0..50 {
+        let stopped = terminal.send_as_dts("port stop all");
+        assert!(stopped.trim_end().ends_with("Done"), "{stopped:?}");
+        for command in ["mac_addr set 0 02:00:00:00:00:05", &wide] {
+            let silent = terminal.send_as_dts(command);
+            assert_eq!(silent.lines().count(), 1, "{silent:?}");
+        }
+    }
+}
+
+#[test]
+fn a_dumb_terminal_gets_no_escape_sequence() {
+    let mut terminal = Terminal::of_kind("dumb");
+    let replies = terminal.send_as_dts("set fwd sideways") + &terminal.send_as_dts("port stop all");
+    assert!(replies.trim_end().ends_with("Done") && !replies.contains('\x1b'), "{replies:?}");
+}
+
+#[test]
+fn a_line_that_is_wider_than_the_terminal_gets_one_prompt_after_its_reply() {
+    let mut terminal = Terminal::open();
+    let rule = "ingress pattern eth / ipv4 / udp dst is 53 / end actions count / drop / end";
+    terminal.master.write_all(format!("flow create 0 {rule}\n").as_bytes()).unwrap();
+    let reply = terminal.until("testpmd>");
+    assert!(reply.contains("Flow rule #0 created"), "{reply:?}");
 }
 
 #[test]

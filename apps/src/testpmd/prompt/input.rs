@@ -33,9 +33,11 @@ impl Input {
     pub fn open() -> Result<Self> {
         let ((hear, lines), (ask, requests)) = (mpsc::sync_channel(64), mpsc::channel());
         let terminal = Terminal::take();
-        let edits = terminal.is_some();
-        let read =
-            move || if edits { terminal::edit_lines(&requests, &hear) } else { read_lines(&hear) };
+        let edited = terminal.clone();
+        let read = move || match edited {
+            Some(terminal) => terminal::edit_lines(terminal, &requests, &hear),
+            None => read_lines(&hear),
+        };
         thread::Builder::new()
             .name("pollmode-input".into())
             .spawn(read)
@@ -59,7 +61,8 @@ impl Input {
     pub fn listen(&self, patience: Duration) -> Heard {
         match self.lines.recv_timeout(patience) {
             Ok(line) if self.is_read => {
-                if self.echoes {
+                // A terminal's own echo of an empty line can come before the prompt that it should end.
+                if self.echoes || (self.editor.is_none() && line.is_empty()) {
                     console::print(
                         printable(
                             String::from_utf8_lossy(line.trim_ascii_end()).chars().take(1024),

@@ -1,25 +1,45 @@
 //! Line editing, history and completion.
 
+use std::borrow::Cow;
+use std::cell::Cell;
 use std::io::{self, ErrorKind, IsTerminal};
 use std::sync::mpsc::{Receiver, SyncSender};
 
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
+use rustix::termios::{LocalModes, OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use rustyline::completion::{Completer, FilenameCompleter, Pair};
 use rustyline::config::Configurer;
 use rustyline::error::ReadlineError;
+use rustyline::highlight::Highlighter;
+use rustyline::hint::{Hint, Hinter};
 use rustyline::history::MemHistory;
+use rustyline::validate::{ValidationContext, ValidationResult, Validator};
 use rustyline::{CompletionType, Config, Context, Editor};
 
 use super::{PROMPT, commands};
 use crate::console;
 
+/// Terminals that the editor cannot draw on.
+const TOO_SIMPLE: [&str; 3] = ["dumb", "cons25", "emacs"];
+/// It looks like the prompt, but not to a script that waits for the next one.
+const REDRAWN_PROMPT: &str = "testpmd\x1b[m> ";
+
 /// The terminal's settings, which are put back on drop: a signal can end the run in the middle of a line.
+#[derive(Clone)]
 pub struct Terminal(Termios);
 
 impl Terminal {
-    /// There is one if both standard input and output are a terminal.
+    /// There is one if both standard input and output are a terminal that lines can be edited on.
     pub fn take() -> Option<Self> {
-        tcgetattr(io::stdin()).ok().filter(|_| io::stdout().is_terminal()).map(Self)
+        let kind = std::env::var("TERM").unwrap_or_default().to_lowercase();
+        if !io::stdout().is_terminal() || TOO_SIMPLE.contains(&kind.as_str()) {
+            return None;
+        }
+        let before = tcgetattr(io::stdin()).ok()?;
+        // What is typed while a command runs is for the editor to show, once and after its prompt.
+        let mut quiet = before.clone();
+        quiet.local_modes -= LocalModes::ECHO | LocalModes::ICANON;
+        tcsetattr(io::stdin(), OptionalActions::Now, &quiet).ok()?;
+        Some(Self(before))
     }
 }
 
@@ -31,7 +51,9 @@ impl Drop for Terminal {
 }
 
 /// Reads a line for each request, until the input ends. As in DPDK, Ctrl-C and Ctrl-D end it too.
-pub fn edit_lines(requests: &Receiver<()>, hear: &SyncSender<Vec<u8>>) {
+///
+/// After each line the editor puts back the settings that it found, so this needs a `Terminal` of its own.
+pub fn edit_lines(_terminal: Terminal, requests: &Receiver<()>, hear: &SyncSender<Vec<u8>>) {
     // Scripts read this terminal too, so it gets no escape sequence that it can do without.
     let config = Config::builder()
         .completion_type(CompletionType::List)
@@ -43,8 +65,8 @@ pub fn edit_lines(requests: &Receiver<()>, hear: &SyncSender<Vec<u8>>) {
         return;
     };
     editor.enable_synchronized_output(false);
-    editor.set_helper(Some(Completion(FilenameCompleter::new())));
     while requests.recv().is_ok() {
+        editor.set_helper(Some(Helper::default()));
         let line = match editor.readline(PROMPT) {
             Ok(line) => line,
             Err(ReadlineError::Io(error)) if error.kind() == ErrorKind::InvalidData => {
@@ -52,19 +74,20 @@ pub fn edit_lines(requests: &Receiver<()>, hear: &SyncSender<Vec<u8>>) {
             }
             Err(_) => return,
         };
-        // DTS waits for a line that ends with the prompt, and the editor's ends with a cursor movement.
-        if line.is_empty() {
-            console::print(format_args!("\x1b[A{PROMPT}\n"));
-        }
         if hear.send(line.into_bytes()).is_err() {
             return;
         }
     }
 }
 
-struct Completion(FilenameCompleter);
+/// The editor's help with one line.
+#[derive(Default)]
+struct Helper {
+    files: FilenameCompleter,
+    has_prompted: Cell<bool>,
+}
 
-impl Completer for Completion {
+impl Completer for Helper {
     type Candidate = Pair;
 
     fn complete(
@@ -76,7 +99,7 @@ impl Completer for Completion {
         let start = line[..cursor].trim_end_matches(|c: char| !c.is_whitespace()).len();
         let (expected, typed) = (commands::continuations(&line[..start]), &line[start..cursor]);
         if expected == ["<a file>"] {
-            return self.0.complete_path(line, cursor);
+            return self.files.complete_path(line, cursor);
         }
         let mut candidates: Vec<_> = (expected.into_iter().filter(|word| word.starts_with(typed)))
             .map(|word| Pair {
@@ -92,9 +115,49 @@ impl Completer for Completion {
     }
 }
 
-impl rustyline::Helper for Completion {}
-impl rustyline::highlight::Highlighter for Completion {}
-impl rustyline::validate::Validator for Completion {}
-impl rustyline::hint::Hinter for Completion {
-    type Hint = String;
+impl Highlighter for Helper {
+    /// The editor draws the prompt again whenever a line reaches the terminal's edge.
+    fn highlight_prompt<'b, 's: 'b, 'p: 'b>(&'s self, prompt: &'p str, _: bool) -> Cow<'b, str> {
+        let is_redrawn = prompt == PROMPT && self.has_prompted.replace(true);
+        if is_redrawn { REDRAWN_PROMPT } else { prompt }.into()
+    }
 }
+
+impl Validator for Helper {
+    /// DTS takes for the reply all up to a line that ends with the prompt, and the editor's ends with a
+    /// cursor movement. This runs just before the editor ends the line.
+    fn validate(&self, context: &mut ValidationContext<'_>) -> rustyline::Result<ValidationResult> {
+        if context.input().is_empty() {
+            console::print(format_args!("\r{}", PROMPT.trim_end()));
+        }
+        Ok(ValidationResult::Valid(None))
+    }
+}
+
+impl Hinter for Helper {
+    type Hint = Blank;
+
+    /// DTS skips one line of echo, and the editor breaks one that just reaches the terminal's edge.
+    /// With a blank after it, the terminal wraps it instead.
+    fn hint(&self, line: &str, _: usize, _: &Context<'_>) -> Option<Blank> {
+        let columns = match tcgetwinsize(io::stdout()).map(|size| size.ws_col) {
+            Ok(columns @ 1..) => columns.into(),
+            _ => 80,
+        };
+        (PROMPT.len() + line.len()).is_multiple_of(columns).then_some(Blank)
+    }
+}
+
+struct Blank;
+
+impl Hint for Blank {
+    fn display(&self) -> &'static str {
+        " "
+    }
+
+    fn completion(&self) -> Option<&str> {
+        None
+    }
+}
+
+impl rustyline::Helper for Helper {}
