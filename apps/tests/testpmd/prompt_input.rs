@@ -32,6 +32,7 @@ fn a_refusal_points_at_the_wrong_word_and_says_what_may_stand_there() {
             "4294967295",
             "within a second",
         ),
+        ("start tx_first 4294967295", "Bad arguments", "4294967295", "<0 to 65535>"),
         ("set txpkts 20", "Bad arguments", "20", "42 to 65535"),
         ("rx_vlan add 4096 0", "Bad arguments", "4096", "<0 to 4095>"),
         ("mac_addr add 0 02:00", "Bad arguments", "02:00", "<a MAC address>"),

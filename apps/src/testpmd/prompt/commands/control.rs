@@ -19,11 +19,8 @@ pub fn start(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
     if !session.are_all_started() {
         return Err(Refusal::new("Not all ports were started", "type `port start all` first"));
     }
-    let first_bursts = if words.has("TIMES") {
-        words.number("TIMES") as u32
-    } else {
-        words.has("tx_first").into()
-    };
+    let first_bursts =
+        if words.has("N") { words.number("N") as u32 } else { words.has("tx_first").into() };
     Ok(session.start_forwarding(first_bursts)?)
 }
 

@@ -18,7 +18,7 @@ macro_rules! commands {
 }
 
 commands! {
-    "start [tx_first] [TIMES]" => control::start, "Start forwarding, after so many bursts of txonly frames";
+    "start [tx_first] [N]" => control::start, "Start forwarding, after so many bursts of txonly frames";
     "stop" => control::stop, "Stop forwarding, and show its statistics";
     "quit" => control::quit, "Stop everything, and end";
     "load FILE" => control::load, "Run the commands in a file";
