@@ -53,6 +53,7 @@ fn a_refusal_points_at_the_wrong_word_and_says_what_may_stand_there() {
         ("flow query 0 3 count", "Flow rule #3 not found", "3", "`flow list 0`"),
         ("set flow_ctrl rx on 0", "Bad arguments", "flow_ctrl", "`set flow_ctrl` is not supported"),
         ("set fwd noisy", "Bad arguments", "noisy", "`set fwd noisy` is not supported"),
+        ("port config 0 rxq 0 ring_size 64", "Bad arguments", "rxq", "ring_size` is not supported"),
         ("tso set 800 0", "Command not found", "tso", "`tso` is not supported"),
     ] {
         let reply = running.ask(line);

@@ -11,6 +11,7 @@ const BEGINNINGS: &str = "\
     port * rxq * setup, port * txq * setup, port * rxq * deferred_start, port * txq * deferred_start, \
     port * rxq * rx_offload, port * txq * tx_offload, port config * dcb, port config * loopback, \
     port config * rx_offload, port config * tx_offload, port config * speed, port config * udp_tunnel_port, \
+    port config * rxq * ring_size, port config * txq * ring_size, \
     port config * rss-hash-algo, port config all drop-en, port config all max-lro-pkt-size, \
     port config all rxfreet, port config all txfreet, port config all txrst, quit_secondary, read rxd, read txd, \
     remove bonding, rx_vlan set, rx_vxlan_port, set bonding, set default, set flow_ctrl, set fwd noisy, \
