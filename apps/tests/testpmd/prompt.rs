@@ -195,6 +195,17 @@ fn queues_cores_and_rss_change_between_starts() {
 }
 
 #[test]
+fn the_default_rss_has_the_default_table() {
+    let folder = Folder::new();
+    let mut running = folder.prompt(&format!("{SILENT} -- -i --rxq=2 --txq=2"));
+    running.ask("port config 0 rss reta (0,1)");
+    for (kind, queue) in [("udp", 1), ("default", 0)] {
+        running.ask(&format!("port config all rss {kind}"));
+        assert_eq!(number_after(&running.ask("show port 0 rss reta 128 (1)"), "queue="), queue);
+    }
+}
+
+#[test]
 fn statistics_are_cleared_apart_from_each_other() {
     let folder = Folder::with_input(&sequence(100, 60));
     let mut running =

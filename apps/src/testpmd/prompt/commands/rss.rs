@@ -30,11 +30,14 @@ fn named_fields(words: &Words<'_>) -> RssFields {
 
 pub fn fields(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
     let fields = named_fields(words);
-    let changed = session.configure(&session.ports(), |port| edit(port, |rss| rss.fields = fields));
-    changed.map_err(|error| {
+    let change = |rss: &mut RssConfig| {
+        rss.fields = fields;
+        rss.table.take_if(|_| words.has("default"));
+    };
+    session.configure(&session.ports(), |port| edit(port, change)).map_err(|error| {
         Refusal::new("Configuration of RSS hash failed with error", error).at(words.span("TYPE"))
     })?;
-    edit(&mut session.settings.port, |rss| rss.fields = fields);
+    edit(&mut session.settings.port, change);
     reply(format_args!("rss_hf {:#x}\n", display::rss_mask(fields)))
 }
 
