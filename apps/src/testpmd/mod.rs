@@ -56,7 +56,9 @@ pub fn run(arguments: &[OsString]) -> Result<(), Failure> {
     let ran = if session.has_quit { Ok(()) } else { carry_on(&mut session) };
     let verdict = session.stop_forwarding().and(ran);
 
-    let (ports, open) = (session.runtime.ports().to_vec(), session.ports());
+    let open = session.ports();
+    let mut ports = [&session.closed[..], &open].concat();
+    ports.sort_by_key(Port::id);
     let verdict = verdict.and(close(session.runtime, &open));
     let written =
         json.map_or(Ok(()), |json| json.write(&ports, &session.summary, verdict.as_ref().err()));

@@ -32,6 +32,8 @@ pub struct Session<'a> {
     pub verbosity: Verbosity,
     pub rates: Rates,
     pub memory: BTreeMap<PortId, PortMemory>,
+    /// For the final ledger: the runtime forgets a closed port when another gets its id.
+    pub closed: Vec<Port>,
     pub hides_zeros: bool,
     pub flushes_rx: bool,
     /// The command files that are being run, by device and inode.
@@ -65,6 +67,7 @@ impl<'a> Session<'a> {
             verbosity: Verbosity::default(),
             rates: Rates::default(),
             memory: BTreeMap::new(),
+            closed: Vec::new(),
             hides_zeros: false,
             flushes_rx: false,
             loading: Vec::new(),

@@ -224,7 +224,7 @@ fn statistics_are_cleared_apart_from_each_other() {
 #[test]
 fn ports_are_attached_and_detached() {
     let (input, folder) = (sequence(50, 60), Folder::with_input(&sequence(50, 60)));
-    let mut running = folder.prompt("--no-huge -- -i");
+    let mut running = folder.prompt("--no-huge -- -i --json=report.json");
     assert!(running.ask("start").contains("no port forwards"));
     for output in ["first.pcap", "second.pcap"] {
         assert!(
@@ -250,6 +250,7 @@ fn ports_are_attached_and_detached() {
         assert!(folder.frames(output) == input);
     }
     running.close_stdin().wait().succeeded();
+    assert_eq!(folder.json("report.json")["rx"]["packets"], 100, "both ports 0 count");
 }
 
 #[test]

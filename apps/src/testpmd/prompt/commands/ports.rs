@@ -79,6 +79,7 @@ fn let_go(session: &mut Session<'_>, port: &Port) -> Outcome {
     session.settings.outputs.remove(&id);
     session.memory.remove(&id);
     session.rates.forget(id);
+    session.closed.push(port.clone());
     console::print(format_args!("Port {id} is closed\n"));
     Ok(verdict?)
 }
