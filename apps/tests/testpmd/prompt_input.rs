@@ -34,7 +34,7 @@ fn a_refusal_points_at_the_wrong_word_and_says_what_may_stand_there() {
         ),
         ("start tx_first 4294967295", "Bad arguments", "4294967295", "<0 to 65535>"),
         ("set txpkts 20", "Bad arguments", "20", "42 to 65535"),
-        ("rx_vlan add 4096 0", "Bad arguments", "4096", "<0 to 4095>"),
+        ("rx_vlan add 4096 0", "Invalid vlan_id 4096 (must be < 4096)", "4096", "<0 to 4095>"),
         ("mac_addr add 0 02:00", "Bad arguments", "02:00", "<a MAC address>"),
         ("tx_vlan set 1 5", "Please stop port 1 first", "1", "`port stop 1`"),
         ("stop now", "Bad arguments", "now", "the end of the line"),
@@ -214,4 +214,11 @@ fn no_file_can_keep_load_from_returning() {
         assert!(stdout.contains(part), "{part}: {stdout}");
     }
     assert!(!stdout.contains("rxonly"));
+}
+
+#[test]
+fn first_bursts_that_cannot_leave_do_not_hold_up_a_stop() {
+    let commands = "set burst tx delay 1000 retry 100\nport attach net_ring2\nport start 2\nset portlist 2\n\
+                    set fwd txonly retry\nstart tx_first 65535\nstop\n";
+    assert!(Folder::new().converse(&format!("{SILENT} -- -i"), commands).last("TX-dropped:") > 0);
 }

@@ -183,3 +183,19 @@ fn a_signal_in_the_middle_of_a_line_ends_the_run_and_restores_the_terminal() {
         terminal.ends_cleanly();
     }
 }
+
+#[test]
+fn a_megabyte_costs_only_its_line() {
+    let mut terminal = Terminal::open();
+    let line = [&b"set fwd mac"[..], &b" ".repeat(1 << 20), b"oops\r"].concat();
+    let mut rest = &line[..];
+    eventually("it is all taken", || {
+        while let Ok(taken @ 1..) = terminal.master.write(rest) {
+            rest = &rest[taken..];
+        }
+        terminal.until("");
+        rest.is_empty()
+    });
+    assert!(terminal.ask("", "4096 on a terminal").len() < 1 << 20);
+    terminal.ask("show config fwd\r", "io packet forwarding");
+}

@@ -61,15 +61,15 @@ impl<F: Forward> Lane<F> {
         })
     }
 
-    /// Sends what the forwarder wants sent before anything is received.
-    pub(super) fn prime(&mut self, caches: &mut Caches) {
-        while self.burst.is_empty() {
-            self.apply(caches, F::prime);
-            if self.burst.is_empty() {
-                return;
-            }
-            self.send(caches);
+    /// Sends a burst of what the forwarder wants sent before anything is received. Returns whether there
+    /// may be more.
+    pub(super) fn prime(&mut self, caches: &mut Caches) -> bool {
+        self.apply(caches, F::prime);
+        if self.burst.is_empty() {
+            return false;
         }
+        self.send(caches);
+        self.burst.is_empty()
     }
 
     /// Moves one burst. Returns whether any packet moved.

@@ -16,6 +16,8 @@ use crate::{Caches, DropReason, Error, Result, Sleeper};
 
 /// Empty rounds before a worker that may sleep does so: some tens of microseconds.
 const SPIN_ROUNDS: u32 = 1000;
+/// How long a worker may send its first packets before it heeds commands.
+const PRIMING: Duration = Duration::from_secs(2);
 /// How long a stopping worker keeps trying to send what it holds.
 const LINGER: Duration = Duration::from_millis(200);
 
@@ -66,11 +68,10 @@ impl<F: Forward> Lcore<F> {
     pub(super) fn run(&mut self) -> Result<WorkerReport> {
         // After a panic the forwarders are never called again, and the queues are in a sound state.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            self.lanes.iter_mut().for_each(|lane| lane.prime(&mut self.caches));
-            if self.record {
-                self.poll::<true>();
-            } else {
-                self.poll::<false>();
+            match (self.prime(), self.record) {
+                (true, true) => self.poll::<true>(),
+                (true, false) => self.poll::<false>(),
+                (false, _) => {}
             }
             self.linger();
         }));
@@ -87,6 +88,22 @@ impl<F: Forward> Lcore<F> {
                 Err(Error::runtime(format!("panicked: {}", text.unwrap_or("with no message"))))
             }
         }
+    }
+
+    /// Returns whether to go on. A stop cuts it short only once it has taken long, so that a brief run still
+    /// sends all its first packets.
+    fn prime(&mut self) -> bool {
+        for lane in 0..self.lanes.len() {
+            while self.lanes[lane].prime(&mut self.caches) {
+                if self.pager.paged.load(Ordering::Relaxed)
+                    && self.launched.0.elapsed() > PRIMING
+                    && !self.obey()
+                {
+                    return false;
+                }
+            }
+        }
+        true
     }
 
     #[inline(never)]

@@ -57,7 +57,13 @@ pub fn execute(session: &mut Session<'_>, line: &[u8], origin: Option<&dyn std::
     let command =
         &text[..text.match_indices('#').find(is_comment).map_or(text.len(), |(index, _)| index)];
     let outcome = if line.len() > LONGEST_LINE {
-        Err(Refusal::bad_arguments(0..0, format!("a line can have {LONGEST_LINE} bytes")))
+        Err(Refusal::bad_arguments(
+            0..0,
+            format!(
+                "a line can have {LONGEST_LINE} bytes, or {} on a terminal",
+                terminal::LONGEST_EDITED_LINE
+            ),
+        ))
     } else if let Some((index, found)) = command.match_indices(char::REPLACEMENT_CHARACTER).next() {
         Err(Refusal::bad_arguments(
             index..index + found.len(),

@@ -13,13 +13,18 @@ use rustyline::highlight::Highlighter;
 use rustyline::hint::{Hint, Hinter};
 use rustyline::history::MemHistory;
 use rustyline::validate::{ValidationContext, ValidationResult, Validator};
-use rustyline::{CompletionType, Config, Context, Editor};
+use rustyline::{
+    Cmd, CompletionType, ConditionalEventHandler, Config, Context, Editor, Event, EventContext,
+    EventHandler, KeyCode, KeyEvent, Modifiers, RepeatCount,
+};
 
-use super::{PROMPT, commands};
+use super::{LONGEST_LINE, PROMPT, commands};
 use crate::console;
 
 /// Terminals that the editor cannot draw on.
 const TOO_SIMPLE: [&str; 3] = ["dumb", "cons25", "emacs"];
+/// The editor redraws the whole line at each row, so its work grows with the square of this.
+pub const LONGEST_EDITED_LINE: usize = 4096;
 /// It looks like the prompt, but not to a script that waits for the next one.
 const REDRAWN_PROMPT: &str = "testpmd\x1b[m> ";
 
@@ -65,9 +70,12 @@ pub fn edit_lines(_terminal: Terminal, requests: &Receiver<()>, hear: &SyncSende
         return;
     };
     editor.enable_synchronized_output(false);
+    editor.bind_sequence(Event::Any, EventHandler::Conditional(Box::new(LengthLimit)));
     while requests.recv().is_ok() {
         editor.set_helper(Some(Helper::default()));
         let line = match editor.readline(PROMPT) {
+            // Its end is missing, so it must be refused as any line that is too long.
+            Ok(line) if line.len() > LONGEST_EDITED_LINE => line + &" ".repeat(LONGEST_LINE),
             Ok(line) => line,
             Err(ReadlineError::Io(error)) if error.kind() == ErrorKind::InvalidData => {
                 char::REPLACEMENT_CHARACTER.into()
@@ -77,6 +85,21 @@ pub fn edit_lines(_terminal: Terminal, requests: &Receiver<()>, hear: &SyncSende
         if hear.send(line.into_bytes()).is_err() {
             return;
         }
+    }
+}
+
+struct LengthLimit;
+
+impl ConditionalEventHandler for LengthLimit {
+    fn handle(
+        &self,
+        event: &Event,
+        _: RepeatCount,
+        _: bool,
+        context: &EventContext<'_>,
+    ) -> Option<Cmd> {
+        let is_text = matches!(event.get(0), Some(KeyEvent(KeyCode::Char(_), Modifiers::NONE)));
+        (is_text && context.line().len() > LONGEST_EDITED_LINE).then_some(Cmd::Noop)
     }
 }
 

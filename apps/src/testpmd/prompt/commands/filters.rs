@@ -86,7 +86,7 @@ pub fn vlan_filter(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
 }
 
 pub fn vlan(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
-    let (port, vlan) = (port(session, words)?, words.number("VLAN") as u16);
+    let (port, vlan) = (port(session, words)?, super::vlan_id(words)?.unwrap_or(0));
     let (id, mut vlans) = (port.id(), port.info().config.filter.vlans);
     if vlans.is_empty() {
         let advice = format!("type `vlan set filter on {id}` first");

@@ -150,9 +150,9 @@ pub fn verbose(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
 }
 
 pub fn insert_vlan(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
-    let (id, vlan) = (stopped_port(session, words)?.id(), words.numbers("VLAN").next());
+    let (vlan, id) = (super::vlan_id(words)?, stopped_port(session, words)?.id());
     change(session, "", |settings| {
-        settings.outputs.entry(id).or_default().vlan = vlan.map(|vlan| vlan as u16);
+        settings.outputs.entry(id).or_default().vlan = vlan;
     })
 }
 

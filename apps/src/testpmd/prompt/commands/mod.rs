@@ -120,3 +120,15 @@ fn queue(port: &Port, words: &Words<'_>) -> Result<u16, Refusal> {
             .at(words.span("QUEUE"))
     })
 }
+
+/// The VLAN that the line names, if it does.
+fn vlan_id(words: &Words<'_>) -> Result<Option<u16>, Refusal> {
+    match words.numbers("VLAN").next() {
+        Some(id @ 4096..) => Err(Refusal::new(
+            format!("Invalid vlan_id {id} (must be < 4096)"),
+            "expected: <0 to 4095>",
+        )
+        .at(words.span("VLAN"))),
+        id => Ok(id.map(|id| id as u16)),
+    }
+}
