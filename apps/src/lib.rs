@@ -1,39 +1,55 @@
 //! What the two binaries share. This is not a library to depend on; that is `pollmode`.
 #![forbid(unsafe_code)]
 
+mod bench;
 mod console;
+mod generator;
 mod modes;
+mod output_file;
 mod signals;
 mod testpmd;
+mod traffic;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::Command;
+use clap::Parser;
+use log::LevelFilter;
 use pollmode::ErrorKind;
+
+/// Moves packets in user space, with pinned polling threads and hugepage buffers
+#[derive(Parser)]
+#[command(name = "pollmode", version, disable_help_subcommand = true)]
+enum Command {
+    /// Forward or generate packets, with DPDK testpmd's command line
+    Testpmd,
+    /// Send paced traffic, made up or replayed
+    Gen(Box<generator::Options>),
+    /// Measure a device's latency, throughput and loss, as RFC 2544 does
+    Bench(Box<bench::Options>),
+}
 
 /// Runs `pollmode`, given its whole command line.
 #[doc(hidden)]
 pub fn pollmode(command_line: &[OsString]) -> ExitCode {
-    match command_line {
-        // testpmd's command line has two halves, which its own parser must see untouched.
-        [_, command, rest @ ..] if command == "testpmd" => testpmd(rest),
-        _ => {
-            let command = Command::new("pollmode")
-                .version(env!("CARGO_PKG_VERSION"))
-                .about(
-                    "Moves packets in user space, with pinned polling threads and hugepage buffers",
-                )
-                .subcommand(
-                    Command::new("testpmd")
-                        .about("Forward or generate packets, with DPDK testpmd's command line"),
-                )
-                .disable_help_subcommand(true)
-                .arg_required_else_help(true);
-            let parsed = command.try_get_matches_from(command_line);
-            parsed.map_or_else(|error| exit_status(Err(error.into())), |_| testpmd(&[]))
-        }
+    // testpmd's command line has two halves, which its own parser must see untouched.
+    if let [_, command, rest @ ..] = command_line
+        && command == "testpmd"
+    {
+        return testpmd(rest);
     }
+    let outcome = match Command::try_parse_from(command_line) {
+        Err(error) => return exit_status(Err(testpmd::cli::without_secrets(error).into())),
+        Ok(Command::Testpmd) => return testpmd(&[]),
+        Ok(Command::Gen(options)) => with_log(|| generator::run(&options)),
+        Ok(Command::Bench(options)) => with_log(|| bench::run(&options)),
+    };
+    exit_status(outcome.map_err(Failure::from))
+}
+
+fn with_log<T>(run: impl FnOnce() -> T) -> T {
+    console::start_log(LevelFilter::Info);
+    run()
 }
 
 /// Runs `pollmode testpmd`, given the arguments after that.

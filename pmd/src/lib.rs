@@ -49,6 +49,7 @@ pub use pollmode_mbuf::{
 };
 pub use pollmode_rss::{RssConfig, RssFields, RssKey};
 pub use pollmode_rxq::{MacFilter, Sleeper};
+pub use pollmode_txq::pace;
 pub use port::{Phase, Port, PortInfo, PortStats, Steering};
 pub use queue::{RxQueue, TxQueue};
 pub use runtime::{Event, Runtime};

@@ -1,10 +1,11 @@
-//! The transmit contract, and what all senders share: software offloads and funnelling.
+//! The transmit contract, and what all senders share: software offloads, funnelling and pacing.
 //!
 //! This is an inner package of pollmode. Depend on `pollmode`, which exports the stable part.
 
 mod contract;
 mod funnel;
 mod outlet;
+pub mod pace;
 mod segment;
 mod sink;
 

@@ -1,11 +1,9 @@
 //! The final statistics as JSON. Users keep these files: add keys, but never rename or remove one.
 
 use std::collections::BTreeMap;
-use std::fs::{File, OpenOptions};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::io;
 
-use pollmode::{Counts, DropReason, Error, Port, QueueId, Result, StreamReport};
+use pollmode::{Counts, DropReason, Error, Port, QueueId, StreamReport};
 use serde::Serialize;
 
 use super::forwarding::Summary;
@@ -65,50 +63,28 @@ struct Queue {
     queue: u16,
 }
 
-/// The file for the report. It is opened before the run, so that a bad path costs no results.
-pub struct JsonFile(PathBuf, File);
-
-impl JsonFile {
-    pub fn open(path: &Path) -> Result<Self> {
-        let file = OpenOptions::new().write(true).create(true).truncate(false).open(path);
-        Ok(Self(path.to_owned(), file.map_err(|error| cannot_write(path, &error))?))
-    }
-
-    /// Writes the report. The ports have been closed, so that their counts are final.
-    pub fn write(self, ports: &[Port], summary: &Summary, error: Option<&Error>) -> Result<()> {
-        let stats: Vec<_> = ports.iter().map(Port::stats).collect();
-        let streams = summary.settings.layout().into_iter().zip(&summary.workers);
-        let report = Report {
-            version: VERSION,
-            mode: summary.settings.mode.to_string(),
-            seconds: summary.elapsed.as_secs_f64(),
-            error: error.map(Error::to_string),
-            rx: Totals::new(
-                stats.iter().map(|stats| stats.rx).sum(),
-                stats.iter().any(|stats| stats.missed_is_unknown),
-            ),
-            tx: Totals::new(stats.iter().map(|stats| stats.tx).sum(), false),
-            ports: ports.iter().map(PortReport::new).collect(),
-            streams: streams
-                .flat_map(|((lcore, _), worker)| {
-                    worker.streams.iter().map(|stream| StreamEntry::new(lcore.id, stream))
-                })
-                .collect(),
-        };
-        let Self(path, mut file) = self;
-        let mut write = || {
-            if file.metadata()?.is_file() {
-                file.set_len(0)?;
-            }
-            file.write_all((serde_json::to_string_pretty(&report)? + "\n").as_bytes())
-        };
-        write().map_err(|error| cannot_write(&path, &error))
-    }
-}
-
-fn cannot_write(path: &Path, error: &std::io::Error) -> Error {
-    Error::runtime(format!("cannot write `{}`: {error}", path.display()))
-        .with_remedy("give --json another path")
+/// The report. The ports have been closed, so that their counts are final.
+pub fn report(ports: &[Port], summary: &Summary, error: Option<&Error>) -> io::Result<Vec<u8>> {
+    let stats: Vec<_> = ports.iter().map(Port::stats).collect();
+    let streams = summary.settings.layout().into_iter().zip(&summary.workers);
+    let report = Report {
+        version: VERSION,
+        mode: summary.settings.mode.to_string(),
+        seconds: summary.elapsed.as_secs_f64(),
+        error: error.map(Error::to_string),
+        rx: Totals::new(
+            stats.iter().map(|stats| stats.rx).sum(),
+            stats.iter().any(|stats| stats.missed_is_unknown),
+        ),
+        tx: Totals::new(stats.iter().map(|stats| stats.tx).sum(), false),
+        ports: ports.iter().map(PortReport::new).collect(),
+        streams: streams
+            .flat_map(|((lcore, _), worker)| {
+                worker.streams.iter().map(|stream| StreamEntry::new(lcore.id, stream))
+            })
+            .collect(),
+    };
+    Ok((serde_json::to_string_pretty(&report)? + "\n").into_bytes())
 }
 
 impl Totals {

@@ -1,6 +1,6 @@
 //! `pollmode testpmd`: DPDK's test application, flag for flag.
 
-mod cli;
+pub mod cli;
 mod display;
 mod forwarding;
 mod json;
@@ -13,12 +13,12 @@ mod watch;
 
 use std::ffi::OsString;
 
-use json::JsonFile;
 use pollmode::{Error, Port, Result, Runtime};
 use prompt::Script;
 use session::Session;
 use setup::Setup;
 
+use crate::output_file::OutputFile;
 use crate::signals::Interruption;
 use crate::{Failure, console};
 
@@ -40,7 +40,7 @@ pub fn run(arguments: &[OsString]) -> Result<(), Failure> {
     if scripts.is_empty() {
         watch::drain(&session)?;
     }
-    let json = flags.json.as_deref().map(JsonFile::open).transpose()?;
+    let json = flags.json.as_deref().map(|path| OutputFile::open(path, "--json")).transpose()?;
     if let Some(mode) = flags.forward_mode {
         console::print(format_args!("Set {mode} packet forwarding mode\n"));
     }
@@ -60,8 +60,9 @@ pub fn run(arguments: &[OsString]) -> Result<(), Failure> {
     let mut ports = [&session.closed[..], &open].concat();
     ports.sort_by_key(Port::id);
     let verdict = verdict.and(close(session.runtime, &open));
-    let written =
-        json.map_or(Ok(()), |json| json.write(&ports, &session.summary, verdict.as_ref().err()));
+    let written = json.map_or(Ok(()), |file| {
+        file.write(json::report(&ports, &session.summary, verdict.as_ref().err()))
+    });
     console::print(format_args!("\n{}Bye...\n", display::drop_ledger(&ports)));
     Ok(verdict.and(written)?)
 }

@@ -51,18 +51,25 @@ impl Neighbour {
     pub fn new(near: &str, number: u8) -> Self {
         let make = || isolate().map(|()| File::open("/proc/thread-self/ns/net").unwrap());
         let neighbour = Self(std::thread::spawn(make).join().unwrap().unwrap());
-        let namespace = format!("/proc/{}/fd/{}", std::process::id(), neighbour.0.as_raw_fd());
-        run(&format!("ip link add name {near} type veth peer name eth0 netns {namespace}"));
-        run(&format!("ip link set dev {near} up"));
+        neighbour.add_link(near, "eth0");
         neighbour.inside(|| {
             fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "0").unwrap();
             run(&format!("ip address add 192.0.2.{number}/24 dev eth0"));
             run(&format!("ip address add 2001:db8::{number}/64 dev eth0 nodad"));
-            run("ip link set eth0 up");
-            wait_until_up("eth0");
+        });
+        neighbour
+    }
+
+    /// Joins it to this thread's namespace by a veth pair, whose end there is `far`.
+    pub fn add_link(&self, near: &str, far: &str) {
+        let namespace = format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd());
+        run(&format!("ip link add name {near} type veth peer name {far} netns {namespace}"));
+        run(&format!("ip link set dev {near} up"));
+        self.inside(|| {
+            run(&format!("ip link set dev {far} up"));
+            wait_until_up(far);
         });
         wait_until_up(near);
-        neighbour
     }
 
     /// Runs `work` there. Sockets that it opens stay there.

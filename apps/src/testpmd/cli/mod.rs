@@ -95,7 +95,7 @@ fn parse_half<T: FromArgMatches>(
 }
 
 /// An error quotes the argument at fault, which may be a device with its secret.
-fn without_secrets(mut error: clap::Error) -> clap::Error {
+pub fn without_secrets(mut error: clap::Error) -> clap::Error {
     for kind in [ContextKind::InvalidArg, ContextKind::InvalidValue] {
         if let Some((before, _)) =
             error.get(kind).map(ToString::to_string).unwrap_or_default().split_once("secret=")

@@ -1,4 +1,4 @@
-//! Running a testpmd, ours or DPDK's, in a folder of its own.
+//! Running our commands, or DPDK's testpmd, in a folder of its own.
 
 use std::fs::{self, File};
 use std::os::unix::process::ExitStatusExt;
@@ -61,6 +61,11 @@ impl Folder {
         self.spawn_program(TESTPMD, arguments)
     }
 
+    /// Starts a command of `pollmode`.
+    pub fn pollmode(&self, arguments: &str) -> Running {
+        self.spawn_program(env!("CARGO_BIN_EXE_pollmode"), arguments)
+    }
+
     /// Runs ours to its end, with nothing on standard input.
     pub fn run(&self, arguments: &str) -> Ended {
         self.spawn(arguments).close_stdin().wait()
@@ -116,7 +121,6 @@ impl Running {
         self
     }
 
-    #[cfg(feature = "verbs")]
     #[track_caller]
     pub fn until_it_complains(self, text: &str) -> Self {
         eventually(text, || fs::read_to_string(&self.stderr).unwrap().contains(text));
@@ -189,6 +193,18 @@ impl Ended {
         assert!(
             self.status == 0 && self.stdout.contains("Bye..."),
             "{}\n{}",
+            self.stdout,
+            self.stderr
+        );
+        self
+    }
+
+    /// Checks that the exit status is 0, and that the output has all these parts.
+    #[track_caller]
+    pub fn printed(self, parts: &[&str]) -> Self {
+        assert!(
+            self.status == 0 && parts.iter().all(|part| self.stdout.contains(part)),
+            "{parts:?}: {}{}",
             self.stdout,
             self.stderr
         );

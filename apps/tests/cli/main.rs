@@ -1,10 +1,12 @@
-//! `pollmode testpmd`, run as users run it.
+//! The commands, run as users run them.
 
 mod against_dpdk;
 mod bad_input;
+mod bench;
 mod captures;
 #[cfg(feature = "verbs")]
 mod connectx;
+mod generator;
 mod life_cycle;
 mod modes;
 mod networks;

@@ -1,0 +1,49 @@
+//! The search for the longest burst that a device takes with no loss.
+
+use super::trial::{Amount, Excuse, Offer, Stop, Tester, Trial, Verdict};
+
+pub struct Found {
+    /// The longest burst that passed.
+    pub passed: Option<Trial>,
+    /// The shortest that did not, unless the longest that was tried passed.
+    pub ceiling: Option<u64>,
+    pub excuse: Option<Excuse>,
+}
+
+/// Searches up to the frames of `longest`, to within one or that fraction of them. `hint` is a likely answer.
+pub fn search(
+    tester: &mut dyn Tester,
+    longest: Offer,
+    resolution: f64,
+    hint: Option<u64>,
+) -> Result<Found, Stop> {
+    let (mut found, most) = (Found { passed: None, ceiling: None, excuse: None }, longest.frames());
+    let (mut frames, mut step) = (hint.unwrap_or(most).clamp(1, most), 1);
+    loop {
+        let trial = super::procedure::with_retries(
+            tester,
+            &Offer { amount: Amount::Frames(frames), ..longest },
+        )?;
+        let delivered = trial.legs.iter().map(|leg| leg.received).min().unwrap_or(0);
+        match trial.verdict(0.0) {
+            Verdict::Passed => found.passed = Some(trial),
+            Verdict::Unclear(excuse) => {
+                (found.ceiling, found.excuse) = (Some(frames), Some(excuse));
+            }
+            Verdict::Failed => (found.ceiling, found.excuse) = (Some(frames), None),
+        }
+        let floor = found.passed.as_ref().map_or(0, |trial| trial.offer.frames());
+        // From a hint the steps grow until there are both bounds, since the answer is likely to be near.
+        step = (2 * step).max(frames / 100);
+        frames = match found.ceiling {
+            None if floor == most => return Ok(found),
+            None => (floor + step).min(most),
+            Some(ceiling) if (ceiling - floor) as f64 <= (floor as f64 * resolution).max(1.0) => {
+                return Ok(found);
+            }
+            Some(ceiling) if floor == 0 && hint.is_some() => ceiling.saturating_sub(step).max(1),
+            Some(ceiling) if floor == 0 => delivered.min(ceiling / 2).max(1),
+            Some(ceiling) => floor.midpoint(ceiling),
+        };
+    }
+}

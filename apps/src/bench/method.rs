@@ -1,0 +1,166 @@
+//! How to measure: RFC 2544's way, as far as the options leave it.
+
+use std::time::Duration;
+
+use humantime::format_duration;
+use pollmode::{Error, Result};
+
+use super::options::{Options, Suite};
+use super::stamp::Stamp;
+use crate::traffic::{Ends, Rate, Size};
+
+const SIZES: [u16; 7] = [64, 128, 256, 512, 1024, 1280, 1518];
+const TRIAL: Duration = Duration::from_mins(1);
+const LATENCY_TRIAL: Duration = Duration::from_mins(2);
+const BURST_TRIAL: Duration = Duration::from_secs(2);
+/// After the learning frames, and for a trial's last frames.
+const WAIT: Duration = Duration::from_secs(2);
+const REST: Duration = Duration::from_secs(5);
+const LATENCY_REPEATS: u32 = 20;
+const BURST_REPEATS: u32 = 50;
+
+#[derive(Clone, Debug)]
+pub struct Method {
+    pub suite: Suite,
+    pub sizes: Vec<Size>,
+    /// The shortest frame that has room for a stamp.
+    pub least_size: usize,
+    pub trial: Duration,
+    pub latency_trial: Duration,
+    /// How long the longest burst lasts.
+    pub burst_trial: Duration,
+    pub learn: Duration,
+    pub wait: Duration,
+    pub rest: Duration,
+    pub latency_repeats: u32,
+    pub burst_repeats: u32,
+    pub latency_rate: Option<Rate>,
+    pub max_rate: Rate,
+    /// These two are fractions.
+    pub tolerance: f64,
+    pub resolution: f64,
+    pub is_bidirectional: bool,
+}
+
+impl Method {
+    pub fn new(options: &Options, ends: &Ends) -> Result<Self> {
+        let least_size = ends.size_with(Stamp::LEN);
+        if let Some(size) = options.sizes.iter().find(|size| size.cycle(least_size)[0] < least_size)
+        {
+            let small = Error::config(format!(
+                "a frame of {size} bytes has no room for its headers and a stamp"
+            ));
+            return Err(small.with_remedy(format!("use at least {least_size}")));
+        }
+        if options.rate.is_some() && !matches!(options.suite, Suite::Latency | Suite::Rfc2544) {
+            return Err(Error::config("--rate is for latency")
+                .with_remedy("bound the other tests with --max-rate"));
+        }
+        let mut sizes = options.sizes.clone();
+        if sizes.is_empty() {
+            sizes.extend(SIZES.map(|size| Size::Bytes(size.max(least_size as u16))));
+        }
+        // Whoever shortens the trials wants an answer soon.
+        let trial = options.trial.unwrap_or(TRIAL);
+        let scale = trial.div_duration_f64(TRIAL).min(1.0);
+        let scaled = |time: Duration| Duration::from_millis(time.mul_f64(scale).as_millis() as u64);
+        let repeats = |count: u32| {
+            options.repeat.unwrap_or(
+                (1..=count)
+                    .find(|&fewer| f64::from(fewer) >= f64::from(count) * scale)
+                    .unwrap_or(count),
+            )
+        };
+        Ok(Self {
+            suite: options.suite,
+            sizes,
+            least_size,
+            trial,
+            latency_trial: options.trial.unwrap_or(LATENCY_TRIAL),
+            burst_trial: trial.min(BURST_TRIAL),
+            learn: scaled(WAIT).max(Duration::from_millis(10)),
+            wait: options.wait.unwrap_or(scaled(WAIT).max(Duration::from_millis(200))),
+            rest: options.rest.unwrap_or(scaled(REST)),
+            latency_repeats: repeats(LATENCY_REPEATS),
+            burst_repeats: repeats(BURST_REPEATS),
+            latency_rate: options.rate,
+            max_rate: options.max_rate,
+            tolerance: options.loss_tolerance,
+            resolution: options.resolution,
+            is_bidirectional: options.bidirectional,
+        })
+    }
+
+    /// The tests to run for each size, in order.
+    pub fn tests(&self) -> Vec<Suite> {
+        match self.suite {
+            Suite::Rfc2544 => {
+                vec![Suite::Throughput, Suite::Latency, Suite::Loss, Suite::BackToBack]
+            }
+            Suite::Latency if self.latency_rate.is_none() => {
+                vec![Suite::Throughput, Suite::Latency]
+            }
+            one => vec![one],
+        }
+    }
+
+    pub fn mean_size(&self, size: Size) -> f64 {
+        let cycle = size.cycle(self.least_size);
+        cycle.iter().sum::<usize>() as f64 / cycle.len() as f64
+    }
+
+    /// Each way in which this is not what RFC 2544 asks for.
+    pub fn departures(&self) -> Vec<String> {
+        let runs = |test| self.tests().contains(&test);
+        let (latency, bursts, rates) = (
+            runs(Suite::Latency),
+            runs(Suite::BackToBack),
+            runs(Suite::Throughput) || runs(Suite::Loss),
+        );
+        let times = [
+            (rates, "Trials last", self.trial, TRIAL),
+            (latency, "Latency trials last", self.latency_trial, LATENCY_TRIAL),
+            (bursts, "The longest burst lasts", self.burst_trial, BURST_TRIAL),
+            (true, "The wait after the learning frames is", self.learn, WAIT),
+            (true, "The wait for a trial's last frames is", self.wait, WAIT),
+            (true, "The rest between trials is", self.rest, REST),
+        ];
+        let times =
+            times.into_iter().filter(|&(applies, _, ours, theirs)| applies && ours < theirs);
+        let times = times.map(|(_, what, ours, theirs)| {
+            format!("{what} {}, not {} s.", format_duration(ours), theirs.as_secs())
+        });
+        let counts = [
+            (latency, "Latency trials", self.latency_repeats, LATENCY_REPEATS),
+            (bursts, "Back-to-back searches", self.burst_repeats, BURST_REPEATS),
+        ];
+        let counts =
+            counts.into_iter().filter(|&(applies, _, ours, theirs)| applies && ours < theirs);
+        let counts = counts.map(|(_, what, ours, theirs)| format!("{what}: {ours}, not {theirs}."));
+        let others = [
+            (
+                SIZES.iter().any(|&size| !self.sizes.contains(&Size::Bytes(size))),
+                "Not all of the seven standard frame sizes are tested.",
+            ),
+            (!self.is_bidirectional, "Frames are sent one way only."),
+            (
+                (rates || bursts) && self.max_rate == Rate::Max,
+                "The highest rate is the generator's, not the medium's.",
+            ),
+            (
+                latency && self.latency_rate.is_some(),
+                "Latency is measured at a given rate, not at the throughput.",
+            ),
+            (
+                latency,
+                "Latency is timed in software and on every frame, not on the wire and on one.",
+            ),
+        ];
+        times
+            .chain(counts)
+            .chain(
+                others.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned()),
+            )
+            .collect()
+    }
+}

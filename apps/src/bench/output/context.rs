@@ -1,0 +1,64 @@
+//! The host and the settings, without which a figure cannot be compared or repeated.
+
+use std::time::SystemTime;
+
+use humantime::{format_duration, format_rfc3339_seconds};
+
+use crate::bench::options::Options;
+use crate::bench::results::{Report, VERSION};
+use crate::bench::setup::Workshop;
+
+pub fn blank_report(options: &Options, workshop: &Workshop<'_>) -> Report {
+    let Workshop { method, ends, cpus, queues, timer, .. } = workshop;
+    let (system, processors) =
+        (rustix::system::uname(), std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
+    let processor = processors
+        .lines()
+        .find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
+    let host = [
+        ("name", system.nodename().to_string_lossy().into_owned()),
+        ("kernel", system.release().to_string_lossy().into_owned()),
+        ("cpu", processor.unwrap_or(std::env::consts::ARCH).to_owned()),
+        ("clock", if timer.uses_tsc() { "TSC" } else { "monotonic" }.to_owned()),
+        ("pollmode", env!("CARGO_PKG_VERSION").to_owned()),
+    ];
+    let list = |items: Vec<String>| items.join(", ");
+    let percent = |fraction: f64| format!("{}%", (fraction * 1e8).round() / 1e6);
+    let given = [
+        ("vlan", ends.vlan.map(|vlan| vlan.to_string())),
+        ("gateway", options.flow.gateway.map(|gateway| gateway.to_string())),
+        ("rate", method.latency_rate.map(|rate| rate.to_string())),
+    ];
+    let settings = [
+        ("tx", format!("{:?}", options.tx)),
+        ("rx", format!("{:?}", options.rx)),
+        ("sizes", list(method.sizes.iter().map(ToString::to_string).collect())),
+        ("trial", format_duration(method.trial).to_string()),
+        ("max_rate", method.max_rate.to_string()),
+        ("loss_tolerance", percent(method.tolerance)),
+        ("resolution", percent(method.resolution)),
+        (
+            "flows",
+            format!("{} of UDP, from {} to {}", ends.flows, ends.addresses[0], ends.addresses[1]),
+        ),
+        ("queues", queues.to_string()),
+        ("cpus", list(cpus.iter().map(ToString::to_string).collect())),
+    ];
+    Report {
+        version: VERSION,
+        partial: false,
+        error: None,
+        label: options.outputs.label.clone(),
+        started: format_rfc3339_seconds(SystemTime::now()).to_string(),
+        host: host.into(),
+        settings: settings
+            .into_iter()
+            .chain(given.into_iter().filter_map(|(name, value)| Some((name, value?))))
+            .collect(),
+        departures: method.departures(),
+        warnings: Vec::new(),
+        floor_ns: None,
+        results: Vec::new(),
+        trials: Vec::new(),
+    }
+}

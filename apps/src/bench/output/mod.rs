@@ -1,0 +1,53 @@
+//! The forms that results take.
+
+mod context;
+mod files;
+mod html;
+mod plots;
+mod tables;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use context::blank_report;
+use pollmode::Result;
+
+use super::options::OutputOptions;
+use super::results::Report;
+use crate::console;
+use crate::output_file::OutputFile;
+
+type Form = fn(&Report) -> io::Result<Vec<u8>>;
+
+pub struct Outputs(Vec<(OutputFile, Form)>);
+
+fn wanted(options: &OutputOptions) -> impl Iterator<Item = (&PathBuf, &'static str, Form)> {
+    let all: [(_, _, Form); 4] = [
+        (&options.json, "--json", files::json),
+        (&options.csv, "--csv", files::csv),
+        (&options.hdr_log, "--hdr-log", files::histogram_log),
+        (&options.report, "--report", html::page),
+    ];
+    all.into_iter().filter_map(|(path, flag, form)| Some((path.as_ref()?, flag, form)))
+}
+
+impl Outputs {
+    pub fn paths(options: &OutputOptions) -> Vec<PathBuf> {
+        wanted(options).map(|(path, ..)| path.clone()).collect()
+    }
+
+    pub fn open(options: &OutputOptions) -> Result<Self> {
+        wanted(options)
+            .map(|(path, flag, form)| Ok((OutputFile::open(path, flag)?, form)))
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    /// Prints the tables and writes every file, even if one fails.
+    pub fn write(self, report: &Report) -> Result<()> {
+        console::print(tables::text(report));
+        let verdicts: Vec<_> =
+            self.0.into_iter().map(|(file, form)| file.write(form(report))).collect();
+        verdicts.into_iter().collect()
+    }
+}

@@ -1,0 +1,174 @@
+//! The results as tables, which the terminal and the page share.
+
+use crate::bench::options::Suite;
+use crate::bench::results::{Entry, Percentiles, Report};
+use crate::traffic::{Scaled, WIRE_OVERHEAD};
+
+pub struct Table {
+    pub test: Suite,
+    pub title: &'static str,
+    /// The headings first. Each row has its notes' numbers last.
+    pub rows: Vec<Vec<String>>,
+    pub notes: Vec<String>,
+}
+
+pub fn time(nanos: u64) -> String {
+    let (unit, scale) = [("s", 1e9), ("ms", 1e6), ("µs", 1e3)]
+        .into_iter()
+        .find(|(_, scale)| nanos as f64 >= *scale)
+        .unwrap_or(("ns", 1.0));
+    let value = nanos as f64 / scale;
+    format!(
+        "{value:.0$} {unit}",
+        if nanos < 1000 { 0 } else { usize::from(value < 100.0) + usize::from(value < 10.0) }
+    )
+}
+
+fn rate(frames: Option<f64>) -> String {
+    frames.map_or("-".to_owned(), |frames| format!("{}pps", Scaled(frames)))
+}
+
+fn percentiles(of: Option<Percentiles>) -> [String; 5] {
+    of.map_or_else(
+        || ["-"; 5].map(str::to_owned),
+        |of| [of.min, of.p50, of.p99, of.p999, of.max].map(time),
+    )
+}
+
+/// The rows of an entry, from its third column on.
+fn cells(entry: &Entry) -> Vec<Vec<String>> {
+    let (figures, offered) = (&entry.figures, rate(entry.figures.offered_pps));
+    match entry.subject.test {
+        Suite::Throughput => {
+            let bits = figures.throughput_pps.map(|frames| {
+                8.0 * frames * (entry.subject.mean_frame_size + WIRE_OVERHEAD as f64)
+            });
+            let bits = bits.map_or("-".to_owned(), |bits| format!("{}bps", Scaled(bits)));
+            let [strict, tolerated] =
+                [figures.throughput_upper_pps, figures.tolerated_upper_pps].map(rate);
+            vec![vec![
+                rate(figures.throughput_pps),
+                bits,
+                strict,
+                rate(figures.tolerated_pps),
+                tolerated,
+            ]]
+        }
+        Suite::Latency => [("sent", figures.latency_ns), ("due", figures.latency_since_due_ns)]
+            .map(|(since, of)| {
+                [offered.clone(), since.to_owned()].into_iter().chain(percentiles(of)).collect()
+            })
+            .into(),
+        Suite::Loss => {
+            let (load, loss) =
+                (figures.load_percent.unwrap_or(0), figures.loss_percent.unwrap_or(0.0));
+            vec![vec![
+                format!("{load}%"),
+                offered,
+                entry.leg.sent.to_string(),
+                entry.lost.to_string(),
+                format!("{loss:.3}%"),
+            ]]
+        }
+        Suite::BackToBack | Suite::Rfc2544 => {
+            let lengths = figures.burst_frames.map(|frames| {
+                [format!("{:.0}", frames.mean), frames.min.to_string(), frames.max.to_string()]
+            });
+            vec![
+                [offered]
+                    .into_iter()
+                    .chain(lengths.unwrap_or(["-"; 3].map(str::to_owned)))
+                    .collect(),
+            ]
+        }
+    }
+}
+
+pub fn tables(report: &Report) -> Vec<Table> {
+    let kinds: [(_, _, &[_]); 4] = [
+        (
+            Suite::Throughput,
+            "Throughput",
+            &["No loss", "With preamble and gap", "Fails at", "Tolerated loss", "Fails at"],
+        ),
+        (Suite::Latency, "Latency", &["Offered", "Since", "Min", "50%", "99%", "99.9%", "Max"]),
+        (Suite::Loss, "Frame loss", &["Load", "Offered", "Sent", "Lost", "By the device"]),
+        (Suite::BackToBack, "Back-to-back frames", &["Offered", "Mean", "Least", "Most"]),
+    ];
+    let table = |(test, title, headings): (_, _, &[&str])| {
+        let headings = ["Size", "Direction"]
+            .iter()
+            .chain(headings)
+            .chain(&["Notes"])
+            .map(|&heading| heading.to_owned());
+        let mut table = Table { test, title, rows: vec![headings.collect()], notes: Vec::new() };
+        for entry in report.results.iter().filter(|entry| entry.subject.test == test) {
+            let mut marks = Vec::from_iter((!entry.valid).then(|| "not valid:".to_owned()));
+            for note in &entry.notes {
+                table.notes.extend((!table.notes.contains(note)).then(|| note.clone()));
+                marks.extend(
+                    table
+                        .notes
+                        .iter()
+                        .position(|known| known == note)
+                        .map(|nth| (nth + 1).to_string()),
+                );
+            }
+            let start = [entry.subject.frame_size.to_string(), entry.subject.direction.to_owned()];
+            table.rows.extend(
+                cells(entry)
+                    .into_iter()
+                    .map(|cells| [&start[..], &cells, &[marks.join(" ")]].concat()),
+            );
+        }
+        (table.rows.len() > 1).then_some(table)
+    };
+    kinds.into_iter().filter_map(table).collect()
+}
+
+/// What must be read before any figure.
+pub fn alerts(report: &Report) -> Vec<String> {
+    let partial = report.partial.then(|| match &report.error {
+        Some(error) => format!("These results are partial: {error}"),
+        None => format!(
+            "These results are partial: the run was interrupted after {} trials.",
+            report.trials.len()
+        ),
+    });
+    partial.into_iter().chain(report.warnings.iter().cloned()).collect()
+}
+
+pub fn floor(report: &Report) -> Option<String> {
+    let Percentiles { min, p50, p99, .. } = report.floor_ns?;
+    let [min, p50, p99] = [min, p50, p99].map(time);
+    Some(format!(
+        "The tool's own floor, through a ring in memory: min {min}, 50% {p50}, 99% {p99}. The ports' drivers add to it."
+    ))
+}
+
+pub fn text(report: &Report) -> String {
+    let mut lines = Vec::new();
+    for Table { test, title, rows, notes } in tables(report) {
+        lines.push(title.to_owned());
+        let width =
+            |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        for row in &rows {
+            let (marks, cells) = row.split_last().expect("each row has its notes");
+            let cells: Vec<_> = cells
+                .iter()
+                .enumerate()
+                .map(|(column, cell)| format!("{cell:>0$}", width(column)))
+                .collect();
+            lines.push(format!("  {}  {marks}", cells.join("  ")).trim_end().to_owned());
+        }
+        lines.extend((1..).zip(notes).map(|(nth, note)| format!("  {nth}: {note}")));
+        lines.extend(
+            floor(report).filter(|_| test == Suite::Latency).map(|floor| format!("  {floor}")),
+        );
+        lines.push(String::new());
+    }
+    lines.extend((!report.departures.is_empty()).then(|| "Departures from RFC 2544".to_owned()));
+    lines.extend(report.departures.iter().map(|departure| format!("  {departure}")));
+    lines.extend(alerts(report).iter().map(|alert| format!("\n{alert}")));
+    lines.join("\n") + "\n"
+}

@@ -1,0 +1,312 @@
+//! The four tests, and what each makes of its trials.
+
+use std::time::Duration;
+
+use super::back_to_back;
+use super::method::Method;
+use super::options::Suite;
+use super::results::{Entry, Figures, Percentiles, Spread, Subject};
+use super::throughput::{Bounds, Search};
+use super::trial::{Amount, Excuse, Leg, Offer, Purpose, Stop, Tester, Trial, Verdict};
+use crate::traffic::{Scaled, Size};
+
+/// How often a trial is run if the tester may have spoilt it.
+const ATTEMPTS: usize = 3;
+/// How long the generator's own highest rate is measured for, at most.
+const GAUGE: Duration = Duration::from_secs(1);
+/// A throughput is the device's if it is known to fail within this factor of it.
+const WIDEST_BOUNDS: f64 = 1.1;
+
+/// Runs a trial, and again if a hiccup of ours left it unclear.
+pub fn with_retries(tester: &mut dyn Tester, offer: &Offer) -> Result<Trial, Stop> {
+    let mut trial = tester.run(offer)?;
+    for _ in 1..ATTEMPTS {
+        let is_far_short = offer.rate.is_finite() && trial.offered_rate() < offer.rate * 0.8;
+        if is_far_short || !matches!(trial.verdict(0.0), Verdict::Unclear(_)) {
+            break;
+        }
+        trial = tester.run(offer)?;
+    }
+    Ok(trial)
+}
+
+/// The tests of one frame size. Each adds its entries, also those that it has when it is stopped.
+pub struct Procedure<'a> {
+    method: &'a Method,
+    size: Size,
+    directions: &'a [&'static str],
+    max_rate: Option<f64>,
+    throughput: Option<f64>,
+    pub entries: Vec<Entry>,
+}
+
+impl<'a> Procedure<'a> {
+    pub fn new(method: &'a Method, size: Size, directions: &'a [&'static str]) -> Self {
+        let max_rate = Some(method.max_rate.frames_per_second(method.mean_size(size)))
+            .filter(|rate| rate.is_finite());
+        Self { method, size, directions, max_rate, throughput: None, entries: Vec::new() }
+    }
+
+    pub fn run(&mut self, test: Suite, tester: &mut dyn Tester) -> Result<(), Stop> {
+        let first = self.entries.len();
+        let outcome = match test {
+            Suite::Throughput => self.throughput(tester),
+            Suite::Latency => self.latency(tester),
+            Suite::Loss => self.loss(tester),
+            Suite::BackToBack | Suite::Rfc2544 => self.back_to_back(tester),
+        };
+        for entry in self.entries[first..].iter_mut().filter(|_| outcome.is_err()) {
+            // Each load of the loss test stands by itself.
+            (entry.partial, entry.valid) = (true, entry.valid && test == Suite::Loss);
+            entry.notes.push("the test was cut short".to_owned());
+        }
+        outcome
+    }
+
+    fn offer(&self, rate: f64, length: Duration) -> Offer {
+        Offer { size: self.size, rate, amount: Amount::Time(length), purpose: Purpose::Count }
+    }
+
+    fn max_rate(&mut self, tester: &mut dyn Tester) -> Result<f64, Stop> {
+        if self.max_rate.is_none() {
+            self.max_rate = Some(
+                tester
+                    .run(&self.offer(f64::INFINITY, self.method.trial.min(GAUGE)))?
+                    .offered_rate()
+                    .max(1.0),
+            );
+        }
+        Ok(self.max_rate.unwrap_or(1.0))
+    }
+
+    /// Adds an entry for each way. It is valid if there is no doubt.
+    fn add(
+        &mut self,
+        test: Suite,
+        legs: &[Leg],
+        doubts: &[String],
+        remarks: &[String],
+        figures: impl Fn(&Leg) -> Figures,
+    ) {
+        for (&direction, leg) in self.directions.iter().zip(legs) {
+            let subject = Subject {
+                test,
+                direction,
+                frame_size: self.size,
+                mean_frame_size: self.method.mean_size(self.size),
+            };
+            let oddities = [
+                (leg.duplicates, "came twice"),
+                (leg.reordered, "came out of order"),
+                (leg.stragglers, "of an earlier trial came late; raise --wait"),
+            ];
+            let oddities = oddities
+                .into_iter()
+                .filter(|(count, _)| *count > 0)
+                .map(|(count, what)| format!("{count} frames {what}"));
+            self.entries.push(Entry {
+                subject,
+                valid: doubts.is_empty(),
+                partial: false,
+                lost: leg.lost(),
+                figures: Figures {
+                    offered_pps: (leg.sent > 0).then(|| leg.offered_rate()),
+                    ..figures(leg)
+                },
+                leg: leg.clone(),
+                notes: doubts.iter().chain(remarks).cloned().chain(oddities).collect(),
+            });
+        }
+    }
+
+    fn throughput(&mut self, tester: &mut dyn Tester) -> Result<(), Stop> {
+        let mut search = Search::new(self.method, self.size, self.max_rate(tester)?);
+        let outcome = search.run(tester);
+        let (strict, tolerant) = (search.bounds(0.0), search.bounds(self.method.tolerance));
+        let Some(witness) = strict.passed.or(search.trials.last()) else { return outcome };
+        let rate = |bounds: Bounds<'_>| bounds.passed.map(|trial| trial.offer.rate);
+        let (mut doubts, mut remarks) = (Vec::new(), Vec::new());
+        for (bounds, name) in
+            [(strict, "zero-loss"), (tolerant, "tolerated")].into_iter().filter(|_| outcome.is_ok())
+        {
+            match (rate(bounds), bounds.failed, bounds.excuse) {
+                (None, _, None) => doubts
+                    .push(format!("there is no {name} rate: the device lost frames at every rate")),
+                (None, _, Some(excuse)) => {
+                    doubts.push(format!("there is no {name} rate: {}", excuse.explain()));
+                }
+                (Some(passed), Some(failed), Some(excuse)) if failed <= passed * WIDEST_BOUNDS => {
+                    remarks.push(format!(
+                        "the bounds of the {name} rate are wide: between them {}",
+                        excuse.explain()
+                    ));
+                }
+                (Some(_), _, Some(excuse)) => doubts.push(format!(
+                    "the {name} rate is only a lower bound: above it {}",
+                    excuse.explain()
+                )),
+                (Some(_), None, None) if self.method.max_rate == crate::traffic::Rate::Max => {
+                    doubts.push(format!(
+                        "the {name} rate is only a lower bound: the generator could not offer more"
+                    ));
+                }
+                (Some(_), None, None) => remarks
+                    .push(format!("the {name} rate is --max-rate, so the device may do more")),
+                (Some(_), Some(_), None) => {}
+            }
+        }
+        let figures = Figures {
+            throughput_pps: rate(strict),
+            throughput_upper_pps: strict.failed,
+            tolerated_pps: rate(tolerant),
+            tolerated_upper_pps: tolerant.failed,
+            ..Figures::default()
+        };
+        self.throughput = figures.throughput_pps;
+        self.add(Suite::Throughput, &witness.legs, &doubts, &remarks, |_| figures.clone());
+        outcome
+    }
+
+    /// What about one trial, which is not searched with, was the tester's doing.
+    fn doubts(trial: &Trial) -> Vec<String> {
+        let short = trial.legs.iter().any(|leg| leg.is_short_of(&trial.offer));
+        let own_drops: u64 = trial.legs.iter().map(|leg| leg.own_drops.min(leg.lost())).sum();
+        let doubts = [
+            short.then(|| {
+                format!(
+                    "{}: {}pps of {}pps",
+                    Excuse::Generator.explain(),
+                    Scaled(trial.offered_rate()),
+                    Scaled(trial.offer.rate)
+                )
+            }),
+            (own_drops > 0).then(|| {
+                format!("{}: up to {own_drops} of those lost", Excuse::Receiver.explain())
+            }),
+            (trial.verdict(0.0) == Verdict::Unclear(Excuse::Stalled))
+                .then(|| Excuse::Stalled.explain().to_owned()),
+        ];
+        doubts.into_iter().flatten().collect()
+    }
+
+    fn latency(&mut self, tester: &mut dyn Tester) -> Result<(), Stop> {
+        let given = self
+            .method
+            .latency_rate
+            .map(|rate| rate.frames_per_second(self.method.mean_size(self.size)));
+        let mut totals = vec![Leg::default(); self.directions.len()];
+        let rate = match given.or(self.throughput) {
+            Some(rate) if rate.is_finite() => rate,
+            Some(_) => self.max_rate(tester)?,
+            None => {
+                self.add(
+                    Suite::Latency,
+                    &totals,
+                    &["there is no throughput to measure it at; give --rate".to_owned()],
+                    &[],
+                    |_| Figures::default(),
+                );
+                return Ok(());
+            }
+        };
+        let (offer, mut doubts) = (
+            Offer { purpose: Purpose::Latency, ..self.offer(rate, self.method.latency_trial) },
+            Vec::new(),
+        );
+        // No trial is run again: leaving out those with a stall would hide the worst delays.
+        let outcome = (0..self.method.latency_repeats).try_for_each(|_| {
+            let trial = tester.run(&offer)?;
+            add_up(&mut totals, &trial);
+            if doubts.is_empty() {
+                doubts = Self::doubts(&trial);
+            }
+            Ok(())
+        });
+        let lost: u64 = totals.iter().map(Leg::lost).sum();
+        let remarks = Vec::from_iter(
+            (lost > 0).then(|| format!("{lost} frames were lost, and so have no latency")),
+        );
+        totals.retain(|leg| leg.sent > 0);
+        self.add(Suite::Latency, &totals, &doubts, &remarks, |leg| Figures {
+            latency_ns: leg
+                .latencies
+                .as_ref()
+                .and_then(|latencies| Percentiles::of(&latencies.since_sent)),
+            latency_since_due_ns: leg
+                .latencies
+                .as_ref()
+                .and_then(|latencies| Percentiles::of(&latencies.since_due)),
+            ..Figures::default()
+        });
+        outcome
+    }
+
+    /// From the highest rate down in steps of a tenth, until two loads in a row lose nothing.
+    fn loss(&mut self, tester: &mut dyn Tester) -> Result<(), Stop> {
+        let (max_rate, mut clean) = (self.max_rate(tester)?, 0);
+        for load in (1..=10).rev().map(|tenths| 10 * tenths) {
+            let trial = with_retries(
+                tester,
+                &self.offer(max_rate * f64::from(load) / 100.0, self.method.trial),
+            )?;
+            self.add(Suite::Loss, &trial.legs, &Self::doubts(&trial), &[], |leg| Figures {
+                load_percent: Some(load),
+                loss_percent: Some(
+                    100.0 * leg.lost().saturating_sub(leg.own_drops) as f64
+                        / leg.sent.max(1) as f64,
+                ),
+                ..Figures::default()
+            });
+            clean = if trial.verdict(0.0) == Verdict::Passed { clean + 1 } else { 0 };
+            if clean == 2 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn back_to_back(&mut self, tester: &mut dyn Tester) -> Result<(), Stop> {
+        let (method, max_rate) = (self.method, self.max_rate(tester)?);
+        let frames = self.offer(max_rate, method.burst_trial).frames();
+        let rate = method.max_rate.frames_per_second(method.mean_size(self.size));
+        let longest = Offer {
+            size: self.size,
+            rate,
+            amount: Amount::Frames(frames),
+            purpose: Purpose::Count,
+        };
+        let (mut totals, mut lengths) = (vec![Leg::default(); self.directions.len()], Vec::new());
+        let (mut doubts, mut remarks) = (Vec::new(), Vec::new());
+        let outcome = (0..method.burst_repeats).try_for_each(|_| {
+            let found = back_to_back::search(tester, longest, method.resolution, lengths.last().copied())?;
+            found.passed.iter().for_each(|trial| add_up(&mut totals, trial));
+            lengths.push(found.passed.map_or(0, |trial| trial.offer.frames()));
+            if let Some(excuse) = found.excuse {
+                doubts = vec![format!("the burst is only a lower bound: above it {}", excuse.explain())];
+            } else if found.ceiling.is_none() {
+                remarks = vec!["the device took the longest burst that was tried, so this is no measure of its buffer".to_owned()];
+            }
+            Ok(())
+        });
+        if let (Some(&min), Some(&max)) = (lengths.iter().min(), lengths.iter().max()) {
+            let burst_frames = (max > 0).then_some(Spread {
+                min,
+                mean: lengths.iter().sum::<u64>() as f64 / lengths.len() as f64,
+                max,
+            });
+            doubts.extend((max == 0).then(|| "not even one frame got through".to_owned()));
+            self.add(Suite::BackToBack, &totals, &doubts, &remarks, |_| Figures {
+                burst_frames,
+                ..Figures::default()
+            });
+        }
+        outcome
+    }
+}
+
+fn add_up(totals: &mut [Leg], trial: &Trial) {
+    for (total, leg) in totals.iter_mut().zip(&trial.legs) {
+        total.add(leg);
+        total.seconds += leg.seconds;
+    }
+}

@@ -1,0 +1,164 @@
+//! The work of one queue during a trial.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender};
+
+use pollmode::pace::{Pacer, Timer};
+use pollmode::{Burst, Caches, Pool, RxQueue, TxQueue};
+
+use crate::bench::stamp::Stamp;
+use crate::bench::tally::Tally;
+use crate::traffic::{BURST, Frames, Message, Station};
+
+/// What a lane tells the main thread, on a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Gauge {
+    pub frames: AtomicU64,
+    pub is_busy: AtomicBool,
+}
+
+pub enum Lane<'a> {
+    Send(Box<Sending<'a>>),
+    Receive(Box<Receiving<'a>>),
+}
+
+pub struct Sending<'a> {
+    pub tx: &'a mut TxQueue,
+    pub pool: &'a Pool,
+    pub gauge: &'a Gauge,
+    pub frames: Frames,
+    /// That of the next frame, but for its time.
+    pub stamp: Stamp,
+    pub pacer: Pacer,
+    pub planned: u64,
+    /// When to give up on those that are left.
+    pub deadline: u64,
+    /// On a port's first queue: when to send a learning frame, and the questions to answer.
+    pub learn_at: Option<u64>,
+    pub questions: Option<(Station, Receiver<Message>)>,
+    pub is_paced: bool,
+    pub progress: Progress,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub taken: u64,
+    pub rushed: u64,
+    /// When the last frame had been handed over.
+    pub finished: u64,
+    /// How many frames were still due after the last turn.
+    backlog: u64,
+}
+
+pub struct Receiving<'a> {
+    pub rx: &'a mut RxQueue,
+    pub gauge: &'a Gauge,
+    pub tally: Tally,
+    pub station: Station,
+    pub questions: SyncSender<Message>,
+}
+
+impl Sending<'_> {
+    /// Returns whether frames are due soon.
+    #[inline]
+    fn take_turn(&mut self, burst: &mut Burst, caches: &mut Caches, timer: &Timer) -> bool {
+        let now = timer.now();
+        if let Some((station, questions)) = &self.questions
+            && let Ok(question) = questions.try_recv()
+        {
+            Station::send(&station.answer(&question), self.tx, self.pool, caches);
+        }
+        if self.learn_at.take_if(|time| *time <= now).is_some() {
+            self.send(burst, caches, 1, Stamp { stream: Stamp::LEARNING, ..self.stamp });
+        }
+        let left = if now < self.deadline { self.planned - self.progress.taken } else { 0 };
+        let due = self.pacer.backlog(now).min(left);
+        if due == 0 {
+            let is_on_its_way = self.tx.reap(caches) && now < self.deadline;
+            self.gauge
+                .is_busy
+                .store(left > 0 || is_on_its_way || self.learn_at.is_some(), Ordering::Release);
+            return left > 0 && self.pacer.due() < now + 1_000_000;
+        }
+        let piled_up = due.saturating_sub(self.progress.backlog);
+        if self.is_paced && piled_up > 2 * BURST as u64 {
+            self.progress.rushed += piled_up;
+        }
+        let taken = self.send(
+            burst,
+            caches,
+            due.min(BURST as u64) as usize,
+            Stamp { sent: now, ..self.stamp },
+        );
+        self.pacer.advance(taken);
+        self.stamp.sequence = self.stamp.sequence.wrapping_add(taken as u32);
+        (self.progress.taken, self.progress.backlog) = (self.progress.taken + taken, due - taken);
+        self.progress.finished = timer.now();
+        self.gauge.frames.store(self.progress.taken, Ordering::Relaxed);
+        true
+    }
+
+    /// Frames that do not fit are made again later, so that a send time never includes our own waiting.
+    #[inline]
+    fn send(
+        &mut self,
+        burst: &mut Burst,
+        caches: &mut Caches,
+        count: usize,
+        mut stamp: Stamp,
+    ) -> u64 {
+        self.frames.fill(burst, caches.of(self.pool), count, || {
+            let bytes = stamp.to_bytes();
+            stamp.sequence = stamp.sequence.wrapping_add(1);
+            bytes
+        });
+        let taken = self.tx.send(burst, caches);
+        caches.free(burst);
+        taken as u64
+    }
+}
+
+impl Receiving<'_> {
+    /// Returns whether anything came. It takes several bursts, so as to outrun a sender on its thread.
+    #[inline]
+    fn take_turn(&mut self, burst: &mut Burst, caches: &mut Caches, timer: &Timer) -> bool {
+        burst.set_limit(4 * BURST);
+        if self.rx.receive(burst, caches) == 0 {
+            return false;
+        }
+        let now = timer.now();
+        for packet in burst.iter() {
+            if !self.tally.record(Stamp::of(packet.data()), now)
+                && let Some(question) = Message::parse(packet.data())
+                    .filter(|message| self.station.is_asked_by(message))
+            {
+                // A neighbour that gets no answer asks again.
+                let _ = self.questions.try_send(question);
+            }
+        }
+        caches.free(burst);
+        self.gauge.frames.store(self.tally.leg.received, Ordering::Relaxed);
+        true
+    }
+}
+
+pub fn work(
+    lanes: &mut [Lane<'_>],
+    caches: &mut Caches,
+    timer: &Timer,
+    stop: &AtomicBool,
+    may_yield: bool,
+) {
+    let mut burst = Burst::new(BURST);
+    while !stop.load(Ordering::Relaxed) {
+        let take_turn = |lane: &mut Lane<'_>| match lane {
+            Lane::Send(sending) => sending.take_turn(&mut burst, caches, timer),
+            Lane::Receive(receiving) => receiving.take_turn(&mut burst, caches, timer),
+        };
+        // The device may be a program that wants this CPU.
+        if !lanes.iter_mut().map(take_turn).fold(false, |any, is_busy| any | is_busy) && may_yield {
+            std::thread::yield_now();
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! One trial: what is offered, what became of it, and whose fault that is.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::tally::Latencies;
+use crate::traffic::Size;
+
+/// The generator has offered a rate if it comes this close.
+const CLOSE_ENOUGH: f64 = 0.99;
+
+/// What runs trials: real ports, or in tests a simulation.
+pub trait Tester {
+    fn run(&mut self, offer: &Offer) -> Result<Trial, Stop>;
+}
+
+/// Why there will be no more trials.
+#[derive(Debug)]
+pub enum Stop {
+    Interrupted,
+    Failed(pollmode::Error),
+}
+
+impl From<pollmode::Error> for Stop {
+    fn from(error: pollmode::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// What to send, each way.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    pub size: Size,
+    /// Frames a second. It may be infinite.
+    pub rate: f64,
+    pub amount: Amount,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Amount {
+    Time(Duration),
+    Frames(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Count,
+    Latency,
+    /// To see that frames come through at all, however slowly.
+    Probe,
+}
+
+impl Offer {
+    /// How many frames. For a time at an infinite rate, there is no limit.
+    #[expect(clippy::cast_sign_loss, reason = "a rate is not negative")]
+    pub fn frames(&self) -> u64 {
+        match self.amount {
+            Amount::Time(time) => ((self.rate * time.as_secs_f64()).round() as u64).max(1),
+            Amount::Frames(frames) => frames,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Trial {
+    pub offer: Offer,
+    /// One for each way.
+    pub legs: Vec<Leg>,
+    /// How our ports' own counters changed, where they did.
+    pub counters: BTreeMap<String, u64>,
+}
+
+/// What became of the frames that went one way.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Leg {
+    /// How long sending took, with the last frame's gap.
+    pub seconds: f64,
+    pub sent: u64,
+    /// Each frame once.
+    pub received: u64,
+    pub duplicates: u64,
+    pub reordered: u64,
+    /// Frames of an earlier trial.
+    pub stragglers: u64,
+    pub foreign: u64,
+    /// What our receiving port dropped.
+    pub own_drops: u64,
+    /// Frames that left in a rush, because the generator had stalled.
+    pub rushed: u64,
+    #[serde(skip)]
+    pub latencies: Option<Box<Latencies>>,
+}
+
+/// What keeps a trial from saying anything about the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Excuse {
+    Stalled,
+    Receiver,
+    Generator,
+}
+
+impl Excuse {
+    pub fn explain(self) -> &'static str {
+        match self {
+            Self::Stalled => {
+                "the generator stalled, and its rush to catch up may have caused the loss"
+            }
+            Self::Receiver => "our own receive side dropped frames",
+            Self::Generator => "the generator could not offer the rate",
+        }
+    }
+}
+
+/// Of several legs, the greatest counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Passed,
+    Unclear(Excuse),
+    /// The device lost more than all that the tester can be blamed for.
+    Failed,
+}
+
+impl Leg {
+    pub fn lost(&self) -> u64 {
+        self.sent.saturating_sub(self.received)
+    }
+
+    pub fn offered_rate(&self) -> f64 {
+        self.sent as f64 / self.seconds.max(1e-9)
+    }
+
+    /// Adds another queue's or trial's counts. Its time is left to the caller.
+    pub fn add(&mut self, other: &Self) {
+        self.sent += other.sent;
+        self.received += other.received;
+        self.duplicates += other.duplicates;
+        self.reordered += other.reordered;
+        self.stragglers += other.stragglers;
+        self.foreign += other.foreign;
+        self.own_drops += other.own_drops;
+        self.rushed += other.rushed;
+        if let Some(latencies) = &other.latencies {
+            self.latencies.get_or_insert_default().add(latencies);
+        }
+    }
+
+    pub fn is_short_of(&self, offer: &Offer) -> bool {
+        let is_slow = offer.rate.is_finite() && self.offered_rate() < offer.rate * CLOSE_ENOUGH;
+        is_slow || matches!(offer.amount, Amount::Frames(frames) if self.sent < frames)
+    }
+
+    fn verdict(&self, offer: &Offer, tolerance: f64) -> Verdict {
+        let is_tolerated = |lost: u64| lost as f64 <= self.sent as f64 * tolerance;
+        let (beyond_ours, is_short) =
+            (self.lost().saturating_sub(self.own_drops), self.is_short_of(offer));
+        // One that is behind all along never rushes.
+        let rushed = if is_short { 0 } else { self.rushed };
+        if !is_tolerated(beyond_ours.saturating_sub(rushed)) {
+            Verdict::Failed
+        } else if is_short {
+            Verdict::Unclear(Excuse::Generator)
+        } else if is_tolerated(self.lost()) {
+            Verdict::Passed
+        } else {
+            Verdict::Unclear(if is_tolerated(beyond_ours) {
+                Excuse::Receiver
+            } else {
+                Excuse::Stalled
+            })
+        }
+    }
+}
+
+impl Trial {
+    /// Whether the device lost no more than that fraction, each way.
+    pub fn verdict(&self, tolerance: f64) -> Verdict {
+        self.legs
+            .iter()
+            .map(|leg| leg.verdict(&self.offer, tolerance))
+            .max()
+            .unwrap_or(Verdict::Passed)
+    }
+
+    /// The rate at which frames got through, the slower way.
+    pub fn delivered_rate(&self) -> f64 {
+        self.legs
+            .iter()
+            .map(|leg| leg.received as f64 / leg.seconds.max(1e-9))
+            .fold(f64::INFINITY, f64::min)
+    }
+
+    pub fn offered_rate(&self) -> f64 {
+        self.legs.iter().map(Leg::offered_rate).fold(f64::INFINITY, f64::min)
+    }
+
+    pub fn has_pause_frames(&self) -> bool {
+        self.counters.keys().any(|name| name.contains("pause"))
+    }
+}

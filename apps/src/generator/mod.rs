@@ -1,0 +1,193 @@
+//! `pollmode gen`: paced traffic, made up or replayed.
+
+mod options;
+mod sender;
+mod source;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use indicatif::ProgressBar;
+pub use options::Options;
+use pollmode::pace::Timer;
+use pollmode::{Config, Counts, DeviceSpec, Error, Port, PortConfig, Result, Runtime};
+use sender::{Sender, Sent};
+use source::{Replay, Source, Synthetic};
+
+use crate::console;
+use crate::signals::Interruption;
+use crate::traffic::{self, FCS, Rate, Station, with_bits};
+
+/// How often to look for signals and failures.
+const TICK: Duration = Duration::from_millis(20);
+/// Time for the workers to start before the first frame is due, in nanoseconds.
+const HEAD_START: u64 = 5_000_000;
+
+pub fn run(options: &Options) -> Result<()> {
+    let interruption = Interruption::catch()?;
+    let (mut ends, cpus) = (options.flow.ends(None)?, options.cores.cpus(1)?);
+    let (sizes, queues) = (options.sizes(&ends)?, options.queues(cpus.len())?);
+    let longest = sizes.iter().copied().max().unwrap_or_default();
+
+    let mut output = PortConfig::default();
+    (output.rx_queues, output.tx_queues) = (options.flow.gateway.is_some().into(), queues);
+    let capture = options.replay.as_ref().map(|path| {
+        DeviceSpec::new("net_pcap_replay")
+            .with("rx_pcap", path)
+            .with("infinite_rx", u8::from(options.repeats))
+    });
+    let mut devices = vec![(&options.tx, output)];
+    devices.extend(capture.iter().map(|capture| (capture, PortConfig::default())));
+    let runtime = traffic::open(&devices, longest, &ends, Config::default())?;
+    let port = runtime.ports()[0].clone();
+    traffic::check_fit(&port, longest, &ends)?;
+    traffic::start(&runtime, &interruption)?;
+
+    ends.macs[0] = options.flow.src_mac.unwrap_or(port.info().mac);
+    let mut tx = (0..queues).map(|queue| port.tx_queue(queue)).collect::<Result<Vec<_>>>()?;
+    let mut listener = None;
+    if let Some(gateway) = options.flow.gateway {
+        let mut rx = port.rx_queue(0)?;
+        ends.macs[1] = Station(ends).resolve(
+            gateway,
+            std::slice::from_mut(&mut rx),
+            &mut tx[0],
+            &port.pool(),
+            &interruption,
+        )?;
+        listener = Some((Station(ends), rx));
+    }
+
+    let timer = Timer::calibrate();
+    let (start, before) = (timer.now() + HEAD_START, port.stats().tx);
+    let end = options.duration.map_or(u64::MAX, |duration| {
+        start.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX))
+    });
+    let mut workers: Vec<_> = cpus.iter().map(|_| Vec::new()).collect();
+    for (nth, tx) in (0..).zip(tx) {
+        let source = match runtime.ports().get(1) {
+            Some(capture) => {
+                Source::Replay(Box::new(Replay::new(options, capture.rx_queue(0)?, start)))
+            }
+            None => Source::Synthetic(Synthetic::new(
+                options,
+                &ends,
+                &sizes,
+                (nth, queues.into()),
+                start,
+            )),
+        };
+        let share = options.count.map_or(u64::MAX, |count| {
+            count / u64::from(queues) + u64::from(nth < count % u64::from(queues))
+        });
+        workers[nth as usize % cpus.len()].push(Sender::new(
+            tx,
+            port.pool(),
+            source,
+            listener.take(),
+            share,
+            end,
+        ));
+    }
+    let (sent, verdict) = supervise(&runtime, &cpus, workers, timer, &interruption);
+    // Closing waits for what is on its way, and counts what never leaves.
+    let verdict = verdict.and(runtime.close());
+    report(
+        options,
+        &port.stats().tx.since(&before),
+        &sent,
+        (start, end),
+        interruption.is_requested(),
+    );
+    verdict.and(check_losses(&port))
+}
+
+/// Runs the workers until they are done, or a signal or a failure ends them.
+fn supervise(
+    runtime: &Runtime,
+    cpus: &[usize],
+    workers: Vec<Vec<Sender>>,
+    timer: Timer,
+    interruption: &Interruption,
+) -> (Vec<Sent>, Result<()>) {
+    let (stop, progress, start) =
+        (AtomicBool::new(false), ProgressBar::new_spinner(), Instant::now());
+    thread::scope(|scope| {
+        let spawn = |(&cpu, senders)| {
+            let (caches, stop) = (runtime.caches(), &stop);
+            scope.spawn(move || {
+                pollmode::pin_current_thread(&[cpu])
+                    .map(|()| sender::work(senders, caches, timer, stop))
+            })
+        };
+        let (threads, mut verdict): (Vec<_>, _) =
+            (cpus.iter().zip(workers).map(spawn).collect(), Ok(()));
+        while verdict.is_ok()
+            && !interruption.is_requested()
+            && !threads.iter().all(thread::ScopedJoinHandle::is_finished)
+        {
+            thread::sleep(TICK);
+            progress.set_message(format!(
+                "{} frames in {} s",
+                runtime.ports()[0].stats().tx.packets,
+                start.elapsed().as_secs()
+            ));
+            verdict = runtime.check();
+        }
+        stop.store(true, Ordering::Relaxed);
+        progress.finish_and_clear();
+        let join = |thread: thread::ScopedJoinHandle<'_, _>| {
+            thread.join().unwrap_or_else(|_| Err(Error::runtime("a worker panicked")))
+        };
+        let outcomes: Vec<Result<Vec<Sent>>> = threads.into_iter().map(join).collect();
+        let sent: Vec<_> = outcomes.iter().flatten().flatten().copied().collect();
+        if sent.iter().any(|sent| sent.is_stuck) {
+            let stuck =
+                Error::runtime(format!("the port has taken no frame for {:?}", sender::STALL));
+            verdict = Err(stuck.with_remedy("check its link, and that the far end receives"));
+        }
+        (sent, outcomes.into_iter().try_for_each(|outcome| outcome.map(drop)).and(verdict))
+    })
+}
+
+fn report(
+    options: &Options,
+    counts: &Counts,
+    sent: &[Sent],
+    (start, end): (u64, u64),
+    is_interrupted: bool,
+) {
+    // The last frame's own gap belongs to the run, or two frames a second apart would be two a second.
+    let finished = sent.iter().map(|sent| sent.last.max(sent.next_due.min(end))).max();
+    let finished = if is_interrupted { sent.iter().map(|sent| sent.last).max() } else { finished };
+    let seconds = finished.unwrap_or(start).saturating_sub(start).max(1) as f64 / 1e9;
+    let (frames, bytes) = (counts.packets, counts.bytes + counts.packets * FCS as u64);
+    let (rate, size) = (frames as f64 / seconds, bytes as f64 / frames.max(1) as f64);
+    console::print(format_args!(
+        "Sent {frames} frames, {bytes} bytes with their FCS, in {seconds:.3} s\nRate: {}\n",
+        with_bits(rate, size)
+    ));
+
+    let behind = sent.iter().map(|sent| sent.last.saturating_sub(sent.next_due)).max().unwrap_or(0)
+        as f64
+        / 1e9;
+    if options.rate() != Some(Rate::Max) && behind > seconds / 100.0 {
+        log::warn!(
+            "the generator could not keep to its schedule, and ended {behind:.3} s behind; ask for less, or use more cores"
+        );
+    }
+}
+
+fn check_losses(port: &Port) -> Result<()> {
+    let counts = port.stats().tx;
+    if counts.total_dropped() == 0 {
+        return Ok(());
+    }
+    let lost = Error::runtime(format!(
+        "the port did not send {} frames: {}",
+        counts.total_dropped(),
+        traffic::losses(&counts)
+    ));
+    Err(lost.with_remedy("check its link and its MTU"))
+}

@@ -1,0 +1,134 @@
+//! The workers' loop. A frame that does not fit waits, so that the count is exact.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use pollmode::pace::Timer;
+use pollmode::{Burst, Caches, Pool, RxQueue, TxQueue};
+
+use super::source::Source;
+use crate::traffic::{BURST, Station};
+
+/// How long the port may take nothing before the run fails.
+pub const STALL: Duration = Duration::from_secs(5);
+/// A worker sleeps through longer gaps, but for this many nanoseconds, since it may wake late.
+const SPIN: u64 = 500_000;
+const LONGEST_NAP: Duration = Duration::from_millis(10);
+/// How often to answer neighbours, in nanoseconds.
+const LISTEN_EVERY: u64 = 1_000_000;
+/// How long frames that were due by the end may be late, in nanoseconds, so that a hiccup then changes no count.
+const OVERTIME: u64 = 20_000_000;
+
+/// How one queue's run ended.
+#[derive(Clone, Copy)]
+pub struct Sent {
+    /// When the last frame left, and when the next would have been due.
+    pub last: u64,
+    pub next_due: u64,
+    pub is_stuck: bool,
+}
+
+pub struct Sender {
+    burst: Burst,
+    tx: TxQueue,
+    pool: Pool,
+    source: Source,
+    listener: Option<(Station, RxQueue)>,
+    listened: u64,
+    left: u64,
+    end: u64,
+    last_sent: u64,
+    /// When the frames in the burst were made, or some of them last left.
+    waiting_since: u64,
+}
+
+impl Sender {
+    /// Sends up to `count` frames that are due before `end`.
+    pub fn new(
+        tx: TxQueue,
+        pool: Pool,
+        source: Source,
+        listener: Option<(Station, RxQueue)>,
+        count: u64,
+        end: u64,
+    ) -> Self {
+        Self {
+            burst: Burst::new(BURST),
+            tx,
+            pool,
+            source,
+            listener,
+            listened: 0,
+            left: count,
+            end,
+            last_sent: 0,
+            waiting_since: 0,
+        }
+    }
+
+    /// Returns when it next has something to do, or `None` if it is done.
+    #[inline]
+    fn take_turn(&mut self, now: u64, caches: &mut Caches) -> Option<u64> {
+        if let Some((station, rx)) =
+            self.listener.as_mut().filter(|_| now > self.listened + LISTEN_EVERY)
+        {
+            station.listen(std::slice::from_mut(rx), &mut self.tx, &self.pool, caches);
+            self.listened = now;
+        }
+        if now >= self.end
+            && (self.source.is_unpaced()
+                || now - self.end > OVERTIME
+                || (self.burst.is_empty() && self.source.due() >= self.end))
+        {
+            return None;
+        }
+        if self.burst.is_empty() && self.left > 0 {
+            let has_more = self.source.fill(
+                &mut self.burst,
+                self.left.min(BURST as u64) as usize,
+                now.min(self.end - 1),
+                &self.pool,
+                caches,
+            );
+            (self.left, self.waiting_since) =
+                (if has_more { self.left - self.burst.len() as u64 } else { 0 }, now);
+        }
+        if self.burst.is_empty() {
+            self.tx.reap(caches);
+            return (self.left > 0).then(|| self.source.due().min(self.end));
+        }
+        if self.tx.send(&mut self.burst, caches) > 0 {
+            (self.last_sent, self.waiting_since) = (now, now);
+        }
+        (!self.is_stuck(now)).then_some(now)
+    }
+
+    fn is_stuck(&self, now: u64) -> bool {
+        !self.burst.is_empty() && now.saturating_sub(self.waiting_since) > STALL.as_nanos() as u64
+    }
+}
+
+pub fn work(
+    mut senders: Vec<Sender>,
+    mut caches: Caches,
+    timer: Timer,
+    stop: &AtomicBool,
+) -> Vec<Sent> {
+    while !stop.load(Ordering::Relaxed) {
+        let now = timer.now();
+        let Some(next) =
+            senders.iter_mut().filter_map(|sender| sender.take_turn(now, &mut caches)).min()
+        else {
+            break;
+        };
+        if next > now + SPIN {
+            std::thread::sleep(Duration::from_nanos(next - now - SPIN).min(LONGEST_NAP));
+        }
+    }
+    let outcome = |sender: &Sender| Sent {
+        last: sender.last_sent,
+        next_due: sender.source.due(),
+        is_stuck: sender.is_stuck(timer.now()),
+    };
+    senders.iter().map(outcome).collect()
+}

@@ -1,0 +1,312 @@
+//! UDP frames with valid checksums. Every byte is written, so nothing that a buffer held can leave with one.
+
+use std::fmt::{self, Display};
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use pollmode::checksum::Sum;
+use pollmode::header::{
+    Be16, Be32, Ethernet, Header, Ipv4, Ipv6, MacAddr, Udp, Vlan, ether_type, protocol,
+};
+use pollmode::{Burst, Cache};
+
+pub const FCS: usize = 4;
+const SHORTEST: u16 = 64;
+const LONGEST: u16 = 16_383;
+
+/// Flows go through the ports that need no privilege, and through a count of addresses that has no factor
+/// in common with theirs.
+pub(super) const PORTS: u32 = 65_536 - 1024;
+pub(super) const ADDRESSES: u32 = 251;
+
+/// The length of a frame, with its FCS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Size {
+    Bytes(u16),
+    /// Seven of 64 bytes, four of 594 and one of 1518.
+    Imix,
+}
+
+impl Size {
+    /// The sizes in the order in which they are sent. None is under `least`.
+    pub fn cycle(self, least: usize) -> Vec<usize> {
+        match self {
+            Self::Bytes(size) => vec![size.into()],
+            Self::Imix => [64, 594, 64, 64, 594, 64, 1518, 64, 594, 64, 64, 594]
+                .map(|size| least.max(size))
+                .into(),
+        }
+    }
+}
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bytes = text
+            .trim()
+            .parse()
+            .ok()
+            .filter(|size| (SHORTEST..=LONGEST).contains(size))
+            .map(Self::Bytes);
+        let size = bytes.or(text.eq_ignore_ascii_case("imix").then_some(Self::Imix));
+        size.ok_or_else(|| {
+            format!("expected {SHORTEST} to {LONGEST} bytes, counting the FCS, or `imix`")
+        })
+    }
+}
+
+impl Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bytes(size) => size.fmt(f),
+            Self::Imix => "imix".fmt(f),
+        }
+    }
+}
+
+/// Where frames come from and go to. Each pair has the source first.
+#[derive(Clone, Copy, Debug)]
+pub struct Ends {
+    pub macs: [MacAddr; 2],
+    pub addresses: [IpAddr; 2],
+    /// Whether flows from that end may use the addresses after its own.
+    pub varies: [bool; 2],
+    pub ports: [u16; 2],
+    pub vlan: Option<u16>,
+    pub flows: u32,
+}
+
+impl Ends {
+    /// The way back. Its flows too differ in their source.
+    pub fn reversed(mut self) -> Self {
+        self.macs.reverse();
+        self.addresses.reverse();
+        self.varies.reverse();
+        self
+    }
+
+    /// The size of a frame with so much payload.
+    pub fn size_with(&self, payload: usize) -> usize {
+        self.frame(0).len() + payload + FCS
+    }
+
+    /// Ethernet, and the tag if there is one.
+    pub(super) fn link_header(&self, inner: u16) -> Vec<u8> {
+        let ether_type = Be16::new(if self.vlan.is_some() { ether_type::VLAN } else { inner });
+        let tag = self.vlan.map(|id| Vlan { tci: Be16::new(id), ether_type: Be16::new(inner) });
+        let ethernet = Ethernet { source: self.macs[0], destination: self.macs[1], ether_type };
+        [ethernet.bytes(), tag.as_ref().map_or(&[], Header::bytes)].concat()
+    }
+
+    /// The first flow's frame, with no checksums.
+    fn frame(&self, payload: usize) -> Vec<u8> {
+        let len = Be16::new((Udp::LEN + payload) as u16);
+        let headers = match self.addresses {
+            [IpAddr::V4(source), IpAddr::V4(destination)] => {
+                let (source, destination, total_len) = (
+                    source.octets(),
+                    destination.octets(),
+                    Be16::new(Ipv4::LEN as u16 + len.get()),
+                );
+                let ip = Ipv4 {
+                    version_ihl: 0x45,
+                    total_len,
+                    ttl: 64,
+                    protocol: protocol::UDP,
+                    source,
+                    destination,
+                    ..Ipv4::default()
+                };
+                [&self.link_header(ether_type::IPV4), ip.bytes()].concat()
+            }
+            addresses => [
+                &self.link_header(ether_type::IPV6),
+                ipv6_header(addresses, protocol::UDP, len.get(), 64).bytes(),
+            ]
+            .concat(),
+        };
+        let [source_port, destination_port] = self.ports.map(Be16::new);
+        [
+            &headers,
+            Udp { source_port, destination_port, len, ..Udp::default() }.bytes(),
+            &vec![0; payload],
+        ]
+        .concat()
+    }
+}
+
+pub(super) fn ipv6_header(
+    addresses: [IpAddr; 2],
+    next_header: u8,
+    len: u16,
+    hop_limit: u8,
+) -> Ipv6 {
+    let [source, destination] = addresses.map(|address| match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    });
+    Ipv6 {
+        version_class_label: Be32::new(6 << 28),
+        payload_len: Be16::new(len),
+        next_header,
+        hop_limit,
+        source,
+        destination,
+    }
+}
+
+/// One size of frame, with the sums of all that its flows have in common.
+struct Template {
+    bytes: Vec<u8>,
+    ip_sum: u32,
+    udp_sum: u32,
+}
+
+/// Where the fields that change are, and their values for the next frame.
+#[derive(Clone, Copy)]
+struct Flow {
+    ip_checksum_at: Option<usize>,
+    /// The last byte of the source address.
+    host_at: usize,
+    udp_at: usize,
+    host: u8,
+    port: u16,
+    /// How many frames until the flows start again, and until the addresses do.
+    left: u32,
+    hosts_left: u32,
+}
+
+/// An endless run of frames.
+pub struct Frames {
+    templates: Vec<Template>,
+    next_template: usize,
+    first: Flow,
+    next: Flow,
+}
+
+impl Frames {
+    /// Frames of these sizes in turn, each of which has room for the headers.
+    pub fn new(ends: &Ends, sizes: &[usize]) -> Self {
+        let (udp_at, is_ipv4) = (ends.frame(0).len() - Udp::LEN, ends.addresses[0].is_ipv4());
+        let addresses_at = udp_at - if is_ipv4 { 8 } else { 32 };
+        let host_at = addresses_at + if is_ipv4 { 3 } else { 15 };
+        let template = |&size: &usize| {
+            let mut bytes = ends.frame(size - ends.size_with(0));
+            bytes[host_at] = 0;
+            bytes[udp_at..udp_at + 2].fill(0);
+            let rest_of_pseudo_header = [0, protocol::UDP, bytes[udp_at + 4], bytes[udp_at + 5]];
+            let udp_sum = !Sum::of(&rest_of_pseudo_header).and(&bytes[addresses_at..]).checksum();
+            let ip_sum = !Sum::of(&bytes[udp_at - Ipv4::LEN..udp_at]).checksum();
+            Template { bytes, ip_sum: ip_sum.into(), udp_sum: udp_sum.into() }
+        };
+        let first = Flow {
+            ip_checksum_at: is_ipv4.then_some(udp_at - 10),
+            host_at,
+            udp_at,
+            host: ends.frame(0)[host_at],
+            port: ends.ports[0],
+            left: ends.flows,
+            hosts_left: if ends.varies[0] { ADDRESSES } else { 1 },
+        };
+        Self {
+            templates: sizes.iter().map(template).collect(),
+            next_template: 0,
+            first,
+            next: first,
+        }
+    }
+
+    /// The size of the frame that comes after `skipped` more.
+    #[inline]
+    pub fn size_after(&self, skipped: usize) -> usize {
+        self.templates[(self.next_template + skipped) % self.templates.len()].bytes.len() + FCS
+    }
+
+    /// Puts up to `count` frames in the empty `burst`. Each payload begins with what `stamp` gives, an
+    /// even number of bytes that it has room for.
+    #[inline]
+    pub fn fill<const N: usize>(
+        &mut self,
+        burst: &mut Burst,
+        cache: &mut Cache,
+        count: usize,
+        mut stamp: impl FnMut() -> [u8; N],
+    ) {
+        // A copy, so that it can stay in registers.
+        let (first, mut flow) = (&self.first, self.next);
+        burst.set_limit(count);
+        match &self.templates[..] {
+            _ if count == 0 => {}
+            [only] if only.bytes.len() <= cache.data_room() => {
+                let (bytes, len) = (&only.bytes[..], only.bytes.len());
+                cache.alloc_burst(burst, len);
+                // Up to 64 bytes, two overlapping moves from registers beat a call to `memcpy`.
+                if let (Some(&front), Some(&back), ..=64) =
+                    (bytes.first_chunk::<32>(), bytes.last_chunk::<32>(), len)
+                {
+                    burst.edit_headers(
+                        #[inline(always)]
+                        |frame| {
+                            frame[len - 32..len].copy_from_slice(&back);
+                            frame[..32].copy_from_slice(&front);
+                            flow.finish(frame, only, &stamp(), first);
+                        },
+                    );
+                } else {
+                    burst.edit_headers(|frame| {
+                        frame.copy_from_slice(bytes);
+                        flow.finish(frame, only, &stamp(), first);
+                    });
+                }
+            }
+            all => {
+                while burst.room() > 0
+                    && let Some(mut packet) = cache.alloc_copy(&all[self.next_template].bytes)
+                {
+                    flow.finish(packet.data_mut(), &all[self.next_template], &stamp(), first);
+                    self.next_template = (self.next_template + 1) % all.len();
+                    let pushed = burst.push(packet);
+                    debug_assert!(pushed.is_ok(), "there was room");
+                }
+            }
+        }
+        self.next = flow;
+    }
+}
+
+impl Flow {
+    /// Makes a copy of `template` this flow's, and moves on to the next flow.
+    #[inline(always)]
+    fn finish(&mut self, frame: &mut [u8], template: &Template, stamp: &[u8], first: &Self) {
+        frame[self.host_at] = self.host;
+        if let Some(at) = self.ip_checksum_at {
+            frame[at..at + 2]
+                .copy_from_slice(&(!fold(template.ip_sum + u32::from(self.host))).to_be_bytes());
+        }
+        let stamp_sum: u32 =
+            stamp.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum();
+        let checksum =
+            !fold(template.udp_sum + u32::from(self.host) + u32::from(self.port) + stamp_sum);
+        let udp = &mut frame[self.udp_at..self.udp_at + Udp::LEN + stamp.len()];
+        udp[..2].copy_from_slice(&self.port.to_be_bytes());
+        // Zero would mean that there is none.
+        udp[6..8].copy_from_slice(&if checksum == 0 { u16::MAX } else { checksum }.to_be_bytes());
+        udp[Udp::LEN..].copy_from_slice(stamp);
+
+        (self.left, self.hosts_left) = (self.left - 1, self.hosts_left - 1);
+        (self.host, self.port) =
+            (self.host.wrapping_add(1), self.port.checked_add(1).unwrap_or(1024));
+        if self.hosts_left == 0 || self.left == 0 {
+            (self.host, self.hosts_left) = (first.host, first.hosts_left);
+        }
+        if self.left == 0 {
+            (self.port, self.left) = (first.port, first.left);
+        }
+    }
+}
+
+#[inline(always)]
+fn fold(sum: u32) -> u16 {
+    (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
+}

@@ -1,0 +1,16 @@
+//! What `gen` and `bench` share: their options, frames, rates, ports and neighbours.
+
+mod frames;
+mod neighbours;
+mod options;
+mod ports;
+mod rate;
+
+pub use frames::{Ends, FCS, Frames, Size};
+pub use neighbours::{Message, Station};
+pub use options::{CoreOptions, FlowOptions};
+pub use ports::{check_fit, losses, open, start};
+pub use rate::{Rate, Scaled, WIRE_OVERHEAD, with_bits};
+
+/// The most packets that are moved at a time.
+pub const BURST: usize = 32;

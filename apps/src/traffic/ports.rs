@@ -1,0 +1,82 @@
+//! Opening the ports that frames are sent and received on.
+
+use std::time::{Duration, Instant};
+
+use pollmode::driver::Input;
+use pollmode::header::{Ethernet, Header, Vlan};
+use pollmode::{Config, Counts, DeviceSpec, Error, Plan, Port, PortConfig, Result, Runtime};
+
+use super::{Ends, FCS};
+use crate::signals::Interruption;
+
+const LINK_PATIENCE: Duration = Duration::from_secs(5);
+
+fn mtu_for(size: usize, ends: &Ends) -> usize {
+    size - FCS - Ethernet::LEN - if ends.vlan.is_some() { Vlan::LEN } else { 0 }
+}
+
+/// Opens a port for each device, stopped, with buffers for frames of up to `longest` bytes.
+pub fn open(
+    devices: &[(&DeviceSpec, PortConfig)],
+    longest: usize,
+    ends: &Ends,
+    mut config: Config,
+) -> Result<Runtime> {
+    let jumbo = Some(mtu_for(longest, ends) as u16).filter(|&mtu| mtu > PortConfig::DEFAULT_MTU);
+    for (device, port) in devices {
+        let Ok([only]) = <[_; 1]>::try_from(config.drivers.ports_of((*device).clone())?) else {
+            return Err(Error::config(format!("`{}` has several ports", device.name()))
+                .with_remedy("pick one, as with `,port=0`"));
+        };
+        let mut port = port.clone();
+        port.mtu = jumbo;
+        config.add_port(only, port);
+    }
+    Runtime::open(Plan::new(config)?)
+}
+
+/// Refuses a size that `port` cannot carry. Its interface's MTU is never raised for a test.
+pub fn check_fit(port: &Port, size: usize, ends: &Ends) -> Result<()> {
+    let (info, needed) = (port.info(), mtu_for(size, ends));
+    if needed <= info.mtu.into() {
+        return Ok(());
+    }
+    let large = Error::config(format!(
+        "{} has an MTU of {}, so it cannot carry frames of {size} bytes",
+        info.name, info.mtu
+    ));
+    Err(large.with_remedy(format!(
+        "use at most {}, or raise the MTU to {needed}",
+        size - needed + usize::from(info.mtu)
+    )))
+}
+
+/// Starts the ports, and waits for their links.
+pub fn start(runtime: &Runtime, interruption: &Interruption) -> Result<()> {
+    runtime.ports().iter().try_for_each(Port::start)?;
+    let start = Instant::now();
+    while let Some(down) = runtime
+        .ports()
+        .iter()
+        .map(Port::info)
+        .find(|info| !info.link_up && info.input == Input::Live)
+    {
+        if start.elapsed() > LINK_PATIENCE || interruption.is_requested() {
+            let cause = Error::runtime(format!("the link of {} is down", down.name));
+            return Err(
+                cause.with_remedy("check the cable, and that the interfaces at both ends are up")
+            );
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}
+
+/// The drops by reason, such as `oversize=3 link_down=1`.
+pub fn losses(counts: &Counts) -> String {
+    let reasons = counts.drops().filter(|&(_, count)| count > 0);
+    reasons
+        .map(|(reason, count)| format!("{}={count}", reason.name()))
+        .collect::<Vec<_>>()
+        .join(" ")
+}
