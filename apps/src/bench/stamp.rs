@@ -1,5 +1,6 @@
 //! What a test frame carries at the start of its UDP payload.
 
+use pollmode::Mbuf;
 use pollmode::header::{Header, Layout, Udp, protocol};
 
 /// Send times wrap after 78 hours, which no frame is under way for.
@@ -33,13 +34,13 @@ impl Stamp {
         bytes
     }
 
-    /// The stamp that `frame` would have if it is ours. The device may have changed its tags and addresses.
+    /// The stamp that `packet` would have if it is ours. The device may have changed its tags and addresses,
+    /// but a frame that it cut short or into fragments has not come through.
     #[inline]
-    pub fn of(frame: &[u8]) -> Option<Self> {
-        let udp = Layout::parse(frame)?
-            .network?
-            .transport
-            .filter(|transport| transport.protocol == protocol::UDP)?;
+    pub fn of(packet: &Mbuf) -> Option<Self> {
+        let frame = packet.data();
+        let network = Layout::parse(frame)?.network.filter(|network| network.end <= packet.len())?;
+        let udp = network.whole_transport().filter(|transport| transport.protocol == protocol::UDP)?;
         let bytes = frame.get(udp.offset + Udp::LEN..)?.first_chunk::<{ Self::LEN }>()?;
         let (identity, sent) =
             (u64::from_be_bytes(*bytes.first_chunk()?), u64::from_be_bytes(*bytes.last_chunk()?));

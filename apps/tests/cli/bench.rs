@@ -98,6 +98,7 @@ fn all_four_tests_cross_a_linux_bridge_both_ways() {
         results(&folder, "throughput").iter().all(|entry| entry["throughput_upper_pps"].is_null())
     );
 
+    // The bridge drops them or, with br_netfilter, fragments them.
     device.inside(|| run("ip link set eth1 mtu 1000"));
     folder
         .pollmode(&format!("bench loss {THROUGH} --trial 1s --sizes 64,1518"))

@@ -129,7 +129,7 @@ impl Receiving<'_> {
         }
         let now = timer.now();
         for packet in burst.iter() {
-            if !self.tally.record(Stamp::of(packet.data()), now)
+            if !self.tally.record(Stamp::of(packet), now)
                 && let Some(question) = Message::parse(packet.data())
                     .filter(|message| self.station.is_asked_by(message))
             {
