@@ -39,8 +39,10 @@ impl Stamp {
     #[inline]
     pub fn of(packet: &Mbuf) -> Option<Self> {
         let frame = packet.data();
-        let network = Layout::parse(frame)?.network.filter(|network| network.end <= packet.len())?;
-        let udp = network.whole_transport().filter(|transport| transport.protocol == protocol::UDP)?;
+        let network =
+            Layout::parse(frame)?.network.filter(|network| network.end <= packet.len())?;
+        let udp =
+            network.whole_transport().filter(|transport| transport.protocol == protocol::UDP)?;
         let bytes = frame.get(udp.offset + Udp::LEN..)?.first_chunk::<{ Self::LEN }>()?;
         let (identity, sent) =
             (u64::from_be_bytes(*bytes.first_chunk()?), u64::from_be_bytes(*bytes.last_chunk()?));
