@@ -8,7 +8,7 @@ use super::tables::{self, Table};
 use crate::bench::options::Suite;
 use crate::bench::results::Report;
 
-const STYLE: &str = "body{font:15px/1.5 system-ui,sans-serif;color:#1b1b1b;background:#fff;max-width:860px;margin:2em auto;padding:0 1em}\
+const STYLE: &str = "body{font:15px/1.5 system-ui,sans-serif;color:#1b1b1b;background:#fff;max-width:960px;margin:2em auto;padding:0 1em}\
     h1{font-size:1.6em;margin-bottom:0;overflow-wrap:anywhere}h2{font-size:1.2em;margin-top:2em}svg{max-width:100%;height:auto}\
     div{overflow-x:auto}table{border-collapse:collapse;font-variant-numeric:tabular-nums}\
     th,td{padding:.2em .6em;border-bottom:1px solid #ddd;text-align:right;white-space:nowrap}\

@@ -101,7 +101,7 @@ fn throughput(entries: &[&Entry]) -> Result<Option<String>, Box<dyn Error>> {
     };
     let y = Axis {
         title: "Frames a second",
-        range: 0.0..highest(&lines, |point| point.1) * 1.2,
+        range: 0.0..highest(&lines, |point| point.1) * 1.35,
         ticks: None,
         label: &short,
     };
