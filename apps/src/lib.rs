@@ -3,7 +3,10 @@
 
 mod bench;
 mod console;
+mod deploy;
+mod doctor;
 mod generator;
+mod inside;
 mod modes;
 mod output_file;
 mod signals;
@@ -27,6 +30,20 @@ enum Command {
     Gen(Box<generator::Options>),
     /// Measure a device's latency, throughput and loss, as RFC 2544 does
     Bench(Box<bench::Options>),
+    /// Run the forwarder that a TOML file describes
+    Run(deploy::RunOptions),
+    /// Check such a file without touching a device, and print its plan
+    Check(deploy::CheckOptions),
+    /// Have a running instance load its file again
+    Reload(inside::Target),
+    /// Print a running instance's counts
+    Stats(inside::stats::Options),
+    /// Watch a running instance
+    Top(inside::top::Options),
+    /// Write a running port's packets as pcapng
+    Capture(inside::capture::Options),
+    /// Say what this host can do, and what to change
+    Doctor,
 }
 
 /// Runs `pollmode`, given its whole command line.
@@ -43,6 +60,16 @@ pub fn pollmode(command_line: &[OsString]) -> ExitCode {
         Ok(Command::Testpmd) => return testpmd(&[]),
         Ok(Command::Gen(options)) => with_log(|| generator::run(&options)),
         Ok(Command::Bench(options)) => with_log(|| bench::run(&options)),
+        Ok(Command::Run(options)) => with_log(|| deploy::run(&options)),
+        Ok(Command::Check(options)) => with_log(|| deploy::check(&options)),
+        Ok(Command::Reload(target)) => inside::reload(&target),
+        Ok(Command::Stats(options)) => inside::stats::run(&options),
+        Ok(Command::Top(options)) => inside::top::run(&options),
+        Ok(Command::Capture(options)) => with_log(|| inside::capture::run(&options)),
+        Ok(Command::Doctor) => {
+            doctor::run();
+            Ok(())
+        }
     };
     exit_status(outcome.map_err(Failure::from))
 }

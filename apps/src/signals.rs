@@ -20,14 +20,33 @@ impl Interruption {
     /// From now on SIGINT or SIGTERM is a request to end, and a second one ends the process at once.
     pub fn catch() -> Result<Self> {
         let requested = Arc::default();
-        register(Arc::clone(&requested))
-            .map_err(|error| Error::runtime(format!("cannot catch signals: {error}")))?;
+        register(Arc::clone(&requested)).map_err(|error| cannot_catch(&error))?;
         Ok(Self(requested))
     }
 
     pub fn is_requested(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }
+}
+
+/// Whether SIGHUP has come.
+pub struct Hangup(Arc<AtomicBool>);
+
+impl Hangup {
+    pub fn catch() -> Result<Self> {
+        let came = Arc::default();
+        flag::register(SIGHUP, Arc::clone(&came)).map_err(|error| cannot_catch(&error))?;
+        Ok(Self(came))
+    }
+
+    /// Whether it has since this was last asked.
+    pub fn take(&self) -> bool {
+        self.0.swap(false, Ordering::Relaxed)
+    }
+}
+
+fn cannot_catch(error: &io::Error) -> Error {
+    Error::runtime(format!("cannot catch signals: {error}"))
 }
 
 fn register(requested: Arc<AtomicBool>) -> io::Result<()> {

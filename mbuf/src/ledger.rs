@@ -3,6 +3,9 @@
 use std::iter::Sum;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::Mbuf;
+use crate::witness::{Frame, Gallery, Interest};
+
 macro_rules! drop_reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
         /// Why a packet was lost.
@@ -100,6 +103,7 @@ pub struct Ledger {
     bytes: Counter,
     alloc_failures: Counter,
     drops: [Counter; REASONS],
+    pub(crate) gallery: Gallery,
 }
 
 impl Ledger {
@@ -110,7 +114,31 @@ impl Ledger {
         self.bytes.add(bytes as u64);
     }
 
-    /// Records lost packets.
+    /// Records lost packets, and shows them to any capture.
+    #[inline]
+    pub fn dropped_packets(&self, reason: DropReason, packets: &[Mbuf]) {
+        self.dropped(reason, packets.len());
+        if self.gallery.wants(Interest::DROPPED) {
+            self.gallery.show_dropped(reason, &packets.iter().map(Frame::Packet));
+        }
+    }
+
+    /// Likewise for one.
+    #[inline]
+    pub fn dropped_packet(&self, reason: DropReason, packet: &Mbuf) {
+        self.dropped_packets(reason, std::slice::from_ref(packet));
+    }
+
+    /// Likewise for a frame that never got a buffer.
+    #[inline]
+    pub fn dropped_frame(&self, reason: DropReason, frame: &[u8]) {
+        self.dropped(reason, 1);
+        if self.gallery.wants(Interest::DROPPED) {
+            self.gallery.show_dropped(reason, &std::iter::once(Frame::Bytes(frame)));
+        }
+    }
+
+    /// Records lost packets whose bytes are not at hand.
     #[inline]
     pub fn dropped(&self, reason: DropReason, packets: usize) {
         self.drops[reason as usize].add(packets as u64);
@@ -130,6 +158,12 @@ impl Ledger {
             alloc_failures: self.alloc_failures.get(),
             drops: self.drops.each_ref().map(Counter::get),
         }
+    }
+}
+
+impl AsRef<Self> for Ledger {
+    fn as_ref(&self) -> &Self {
+        self
     }
 }
 

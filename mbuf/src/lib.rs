@@ -12,6 +12,7 @@ pub mod header;
 mod ledger;
 mod memory;
 mod token;
+pub mod witness;
 
 pub use buffer::{
     Burst, Cache, Caches, Flags, MAX_BURST, Mbuf, NoRoom, Pool, PoolConfig, PoolError, Tally,

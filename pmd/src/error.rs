@@ -44,9 +44,15 @@ impl Error {
     #[must_use]
     pub fn with_choices<'a>(self, wrong: &str, valid: impl IntoIterator<Item = &'a str>) -> Self {
         let valid: Vec<_> = valid.into_iter().collect();
+        let similarity = |word: &str| {
+            let (wrong, word) = (wrong.to_lowercase(), word.to_lowercase());
+            // Jaro-Winkler makes too much of one slip in a short word.
+            let is_one_slip = word.len() > 2 && strsim::osa_distance(&wrong, &word) == 1;
+            strsim::jaro_winkler(&wrong, &word) + f64::from(u8::from(is_one_slip))
+        };
         let nearest = valid
             .iter()
-            .map(|word| (strsim::jaro_winkler(&wrong.to_lowercase(), &word.to_lowercase()), word))
+            .map(|word| (similarity(word), word))
             .max_by(|one, other| one.0.total_cmp(&other.0))
             .filter(|&(similarity, _)| similarity > 0.7);
         match nearest {
@@ -60,6 +66,11 @@ impl Error {
     #[must_use]
     pub fn about(self, subject: impl Display) -> Self {
         Self { cause: format!("{subject}: {}", self.cause), ..self }
+    }
+
+    /// The cause, and the remedy.
+    pub(crate) fn parts(&self) -> (&str, Option<&str>) {
+        (&self.cause, self.remedy.as_deref())
     }
 
     /// Whose fault it is.

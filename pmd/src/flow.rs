@@ -20,7 +20,7 @@
 
 pub use pollmode_rss::flow::{
     Action, Condition, Field, FieldValue, Hits, Layer, MAX_RULES, Masked, ParseRuleError, Rule,
-    RuleError,
+    RuleError, parse_pattern,
 };
 
 use crate::Error;

@@ -23,11 +23,20 @@
 //! # Ok::<(), pollmode::Error>(())
 //! ```
 
+#![cfg_attr(
+    not(all(feature = "control", feature = "metrics")),
+    allow(dead_code, reason = "the optional pieces use parts of the core that nothing else does")
+)]
+
+pub mod capture;
 mod cpus;
+#[cfg(feature = "config")]
+pub mod deploy;
 pub mod driver;
 mod drivers;
 mod error;
 pub mod flow;
+pub mod limits;
 mod plan;
 mod port;
 mod queue;
@@ -40,8 +49,8 @@ mod worker;
 pub use cpus::{allowed_cpus, node_of_cpu, pin_current_thread};
 pub use error::{Error, ErrorKind, Result};
 pub use plan::{
-    Config, DeviceSpec, Idle, MemoryConfig, Plan, PortConfig, PortId, QueueId, Retry, Rss, Stream,
-    WorkerConfig,
+    Config, DeviceSpec, Idle, MemoryConfig, Plan, PortConfig, PortId, QueueId, Retry, Rss, Spread,
+    Stream, WorkerConfig,
 };
 pub use pollmode_mbuf::{
     Burst, Cache, Caches, Clock, Counts, DropReason, Flags, Hugepages, MAX_BURST, Mbuf, NoRoom,
@@ -50,7 +59,7 @@ pub use pollmode_mbuf::{
 pub use pollmode_rss::{RssConfig, RssFields, RssKey};
 pub use pollmode_rxq::{MacFilter, Sleeper};
 pub use pollmode_txq::pace;
-pub use port::{Phase, Port, PortInfo, PortStats, Steering};
+pub use port::{History, Phase, Port, PortInfo, PortStats, Steering};
 pub use queue::{RxQueue, TxQueue};
 pub use runtime::{Event, Runtime};
 pub use worker::{Context, DrainWatch, Forward, StreamReport, WorkerReport, Workers};

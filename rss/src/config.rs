@@ -8,7 +8,7 @@ const MAX_TABLE_SIZE: usize = 512;
 
 bitflags::bitflags! {
     /// The kinds of packet to hash.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct RssFields: u32 {
         /// The addresses of any IPv4 or IPv6 packet.
         const IP = Self::IPV4.bits() | Self::IPV6.bits();

@@ -8,5 +8,5 @@ mod spreader;
 mod toeplitz;
 
 pub use config::{RssConfig, RssError, RssFields, RssKey};
-pub use spreader::Spreader;
+pub use spreader::{Spreader, share_of};
 pub use toeplitz::{Block, Method, Toeplitz};

@@ -57,7 +57,7 @@ impl Inspector {
                     }
                 };
                 *verdict = Verdict::Drop;
-                ledger.dropped(loss, 1);
+                ledger.dropped_packet(loss, &packet);
                 caches.free_one(packet);
                 None
             });

@@ -97,7 +97,7 @@ impl Parent {
                     (false, true) => DropReason::Stopped,
                     (false, false) => DropReason::Unpolled,
                 };
-                lane.state.ledger.dropped(reason, lane.sorted.len());
+                lane.state.ledger.dropped_packets(reason, &lane.sorted);
                 caches.free(&mut lane.sorted);
             }
             all_gone &= lane.sorted.is_empty();

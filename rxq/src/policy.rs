@@ -46,7 +46,7 @@ impl Policy {
             burst.filter_from(from, |mut packet| {
                 packet.gather_headers();
                 if !self.admits(&packet) {
-                    ledger.dropped(DropReason::Filtered, 1);
+                    ledger.dropped_packet(DropReason::Filtered, &packet);
                     caches.free_one(packet);
                     return None;
                 }

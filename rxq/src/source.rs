@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use pollmode_mbuf::witness::{Gallery, Interest};
 use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Mbuf};
 use pollmode_rss::flow::{Hits, Matcher};
 
@@ -34,6 +35,12 @@ impl QueueState {
             polled: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
         })
+    }
+}
+
+impl AsRef<Ledger> for QueueState {
+    fn as_ref(&self) -> &Ledger {
+        &self.ledger
     }
 }
 
@@ -95,6 +102,9 @@ impl Source {
         let packets = burst.len() - packets_before;
         if packets > 0 {
             ledger.passed(packets, burst.tally().bytes - bytes_before);
+            if Gallery::of(ledger).wants(Interest::PASSED) {
+                Gallery::of(ledger).show_received(&burst[packets_before..]);
+            }
         }
         packets
     }

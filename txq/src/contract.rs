@@ -20,7 +20,7 @@ pub trait Transmit: Send {
     }
 
     /// Whether it has no room because its link is down, and not because it is full.
-    fn is_link_down(&self) -> bool {
+    fn is_link_down(&mut self) -> bool {
         false
     }
 

@@ -106,6 +106,10 @@ impl Mouth {
         self.neck.try_take().is_none_or(|mut neck| neck.reap(caches))
     }
 
+    pub(crate) fn is_link_down(&mut self) -> bool {
+        self.neck.try_take().is_some_and(|mut neck| neck.outlet.is_link_down())
+    }
+
     pub(crate) fn has_backlog(&mut self, caches: &mut Caches) -> bool {
         self.neck.take().reap(caches)
     }

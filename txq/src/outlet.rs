@@ -1,6 +1,7 @@
 //! A device's transmit queue, with the offloads that it lacks done in software.
 
 use pollmode_mbuf::header::Layout;
+use pollmode_mbuf::witness::{Gallery, Interest};
 use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, Mbuf, Pool, checksum};
 
 use crate::{Segmenter, Transmit};
@@ -41,7 +42,7 @@ impl Outlet {
         if self.backlogged || burst.tally().flags.intersects(self.in_software) {
             self.send_through_staging(Some(burst), caches, ledger);
         } else {
-            self.queue.transmit(burst, caches, ledger);
+            transmit(&mut *self.queue, burst, caches, ledger);
         }
     }
 
@@ -53,7 +54,7 @@ impl Outlet {
         self.queue.reap(caches, ledger) || self.backlogged
     }
 
-    pub(crate) fn is_link_down(&self) -> bool {
+    pub(crate) fn is_link_down(&mut self) -> bool {
         self.queue.is_link_down()
     }
 
@@ -79,13 +80,33 @@ impl Outlet {
             if staging.finished.is_empty() {
                 break;
             }
-            self.queue.transmit(&mut staging.finished, caches, ledger);
+            transmit(&mut *self.queue, &mut staging.finished, caches, ledger);
             if !staging.finished.is_empty() {
                 break;
             }
         }
         self.backlogged = !staging.finished.is_empty() || staging.cutting.is_some();
     }
+}
+
+#[inline(always)]
+fn transmit(queue: &mut dyn Transmit, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+    if Gallery::of(ledger).wants(Interest::PASSED) {
+        transmit_in_view(queue, burst, caches, ledger);
+    } else {
+        queue.transmit(burst, caches, ledger);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn transmit_in_view(
+    queue: &mut dyn Transmit,
+    burst: &mut Burst,
+    caches: &mut Caches,
+    ledger: &Ledger,
+) {
+    Gallery::of(ledger).show_sending(burst, |burst| queue.transmit(burst, caches, ledger));
 }
 
 impl Staging {
@@ -116,7 +137,7 @@ impl Staging {
                     Ok(Some(packet)) => packet,
                     Ok(None) => continue,
                     Err(packet) => {
-                        ledger.dropped(DropReason::Malformed, 1);
+                        ledger.dropped_packet(DropReason::Malformed, &packet);
                         caches.free_one(packet);
                         continue;
                     }

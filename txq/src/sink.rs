@@ -46,9 +46,12 @@ impl Sink {
         }
     }
 
-    /// See [`Transmit::is_link_down`](crate::Transmit::is_link_down). A funnel is only ever full.
-    pub fn is_link_down(&self) -> bool {
-        matches!(&self.route, Route::Device(outlet) if outlet.is_link_down())
+    /// See [`Transmit::is_link_down`](crate::Transmit::is_link_down).
+    pub fn is_link_down(&mut self) -> bool {
+        match &mut self.route {
+            Route::Device(outlet) => outlet.is_link_down(),
+            Route::Funnel(mouth) => mouth.is_link_down(),
+        }
     }
 
     /// Like [`reap`](Self::reap), but waits for another sender's turn to end, and so is exact.

@@ -13,7 +13,7 @@ pub use csum::{BadChecksums, CsumSettings};
 pub use generate::FrameSettings;
 use generate::{FlowGen, TxOnly};
 use pollmode::header::{Ethernet, Header, MacAddr, ether_type};
-use pollmode::{Burst, Context, Forward, Result, Runtime, Stream, Workers};
+use pollmode::{Burst, Context, Forward, PortId, Result, Runtime, Stream, Workers};
 pub use verbose::{Verbose, Verbosity};
 
 /// What to do with each packet.
@@ -73,6 +73,11 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
+    /// The peer of a port that was given none, as in DPDK.
+    pub fn default_peer(port: PortId) -> MacAddr {
+        MacAddr([2, 0, 0, 0, 0, port as u8])
+    }
+
     /// Addresses `frame` to the peer, from the port.
     #[inline]
     fn readdress(&self, frame: &mut [u8]) {
@@ -91,42 +96,70 @@ pub struct Launch<'a> {
     pub surroundings: &'a dyn Fn(&Stream) -> Surroundings,
 }
 
-impl Launch<'_> {
-    /// Starts the workers. Each mode gets a poll loop of its own, with its work inlined.
-    pub fn start(&self, mode: Mode) -> Result<Workers> {
-        match mode {
-            Mode::Io => self.with(|_| |_: &mut Burst, _: &mut Context| ()),
-            Mode::Mac => self.with(|around| {
+/// Does something with a mode's own type, so that its work is inlined.
+trait Use {
+    type Output;
+
+    fn with<F: Forward>(self, mode: impl Fn(Surroundings) -> F) -> Self::Output;
+}
+
+impl Mode {
+    fn apply<U: Use>(self, frames: &FrameSettings, to: U) -> U::Output {
+        match self {
+            Self::Io => to.with(|_| |_: &mut Burst, _: &mut Context| ()),
+            Self::Mac => to.with(|around| {
                 move |burst: &mut Burst, _: &mut Context| {
                     burst.edit_headers(|frame| around.readdress(frame));
                 }
             }),
-            Mode::MacSwap => self.with(|_| {
+            Self::MacSwap => to.with(|_| {
                 |burst: &mut Burst, _: &mut Context| burst.edit_headers(Ethernet::swap_addresses)
             }),
-            Mode::TupleSwap => self.with(|_| {
+            Self::TupleSwap => to.with(|_| {
                 |burst: &mut Burst, _: &mut Context| burst.edit_headers(swap::five_tuple)
             }),
-            Mode::RxOnly => {
-                self.with(|_| |burst: &mut Burst, context: &mut Context| context.consume_all(burst))
+            Self::RxOnly => {
+                to.with(|_| |burst: &mut Burst, context: &mut Context| context.consume_all(burst))
             }
-            Mode::TxOnly => self.with(|around| TxOnly::new(self.frames, &around)),
-            Mode::FlowGen => self.with(|_| FlowGen::new(self.frames)),
-            Mode::Csum => self.with(csum::Csum),
-            Mode::IcmpEcho => self.with(|around| icmpecho::IcmpEcho(around.own)),
+            Self::TxOnly => to.with(|around| TxOnly::new(frames, &around)),
+            Self::FlowGen => to.with(|_| FlowGen::new(frames)),
+            Self::Csum => to.with(csum::Csum),
+            Self::IcmpEcho => to.with(|around| icmpecho::IcmpEcho(around.own)),
         }
     }
 
-    fn with<F: Forward>(&self, mode: impl Fn(Surroundings) -> F) -> Result<Workers> {
-        self.runtime.launch(|stream| {
-            let around = (self.surroundings)(stream);
-            Dressed {
-                seed: TxOnly::new(self.frames, &around),
-                bursts_left: self.first_bursts,
-                vlan: around.vlan,
-                verbose: around.verbose.clone(),
-                mode: mode(around),
+    /// The forwarder of one stream, among others of any mode.
+    pub fn boxed(
+        self,
+        frames: &FrameSettings,
+        first_bursts: u32,
+        around: Surroundings,
+    ) -> Box<dyn Forward> {
+        struct Boxing<'a>(&'a FrameSettings, u32, Surroundings);
+        impl Use for Boxing<'_> {
+            type Output = Box<dyn Forward>;
+
+            fn with<F: Forward>(self, mode: impl Fn(Surroundings) -> F) -> Self::Output {
+                Box::new(Dressed::new(self.0, self.1, self.2, mode))
             }
+        }
+        self.apply(frames, Boxing(frames, first_bursts, around))
+    }
+}
+
+impl Launch<'_> {
+    /// Starts the workers. Each mode gets a poll loop of its own.
+    pub fn start(&self, mode: Mode) -> Result<Workers> {
+        mode.apply(self.frames, self)
+    }
+}
+
+impl Use for &Launch<'_> {
+    type Output = Result<Workers>;
+
+    fn with<F: Forward>(self, mode: impl Fn(Surroundings) -> F) -> Result<Workers> {
+        self.runtime.launch(|stream| {
+            Dressed::new(self.frames, self.first_bursts, (self.surroundings)(stream), &mode)
         })
     }
 }
@@ -142,6 +175,21 @@ struct Dressed<F> {
 }
 
 impl<F: Forward> Dressed<F> {
+    fn new(
+        frames: &FrameSettings,
+        first_bursts: u32,
+        around: Surroundings,
+        mode: impl Fn(Surroundings) -> F,
+    ) -> Self {
+        Self {
+            seed: TxOnly::new(frames, &around),
+            bursts_left: first_bursts,
+            vlan: around.vlan,
+            verbose: around.verbose.clone(),
+            mode: mode(around),
+        }
+    }
+
     #[cold]
     fn finish(&self, burst: &mut Burst, context: &mut Context<'_>) {
         if let Some(id) = self.vlan {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use pollmode::{Counts, DropReason, Error, Port, QueueId, StreamReport};
+use pollmode::deploy::snapshot::Totals;
+use pollmode::{Counts, Error, Port, QueueId, StreamReport};
 use serde::Serialize;
 
 use super::forwarding::Summary;
@@ -20,16 +21,6 @@ struct Report {
     tx: Totals,
     ports: Vec<PortReport>,
     streams: Vec<StreamEntry>,
-}
-
-#[derive(Serialize)]
-struct Totals {
-    packets: u64,
-    bytes: u64,
-    dropped: u64,
-    /// `None` is a count that cannot be read.
-    drops: BTreeMap<&'static str, Option<u64>>,
-    alloc_failures: u64,
 }
 
 #[derive(Serialize)]
@@ -85,22 +76,6 @@ pub fn report(ports: &[Port], summary: &Summary, error: Option<&Error>) -> io::R
             .collect(),
     };
     Ok((serde_json::to_string_pretty(&report)? + "\n").into_bytes())
-}
-
-impl Totals {
-    fn new(counts: Counts, missed_is_unknown: bool) -> Self {
-        let known = |reason| !(missed_is_unknown && reason == DropReason::Missed);
-        Self {
-            packets: counts.packets,
-            bytes: counts.bytes,
-            dropped: counts.total_dropped(),
-            drops: counts
-                .drops()
-                .map(|(reason, count)| (reason.name(), known(reason).then_some(count)))
-                .collect(),
-            alloc_failures: counts.alloc_failures,
-        }
-    }
 }
 
 impl PortReport {

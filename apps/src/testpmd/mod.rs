@@ -2,6 +2,7 @@
 
 pub mod cli;
 mod display;
+mod dump;
 mod forwarding;
 mod json;
 mod prompt;
@@ -30,6 +31,10 @@ pub fn run(arguments: &[OsString]) -> Result<(), Failure> {
         console::print(concat!("pollmode ", env!("CARGO_PKG_VERSION"), "\n"));
     }
     let Setup { settings, plan, main_lcore } = Setup::new(&eal, &flags)?;
+    if flags.dump_config {
+        console::print(dump::toml(plan.config(), &settings, &flags)?);
+        return Ok(());
+    }
     pollmode::pin_current_thread(&main_lcore.cpus)?;
 
     // All that can be refused comes before the ports start, which is when files are overwritten.

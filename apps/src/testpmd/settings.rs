@@ -7,7 +7,7 @@ use pollmode::{Config, Error, PortConfig, PortId, Result, Retry, Stream, WorkerC
 
 use super::cli::{Lcore, Topology};
 use super::streams::{self, Route};
-use crate::modes::{CsumSettings, FrameSettings, Mode};
+use crate::modes::{CsumSettings, FrameSettings, Mode, Surroundings};
 
 #[derive(Clone)]
 #[expect(clippy::struct_excessive_bools, reason = "one for each switch")]
@@ -66,7 +66,7 @@ impl Settings {
 
     /// The destination of the frames that `port` addresses.
     pub fn peer(&self, port: PortId) -> MacAddr {
-        self.output(port).peer.unwrap_or(MacAddr([2, 0, 0, 0, 0, port as u8]))
+        self.output(port).peer.unwrap_or(Surroundings::default_peer(port))
     }
 
     /// The lcores that forward, in the order of the workers, each with its streams.

@@ -6,6 +6,7 @@ mod bench;
 mod captures;
 #[cfg(feature = "verbs")]
 mod connectx;
+mod deploy;
 mod generator;
 mod life_cycle;
 mod modes;

@@ -10,6 +10,7 @@ use pollmode_testbed::frames::Frame;
 use pollmode_testbed::{capture, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 
+pub const POLLMODE: &str = env!("CARGO_BIN_EXE_pollmode");
 pub const TESTPMD: &str = env!("CARGO_BIN_EXE_pollmode-testpmd");
 /// One port that forwards `in.pcap` to `out.pcap`.
 pub const FILE_TO_FILE: &str = "--vdev net_pcap0,rx_pcap=in.pcap,tx_pcap=out.pcap";
@@ -42,17 +43,28 @@ impl Folder {
         capture::read(self.path(name))
     }
 
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
     pub fn json(&self, name: &str) -> serde_json::Value {
         serde_json::from_slice(&fs::read(self.path(name)).unwrap()).unwrap()
     }
 
     /// Starts `program`, with `arguments` split at spaces, and a pipe on standard input.
     pub fn spawn_program(&self, program: impl AsRef<Path>, arguments: &str) -> Running {
+        self.spawn_command(Command::new(program.as_ref()).args(arguments.split_whitespace()))
+    }
+
+    /// Instances that are started here find only each other.
+    pub fn spawn_command(&self, command: &mut Command) -> Running {
         let number = self.1.fetch_add(1, Ordering::Relaxed);
         let [stdout, stderr] =
             ["stdout", "stderr"].map(|name| self.path(&format!("{name}{number}")));
-        let mut command = Command::new(program.as_ref());
-        command.args(arguments.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::piped());
+        command
+            .env("POLLMODE_RUNTIME_DIR", self.path("run"))
+            .current_dir(self.0.path())
+            .stdin(Stdio::piped());
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
         Running { child: command.spawn().unwrap(), stdout, stderr }
     }
@@ -63,7 +75,7 @@ impl Folder {
 
     /// Starts a command of `pollmode`.
     pub fn pollmode(&self, arguments: &str) -> Running {
-        self.spawn_program(env!("CARGO_BIN_EXE_pollmode"), arguments)
+        self.spawn_program(POLLMODE, arguments)
     }
 
     /// Runs ours to its end, with nothing on standard input.
@@ -106,16 +118,16 @@ impl Running {
         fs::read_to_string(&self.stdout).unwrap()
     }
 
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(&self.stderr).unwrap()
+    }
+
     #[track_caller]
     pub fn until_it_prints(mut self, text: &str) -> Self {
         eventually(text, || {
             let has_ended = self.has_ended();
             let printed = self.stdout().contains(text);
-            assert!(
-                printed || !has_ended,
-                "it ended early: {}",
-                fs::read_to_string(&self.stderr).unwrap()
-            );
+            assert!(printed || !has_ended, "it ended early: {}", self.stderr());
             printed
         });
         self
@@ -123,7 +135,7 @@ impl Running {
 
     #[track_caller]
     pub fn until_it_complains(self, text: &str) -> Self {
-        eventually(text, || fs::read_to_string(&self.stderr).unwrap().contains(text));
+        eventually(text, || self.stderr().contains(text));
         self
     }
 
@@ -162,7 +174,7 @@ impl Running {
         eventually("the program ends", || self.has_ended());
         let status = self.child.wait().unwrap();
         let status = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap();
-        Ended { status, stdout: self.stdout(), stderr: fs::read_to_string(&self.stderr).unwrap() }
+        Ended { status, stdout: self.stdout(), stderr: self.stderr() }
     }
 
     #[track_caller]

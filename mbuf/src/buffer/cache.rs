@@ -65,6 +65,17 @@ impl Cache {
         Some(packet)
     }
 
+    /// A copy of `packet`, with its flags and all that they stand for.
+    pub fn alloc_clone(&mut self, packet: &Mbuf) -> Option<Mbuf> {
+        let (mut copy, mut offset) = (self.alloc(packet.len())?, 0);
+        for segment in packet.segments() {
+            copy.write_at(offset, segment).ok()?;
+            offset += segment.len();
+        }
+        copy.describe_like(packet);
+        Some(copy)
+    }
+
     /// Fills `burst` with packets of `len` bytes, as far as the pool allows. Returns how many.
     ///
     /// The bytes are whatever the buffers last held.

@@ -206,6 +206,14 @@ impl Mbuf {
         self.raise(Flags::SEGMENT).segment_size = size;
     }
 
+    /// Takes on all that is known about `other`, but how it is divided.
+    pub(super) fn describe_like(&mut self, other: &Self) {
+        let (own, other) = (self.raise(other.flags() - Flags::CHAINED), other.meta());
+        (own.hash, own.mark, own.user) = (other.hash, other.mark, other.user);
+        (own.time_nanos, own.segment_size) = (other.time_nanos, other.segment_size);
+        own.state.vlan_tci = other.state.vlan_tci;
+    }
+
     #[inline]
     fn guarded<T>(&self, flag: Flags, value: T) -> Option<T> {
         self.flags().contains(flag).then_some(value)

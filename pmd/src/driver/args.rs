@@ -21,6 +21,8 @@ pub struct Arg {
     pub required: bool,
     /// Whether it may be given several times.
     pub repeats: bool,
+    /// Whether it is the number of queues, which a deployment gives as `queues`.
+    pub counts_queues: bool,
 }
 
 /// What an argument's value may be.
@@ -50,7 +52,15 @@ pub enum ArgKind {
 impl Arg {
     /// An optional argument that is given at most once.
     pub const fn new(name: &'static str, kind: ArgKind, help: &'static str) -> Self {
-        Self { name, kind, help, default: None, required: false, repeats: false }
+        Self {
+            name,
+            kind,
+            help,
+            default: None,
+            required: false,
+            repeats: false,
+            counts_queues: false,
+        }
     }
 
     /// Gives it a default.
@@ -71,12 +81,39 @@ impl Arg {
         Self { repeats: true, ..self }
     }
 
-    fn check(&self, value: &str) -> Result<()> {
+    /// Makes it the number of queues.
+    #[must_use]
+    pub const fn counting_queues(self) -> Self {
+        Self { counts_queues: true, ..self }
+    }
+
+    /// Its key in a deployment's file.
+    pub fn key(&self) -> String {
+        self.name.replace('-', "_")
+    }
+
+    /// Reads the value of a [`ArgKind::Switch`].
+    pub fn switch(text: &str) -> Option<bool> {
+        match text.to_ascii_lowercase().as_str() {
+            "1" | "true" | "yes" | "on" => Some(true),
+            "0" | "false" | "no" | "off" => Some(false),
+            _ => None,
+        }
+    }
+
+    /// Reads that of a [`ArgKind::Number`].
+    pub fn number(text: &str) -> Option<u32> {
+        text.strip_prefix("0x")
+            .map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16))
+            .ok()
+    }
+
+    pub(crate) fn check(&self, value: &str) -> Result<()> {
         let wrong = Error::config(format!("`{}={value}` is not valid", self.name));
         let expected = match self.kind {
-            ArgKind::Switch if switch(value).is_none() => "0 or 1".to_owned(),
+            ArgKind::Switch if Self::switch(value).is_none() => "0 or 1".to_owned(),
             ArgKind::Number(min, max)
-                if number(value).is_none_or(|number| !(min..=max).contains(&number)) =>
+                if Self::number(value).is_none_or(|number| !(min..=max).contains(&number)) =>
             {
                 format!("a whole number from {min} to {max}")
             }
@@ -176,7 +213,7 @@ impl Args {
 
     /// The value of a [`ArgKind::Number`], or its default.
     pub fn number(&self, arg: &Arg) -> Option<u32> {
-        number(self.text(arg)?)
+        Arg::number(self.text(arg)?)
     }
 
     /// The value of a [`ArgKind::SocketAddress`], or its default.
@@ -186,22 +223,8 @@ impl Args {
 
     /// Whether a [`ArgKind::Switch`] is on.
     pub fn is_on(&self, arg: &Arg) -> bool {
-        self.text(arg).and_then(switch).unwrap_or(false)
+        self.text(arg).and_then(Arg::switch).unwrap_or(false)
     }
-}
-
-fn switch(text: &str) -> Option<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Some(true),
-        "0" | "false" | "no" | "off" => Some(false),
-        _ => None,
-    }
-}
-
-fn number(text: &str) -> Option<u32> {
-    text.strip_prefix("0x")
-        .map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16))
-        .ok()
 }
 
 fn socket_address(text: &str) -> Option<SocketAddr> {

@@ -45,6 +45,21 @@ pub trait Driver: Send + Sync {
     /// This touches no device.
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs>;
 
+    /// The NUMA node that the device is attached to, if that can be told without opening it.
+    fn node(&self, _args: &Args) -> Option<u32> {
+        None
+    }
+
+    /// Fails if this process could open none of its devices, and says what to change. This touches no device.
+    fn check_host(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether a device must be closed before one with other arguments can be opened in its place.
+    fn is_exclusive(&self) -> bool {
+        false
+    }
+
     /// Opens a device. It passes no traffic, and overwrites nothing, until it is started.
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>>;
 }
@@ -181,6 +196,8 @@ pub struct Status {
     pub node: Option<u32>,
     /// Where its packets come from.
     pub input: Input,
+    /// The way that it moves packets, if its driver has several.
+    pub datapath: Option<&'static str>,
 }
 
 impl Status {
@@ -194,6 +211,7 @@ impl Status {
             active_rx_queues: None,
             node: None,
             input: Input::Live,
+            datapath: None,
         }
     }
 }

@@ -31,8 +31,10 @@ impl Drivers {
         Ok(self.find(&device)?.split(device))
     }
 
+    /// The driver of `device`.
+    ///
     /// A name is a PCI address, or `net_` (or the older `eth_`), the driver's name, and any suffix.
-    pub(crate) fn find(&self, device: &DeviceSpec) -> Result<Arc<dyn Driver>> {
+    pub fn find(&self, device: &DeviceSpec) -> Result<Arc<dyn Driver>> {
         let (name, address) = (device.name(), device.pci_address());
         if let Some(driver) =
             address.and_then(|address| self.0.iter().rfind(|driver| driver.claims_pci(&address)))

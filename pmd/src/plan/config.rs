@@ -176,6 +176,8 @@ pub struct MemoryConfig {
     pub segments: usize,
     /// The free buffers that each worker keeps to itself; at least two bursts.
     pub cache_size: u32,
+    /// The workers that a pool of the default size has caches for, if more than there are now.
+    pub most_workers: usize,
     /// Whether to use hugepages.
     pub hugepages: Hugepages,
     /// Place each pool on the NUMA node of its devices or, failing that, of its first worker.
@@ -191,10 +193,18 @@ impl Default for MemoryConfig {
             buffer_size: 2176,
             segments: 1,
             cache_size: 256,
+            most_workers: 0,
             hugepages: Hugepages::Prefer,
             numa: true,
             lock: true,
         }
+    }
+}
+
+impl MemoryConfig {
+    /// Whether a pool that was mapped for one is right for the other, if it is large enough.
+    pub(crate) fn maps_like(&self, other: &Self) -> bool {
+        *self == Self { segments: self.segments, most_workers: self.most_workers, ..other.clone() }
     }
 }
 
@@ -241,14 +251,28 @@ impl WorkerConfig {
 pub struct Stream {
     /// Where packets come from. A generator has none.
     pub rx: Option<QueueId>,
-    /// Where they go. With none, they end here.
+    /// Where they go. With none, they end here. Streams that name the same queue share it through rings.
     pub tx: Option<QueueId>,
+    /// How it shares its receive queue with other streams of its worker, which say the same.
+    pub spread: Option<Spread>,
+}
+
+/// How several streams share the packets of one receive queue. A full output loses only its own share.
+///
+/// A file waits for an output that is full, unless that has taken nothing for a second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Spread {
+    /// Each gets some of the connections, both directions of each. The first gets all that is not IP.
+    Hash,
+    /// Each gets every packet.
+    Copy,
 }
 
 impl Stream {
     /// A stream from `rx` to `tx`, either of which may be `None`.
     pub fn new(rx: impl Into<Option<QueueId>>, tx: impl Into<Option<QueueId>>) -> Self {
-        Self { rx: rx.into(), tx: tx.into() }
+        Self { rx: rx.into(), tx: tx.into(), spread: None }
     }
 }
 

@@ -18,7 +18,7 @@ enum Identity {
     Future(PathBuf),
 }
 
-pub(super) fn check(ports: &[PortPlan], reserved: &[PathBuf]) -> Result<()> {
+pub(crate) fn check(ports: &[PortPlan], reserved: &[PathBuf]) -> Result<()> {
     let named = |kind| {
         ports.iter().filter(|port| !port.is_closed).flat_map(move |port| {
             let files = port.args.given().filter(move |(arg, _)| arg.kind == kind);

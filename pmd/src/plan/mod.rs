@@ -2,17 +2,19 @@
 
 mod config;
 mod device_spec;
-mod files;
+pub(crate) mod files;
 mod pools;
 mod port;
 mod workers;
 
 pub use config::{
-    Config, Idle, MemoryConfig, PortConfig, PortId, QueueId, Retry, Rss, Stream, WorkerConfig,
+    Config, Idle, MemoryConfig, PortConfig, PortId, QueueId, Retry, Rss, Spread, Stream,
+    WorkerConfig,
 };
 pub use device_spec::DeviceSpec;
 pub(crate) use pools::{PoolPlan, Sizing};
 pub(crate) use port::PortPlan;
+pub(crate) use workers::senders;
 
 use std::time::Duration;
 
@@ -43,7 +45,11 @@ impl Plan {
         Self::make(config, closed, self.allowed_cpus.clone())
     }
 
-    fn make(mut config: Config, closed: &[PortId], allowed_cpus: Vec<usize>) -> Result<Self> {
+    pub(crate) fn make(
+        mut config: Config,
+        closed: &[PortId],
+        allowed_cpus: Vec<usize>,
+    ) -> Result<Self> {
         let Retry { times, delay } = config.retry;
         if delay.max(Duration::from_micros(1)).saturating_mul(times) > Duration::from_secs(1) {
             let slow = Error::config(format!(

@@ -4,8 +4,8 @@ use pollmode_mbuf::{Backing, Placement};
 use pollmode_rxq::PARENT_BURST;
 use pollmode_txq::STAGED_BURST;
 
-use super::PortPlan;
-use crate::{Config, Error, MemoryConfig, PoolConfig, PortId, Result};
+use super::{PortPlan, senders};
+use crate::{Config, Error, MemoryConfig, PoolConfig, PortId, QueueId, Result};
 
 #[derive(Clone, Debug)]
 pub(crate) struct PoolPlan {
@@ -19,6 +19,8 @@ pub(crate) struct Sizing {
     memory: MemoryConfig,
     burst: usize,
     workers: usize,
+    /// The packets that streams may hold because they share a queue.
+    in_sharing: usize,
 }
 
 /// Buffers, by where they may be.
@@ -32,7 +34,19 @@ struct Demand {
 
 impl Sizing {
     pub(crate) fn new(config: &Config) -> Self {
-        Self { memory: config.memory.clone(), burst: config.burst, workers: config.workers.len() }
+        let streams = || config.workers.iter().flat_map(|worker| &worker.streams);
+        let depth =
+            |queue: QueueId| config.ports[queue.port].1.effective_tx_depth().next_power_of_two();
+        let funnels = senders(streams()).into_iter().filter(|&(_, senders)| senders > 1);
+        let in_sharing =
+            funnels.map(|(queue, senders)| senders * depth(queue) + STAGED_BURST).sum::<usize>()
+                + streams().filter(|stream| stream.spread.is_some()).count() * config.burst;
+        Self {
+            memory: config.memory.clone(),
+            burst: config.burst,
+            workers: config.workers.len(),
+            in_sharing,
+        }
     }
 
     /// One pool for each set of ports that can use the same buffers.
@@ -86,7 +100,10 @@ impl Sizing {
             }
             Some(count) => count,
             // One more cache is for a thread that is not a worker.
-            None => u32::try_from(least + rings + pool.cache_limit()).unwrap_or(u32::MAX),
+            None => {
+                let more_caches = memory.most_workers.saturating_sub(self.workers) + 1;
+                u32::try_from(least + rings + more_caches * pool.cache_limit()).unwrap_or(u32::MAX)
+            }
         };
         pool.check().map_err(Error::config)?;
         Ok(pool)
@@ -120,7 +137,9 @@ impl Sizing {
             caches: threads * pool.cache_limit(),
             bursts: sum(&queues) * self.burst * segments,
             posted: sum(&|port| port.needs.rx_packets) * segments + longest_frame,
-            rings: (sum(&waiting_for_receive) + all.iter().map(waiting_to_be_sent).sum::<usize>())
+            rings: (sum(&waiting_for_receive)
+                + all.iter().map(waiting_to_be_sent).sum::<usize>()
+                + self.in_sharing)
                 * segments,
         }
     }

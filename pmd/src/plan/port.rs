@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::driver::{Args, Driver, Drivers, Needs};
+use crate::driver::{Args, Device, Driver, Drivers, Host, Needs};
 use crate::{DeviceSpec, Error, MacFilter, PortConfig, Result, Rss};
 
 const MAX_QUEUES: u16 = PortConfig::MAX_QUEUES;
@@ -14,6 +14,7 @@ const MIN_MTU: u16 = 46;
 #[derive(Clone)]
 pub(crate) struct PortPlan {
     pub(crate) name: String,
+    pub(crate) device: DeviceSpec,
     pub(crate) driver: Arc<dyn Driver>,
     pub(crate) args: Args,
     pub(crate) config: PortConfig,
@@ -27,6 +28,7 @@ impl PortPlan {
         let args = Args::check(driver.arguments(), device).map_err(|error| error.about(&name))?;
         Self {
             name,
+            device: device.clone(),
             driver,
             args,
             config: PortConfig::default(),
@@ -40,6 +42,20 @@ impl PortPlan {
     pub(crate) fn with_config(&self, config: PortConfig) -> Result<Self> {
         let needs = check(&config).and_then(|()| self.driver.needs(&self.args, &config));
         Ok(Self { needs: needs.map_err(|error| error.about(&self.name))?, config, ..self.clone() })
+    }
+
+    pub(crate) fn open(&self, host: &mut Host) -> Result<Box<dyn Device>> {
+        self.driver.open(&self.args, host).map_err(|error| error.about(&self.name))
+    }
+
+    /// Whether the two have the same device, queues and buffers, so that one can follow the other under traffic.
+    pub(crate) fn holds_like(&self, other: &Self) -> bool {
+        let shape = |port: &PortConfig| {
+            (port.rx_queues, port.tx_queues, port.rx_depth, port.tx_depth, port.mtu)
+        };
+        self.device == other.device
+            && shape(&self.config) == shape(&other.config)
+            && self.needs == other.needs
     }
 
     /// Whether the device's receive queues feed the software parent.

@@ -1,32 +1,43 @@
 //! Which worker serves which queue, and on which CPU.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use super::PortPlan;
 use crate::{Error, PortConfig, QueueId, Result, Stream, WorkerConfig};
 
 pub(super) fn check_streams(workers: &[WorkerConfig], ports: &[PortPlan]) -> Result<()> {
-    if workers.iter().any(|worker| worker.streams.contains(&Stream::default())) {
-        return Err(Error::config("a stream has no queue")
-            .with_remedy("give it one to receive from or to send to"));
-    }
-    let check = |side: &str, end: fn(&Stream) -> Option<QueueId>, count: fn(&PortConfig) -> u16| {
-        let mut taken = HashSet::new();
-        for queue in workers.iter().flat_map(|worker| &worker.streams).filter_map(end) {
-            if ports.get(queue.port).is_none_or(|port| queue.queue >= count(&port.config)) {
-                let missing =
-                    Error::config(format!("a stream uses {side} {queue}, which does not exist"));
-                return Err(missing.with_remedy("ports and queues count from 0"));
+    let exists = |side: &str, queue: Option<QueueId>, count: fn(&PortConfig) -> u16| match queue {
+        Some(queue)
+            if ports.get(queue.port).is_none_or(|port| queue.queue >= count(&port.config)) =>
+        {
+            let missing =
+                Error::config(format!("a stream uses {side} {queue}, which does not exist"));
+            Err(missing.with_remedy("ports and queues count from 0"))
+        }
+        _ => Ok(()),
+    };
+    let mut pollers = HashMap::new();
+    for (index, worker) in workers.iter().enumerate() {
+        for &Stream { rx, tx, spread } in &worker.streams {
+            if rx.is_none() && tx.is_none() {
+                return Err(Error::config("a stream has no queue")
+                    .with_remedy("give it one to receive from or to send to"));
             }
-            if !taken.insert(queue) {
-                let twice = Error::config(format!("two streams use {side} {queue}"));
-                return Err(twice.with_remedy("give the port a queue for each"));
+            exists("receive", rx, |port| port.rx_queues)?;
+            exists("transmit", tx, |port| port.tx_queues)?;
+            if let Some(rx) = rx
+                && pollers
+                    .insert(rx, (index, spread))
+                    .is_some_and(|other| spread.is_none() || other != (index, spread))
+            {
+                let twice = Error::config(format!("two streams use receive {rx}"));
+                return Err(twice.with_remedy(
+                    "give the port a queue for each, or give both one worker and one `spread`",
+                ));
             }
         }
-        Ok(())
-    };
-    check("receive", |stream| stream.rx, |port| port.rx_queues)?;
-    check("transmit", |stream| stream.tx, |port| port.tx_queues)
+    }
+    Ok(())
 }
 
 /// Checks the CPUs that were chosen by hand, and chooses for the other workers.
@@ -45,4 +56,13 @@ pub(super) fn place(workers: &mut [WorkerConfig], allowed: &[usize]) -> Result<(
         worker.cpus.push(cpu);
     }
     Ok(())
+}
+
+/// How many of `streams` send on each transmit queue.
+pub(crate) fn senders<'a>(streams: impl Iterator<Item = &'a Stream>) -> HashMap<QueueId, usize> {
+    let mut senders = HashMap::new();
+    streams
+        .filter_map(|stream| stream.tx)
+        .for_each(|queue| *senders.entry(queue).or_default() += 1);
+    senders
 }

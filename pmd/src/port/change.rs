@@ -28,7 +28,7 @@ impl State {
     }
 
     /// Takes on `plan` and `pool`, with a restart if nothing less will do.
-    pub(crate) fn adopt(&mut self, plan: &PortPlan, pool: &Pool, sizing: &Sizing) -> Result<()> {
+    pub(super) fn adopt(&mut self, plan: &PortPlan, pool: &Pool, sizing: &Sizing) -> Result<()> {
         let share = sizing.pool(&[plan], std::slice::from_ref(plan))?.count;
         match self.phase {
             Phase::Closed => {}
@@ -72,10 +72,7 @@ impl State {
     /// Makes the change under traffic if that is possible, and says whether it was.
     fn change_live(&mut self, plan: &PortPlan) -> Result<bool> {
         let (old, new) = (self.plan.config.clone(), &plan.config);
-        let shape = |port: &PortConfig| {
-            (port.rx_queues, port.tx_queues, port.rx_depth, port.tx_depth, port.mtu)
-        };
-        if shape(&old) != shape(new) || plan.needs != self.plan.needs {
+        if !self.plan.holds_like(plan) {
             return Ok(false);
         }
         let adjusts = self.is_started() && (old.rss != new.rss || old.strip_vlan != new.strip_vlan);

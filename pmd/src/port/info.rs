@@ -4,7 +4,7 @@ use super::{Phase, State};
 use crate::driver::{FilterBy, Input};
 use crate::header::MacAddr;
 use crate::queue::{RxSlot, TxSlot};
-use crate::{PortConfig, RssFields};
+use crate::{Error, PortConfig, RssFields};
 
 /// What a port is like, and which of its parts run in software.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +40,24 @@ pub struct PortInfo {
     pub stopped_rx_queues: Vec<u16>,
     /// Likewise the transmit queues.
     pub stopped_tx_queues: Vec<u16>,
+    /// The way that its device moves packets, or its driver's name if there is only one.
+    pub datapath: &'static str,
+    /// What has happened to it.
+    pub history: History,
+    /// Why it has failed for good, if it has.
+    pub failure: Option<Error>,
+}
+
+/// What has happened to a port since it was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct History {
+    /// The times that it was started, for any reason.
+    pub starts: u64,
+    /// Those of them that followed a fault.
+    pub recoveries: u64,
+    /// The times that its link went down or came up.
+    pub link_changes: u64,
 }
 
 /// Who spreads packets over a port's receive queues.
@@ -80,6 +98,9 @@ impl State {
             phase: self.phase,
             stopped_rx_queues: positions(self.rx.iter().map(RxSlot::is_stopped)),
             stopped_tx_queues: positions(self.tx.iter().map(TxSlot::is_stopped)),
+            datapath: status.datapath.unwrap_or(self.plan.driver.name()),
+            history: self.history,
+            failure: self.failure.clone(),
             config,
         }
     }

@@ -1,7 +1,9 @@
 //! A port: one device, with the software that makes it look like every other.
 
+mod captures;
 mod change;
 mod info;
+mod outfit;
 mod rules;
 mod state;
 mod stats;
@@ -10,11 +12,15 @@ mod wiring;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use info::{PortInfo, Steering};
+pub use info::{History, PortInfo, Steering};
+pub(crate) use outfit::Outfit;
+#[cfg(feature = "config")]
+pub(crate) use rules::Book;
 pub use state::Phase;
 pub(crate) use state::State;
 pub use stats::PortStats;
 
+use crate::capture::{Capture, Selection, Session};
 use crate::flow::{Hits, Rule, RuleId, RuleInfo};
 use crate::{Error, MacFilter, Pool, PortConfig, PortId, QueueId, Result, RxQueue, TxQueue};
 
@@ -117,6 +123,13 @@ impl Port {
         self.state().remove_rule(id)
     }
 
+    /// Replaces all the rules at one moment, or fails and keeps the old ones. Their ids are their positions.
+    ///
+    /// A rule that was there before keeps its count, and stays in the device if it can.
+    pub fn set_rules(&self, rules: impl IntoIterator<Item = Rule>) -> Result<()> {
+        self.state().set_rules(rules)
+    }
+
     /// Removes every rule.
     pub fn clear_rules(&self) {
         self.state().clear_rules();
@@ -147,6 +160,27 @@ impl Port {
     pub fn tx_queue(&self, queue: u16) -> Result<TxQueue> {
         let state = self.state();
         self.take("transmit", queue, state.plan.config.tx_queues, |index| state.tx[index].handle())
+    }
+
+    /// Takes the handle to a transmit queue, as one for each of `senders`. Several go through a funnel.
+    pub(crate) fn tx_shares(&self, queue: u16, senders: usize) -> Result<Vec<TxQueue>> {
+        if senders == 1 {
+            return Ok(vec![self.tx_queue(queue)?]);
+        }
+        let mut state = self.state();
+        let (count, depth, pool) =
+            (state.plan.config.tx_queues, state.plan.funnel_depth(), state.pool.clone());
+        let shares = self
+            .take("transmit", queue, count, |index| state.tx[index].shares(senders, depth, pool));
+        state.extend_captures();
+        shares
+    }
+
+    /// Starts to [copy packets](crate::capture).
+    pub fn capture(&self, selection: &Selection) -> Result<Capture> {
+        let session = Session::new(selection)?;
+        self.state().begin_capture(&session);
+        Ok(Capture { port: self.clone(), session })
     }
 
     /// The counts since the port was opened, or since they were cleared.

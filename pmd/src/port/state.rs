@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use pollmode_rxq::Policy;
 
 use super::rules::Book;
-use super::{PortStats, wiring};
+use super::{History, PortStats, wiring};
+use crate::capture::Session;
 use crate::driver::{Device, DeviceCounters, FilterBy, Health, Queues, Setup, Status};
 use crate::plan::{PortPlan, Sizing};
 use crate::queue::{RxSlot, TxSlot};
@@ -54,7 +55,11 @@ pub(crate) struct State {
     /// The link state that was last reported; `None` while the user has the port stopped.
     reported_link: Option<bool>,
     reported_removed: bool,
-    failure: Option<Error>,
+    pub(super) failure: Option<Error>,
+    pub(super) history: History,
+    /// Added to what the device has missed, so that the count goes on across devices.
+    missed_before: u64,
+    pub(super) captures: Vec<Arc<Session>>,
 }
 
 impl State {
@@ -82,6 +87,9 @@ impl State {
             reported_link: None,
             reported_removed: false,
             failure: None,
+            history: History::default(),
+            missed_before: 0,
+            captures: Vec::new(),
             sizing,
         };
         state.add_slots(&plan.config)?;
@@ -102,7 +110,23 @@ impl State {
     }
 
     pub(super) fn counters(&mut self) -> DeviceCounters {
-        self.device.counters()
+        let counters = self.device.counters();
+        DeviceCounters {
+            missed: counters.missed.map(|missed| missed.wrapping_add(self.missed_before)),
+            ..counters
+        }
+    }
+
+    /// Takes the device of a stopped port, and leaves its last words.
+    pub(super) fn release_device(&mut self) -> Box<dyn Device> {
+        let remains = Closed { status: self.status(), counters: self.device.counters() };
+        std::mem::replace(&mut self.device, Box::new(remains))
+    }
+
+    pub(super) fn insert_device(&mut self, mut device: Box<dyn Device>) {
+        let missed =
+            [self.counters(), device.counters()].map(|counters| counters.missed.unwrap_or(0));
+        (self.device, self.missed_before) = (device, missed[0].wrapping_sub(missed[1]));
     }
 
     pub(super) fn start(&mut self) -> Result<()> {
@@ -125,6 +149,8 @@ impl State {
         }
         let link_up = self.status().link_up;
         self.reported_link.get_or_insert(link_up);
+        self.history.starts += 1;
+        self.history.recoveries += u64::from(before == Phase::Recovering);
         Ok(())
     }
 
@@ -201,7 +227,7 @@ impl State {
     pub(crate) fn close(&mut self) -> Result<()> {
         self.stop();
         let verdict = self.service();
-        self.device = Box::new(Closed { status: self.status(), counters: self.counters() });
+        self.release_device();
         // It has been reported, and must not end those who go on without this port.
         (self.phase, self.failure) = (Phase::Closed, None);
         verdict
@@ -212,6 +238,7 @@ impl State {
             self.rx.push(RxSlot::new()?);
         }
         self.tx.resize_with(self.tx.len().max(config.tx_queues.into()), TxSlot::new);
+        self.extend_captures();
         Ok(())
     }
 
@@ -220,6 +247,7 @@ impl State {
         let before = self.reported_link?;
         let up = self.is_started() && self.status().link_up;
         self.reported_link = Some(up);
+        self.history.link_changes += u64::from(up != before);
         (up != before).then_some(up)
     }
 

@@ -45,7 +45,7 @@ impl State {
     }
 
     /// Likewise, and runs `also` on each before any is polled again.
-    pub(super) fn publish_and(&mut self, also: impl Fn(&mut Source)) {
+    pub(super) fn publish_and(&mut self, mut also: impl FnMut(&mut Source)) {
         if !self.is_started() {
             return;
         }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use pollmode_mbuf::Ledger;
-use pollmode_txq::Sink;
+use pollmode_txq::{Outlet, Sink, Transmit, funnel};
 
 use super::biased::{Biased, Owner};
-use crate::{Burst, Caches, Counts, DropReason};
+use crate::{Burst, Caches, Counts, DropReason, Flags, Mbuf, Pool};
 
 /// The port's side of a transmit queue. It is empty while the port is stopped.
 pub(crate) struct TxSlot {
@@ -16,8 +16,9 @@ pub(crate) struct TxSlot {
     is_stopped: bool,
     /// What became of the packets that the queue took.
     pub(crate) taken: Arc<Ledger>,
-    /// The packets that the handle's owner gave up on. Apart, because it has another writer.
-    refused: Arc<Ledger>,
+    /// The packets that the handle's owner gave up on, and then each of those who share the handle.
+    /// Apart, because each has another writer.
+    pub(crate) refused: Vec<Arc<Ledger>>,
 }
 
 impl TxSlot {
@@ -27,12 +28,28 @@ impl TxSlot {
             parked: None,
             is_stopped: false,
             taken: Arc::default(),
-            refused: Arc::default(),
+            refused: vec![Arc::default()],
         }
     }
 
     pub(crate) fn handle(&self) -> Option<TxQueue> {
-        Some(TxQueue { sink: self.sink.own()?, refused: Arc::clone(&self.refused) })
+        Some(TxQueue { sink: self.sink.own()?, refused: Arc::clone(&self.refused[0]) })
+    }
+
+    /// Shares the handle among `count` senders, each with a ring that is `depth` packets deep.
+    pub(crate) fn shares(
+        &mut self,
+        count: usize,
+        depth: usize,
+        pool: Pool,
+    ) -> Option<Vec<TxQueue>> {
+        let outlet = Outlet::new(Box::new(Shared(self.handle()?)), pool);
+        self.refused.resize_with(self.refused.len().max(1 + count), Arc::default);
+        let ledgers = &self.refused[1..=count];
+        let share = |(sink, refused)| {
+            Some(TxQueue { sink: Biased::new(Some(sink)).own()?, refused: Arc::clone(refused) })
+        };
+        funnel(outlet, ledgers, depth).into_iter().zip(ledgers).map(share).collect()
     }
 
     pub(crate) fn replace(&mut self, sink: Option<Sink>) -> Option<Sink> {
@@ -53,7 +70,7 @@ impl TxSlot {
     }
 
     pub(crate) fn counts(&self) -> Counts {
-        [self.taken.counts(), self.refused.counts()].into_iter().sum()
+        self.refused.iter().chain([&self.taken]).map(|ledger| ledger.counts()).sum()
     }
 }
 
@@ -100,14 +117,40 @@ impl TxQueue {
 
     /// Why it did not take a packet.
     pub(crate) fn obstacle(&mut self) -> DropReason {
-        let is_down = self.sink.enter(|sink| sink.as_ref().is_some_and(Sink::is_link_down));
+        let is_down = self.sink.enter(|sink| sink.as_mut().is_some_and(Sink::is_link_down));
         if is_down == Some(true) { DropReason::LinkDown } else { DropReason::QueueFull }
     }
 
     /// Frees the packets in `burst`, and counts them as dropped on this queue.
     #[inline]
     pub fn discard(&mut self, burst: &mut Burst, caches: &mut Caches, reason: DropReason) {
-        self.refused.dropped(reason, burst.len());
+        self.refused.dropped_packets(reason, burst);
         caches.free(burst);
+    }
+
+    /// Counts `packet` as dropped on this queue, although it lives on elsewhere.
+    pub(crate) fn forgo(&mut self, packet: &Mbuf, reason: DropReason) {
+        self.refused.dropped_packet(reason, packet);
+    }
+}
+
+/// A handle at the narrow end of a funnel. Its queue keeps the books.
+struct Shared(TxQueue);
+
+impl Transmit for Shared {
+    fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, _: &Ledger) {
+        self.0.send(burst, caches);
+    }
+
+    fn reap(&mut self, caches: &mut Caches, _: &Ledger) -> bool {
+        self.0.reap(caches)
+    }
+
+    fn is_link_down(&mut self) -> bool {
+        self.0.obstacle() == DropReason::LinkDown
+    }
+
+    fn offloads(&self) -> Flags {
+        Flags::OFFLOADS
     }
 }

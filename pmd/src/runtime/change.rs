@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 
 use super::{Runtime, pools};
 use crate::plan::{PoolPlan, Sizing};
-use crate::port::State;
+use crate::port::{Outfit, State};
 use crate::{Config, DeviceSpec, Error, Phase, Port, PortConfig, PortId, Result};
 
 impl Runtime {
@@ -17,38 +17,39 @@ impl Runtime {
         config
     }
 
-    /// Changes to `config`, which has the same devices. On failure all is as it was.
+    /// Changes to `config`, which has as many ports. On failure all is as it was.
     ///
-    /// A started port is restarted if the change cannot be made under traffic, or needs a larger pool.
-    /// Its handles stay valid. The settings for workers apply to those that are launched next.
+    /// A started port is restarted if it gets another device or other arguments, if the change cannot be made
+    /// under traffic, or if it needs another pool. Its handles stay valid. The settings for workers apply to
+    /// those that are launched next.
     pub fn reconfigure(&mut self, config: Config) -> Result<()> {
-        if !config.ports.iter().map(|(device, _)| device).eq(self
-            .plan
-            .config
-            .ports
-            .iter()
-            .map(|(device, _)| device))
-        {
-            let other = Error::config("the new configuration has other devices");
-            return Err(other.with_remedy("attach or close ports to change those"));
+        self.reconfigure_and(config, |_| Ok(()))
+    }
+
+    /// Likewise, and then runs `rest`. If that fails, the change is undone too.
+    pub(crate) fn reconfigure_and<T>(&mut self, config: Config, rest: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        if config.ports.len() != self.ports.len() {
+            let other = Error::config("the new configuration has another number of ports");
+            return Err(other.with_remedy("attach or close ports to change that"));
         }
         let plan = self.plan.revised(config, &self.closed_ports())?;
-        let (pools, sizing) = (pools::adapt(&plan, &self.ports)?, Sizing::new(&plan.config));
-        let mut changed: Vec<(&Port, _, _)> = Vec::new();
-        for ((port, planned), pool) in self.ports.iter().zip(&plan.ports).zip(&pools) {
-            let mut state = port.state();
-            let before = (port, state.plan.clone(), state.pool.clone());
-            if let Err(error) = state.adopt(planned, pool, &sizing) {
-                for (port, planned, pool) in changed.iter().rev() {
-                    let undone = port.state().adopt(planned, pool, &Sizing::new(&self.plan.config));
-                    undone.unwrap_or_else(|error| log::warn!("cannot undo a change: {error}"));
-                }
-                return Err(error);
-            }
-            changed.push(before);
-        }
-        self.plan = plan;
-        Ok(())
+        let (pools, sizing) =
+            (pools::adapt(&self.plan, &plan, &self.ports)?, Sizing::new(&plan.config));
+        let (old_plan, mut formers) = (std::mem::replace(&mut self.plan, plan), Vec::new());
+        let worn = (0..self.ports.len()).try_for_each(|id| {
+            self.wear(id, Outfit::new(&self.plan.ports[id], &pools[id], &sizing)).map(|former| formers.push(former))
+        });
+        worn.and_then(|()| rest(self)).inspect_err(|_| {
+            let failures = formers.into_iter().enumerate().rev().filter_map(|(id, former)| self.wear(id, former).err());
+            failures.for_each(|error| log::warn!("cannot undo a change: {error}"));
+            self.plan = old_plan;
+        })
+    }
+
+    fn wear(&mut self, id: PortId, outfit: Outfit) -> Result<Outfit> {
+        let host = self.host.get_mut().unwrap_or_else(PoisonError::into_inner);
+        host.port = id;
+        self.ports[id].state().wear(outfit, host)
     }
 
     /// Opens another device as a stopped port, with the lowest id that is free.
@@ -70,8 +71,7 @@ impl Runtime {
 
         let host = self.host.get_mut().unwrap_or_else(PoisonError::into_inner);
         host.port = id;
-        let mut device =
-            planned.driver.open(&planned.args, host).map_err(|error| error.about(&planned.name))?;
+        let mut device = planned.open(host)?;
         let own = PoolPlan { config: sizing.pool(&[planned], &plan.ports)?, ports: vec![id] };
         let node = device.status().node;
         let state = State::new(planned, device, pools::map(&plan, &own, |_| node)?, sizing)?;

@@ -39,9 +39,7 @@ impl Runtime {
         let mut devices = Vec::new();
         for (id, port) in plan.ports.iter().enumerate() {
             host.port = id;
-            devices.push(
-                port.driver.open(&port.args, &mut host).map_err(|error| error.about(&port.name))?,
-            );
+            devices.push(port.open(&mut host)?);
         }
         let nodes: Vec<_> = devices.iter_mut().map(|device| device.status().node).collect();
         let mut ports = Vec::new();

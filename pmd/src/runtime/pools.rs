@@ -15,27 +15,39 @@ pub(super) fn map_all(plan: &Plan, device_nodes: &[Option<u32>]) -> Result<Vec<P
 
 /// The pool for each of `ports` under a new plan. A started port must restart to change its pool, so
 /// it keeps one that will do.
-pub(super) fn adapt(plan: &Plan, ports: &[Port]) -> Result<Vec<Pool>> {
+pub(super) fn adapt(old: &Plan, plan: &Plan, ports: &[Port]) -> Result<Vec<Pool>> {
     let (mut pools, sizing): (Vec<_>, _) =
         (ports.iter().map(Port::pool).collect(), Sizing::new(&plan.config));
-    for planned in &plan.pools {
-        let (group, wanted) = (&planned.ports, &planned.config);
-        let will_do = |&port: &PortId| {
-            let sharers = group.iter().filter(|&&other| pools[other] == pools[port]);
-            let members: Vec<_> = sharers.map(|&other| &plan.ports[other]).collect();
-            pools[port].config().buffer_size == wanted.buffer_size
-                && sizing.can_use(pools[port].config(), &members)
+    let is_same_memory = old.config.memory.maps_like(&plan.config.memory);
+    let planned_of = |ids: &[PortId]| ids.iter().map(|&id| &plan.ports[id]).collect::<Vec<_>>();
+    let is_started = |&port: &PortId| ports[port].state().phase != Phase::Stopped;
+    for PoolPlan { ports: group, config: wanted } in &plan.pools {
+        let will_do = |users: &[PortId]| {
+            let has_enough = |&port: &PortId| {
+                let sharers: Vec<_> =
+                    users.iter().copied().filter(|&other| pools[other] == pools[port]).collect();
+                ports[port].state().plan.needs.buffers == plan.ports[port].needs.buffers
+                    && sizing.can_use(pools[port].config(), &planned_of(&sharers))
+            };
+            is_same_memory && users.iter().all(has_enough)
         };
         let is_ideal = |&port: &PortId| {
             pools[port] == pools[group[0]] && pools[port].config().count >= wanted.count
         };
-        let is_started = |&port: &PortId| ports[port].state().phase != Phase::Stopped;
-        if !group.iter().all(will_do)
-            || !(group.iter().all(is_ideal) || group.iter().any(is_started))
-        {
-            let pool = map(plan, planned, |port| ports[port].info().node)?;
-            group.iter().for_each(|&port| pools[port] = pool.clone());
+        if will_do(group) && (group.iter().all(is_ideal) || group.iter().any(is_started)) {
+            continue;
         }
+        let is_untouched = |port: &PortId| {
+            is_started(port) && ports[*port].state().plan.holds_like(&plan.ports[*port])
+        };
+        let (staying, mut moving): (Vec<_>, Vec<_>) = group.iter().copied().partition(is_untouched);
+        if moving.is_empty() || !will_do(&staying) {
+            moving.clone_from(group);
+        }
+        let planned =
+            PoolPlan { config: sizing.pool(&planned_of(&moving), &plan.ports)?, ports: moving };
+        let pool = map(plan, &planned, |port| ports[port].info().node)?;
+        planned.ports.iter().for_each(|&port| pools[port] = pool.clone());
     }
     Ok(pools)
 }
@@ -57,8 +69,12 @@ pub(super) fn map(
     {
         log::warn!(
             "too few hugepages are free, so {about} uses ordinary pages; for full speed add {} MiB of them \
-             with `sysctl vm.nr_hugepages`",
-            pool.region().size().next_multiple_of(2 << 20) >> 20
+             with `sysctl vm.nr_hugepages`{}",
+            pool.region().size().next_multiple_of(2 << 20) >> 20,
+            crate::limits::hugepages_left().map_or(String::new(), |left| format!(
+                ", and raise the container's limit, which leaves {} MiB",
+                left >> 20
+            ))
         );
     }
     Ok(pool)

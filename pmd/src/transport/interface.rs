@@ -130,11 +130,7 @@ impl Interface {
 
     /// The NUMA node of the device behind the interface, if there is one.
     pub(crate) fn node(&self) -> Option<u32> {
-        fs::read_to_string(format!("/sys/class/net/{}/device/numa_node", self.name))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
+        node(&self.name)
     }
 
     /// The counters of the interface's driver.
@@ -184,4 +180,9 @@ impl Drop for Interface {
             log::warn!("cannot put the MTU of `{}` back to {original}: {error}", self.name);
         }
     }
+}
+
+/// The NUMA node of the card behind the interface `name`.
+pub(crate) fn node(name: &str) -> Option<u32> {
+    fs::read_to_string(format!("/sys/class/net/{name}/device/numa_node")).ok()?.trim().parse().ok()
 }

@@ -1,6 +1,20 @@
 //! What the RDMA drivers share, and what to say in a build that cannot use them.
 
-use crate::Error;
+use crate::{DeviceSpec, Error, Result};
+
+/// The NUMA node of the device with this name or PCI address.
+pub(crate) fn node(name: &str) -> Option<u32> {
+    let folder = match DeviceSpec::new(name).pci_address() {
+        Some(address) => format!("/sys/bus/pci/devices/{address}"),
+        None => format!("/sys/class/infiniband/{name}/device"),
+    };
+    std::fs::read_to_string(format!("{folder}/numa_node")).ok()?.trim().parse().ok()
+}
+
+#[cfg(not(feature = "verbs"))]
+pub(crate) fn check_host() -> Result<()> {
+    Err(not_built())
+}
 
 #[cfg(not(feature = "verbs"))]
 pub(crate) fn not_built() -> Error {
@@ -10,7 +24,7 @@ pub(crate) fn not_built() -> Error {
 }
 
 #[cfg(feature = "verbs")]
-pub(crate) use built::{arm, find, read};
+pub(crate) use built::{arm, check_host, find, read};
 
 #[cfg(feature = "verbs")]
 mod built {
@@ -19,8 +33,15 @@ mod built {
 
     use pollmode_verbs::{Armed, DeviceInfo, ReceiveRing};
 
-    use super::Error;
-    use crate::{DeviceSpec, Result, Sleeper};
+    use super::{DeviceSpec, Error, Result};
+    use crate::Sleeper;
+
+    const GETTING_ONE: &str = "install ibverbs-providers, run `modprobe -a ib_uverbs mlx5_ib` (or mlx4_ib, efa, rdma_rxe), and in a container pass in /dev/infiniband";
+
+    pub(crate) fn check_host() -> Result<()> {
+        let none = || Error::runtime("there is no RDMA device").with_remedy(GETTING_ONE);
+        DeviceInfo::all()?.first().map(drop).ok_or_else(none)
+    }
 
     /// `name` is the device's, or its PCI address.
     pub(crate) fn find(name: &str) -> Result<DeviceInfo> {
@@ -33,9 +54,8 @@ mod built {
             return Ok(devices.swap_remove(index));
         }
         if devices.is_empty() {
-            return Err(Error::runtime(format!("there is no RDMA device, so no `{name}`")).with_remedy(
-                "install ibverbs-providers, run `modprobe -a ib_uverbs mlx5_ib` (or mlx4_ib, efa, rdma_rxe), and in a container pass in /dev/infiniband",
-            ));
+            return Err(Error::runtime(format!("there is no RDMA device, so no `{name}`"))
+                .with_remedy(GETTING_ONE));
         }
         Err(Error::runtime(format!("there is no RDMA device `{name}`"))
             .with_choices(name, devices.iter().map(|device| device.name.as_str())))

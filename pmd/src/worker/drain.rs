@@ -1,13 +1,40 @@
-//! Telling when every input file has been forwarded.
+//! Telling when the queues have drained, or every input file has been forwarded.
 
 use std::time::{Duration, Instant};
 
-use super::Workers;
+use super::{WorkerReport, Workers};
 use crate::driver::Input;
 use crate::{Error, Port, QueueId, Result, Runtime};
 
 /// How long to wait for live ports to fall quiet once the files are done. They may never do so.
 const LIVE_GRACE: Duration = Duration::from_millis(250);
+
+impl Workers {
+    /// Waits until the workers have nothing left to do, for at most `limit`. Says whether they had not.
+    pub(crate) fn drain(&self, limit: Duration) -> bool {
+        let (start, mut last) = (Instant::now(), Vec::new());
+        while let Some(now) = self
+            .reports_within(limit.saturating_sub(start.elapsed()))
+            .into_iter()
+            .collect::<Option<Vec<_>>>()
+        {
+            // Each has looked since the last sighting, and found nothing.
+            let is_done = |(then, now): (&WorkerReport, &WorkerReport)| {
+                now.idle_cycles > then.idle_cycles
+                    && now.streams == then.streams
+                    && now.streams.iter().all(|stream| !stream.blocked)
+            };
+            if last.len() == now.len() && last.iter().zip(&now).all(is_done) {
+                return true;
+            } else if start.elapsed() > limit {
+                break;
+            }
+            last = now;
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        false
+    }
+}
 
 /// Watches for the moment when all input files have been read and every ring has drained.
 #[derive(Debug)]

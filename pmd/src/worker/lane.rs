@@ -7,7 +7,7 @@ use pollmode_mbuf::cycles;
 use super::report::BurstSizes;
 use super::{Context, Forward, StreamReport};
 use crate::{
-    Burst, Caches, DropReason, Pool, Result, Retry, Runtime, RxQueue, Sleeper, Stream, TxQueue,
+    Burst, Caches, DropReason, Mbuf, Pool, Retry, Runtime, RxQueue, Sleeper, Stream, TxQueue,
 };
 
 pub(super) struct Lane<F> {
@@ -15,7 +15,11 @@ pub(super) struct Lane<F> {
     burst: Burst,
     rx: Option<RxQueue>,
     tx: Option<TxQueue>,
-    forwarder: F,
+    /// In a fan, whether to hold what cannot be sent yet.
+    pub(super) waits: bool,
+    /// In a fan, whether the forwarder has yet to see the burst.
+    is_fresh: bool,
+    pub(super) forwarder: F,
     pool: Pool,
     report: StreamReport,
     retry: Retry,
@@ -38,11 +42,16 @@ impl Turn {
 }
 
 impl<F: Forward> Lane<F> {
-    pub(super) fn new(runtime: &Runtime, stream: Stream, forwarder: F) -> Result<Self> {
+    pub(super) fn new(
+        runtime: &Runtime,
+        stream: Stream,
+        mut rx: Option<RxQueue>,
+        tx: Option<TxQueue>,
+        forwarder: F,
+    ) -> Self {
         let (ports, config) = (runtime.ports(), runtime.plan().config());
         let home = stream.tx.or(stream.rx).expect("the plan refuses a stream with neither end");
-        let mut rx = stream.rx.map(|rx| ports[rx.port].rx_queue(rx.queue)).transpose()?;
-        Ok(Self {
+        Self {
             burst: Burst::new(config.burst),
             report: StreamReport {
                 stream,
@@ -50,7 +59,9 @@ impl<F: Forward> Lane<F> {
                 ..Default::default()
             },
             rx,
-            tx: stream.tx.map(|tx| ports[tx.port].tx_queue(tx.queue)).transpose()?,
+            tx,
+            waits: false,
+            is_fresh: false,
             forwarder,
             pool: ports[home.port].pool(),
             retry: config.retry,
@@ -58,7 +69,7 @@ impl<F: Forward> Lane<F> {
             burst_sizes: config
                 .record_bursts
                 .then(|| Box::new([BurstSizes::new(), BurstSizes::new()])),
-        })
+        }
     }
 
     /// Sends a burst of what the forwarder wants sent before anything is received. Returns whether there
@@ -103,6 +114,41 @@ impl<F: Forward> Lane<F> {
         turn.moved_any()
     }
 
+    pub(super) fn is_holding(&self) -> bool {
+        !self.burst.is_empty()
+    }
+
+    /// Takes a packet from a fan, which deals only to lanes that hold nothing.
+    pub(super) fn accept(&mut self, packet: Mbuf) {
+        self.report.received += 1;
+        self.is_fresh = true;
+        let pushed = self.burst.push(packet);
+        debug_assert!(pushed.is_ok(), "the fan's burst is no longer than ours");
+    }
+
+    pub(super) fn accept_copy(&mut self, packet: &Mbuf, caches: &mut Caches) {
+        if let Some(copy) = caches.of(&self.pool).alloc_clone(packet) {
+            return self.accept(copy);
+        }
+        self.report.received += 1;
+        self.report.dropped += 1;
+        self.tx.iter_mut().for_each(|tx| tx.forgo(packet, DropReason::NoBuffer));
+    }
+
+    /// A turn in a fan. Returns how many packets were sent.
+    pub(super) fn take_share(&mut self, caches: &mut Caches) -> usize {
+        if std::mem::take(&mut self.is_fresh)
+            || (self.burst.is_empty() && self.forwarder.generates())
+        {
+            self.apply(caches, F::forward);
+        }
+        if self.burst.is_empty() {
+            self.reap(caches);
+            return 0;
+        }
+        self.send(caches)
+    }
+
     /// Runs the application, and accounts for the packets that it added or took away.
     #[inline(always)]
     fn apply(
@@ -132,7 +178,7 @@ impl<F: Forward> Lane<F> {
     fn send_the_rest(&mut self, caches: &mut Caches) -> usize {
         let (mut sent, mut reason) = (0, DropReason::QueueFull);
         if let Some(tx) = &mut self.tx {
-            if self.rx.as_mut().is_some_and(RxQueue::is_patient) {
+            if self.waits || self.rx.as_mut().is_some_and(RxQueue::is_patient) {
                 return 0;
             }
             for _ in 0..self.retry.times {

@@ -1,5 +1,6 @@
 //! The loop that a worker's thread runs.
 
+use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,7 +11,7 @@ use crossbeam::channel::{Receiver, Sender, TryRecvError};
 use pollmode_mbuf::cycles;
 use pollmode_rxq::Doorbell;
 
-use super::lane::Lane;
+use super::work::Work;
 use super::{Forward, WorkerReport};
 use crate::{Caches, DropReason, Error, Result, Sleeper};
 
@@ -23,6 +24,8 @@ const LINGER: Duration = Duration::from_millis(200);
 
 pub(super) enum Command {
     Report(Sender<WorkerReport>),
+    /// A `Vec<Option<F>>` of forwarders to swap in. It goes back with the old ones, to be dropped elsewhere.
+    Exchange(Box<dyn Any + Send>, Sender<Box<dyn Any + Send>>),
     Stop,
 }
 
@@ -53,7 +56,7 @@ pub(super) enum Rest {
 }
 
 pub(super) struct Lcore<F> {
-    pub(super) lanes: Vec<Lane<F>>,
+    pub(super) work: Work<F>,
     pub(super) caches: Caches,
     pub(super) commands: Receiver<Command>,
     pub(super) pager: Arc<Pager>,
@@ -61,6 +64,15 @@ pub(super) struct Lcore<F> {
     pub(super) sleeper: Sleeper,
     pub(super) record: bool,
     pub(super) launched: (Instant, u64),
+    pub(super) idleness: Idleness,
+}
+
+/// The time without traffic. It is taken while there is none, so that load costs nothing to measure.
+#[derive(Default)]
+pub(super) struct Idleness {
+    cycles: u64,
+    /// When the last rest ended.
+    since: u64,
 }
 
 impl<F: Forward> Lcore<F> {
@@ -75,7 +87,7 @@ impl<F: Forward> Lcore<F> {
             }
             self.linger();
         }));
-        for lane in &mut self.lanes {
+        for lane in self.work.all_lanes() {
             lane.give_up(&mut self.caches, DropReason::Stopped);
         }
         match outcome {
@@ -93,8 +105,8 @@ impl<F: Forward> Lcore<F> {
     /// Returns whether to go on. A stop cuts it short only once it has taken long, so that a brief run still
     /// sends all its first packets.
     fn prime(&mut self) -> bool {
-        for lane in 0..self.lanes.len() {
-            while self.lanes[lane].prime(&mut self.caches) {
+        for lane in 0..self.work.all_lanes().count() {
+            while self.work.all_lanes().nth(lane).is_some_and(|lane| lane.prime(&mut self.caches)) {
                 if self.pager.paged.load(Ordering::Relaxed)
                     && self.launched.0.elapsed() > PRIMING
                     && !self.obey()
@@ -110,11 +122,7 @@ impl<F: Forward> Lcore<F> {
     fn poll<const RECORD: bool>(&mut self) {
         let mut empty_rounds = 0;
         loop {
-            let mut moved = false;
-            for lane in &mut self.lanes {
-                moved |= lane.take_turn::<RECORD>(&mut self.caches);
-            }
-            if moved {
+            if self.work.go_round::<RECORD>(&mut self.caches) {
                 empty_rounds = 0;
             } else {
                 empty_rounds = self.rest(empty_rounds);
@@ -128,11 +136,14 @@ impl<F: Forward> Lcore<F> {
     /// Returns the new count of empty rounds.
     #[inline(never)]
     fn rest(&mut self, empty_rounds: u32) -> u32 {
+        let start = if empty_rounds == 0 { cycles() } else { self.idleness.since };
         match self.rest {
             Rest::Sleep if empty_rounds >= SPIN_ROUNDS => self.sleep(),
             Rest::Spin | Rest::Sleep => std::hint::spin_loop(),
             Rest::Yield => thread::yield_now(),
         }
+        self.idleness.since = cycles();
+        self.idleness.cycles += self.idleness.since.saturating_sub(start);
         empty_rounds.saturating_add(1)
     }
 
@@ -141,9 +152,7 @@ impl<F: Forward> Lcore<F> {
         if self.pager.paged.load(Ordering::Relaxed) {
             self.sleeper.stay_awake();
         }
-        for lane in &mut self.lanes {
-            lane.arm(&mut self.sleeper, &mut self.caches);
-        }
+        self.work.arm(&mut self.sleeper, &mut self.caches);
         self.sleeper.sleep(Duration::MAX);
     }
 
@@ -156,6 +165,12 @@ impl<F: Forward> Lcore<F> {
             match self.commands.try_recv() {
                 // The asker may have given up waiting.
                 Ok(Command::Report(reply)) => drop(reply.try_send(self.report())),
+                Ok(Command::Exchange(mut forwarders, reply)) => {
+                    self.work.exchange(
+                        forwarders.downcast_mut::<Vec<Option<F>>>().expect("of the launched type"),
+                    );
+                    drop(reply.try_send(forwarders));
+                }
                 Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return false,
                 Err(TryRecvError::Empty) => return true,
             }
@@ -164,7 +179,7 @@ impl<F: Forward> Lcore<F> {
 
     fn linger(&mut self) {
         let deadline = Instant::now() + LINGER;
-        while self.lanes.iter_mut().fold(false, |busy, lane| lane.flush(&mut self.caches) | busy)
+        while self.work.all_lanes().fold(false, |busy, lane| lane.flush(&mut self.caches) | busy)
             && Instant::now() < deadline
         {
             thread::yield_now();
@@ -173,7 +188,8 @@ impl<F: Forward> Lcore<F> {
 
     fn report(&mut self) -> WorkerReport {
         WorkerReport {
-            streams: self.lanes.iter_mut().map(|lane| lane.report(&mut self.caches)).collect(),
+            streams: self.work.reports(&mut self.caches),
+            idle_cycles: self.idleness.cycles,
             elapsed: self.launched.0.elapsed(),
             cycles: cycles().wrapping_sub(self.launched.1),
         }

@@ -1,10 +1,12 @@
 //! Pinned workers that own their queues.
 
 mod drain;
+mod fan;
 mod forward;
 mod lane;
 mod lcore;
 mod report;
+mod work;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -14,15 +16,18 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{self, Sender};
 pub use drain::DrainWatch;
 pub use forward::{Context, Forward};
-use lane::Lane;
-use lcore::{Command, Lcore, Pager, Rest};
+use lcore::{Command, Idleness, Lcore, Pager, Rest};
 pub use report::{StreamReport, WorkerReport};
+use work::{Outputs, Work};
 
 use crate::error::Attempt;
 use crate::{Config, Error, Idle, Result, Runtime, Sleeper, Stream, pin_current_thread};
 
 /// How long a worker may take to answer before it is taken to be stuck.
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A worker with this many questions waiting is stuck, and more would only fill the memory.
+const MOST_UNANSWERED: usize = 1024;
 
 /// The running workers of a [`Runtime`]. Dropping this stops them.
 pub struct Workers {
@@ -58,14 +63,14 @@ impl Workers {
         }
         // Every queue is taken before any is polled, so that no packet meets one without a poller.
         let (mut lcores, mut remotes) = (Vec::new(), Vec::new());
+        let mut outputs = Outputs::take_all(runtime)?;
         for (index, worker) in config.workers.iter().enumerate() {
-            let lanes =
-                worker.streams.iter().map(|stream| Lane::new(runtime, *stream, forwarder(stream)));
             let pager = Arc::new(Pager::new().or_cannot("make a worker")?);
             let (sender, commands) = channel::unbounded();
             remotes.push(Remote { commands: sender, pager: Arc::clone(&pager) });
             lcores.push(Lcore {
-                lanes: lanes.collect::<Result<_>>()?,
+                work: Work::new(runtime, &worker.streams, &mut outputs, &mut forwarder)?,
+                idleness: Idleness::default(),
                 caches: runtime.caches(),
                 commands,
                 pager,
@@ -91,7 +96,7 @@ impl Workers {
             }
             (
                 outcome.map_err(|error| error.about(format!("worker {index}"))),
-                Box::new(lcore.lanes) as _,
+                Box::new(lcore.work) as _,
             )
         };
         let thread = thread::Builder::new().name(format!("pollmode-w{index}")).spawn(work);
@@ -106,18 +111,34 @@ impl Workers {
 
     /// Asks each worker what it has done so far.
     pub fn reports(&self) -> Result<Vec<WorkerReport>> {
+        let silent = |index| Error::runtime(format!("worker {index} does not answer"));
+        let answers = self.reports_within(PATIENCE).into_iter().enumerate();
+        answers.map(|(index, answer)| answer.ok_or_else(|| silent(index))).collect()
+    }
+
+    /// The report of each worker that answers in time.
+    pub(crate) fn reports_within(&self, patience: Duration) -> Vec<Option<WorkerReport>> {
         let ask = |remote: &Remote| {
             let (reply, answer) = channel::bounded(1);
-            remote.send(Command::Report(reply));
+            if remote.commands.len() < MOST_UNANSWERED {
+                remote.send(Command::Report(reply));
+            }
             answer
         };
         let answers: Vec<_> = self.remotes.iter().map(ask).collect();
-        let silent = |index| Error::runtime(format!("worker {index} does not answer"));
-        answers
-            .iter()
-            .enumerate()
-            .map(|(index, answer)| answer.recv_timeout(PATIENCE).map_err(|_| silent(index)))
-            .collect()
+        let deadline = Instant::now() + patience;
+        answers.iter().map(|answer| answer.recv_deadline(deadline).ok()).collect()
+    }
+
+    /// Swaps in, between two bursts, each forwarder that is given. They are by worker and then by stream,
+    /// and of the type that was launched.
+    pub(crate) fn exchange<F: Forward>(&self, forwarders: Vec<Vec<Option<F>>>) {
+        for (remote, forwarders) in self.remotes.iter().zip(forwarders) {
+            let (reply, old) = channel::bounded(1);
+            remote.send(Command::Exchange(Box::new(forwarders), reply));
+            // A worker that is stuck makes the change when it goes on.
+            drop(old.recv_timeout(PATIENCE));
+        }
     }
 
     /// Stops the workers, and returns their last reports, or the first one's failure.

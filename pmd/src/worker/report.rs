@@ -12,7 +12,9 @@ pub struct WorkerReport {
     pub streams: Vec<StreamReport>,
     /// The cycles of the time-stamp counter since its launch.
     pub cycles: u64,
-    /// The time that those took.
+    /// Those of them in which it found no packets, awake or asleep.
+    pub idle_cycles: u64,
+    /// The time since its launch.
     pub elapsed: std::time::Duration,
 }
 

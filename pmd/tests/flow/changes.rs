@@ -100,6 +100,46 @@ fn changing_rules_loses_and_duplicates_nothing(rig: &Rig, _: &str) {
     }
 }
 
+crate::on_each_rig!(replacing_all_rules_loses_and_duplicates_nothing);
+
+fn replacing_all_rules_loses_and_duplicates_nothing(rig: &Rig, kind: &str) {
+    for is_isolated in [false, true] {
+        let wire = four_queues(rig, false);
+        let port = wire.receiver.clone();
+        let own = format!("eth dst is {}", port.info().mac);
+        let choices = [
+            at_priority(2, rule(&format!("{own} / ipv4"), "queue index 3")),
+            at_priority(2, rule(&format!("{own} / ipv4"), "queue index 2")),
+            at_priority(
+                1,
+                rule(&format!("{own} / ipv4 / udp"), "rss types ip udp end queues 0 1 end"),
+            ),
+            rule(&format!("{own} / ipv4 / udp"), "count / queue index 2"),
+        ];
+        // Each set delivers every frame, even to an isolated port.
+        let set = |round: u32| {
+            let groups = ["ff:ff:ff:ff:ff:ff", "01:00:5e:00:00:01"]
+                .map(|group| rule(&format!("eth dst is {group}"), "queue index 1"));
+            let chosen =
+                choices.iter().enumerate().filter(|(nth, _)| (1 + round * 7 % 15) >> nth & 1 == 1);
+            chosen.map(|(_, rule)| rule.clone()).chain(groups).collect::<Vec<_>>()
+        };
+        port.set_rules(set(0)).unwrap();
+        let mut filter = port.info().config.filter;
+        filter.isolated = is_isolated;
+        port.set_filter(filter).unwrap();
+        under_traffic(wire, |port, round| {
+            port.set_rules(set(round)).unwrap();
+            if is_isolated && kind != "ring" && round % 10 == 0 {
+                let inexact = at_priority(9, rule("eth / ipv4 ttl is 1", "queue index 0"));
+                assert!(port.set_rules(set(round).into_iter().chain([inexact])).is_err());
+            }
+            assert!(port.set_rules([rule("eth", "queue index 4")]).is_err());
+            assert!(port.rules().into_iter().map(|info| info.rule).eq(set(round)));
+        });
+    }
+}
+
 crate::on_each_rig!(changing_rss_loses_and_duplicates_nothing);
 
 fn changing_rss_loses_and_duplicates_nothing(rig: &Rig, kind: &str) {

@@ -194,7 +194,7 @@ impl Traffic {
         eventually("the books balance", || {
             self.receive(512);
             (tx, rx) = (self.wire.sender.stats().tx, self.wire.receiver.stats().rx);
-            tx.packets + tx.total_dropped() == self.taken.into()
+            tx.packets + tx.total_dropped() == u64::from(self.taken)
                 && tx.packets <= rx.packets + rx.dropped(DropReason::Missed)
         });
         let (confirmed, delivered) = (tx.packets, self.arrived.len() as u64);
@@ -365,7 +365,7 @@ fn the_peer_is_killed() {
             [&arrived, &got].iter().all(|serials| serials.is_sorted_by(|one, next| one < next)),
             "nothing is duplicated"
         );
-        assert_eq!(tx.packets + tx.total_dropped(), end.next.into());
+        assert_eq!(tx.packets + tx.total_dropped(), u64::from(end.next));
         if transport == "rc" {
             // What the peer's device had confirmed, and the peer had yet to record, died with it.
             let (delivered, died) = (got.len() as u64, u64::from(DEPTH + BURST) * lives as u64);

@@ -9,7 +9,7 @@ use pollmode_mbuf::header::MacAddr;
 use super::key::at;
 
 /// A header that a frame may have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Layer {
     /// Ethernet, which every frame has.
@@ -78,7 +78,7 @@ field_values! {
 }
 
 /// A field, whatever its type: its name, and where a [key](super::key) has it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Spot {
     pub(super) layer: Layer,
     pub(super) name: &'static str,
@@ -180,14 +180,14 @@ impl<T: FieldValue> Field<T> {
 }
 
 /// One thing that a frame must have: a [`Layer`], or a value in a [`Field`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Condition {
     layer: Layer,
     pub(super) test: Option<Box<Test>>,
 }
 
 /// The masked field is within the masked range.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Test {
     pub(super) spot: Spot,
     pub(super) values: RangeInclusive<u128>,

@@ -83,6 +83,18 @@ impl FromStr for Rule {
     }
 }
 
+/// Reads the `ITEM / ITEM` of a rule's pattern. The `/ end` may be left out.
+pub fn parse_pattern(text: &str) -> Result<Vec<Condition>, ParseRuleError> {
+    let (mut words, mut pattern) = (Words::new(text), Vec::new());
+    while !words.span.is_empty() && !words.accept("end") {
+        words.item(&mut pattern)?;
+        if !words.span.is_empty() {
+            words.expect("/")?;
+        }
+    }
+    if words.span.is_empty() { Ok(pattern) } else { Err(words.error()) }
+}
+
 /// What has been said about one field.
 #[derive(Default)]
 struct Terms {

@@ -47,6 +47,10 @@ impl Masked {
         (0..WORDS).fold(0, |any, word| any | differs(word)) == 0
     }
 
+    pub(super) fn matches(&self, key: &Key) -> bool {
+        zip(*key, self.mask, |word, mask| word & mask) == self.value
+    }
+
     /// The narrowest one that matches all that either does.
     pub(super) fn hull(self, other: Self) -> Self {
         let shared = zip(self.mask, other.mask, |one, other| one & other);

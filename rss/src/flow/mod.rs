@@ -6,9 +6,11 @@ mod key;
 mod masked;
 mod matcher;
 mod rule;
+mod sieve;
 
 pub use field::{Condition, Field, FieldValue, Layer};
-pub use grammar::ParseRuleError;
+pub use grammar::{ParseRuleError, parse_pattern};
 pub use masked::Masked;
 pub use matcher::{Hits, Matcher, Prepared, Verdict};
 pub use rule::{Action, MAX_RULES, Rule, RuleError};
+pub use sieve::Sieve;

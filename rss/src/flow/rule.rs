@@ -18,7 +18,7 @@ pub(super) const MAX_SPREAD: usize = 512;
 ///
 /// Each frame meets the rules of group 0. Of those that match, only the one with the lowest priority
 /// number acts, or the oldest of several.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Rule {
     /// Any group but 0 is reached only by a [jump](Action::Jump).
@@ -32,7 +32,7 @@ pub struct Rule {
 }
 
 /// What a rule does. A frame that no action sends anywhere meets the port's filter and RSS.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Action {
     /// Count the frame and its bytes.

@@ -62,14 +62,17 @@ impl Gate {
         let Some(first) = burst.first().filter(|first| !self.admits(first)) else { return false };
         if !self.fits(first) {
             let is_short = first.len() < self.shape.shortest;
-            ledger.dropped(if is_short { DropReason::Malformed } else { DropReason::Oversize }, 1);
+            ledger.dropped_packet(
+                if is_short { DropReason::Malformed } else { DropReason::Oversize },
+                first,
+            );
             caches.free_front(burst, 1);
             return true;
         }
         // All of them now, so that the rest of the burst takes one doorbell.
         for packet in burst.iter_mut().filter(|packet| self.fits(packet) && !self.can_reach(packet))
         {
-            let Some(copy) = copy_of(packet, caches.of(&self.region.pool)) else { break };
+            let Some(copy) = caches.of(&self.region.pool).alloc_clone(packet) else { break };
             caches.free_one(mem::replace(packet, copy));
         }
         let is_copied = self.can_reach(&burst[0]);
@@ -118,14 +121,4 @@ impl Settle for Counting<'_> {
             .map(|bytes| self.ledger.passed(count, bytes))
             .is_some()
     }
-}
-
-fn copy_of(packet: &Mbuf, cache: &mut Cache) -> Option<Mbuf> {
-    let (mut copy, mut copied) = (cache.alloc(packet.len())?, 0);
-    for bytes in packet.segments() {
-        copy.write_at(copied, bytes).ok()?;
-        copied += bytes.len();
-    }
-    copy.insert_flags(packet.flags());
-    Some(copy)
 }

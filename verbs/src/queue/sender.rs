@@ -139,7 +139,7 @@ impl Sender {
             let accepted = if described > 0 { self.ring_doorbell(described, action) } else { 0 };
             self.in_flight.keep(burst, accepted);
             if accepted < described {
-                ledger.dropped(DropReason::DeviceError, 1);
+                ledger.dropped_packet(DropReason::DeviceError, &burst[0]);
                 caches.free_front(burst, 1);
             } else if described == room || !self.gate.clear(burst, caches, ledger) {
                 return;

@@ -57,6 +57,10 @@ pub struct AppFlags {
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,
 
+    /// Print the TOML file for `pollmode run` that does the same, and end
+    #[arg(long)]
+    pub dump_config: bool,
+
     /// Show rates every so many seconds, until a signal
     #[arg(long, value_name = "SECONDS", default_value_t = 0, hide_default_value = true)]
     pub stats_period: u16,

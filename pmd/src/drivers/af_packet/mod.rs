@@ -4,13 +4,15 @@ use crate::driver::{
     Arg, ArgKind, Args, Device, DeviceCounters, Driver, FilterBy, Health, Host, Needs, Queues,
     Setup, Status,
 };
+use crate::transport::interface;
 use crate::transport::packet::{self, Fanout, Link, Options, RingSize};
 use crate::{MacFilter, PortConfig, Result};
 
 const IFACE: Arg = Arg::new("iface", ArgKind::Text("NAME"), "the interface").required();
 const QPAIRS: Arg =
     Arg::new("qpairs", ArgKind::Number(1, 256), "the most sockets to open in each direction")
-        .or("1");
+        .or("1")
+        .counting_queues();
 const BLOCK_SIZE: Arg = Arg::new(
     "blocksz",
     ArgKind::Number(1, 1 << 26),
@@ -51,6 +53,14 @@ impl Driver for AfPacket {
         let sockets = args.number(&QPAIRS).unwrap_or(1) as u16;
         let queues = Needs::queues(port.rx_queues.min(sockets), port.tx_queues.min(sockets));
         Ok(Needs { longest_frame: packet::LONGEST_FRAME, ..queues })
+    }
+
+    fn node(&self, args: &Args) -> Option<u32> {
+        interface::node(args.text(&IFACE)?)
+    }
+
+    fn check_host(&self) -> Result<()> {
+        Link::check_privilege()
     }
 
     fn open(&self, args: &Args, _: &mut Host) -> Result<Box<dyn Device>> {

@@ -4,6 +4,7 @@
 mod device;
 
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::transport::rdma;
 use crate::{PortConfig, Result};
 
 const DEV: Arg =
@@ -31,6 +32,14 @@ impl Driver for Mlx5Loop {
         Ok(Needs { rx_packets, ..Needs::posting(port, port.tx_queues, port.tx_queues) })
     }
 
+    fn node(&self, args: &Args) -> Option<u32> {
+        rdma::node(args.text(&DEV)?)
+    }
+
+    fn check_host(&self) -> Result<()> {
+        rdma::check_host()
+    }
+
     #[cfg(feature = "verbs")]
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
         Ok(Box::new(device::Loop::open(args.text(&DEV).unwrap_or_default(), host.spare_mac())?))
@@ -38,6 +47,6 @@ impl Driver for Mlx5Loop {
 
     #[cfg(not(feature = "verbs"))]
     fn open(&self, _: &Args, _: &mut Host) -> Result<Box<dyn Device>> {
-        Err(crate::transport::rdma::not_built())
+        Err(rdma::not_built())
     }
 }

@@ -189,7 +189,7 @@ impl Receive for FileQueue {
                     ledger.alloc_failed();
                     break;
                 }
-                Err(reason) => ledger.dropped(reason, 1),
+                Err(reason) => ledger.dropped_frame(reason, bytes),
             }
             reader.window.consume(*record_len);
             (reader.next, reader.packets) = (None, reader.packets + 1);

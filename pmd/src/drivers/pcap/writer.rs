@@ -195,7 +195,7 @@ impl Transmit for Lease<Writer> {
         let now = writer.stamping.clock.now();
         while writer.flush(ledger) && !burst.is_empty() {
             if writer.outcome.error.get().is_some() {
-                ledger.dropped(DropReason::DeviceError, burst.len());
+                ledger.dropped_packets(DropReason::DeviceError, burst);
                 return caches.free(burst);
             }
             let appended = burst.iter().take_while(|packet| writer.append(packet, now)).count();

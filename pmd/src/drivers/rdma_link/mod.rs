@@ -4,6 +4,7 @@
 mod link;
 
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::transport::rdma;
 use crate::{Error, PortConfig, Result};
 
 const DEV: Arg =
@@ -49,6 +50,19 @@ impl Driver for RdmaLink {
         })
     }
 
+    fn node(&self, args: &Args) -> Option<u32> {
+        rdma::node(args.text(&DEV)?)
+    }
+
+    fn check_host(&self) -> Result<()> {
+        rdma::check_host()
+    }
+
+    /// It holds the address that it listens on.
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
     #[cfg(feature = "verbs")]
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
         Ok(Box::new(link::Link::open(args, host)?))
@@ -56,6 +70,6 @@ impl Driver for RdmaLink {
 
     #[cfg(not(feature = "verbs"))]
     fn open(&self, _: &Args, _: &mut Host) -> Result<Box<dyn Device>> {
-        Err(crate::transport::rdma::not_built())
+        Err(rdma::not_built())
     }
 }

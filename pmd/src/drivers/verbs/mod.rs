@@ -7,6 +7,7 @@ mod connectx;
 use std::fs;
 
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::transport::rdma;
 use crate::{DeviceSpec, Error, PortConfig, Result};
 
 const DEV: Arg =
@@ -106,6 +107,14 @@ impl Driver for Verbs {
         })
     }
 
+    fn node(&self, args: &Args) -> Option<u32> {
+        rdma::node(args.text(&DEV)?)
+    }
+
+    fn check_host(&self) -> Result<()> {
+        rdma::check_host()
+    }
+
     #[cfg(feature = "verbs")]
     fn open(&self, args: &Args, _: &mut Host) -> Result<Box<dyn Device>> {
         Ok(Box::new(connectx::ConnectX::open(args)?))
@@ -113,7 +122,7 @@ impl Driver for Verbs {
 
     #[cfg(not(feature = "verbs"))]
     fn open(&self, _: &Args, _: &mut Host) -> Result<Box<dyn Device>> {
-        Err(crate::transport::rdma::not_built())
+        Err(rdma::not_built())
     }
 }
 

@@ -3,7 +3,7 @@
 //! The device acts first, so it can have a rule only if software has none that wins over it. Software
 //! then matches all of them, the device's too, and so knows when one of its own has been beaten.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use pollmode_rss::flow::{Matcher, Prepared};
@@ -17,7 +17,7 @@ use crate::{Error, Result};
 const MAX_IN_DEVICE: usize = 4096;
 
 #[derive(Default)]
-pub(in crate::port) struct Book {
+pub(crate) struct Book {
     entries: BTreeMap<RuleId, Entry>,
     in_device: BTreeMap<RuleId, Offloaded>,
     /// The rules in software that choose a queue.
@@ -127,6 +127,54 @@ impl Book {
         Ok(book)
     }
 
+    /// A book of `rules`, all in software. An error says which is at fault, by its position.
+    pub(crate) fn of(
+        rules: impl IntoIterator<Item = Rule>,
+        queues: u16,
+    ) -> Result<Self, (usize, Error)> {
+        let mut book = Self::default();
+        for (position, rule) in rules.into_iter().enumerate() {
+            let (id, prepared) = book.prepare(&rule, queues).map_err(|error| (position, error))?;
+            book.insert(id, rule, prepared);
+        }
+        Ok(book)
+    }
+
+    /// Takes over what `old` has in the device for the rules that are in both. Returns their ids, ours first.
+    pub(super) fn inherit(&mut self, old: &mut Self) -> Vec<(RuleId, RuleId)> {
+        let mut unmatched: HashMap<_, Vec<_>> = HashMap::new();
+        for (&id, entry) in old.entries.iter().rev() {
+            unmatched.entry(&entry.rule).or_default().push(id);
+        }
+        let pair = |(&id, entry): (_, &Entry)| Some((id, unmatched.get_mut(&entry.rule)?.pop()?));
+        let pairs: Vec<_> = self.entries.iter().filter_map(pair).collect();
+        for &(id, old_id) in &pairs {
+            let admission = old.entries.get_mut(&old_id).and_then(|entry| entry.admission.take());
+            self.entries.entry(id).and_modify(|entry| entry.admission = admission);
+            if let Some(offloaded) = old.in_device.remove(&old_id) {
+                let prepared = Arc::clone(&self.entries[&id].prepared);
+                self.restore(vec![(id, Offloaded { prepared, ..offloaded })]);
+            }
+        }
+        pairs
+    }
+
+    /// Takes over the counts of the rules that [`inherit`](Self::inherit) paired.
+    pub(super) fn inherit_hits(&mut self, old: &Self, pairs: &[(RuleId, RuleId)]) {
+        for (id, old_id) in pairs {
+            self.entries
+                .entry(*id)
+                .and_modify(|entry| entry.past_hits = old.entries[old_id].past_hits);
+        }
+    }
+
+    /// The rules that are in software, the winners first.
+    pub(super) fn in_software(&self) -> Vec<RuleId> {
+        let mut ids: Vec<_> = self.ids().filter(|id| !self.in_device.contains_key(id)).collect();
+        ids.sort_by_key(|id| self.entries[id].prepared.rank());
+        ids
+    }
+
     /// Keeps what a queue that is going has counted.
     pub(in crate::port) fn absorb(&mut self, hits: &[Hits]) {
         for entry in self.entries.values_mut() {
@@ -180,9 +228,7 @@ impl Book {
 
     /// Offers a device that has just started every rule, the winners first.
     pub(in crate::port) fn offer_all(&mut self, table: &mut dyn FlowTable) {
-        let mut ids: Vec<_> = self.ids().collect();
-        ids.sort_by_key(|id| self.entries[id].prepared.rank());
-        for id in ids {
+        for id in self.in_software() {
             self.offer(table, id);
         }
     }

@@ -1,9 +1,10 @@
 //! Changing a port's flow rules under traffic. Whatever takes over is in place before what it replaces goes.
 
 mod book;
+mod replace;
 mod twins;
 
-pub(super) use book::Book;
+pub(crate) use book::Book;
 use book::Demoted;
 
 use super::State;
@@ -113,5 +114,22 @@ impl State {
             }
         });
         Ok(total)
+    }
+
+    /// Every rule with what it has counted, for one look at the queues.
+    pub(crate) fn tallied_rules(&mut self) -> Vec<(RuleInfo, Hits)> {
+        if self.rules.is_empty() {
+            return Vec::new();
+        }
+        let by_queue: Vec<_> = RxSlot::change_all(&mut self.rx, |sources| {
+            sources.iter_mut().filter_map(|source| Some(source.as_mut()?.hits().to_vec())).collect()
+        });
+        let tally = |id| {
+            let entry = self.rules.entry(id).ok()?;
+            let mut total = entry.past_hits;
+            by_queue.iter().filter_map(|hits| hits.get(entry.slot)).for_each(|hits| total += *hits);
+            Some((self.rules.info(id)?, total))
+        };
+        self.rules.ids().filter_map(tally).collect()
     }
 }

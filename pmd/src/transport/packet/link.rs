@@ -77,6 +77,11 @@ impl Link {
         })
     }
 
+    /// A socket that is bound to nothing sees nothing.
+    pub(crate) fn check_privilege() -> Result<()> {
+        Socket::open().map(drop)
+    }
+
     pub(crate) fn status(&self) -> Status {
         let mtu = Some(u16::try_from(self.seen.mtu).unwrap_or(u16::MAX));
         Status { mtu, link_up: self.seen.running, node: self.node, ..Status::up(self.seen.mac) }

@@ -79,6 +79,7 @@ impl Receive for Receiver {
             let Some((status, body)) = self.slots.peek().filter(|_| burst.room() > 0) else {
                 return;
             };
+            let mut frame = &[][..];
             let outcome = Arrival::read(status, body)
                 .ok_or(Setback::Lost(DropReason::DeviceError))
                 .and_then(|mut arrival| {
@@ -88,6 +89,7 @@ impl Receive for Receiver {
                         });
                         arrival.bytes = self.overflow.get(VNET_HEADER_LEN..len).unwrap_or_default();
                     }
+                    frame = arrival.bytes;
                     if arrival.is_outgoing && !self.see_outgoing {
                         Ok(())
                     } else {
@@ -96,7 +98,7 @@ impl Receive for Receiver {
                 });
             match outcome {
                 Ok(()) => {}
-                Err(Setback::Lost(reason)) => ledger.dropped(reason, 1),
+                Err(Setback::Lost(reason)) => ledger.dropped_frame(reason, frame),
                 Err(Setback::NoBuffer) => return ledger.alloc_failed(),
                 Err(Setback::NoRoom) => return,
             }

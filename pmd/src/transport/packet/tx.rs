@@ -46,7 +46,7 @@ impl Transmit for Sender {
                     Err(None) => return,
                 },
             };
-            ledger.dropped(reason, 1);
+            ledger.dropped_packet(reason, &burst[0]);
             caches.free_front(burst, 1);
         }
     }

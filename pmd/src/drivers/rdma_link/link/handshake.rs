@@ -57,7 +57,7 @@ impl Handshake {
                 }
                 (Message::Offer(offer, proof), Some(theirs))
                     if (self.ours.listens || self.has_offered)
-                        && offer.addresses.len() == self.ours.pairs.into() =>
+                        && offer.addresses.len() == usize::from(self.ours.pairs) =>
                 {
                     let proved = proof_of(terms, theirs, self.ours, &offer).verify_slice(&proof);
                     return proved

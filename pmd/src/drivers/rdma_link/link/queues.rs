@@ -164,7 +164,7 @@ impl Transmit for TxQueue {
         self.sender.in_flight() > 0
     }
 
-    fn is_link_down(&self) -> bool {
+    fn is_link_down(&mut self) -> bool {
         !self.shared.is_up.load(Relaxed) || self.sender.fault().is_some()
     }
 

@@ -255,6 +255,7 @@ impl Device for ConnectX {
             link_up: self.link_up && !self.is_gone,
             removed: self.is_gone,
             node: self.card.node,
+            datapath: Some(if self.direct.is_some() { "direct" } else { "verbs" }),
             active_rx_queues: self.running.as_ref().map(|running| running.active_rx_queues),
             ..Status::up(self.card.mac)
         }

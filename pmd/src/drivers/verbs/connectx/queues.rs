@@ -117,7 +117,7 @@ fn prepare_checksums(burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
             }
             Some(network) if checksum::can_fill_transport(&packet, &network) => {}
             _ => {
-                ledger.dropped(DropReason::Malformed, 1);
+                ledger.dropped_packet(DropReason::Malformed, &packet);
                 caches.free_one(packet);
                 return None;
             }

@@ -1,0 +1,149 @@
+//! testpmd's modes for a deployment, and their settings under `[app]`.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use clap::ValueEnum;
+use pollmode::deploy::{Loader, Role, Route};
+use pollmode::{Burst, Context, Forward};
+use serde::{Deserialize, Serialize};
+
+use crate::modes::{CsumSettings, FrameSettings, Mode, Surroundings, Verbose, Verbosity};
+
+/// The keys are testpmd's flags.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct App {
+    tx_first: bool,
+    txpkts: Segments,
+    tx_ip: [Ipv4Addr; 2],
+    tx_udp: [u16; 2],
+    txonly_flows: Option<Flows>,
+    flowgen_flows: NonZeroU32,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<usize>")]
+struct Segments(Vec<usize>);
+
+impl TryFrom<Vec<usize>> for Segments {
+    type Error = String;
+
+    fn try_from(lengths: Vec<usize>) -> Result<Self, String> {
+        let (len, shortest) = (
+            lengths.iter().fold(0, |sum: usize, &len| sum.saturating_add(len)),
+            FrameSettings::HEADERS + FrameSettings::FCS,
+        );
+        if lengths.contains(&0) || !(shortest..=u16::MAX.into()).contains(&len) {
+            return Err(format!(
+                "these make no frame, expected lengths above 0 that add up to {shortest} to {}",
+                u16::MAX
+            ));
+        }
+        Ok(Self(lengths))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "u8")]
+struct Flows(u8);
+
+impl TryFrom<u8> for Flows {
+    type Error = String;
+
+    fn try_from(count: u8) -> Result<Self, String> {
+        if (1..=64).contains(&count) {
+            Ok(Self(count))
+        } else {
+            Err(format!("there cannot be {count} flows, expected 1 to 64"))
+        }
+    }
+}
+
+impl Default for App {
+    fn default() -> Self {
+        Self {
+            tx_first: false,
+            txpkts: Segments(vec![64]),
+            tx_ip: [Ipv4Addr::new(198, 18, 0, 1), Ipv4Addr::new(198, 18, 0, 2)],
+            tx_udp: [9, 9],
+            txonly_flows: None,
+            flowgen_flows: NonZeroU32::new(1024).expect("it is not 0"),
+        }
+    }
+}
+
+impl App {
+    pub fn of(frames: &FrameSettings, tx_first: bool) -> Self {
+        Self {
+            tx_first,
+            txpkts: Segments(frames.segments.clone()),
+            tx_ip: [*frames.source.ip(), *frames.destination.ip()],
+            tx_udp: [frames.source.port(), frames.destination.port()],
+            txonly_flows: frames.txonly_flows.map(Flows),
+            flowgen_flows: NonZeroU32::new(frames.flowgen_flows).unwrap_or(NonZeroU32::MIN),
+        }
+    }
+
+    fn forwarder(&self, mode: Mode, route: &Route) -> Box<dyn Forward> {
+        let [source, destination] =
+            [0, 1].map(|end| SocketAddrV4::new(self.tx_ip[end], self.tx_udp[end]));
+        let frames = FrameSettings {
+            segments: self.txpkts.0.clone(),
+            source,
+            destination,
+            txonly_flows: self.txonly_flows.map(|flows| flows.0),
+            flowgen_flows: self.flowgen_flows.get(),
+        };
+        let home = route.stream.tx.or(route.stream.rx).expect("a stream has a queue");
+        let around = Surroundings {
+            own: route.own,
+            peer: route.peer.unwrap_or(Surroundings::default_peer(home.port)),
+            lcore: route.worker as u32 + 1,
+            bad_checksums: Arc::default(),
+            csum: CsumSettings::default(),
+            vlan: None,
+            verbose: Verbose {
+                level: Verbosity::default(),
+                rx: home,
+                tx: home,
+                pool: String::new(),
+            },
+        };
+        let forwarder = mode.boxed(&frames, self.tx_first.into(), around);
+        if mode == Mode::TxOnly && route.stream.rx.is_some() {
+            Box::new(Deaf(forwarder))
+        } else {
+            forwarder
+        }
+    }
+}
+
+/// txonly, where the file gives it an input: what arrives is freed.
+struct Deaf(Box<dyn Forward>);
+
+impl Forward for Deaf {
+    fn forward(&mut self, burst: &mut Burst, context: &mut Context<'_>) {
+        context.consume_all(burst);
+        self.0.forward(burst, context);
+    }
+
+    fn generates(&self) -> bool {
+        true
+    }
+}
+
+pub fn loader() -> Loader {
+    let mut loader = Loader::default();
+    for &mode in Mode::value_variants() {
+        let role = match mode {
+            Mode::RxOnly => Role::Consumes,
+            _ if mode.generates() => Role::Generates,
+            _ => Role::Forwards,
+        };
+        loader
+            .add_mode(&mode.to_string(), role, move |app: &App, route| app.forwarder(mode, route));
+    }
+    loader
+}

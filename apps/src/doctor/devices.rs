@@ -1,0 +1,88 @@
+//! Interfaces, RDMA devices, and the drivers that could open any. None is opened.
+
+use pollmode::driver::Drivers;
+
+use super::{Finding, Host};
+
+const ETHERNET: u16 = 1;
+const IFF_UP: u32 = 1;
+
+/// Its kernel driver, address and NUMA node, if it is hardware.
+fn hardware(host: &Host, folder: &str) -> String {
+    let node =
+        host.read::<u32>(format!("{folder}/device/numa_node")).map(|node| format!("node {node}"));
+    let parts =
+        [host.link(format!("{folder}/device/driver")), host.link(format!("{folder}/device")), node];
+    Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+        .filter(|text| !text.is_empty())
+        .unwrap_or("virtual".to_owned())
+}
+
+pub fn interfaces(host: &Host) -> Vec<Finding> {
+    let judge = |name: &String| {
+        let folder = format!("sys/class/net/{name}");
+        let flags =
+            u32::from_str_radix(host.text(format!("{folder}/flags")).trim_start_matches("0x"), 16)
+                .unwrap_or(0);
+        let fact = |state| {
+            format!(
+                "{name} ({}), MTU {}: {state}",
+                hardware(host, &folder),
+                host.text(format!("{folder}/mtu"))
+            )
+        };
+        (host.read(format!("{folder}/type")) == Some(ETHERNET)).then(|| {
+            match host.read(format!("{folder}/carrier")) {
+                _ if flags & IFF_UP == 0 => {
+                    Finding::judged(fact("down"), false, format!("sudo ip link set dev {name} up"))
+                }
+                Some(1) => Finding::good(fact("up")),
+                _ => Finding::judged(
+                    fact("no carrier"),
+                    false,
+                    format!("check its cable or its peer, and `ethtool {name}`"),
+                ),
+            }
+        })
+    };
+    or_none(host.list("sys/class/net").iter().filter_map(judge).collect(), "no Ethernet interface")
+}
+
+pub fn rdma(host: &Host) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for name in host.list("sys/class/infiniband") {
+        let folder = format!("sys/class/infiniband/{name}");
+        for port in host.list(format!("{folder}/ports")) {
+            let [state, layer] = ["state", "link_layer"]
+                .map(|file| host.text(format!("{folder}/ports/{port}/{file}")));
+            let state = state.rsplit(' ').next().unwrap_or_default().to_lowercase();
+            let fact =
+                format!("{name} port {port} ({}), {layer}: {state}", hardware(host, &folder));
+            findings.push(Finding::judged(fact, state == "active", format!("bring up the interface that `rdma link show {name}/{port}` names, and check its cable")));
+        }
+    }
+    if !findings.is_empty() && host.list("dev/infiniband").is_empty() {
+        findings.push(Finding::judged(
+            "there is no /dev/infiniband",
+            false,
+            "sudo modprobe ib_uverbs; in a container, pass the folder in",
+        ));
+    }
+    or_none(findings, "none")
+}
+
+pub fn drivers() -> Vec<Finding> {
+    let judge = |driver: &dyn pollmode::driver::Driver| match driver.check_host() {
+        Ok(()) => Finding::good(format!("{} can be used", driver.name())),
+        Err(error) => {
+            let text = error.to_string();
+            let (cause, remedy) = text.split_once("; ").unwrap_or((&text, "see docs/drivers.md"));
+            Finding::judged(format!("{} cannot be used: {cause}", driver.name()), false, remedy)
+        }
+    };
+    Drivers::default().iter().map(judge).collect()
+}
+
+fn or_none(findings: Vec<Finding>, fact: &str) -> Vec<Finding> {
+    if findings.is_empty() { vec![Finding::good(fact)] } else { findings }
+}

@@ -1,0 +1,206 @@
+//! `pollmode capture`.
+
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum, value_parser};
+use pcap_file::DataLink;
+use pcap_file::pcapng::PcapNgWriter;
+use pcap_file::pcapng::blocks::PcapNgBlock;
+use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
+use pcap_file::pcapng::blocks::interface_description::{
+    InterfaceDescriptionBlock, InterfaceDescriptionOption, InterfaceTsResolution,
+};
+use pcap_file::pcapng::blocks::interface_statistics::{
+    InterfaceStatisticsBlock, InterfaceStatisticsOption,
+};
+use pcap_file::pcapng::blocks::opt_common::CommonOption;
+use pollmode::capture::{Captured, Direction, Selection};
+use pollmode::deploy::control::{CaptureRequest, RemoteCapture};
+use pollmode::deploy::printable;
+use pollmode::{Clock, Error, Result};
+
+use super::Target;
+use crate::signals::Interruption;
+
+/// Between two looks at signals.
+const PERIOD: Duration = Duration::from_millis(50);
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    target: Target,
+
+    /// The port, by its name in the file
+    #[arg(long, value_name = "NAME")]
+    port: String,
+
+    /// The file to write, or `-` for standard output
+    #[arg(short, long, value_name = "FILE")]
+    write: PathBuf,
+
+    /// Which packets; several may be given
+    #[arg(long, value_delimiter = ',', default_value = "rx,tx,drop")]
+    direction: Vec<Side>,
+
+    /// Only those that match a flow pattern, such as "eth / ipv4 / udp dst is 53"
+    #[arg(long, value_name = "PATTERN")]
+    filter: Option<String>,
+
+    /// Keep at most this many bytes of each
+    #[arg(short, long, value_name = "BYTES", default_value_t = Selection::MAX_SNAPLEN, value_parser = value_parser!(u32).range(1..=i64::from(Selection::MAX_SNAPLEN)))]
+    snaplen: u32,
+
+    /// End after this many
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    count: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Side {
+    /// Those that the port delivers
+    Rx,
+    /// Those that it sends
+    Tx,
+    /// Those that it drops, each with the reason as its comment
+    Drop,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let to_stdout = options.write.as_os_str() == "-";
+    if to_stdout && io::stdout().is_terminal() {
+        return Err(Error::config("pcapng is not for a terminal")
+            .with_remedy("write a file, or pipe it as in `| tshark -r -`"));
+    }
+    let mut request = CaptureRequest::new(&options.port);
+    [request.received, request.sent, request.dropped] =
+        [Side::Rx, Side::Tx, Side::Drop].map(|side| options.direction.contains(&side));
+    (request.filter, request.snaplen) =
+        (options.filter.clone().unwrap_or_default(), options.snaplen);
+    // All that can be refused comes before the file is overwritten.
+    let mut capture = options.target.find()?.capture(&request)?;
+
+    let unwritable = |error| {
+        Error::runtime(format!("cannot write `{}`: {error}", options.write.display()))
+            .with_remedy("give -w another path")
+    };
+    let out: Box<dyn Write> = if to_stdout {
+        Box::new(io::stdout().lock())
+    } else {
+        Box::new(
+            File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&options.write)
+                .map_err(unwritable)?,
+        )
+    };
+    let (interruption, mut written) = (Interruption::catch()?, 0);
+    let outcome = match copy(
+        &mut capture,
+        BufWriter::with_capacity(1 << 18, out),
+        options,
+        &interruption,
+        &mut written,
+    ) {
+        // The reader has seen enough.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.map_err(unwritable).flatten(),
+    };
+    log::info!("{written} packets captured, {} copies lost", capture.lost());
+    outcome
+}
+
+/// The outer error is the file's. After the inner one, the file is whole.
+fn copy(
+    capture: &mut RemoteCapture,
+    out: impl Write,
+    options: &Options,
+    interruption: &Interruption,
+    written: &mut u64,
+) -> io::Result<Result<()>> {
+    let mut file = PcapNgWriter::new(out).map_err(io_error)?;
+    let interface = vec![
+        InterfaceDescriptionOption::IfName(printable(&options.port).into()),
+        InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO),
+    ];
+    write(
+        &mut file,
+        InterfaceDescriptionBlock {
+            linktype: DataLink::ETHERNET,
+            snaplen: options.snaplen,
+            options: interface,
+        },
+    )?;
+    log::info!("capturing on `{}`", printable(&options.port));
+    let (wanted, mut outcome) = (options.count.unwrap_or(u64::MAX), Ok(()));
+    while *written < wanted {
+        file.get_mut().flush()?;
+        if interruption.is_requested() {
+            capture.finish();
+        }
+        let Ok(Some(packets)) = capture.read(PERIOD).map_err(|error| outcome = Err(error)) else {
+            break;
+        };
+        for packet in packets.into_iter().take((wanted - *written) as usize) {
+            write(&mut file, block_of(packet))?;
+            *written += 1;
+        }
+    }
+    let counts = vec![
+        InterfaceStatisticsOption::IsbUsrDeliv(*written),
+        InterfaceStatisticsOption::IsbOsDrop(capture.lost()),
+    ];
+    write(
+        &mut file,
+        InterfaceStatisticsBlock {
+            interface_id: 0,
+            timestamp: Clock::system().now(),
+            options: counts,
+        },
+    )?;
+    file.get_mut().flush().map(|()| outcome)
+}
+
+fn block_of(packet: Captured) -> EnhancedPacketBlock<'static> {
+    const INBOUND: u32 = 1;
+    const OUTBOUND: u32 = 2;
+    let mut options = vec![EnhancedPacketOption::Flags(if packet.direction == Direction::Rx {
+        INBOUND
+    } else {
+        OUTBOUND
+    })];
+    let comment = |reason: pollmode::DropReason| {
+        format!("dropped: {}, queue {}", reason.name(), packet.queue)
+    };
+    options.extend(
+        packet.dropped.map(|reason| {
+            EnhancedPacketOption::Common(CommonOption::Comment(comment(reason).into()))
+        }),
+    );
+    EnhancedPacketBlock {
+        interface_id: 0,
+        timestamp: packet.time,
+        original_len: packet.len,
+        data: packet.bytes.into(),
+        options,
+    }
+}
+
+fn write<'a>(file: &mut PcapNgWriter<impl Write>, block: impl PcapNgBlock<'a>) -> io::Result<()> {
+    file.write_pcapng_block(block).map(drop).map_err(io_error)
+}
+
+/// The system's own error, if that is the cause.
+fn io_error(error: impl std::error::Error + Send + Sync + 'static) -> io::Error {
+    let causes = std::iter::successors(error.source(), |cause| cause.source());
+    let code = causes
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .find_map(io::Error::raw_os_error);
+    code.map_or_else(|| io::Error::other(error), io::Error::from_raw_os_error)
+}

@@ -1,0 +1,34 @@
+//! The commands that talk to a running instance.
+
+pub mod capture;
+mod figures;
+pub mod stats;
+mod table;
+pub mod top;
+
+use clap::Args;
+use pollmode::Result;
+use pollmode::deploy::control::Client;
+
+use crate::console;
+
+#[derive(Args)]
+pub struct Target {
+    /// Which instance, if several are running
+    #[arg(long, value_name = "NAME")]
+    instance: Option<String>,
+}
+
+impl Target {
+    fn find(&self) -> Result<Client> {
+        Client::find(self.instance.as_deref())
+    }
+}
+
+pub fn reload(target: &Target) -> Result<()> {
+    let changes = target.find()?.reload().map_err(|error| error.about("not reloaded"))?;
+    let lines =
+        if changes.is_empty() { "nothing has changed".to_owned() } else { changes.join("\n  ") };
+    console::print(format_args!("Reloaded:\n  {lines}\n"));
+    Ok(())
+}

@@ -1,0 +1,187 @@
+//! `pollmode stats`.
+
+use clap::Args;
+use pollmode::deploy::printable;
+use pollmode::deploy::snapshot::{Port, Snapshot, Totals};
+use pollmode::{Error, Result};
+
+use super::Target;
+use super::figures::{list, percent, span};
+use super::table::{Table, page};
+use crate::console;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    target: Target,
+
+    /// As JSON, whose keys later versions keep
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let client = options.target.find()?;
+    let snapshot = client.snapshot()?;
+    if options.json {
+        console::print(serde_json::to_string_pretty(&snapshot).map_err(Error::runtime)? + "\n");
+    } else {
+        let (title, alarms) = (
+            title(client.name(), &snapshot),
+            alarms(&snapshot).into_iter().map(|alarm| alarm + "\n").collect::<String>(),
+        );
+        console::print(format_args!(
+            "{title}\n{alarms}\n{}\n{}",
+            traffic(&snapshot),
+            page(&[workers(&snapshot), pools(&snapshot)])
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn title(name: &str, Snapshot { pid, seconds, reloads, .. }: &Snapshot) -> String {
+    format!(
+        "{name}: pid {pid}, up {}, reloads {} applied, {} refused",
+        span(*seconds),
+        reloads.applied,
+        reloads.refused
+    )
+}
+
+/// What is wrong, a line for each.
+pub(super) fn alarms(snapshot: &Snapshot) -> Vec<String> {
+    let stalled = snapshot
+        .workers
+        .iter()
+        .enumerate()
+        .filter(|(_, worker)| worker.stalled)
+        .map(|(index, _)| format!("worker {index} is stalled"));
+    let refusal = snapshot.reloads.last_error.iter().map(|error| {
+        format!("the last reload was refused: {}", error.lines().next().unwrap_or_default())
+    });
+    let failures = snapshot.ports.iter().filter_map(|port| port.failure.clone());
+    stalled.chain(refusal).chain(failures).map(|alarm| printable(&alarm)).collect()
+}
+
+pub(super) fn link(port: &Port) -> &'static str {
+    match (&port.failure, port.link_up) {
+        (Some(_), _) => "failed",
+        (None, true) => "up",
+        (None, false) => "down",
+    }
+}
+
+/// Each queue's number and counts, if the port has several in either direction.
+pub(super) fn queues(
+    port: &Port,
+) -> impl Iterator<Item = (usize, Option<&Totals>, Option<&Totals>)> {
+    let count = port.rx_queues.len().max(port.tx_queues.len());
+    (0..if count > 1 { count } else { 0 })
+        .map(|queue| (queue, port.rx_queues.get(queue), port.tx_queues.get(queue)))
+}
+
+/// Each port, direction and reason that has lost packets, with how many.
+pub(super) fn drops(snapshot: &Snapshot) -> impl Iterator<Item = ((&str, &str, &str), u64)> {
+    let sides = snapshot.ports.iter().flat_map(|port| {
+        [(port.name.as_str(), "rx", &port.rx), (port.name.as_str(), "tx", &port.tx)]
+    });
+    sides.flat_map(|(port, side, totals)| {
+        totals.drops.iter().filter_map(move |(reason, count)| {
+            Some(((port, side, reason.as_str()), count.filter(|&count| count > 0)?))
+        })
+    })
+}
+
+/// Where every packet went.
+pub fn traffic(snapshot: &Snapshot) -> String {
+    let mut ports = Table::new(&[
+        "PORT",
+        "PATH",
+        "LINK",
+        ">RX PACKETS",
+        ">RX BYTES",
+        ">RX DROPS",
+        ">TX PACKETS",
+        ">TX BYTES",
+        ">TX DROPS",
+    ]);
+    let mut rules = Table::new(&["PORT", "RULE", ">PACKETS", ">BYTES"]);
+    for port in &snapshot.ports {
+        let mut add = |names: [&dyn ToString; 3], sides: [Option<&Totals>; 2]| {
+            let counts = sides.map(|side| {
+                side.map_or([""; 3].map(String::from), |side| {
+                    [side.packets, side.bytes, side.dropped].map(|count| count.to_string())
+                })
+            });
+            ports.add(
+                &names
+                    .into_iter()
+                    .chain(counts.iter().flatten().map(|count| count as _))
+                    .collect::<Vec<_>>(),
+            );
+        };
+        add([&port.name, &port.datapath, &link(port)], [Some(&port.rx), Some(&port.tx)]);
+        queues(port)
+            .for_each(|(queue, rx, tx)| add([&format!("  queue {queue}"), &"", &""], [rx, tx]));
+        port.rules
+            .iter()
+            .for_each(|rule| rules.add(&[&port.name, &rule.name, &rule.packets, &rule.bytes]));
+    }
+    let mut lost = Table::new(&["PORT", "SIDE", "DROPPED AS", ">PACKETS"]);
+    drops(snapshot)
+        .for_each(|((port, side, reason), count)| lost.add(&[&port, &side, &reason, &count]));
+    for port in snapshot.ports.iter().filter(|port| port.rx.drops.values().any(Option::is_none)) {
+        lost.add(&[&port.name, &"rx", &"missed", &"unknown"]);
+    }
+    let mut forwards = Table::new(&[
+        "FORWARD",
+        "MODE",
+        ">RECEIVED",
+        ">GENERATED",
+        ">SENT",
+        ">DROPPED",
+        ">CONSUMED",
+    ]);
+    for each in &snapshot.forwards {
+        forwards.add(&[
+            &each.name,
+            &each.mode,
+            &each.received,
+            &each.generated,
+            &each.sent,
+            &each.dropped,
+            &each.consumed,
+        ]);
+    }
+    page(&[ports, lost, rules, forwards])
+}
+
+fn workers(snapshot: &Snapshot) -> Table {
+    let mut table = Table::new(&["WORKER", "CPU", ">BUSY", "POLLS"]);
+    for (index, worker) in snapshot.workers.iter().enumerate() {
+        table.add(&[
+            &index,
+            &list(&worker.cpus),
+            &percent(worker.busy_seconds, worker.seconds),
+            &list(&worker.queues),
+        ]);
+    }
+    table
+}
+
+pub(super) fn pools(snapshot: &Snapshot) -> Table {
+    let mut table = Table::new(&["POOL", ">IN USE", ">BUFFERS", ">MiB", "PAGES", "PORTS"]);
+    for (index, pool) in snapshot.pools.iter().enumerate() {
+        let used = percent(pool.buffers.saturating_sub(pool.free) as f64, pool.buffers as f64);
+        let pages = if pool.hugepages { "huge" } else { "ordinary" };
+        table.add(&[
+            &index,
+            &used,
+            &pool.buffers,
+            &pool.bytes.div_ceil(1 << 20),
+            &pages,
+            &list(&pool.ports),
+        ]);
+    }
+    table
+}

@@ -1,0 +1,77 @@
+//! Text in columns. Every cell is made safe to print.
+
+use pollmode::deploy::printable;
+use ratatui::text::Span;
+
+pub struct Table {
+    /// A heading that begins with `>` is for a column of numbers.
+    headings: Vec<&'static str>,
+    rows: Vec<Vec<String>>,
+}
+
+pub fn width(text: &str) -> usize {
+    Span::raw(text).width()
+}
+
+impl Table {
+    pub fn new(headings: &[&'static str]) -> Self {
+        Self {
+            headings: headings.to_vec(),
+            rows: vec![
+                headings.iter().map(|heading| heading.trim_start_matches('>').to_owned()).collect(),
+            ],
+        }
+    }
+
+    pub fn add(&mut self, cells: &[&dyn ToString]) {
+        self.rows.push(cells.iter().map(|cell| printable(&cell.to_string())).collect());
+    }
+
+    fn widths(&self) -> Vec<usize> {
+        (0..self.headings.len())
+            .map(|column| self.rows.iter().map(|row| width(&row[column])).max().unwrap_or(0))
+            .collect()
+    }
+
+    pub fn width(&self) -> usize {
+        self.widths().iter().map(|width| width + 2).sum::<usize>() - 2
+    }
+
+    /// Makes it `most` wide if it can: cuts long names in the first column, and then takes out the columns
+    /// that are `spare`, in that order.
+    pub fn fit(&mut self, most: usize, spare: &[&str]) {
+        for name in
+            self.rows.iter_mut().map(|row| &mut row[0]).filter(|name| width(name) > most / 3)
+        {
+            while width(name) >= most / 3 && name.pop().is_some() {}
+            name.push('…');
+        }
+        for heading in spare {
+            if let Some(column) =
+                self.rows[0].iter().position(|own| own == heading).filter(|_| self.width() > most)
+            {
+                self.headings.remove(column);
+                self.rows.iter_mut().for_each(|row| drop(row.remove(column)));
+            }
+        }
+    }
+
+    /// The headings and the rows, all equally wide, or nothing if there are no rows.
+    pub fn lines(&self) -> Vec<String> {
+        let widths = self.widths();
+        let cell = |(column, text): (usize, &String)| {
+            let gap = " ".repeat(widths[column] - width(text));
+            if self.headings[column].starts_with('>') { gap + text } else { format!("{text}{gap}") }
+        };
+        let rows = self.rows.iter().filter(|_| self.rows.len() > 1);
+        rows.map(|row| row.iter().enumerate().map(cell).collect::<Vec<_>>().join("  ")).collect()
+    }
+}
+
+/// The tables that have rows, with a blank line between them.
+pub fn page(tables: &[Table]) -> String {
+    let text = |table: &Table| {
+        table.lines().iter().map(|line| line.trim_end().to_owned() + "\n").collect::<String>()
+    };
+    tables.iter().map(text).filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,207 @@
+//! `--dump-config`: a command line as a deployment's file.
+
+use std::collections::BTreeMap;
+
+use pollmode::driver::{Arg, ArgKind};
+use pollmode::{
+    Config, DeviceSpec, Error, Hugepages, MemoryConfig, PortConfig, PortId, QueueId, Result, Rss,
+    Stream,
+};
+use toml::Value;
+
+use super::cli::AppFlags;
+use super::settings::Settings;
+use crate::deploy::app::App;
+
+#[derive(Default)]
+struct Document(Vec<String>);
+
+impl Document {
+    fn line(&mut self, line: impl Into<String>) {
+        self.0.push(line.into());
+    }
+
+    fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.line(format!("{key} = {}", value.into()));
+    }
+
+    fn set_unless<T: PartialEq + Into<Value>>(&mut self, key: &str, value: T, default: &T) {
+        if value != *default {
+            self.set(key, value);
+        }
+    }
+
+    /// Says so in the file, and to whoever is redirecting that.
+    fn leave_out(&mut self, what: &str) {
+        log::warn!("the file leaves out {what}");
+        self.line(format!("# Left out: {what}"));
+    }
+}
+
+fn name(port: PortId) -> String {
+    format!("port{port}")
+}
+
+pub fn toml(config: &Config, settings: &Settings, flags: &AppFlags) -> Result<String> {
+    let streams: Vec<_> = config.workers.iter().flat_map(|worker| &worker.streams).collect();
+    if streams.is_empty() {
+        return Err(Error::config("nothing forwards, so there is no deployment to print")
+            .with_remedy("name the devices with --vdev or -a"));
+    }
+    let mut file = Document::default();
+    let has_commands = flags.interactive
+        || !flags.cmdline_file.is_empty()
+        || !flags.cmdline_file_noecho.is_empty();
+    let displays = flags.json.is_some() || flags.stats_period > 0;
+    for (is_given, what) in [
+        (has_commands, "the prompt and its commands"),
+        (flags.duration.is_some(), "--duration"),
+        (displays, "--json and --stats-period; use `pollmode stats`"),
+    ] {
+        is_given.then(|| file.leave_out(what));
+    }
+    file.set("version", 1);
+    file.set_unless("exit_on_eof", flags.exit_on_eof, &false);
+    memory(&mut file, &config.memory);
+    workers(&mut file, config);
+
+    for (id, (device, port)) in config.ports.iter().enumerate() {
+        let queues = |end: fn(&Stream) -> Option<QueueId>| {
+            streams.iter().filter_map(|stream| end(stream)).filter(|queue| queue.port == id).count()
+        };
+        let (polled, fed) = (queues(|stream| stream.rx), queues(|stream| stream.tx));
+        file.line("");
+        if polled + fed == 0 {
+            file.leave_out(&format!("port {id}, which does not forward"));
+            continue;
+        } else if (1..port.rx_queues.into()).contains(&polled) {
+            file.leave_out(&format!("the queues of port {id} that nobody polls"));
+        }
+        file.line(format!("[ports.{}]", name(id)));
+        arguments(&mut file, config, device, polled > 0)?;
+        file.set_unless("queues", polled.max(fed) as u32, &1);
+        port_settings(&mut file, port, polled);
+        settings.output(id).peer.iter().for_each(|peer| file.set("peer_mac", peer.to_string()));
+    }
+
+    let port_of = |end: Option<QueueId>| end.map(|queue| queue.port);
+    let mut pairs: Vec<_> =
+        streams.iter().map(|stream| (port_of(stream.rx), port_of(stream.tx))).collect();
+    pairs.sort_unstable();
+    pairs.dedup();
+    for (from, to) in pairs {
+        file.line("\n[[forward]]");
+        [("from", from), ("to", to)]
+            .into_iter()
+            .for_each(|(key, port)| port.into_iter().for_each(|port| file.set(key, name(port))));
+        file.set("mode", settings.mode.to_string());
+    }
+    let app = App::of(&settings.frames, settings.first_bursts > 0);
+    if app != App::default() {
+        file.line(format!(
+            "\n[app]\n{}",
+            toml::to_string(&app).map_err(Error::runtime)?.trim_end()
+        ));
+    }
+    Ok(file.0.join("\n") + "\n")
+}
+
+fn memory(file: &mut Document, memory: &MemoryConfig) {
+    let default = MemoryConfig::default();
+    file.line("\n[memory]");
+    memory.buffers.iter().for_each(|&count| file.set("buffers", count));
+    file.set_unless("buffer_size", u32::from(memory.buffer_size), &default.buffer_size.into());
+    file.set("cache_size", memory.cache_size);
+    file.set_unless("hugepages", memory.hugepages != Hugepages::Never, &true);
+    file.set_unless("numa", memory.numa, &true);
+    file.set_unless("lock", memory.lock, &true);
+}
+
+fn workers(file: &mut Document, config: &Config) {
+    file.line("\n[workers]");
+    file.set("idle", "poll");
+    file.set_unless("burst", config.burst as u32, &(Config::default().burst as u32));
+    for worker in &config.workers {
+        let queues = worker.streams.iter().filter_map(|stream| stream.rx.or(stream.tx));
+        file.line("\n[[workers.place]]");
+        file.set("cpus", worker.cpus.iter().map(|&cpu| cpu as u32).collect::<Vec<_>>());
+        file.set(
+            "queues",
+            queues
+                .map(|QueueId { port, queue }| format!("{}:{queue}", name(port)))
+                .collect::<Vec<_>>(),
+        );
+    }
+}
+
+fn arguments(
+    file: &mut Document,
+    config: &Config,
+    device: &DeviceSpec,
+    is_polled: bool,
+) -> Result<()> {
+    let driver = config.drivers.find(device)?;
+    file.set("driver", driver.name());
+    let mut given: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    device.args().for_each(|(key, value)| given.entry(key).or_default().push(value));
+    for arg in
+        driver.arguments().iter().filter(|arg| arg.kind != ArgKind::Ignored && !arg.counts_queues)
+    {
+        match given.get(arg.name).map(Vec::as_slice) {
+            None => {}
+            Some(_) if arg.kind == ArgKind::InputFile && !is_polled => {
+                file.leave_out(&format!("`{}`, which is never read", arg.name));
+            }
+            Some(_) if arg.kind == ArgKind::Secret => {
+                file.leave_out("the secret; give it in POLLMODE_SECRET");
+                file.set(&arg.key(), "${POLLMODE_SECRET}");
+            }
+            Some([text]) => file.set(&arg.key(), value(arg, *text)),
+            Some(texts) => {
+                file.set(
+                    &arg.key(),
+                    texts.iter().map(|text| value(arg, *text)).collect::<Vec<_>>(),
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The plan has checked `text`.
+fn value(arg: &Arg, text: Option<&str>) -> Value {
+    let (text, literal) =
+        (text.unwrap_or("1"), |text: &str| Value::from(text.replace("${", "$${")));
+    match arg.kind {
+        ArgKind::Switch => (Arg::switch(text) == Some(true)).into(),
+        ArgKind::Number(..) => Arg::number(text).unwrap_or_default().into(),
+        // The file may be saved anywhere.
+        ArgKind::InputFile | ArgKind::OutputFile => {
+            literal(&std::path::absolute(text).unwrap_or(text.into()).to_string_lossy())
+        }
+        _ => literal(text),
+    }
+}
+
+fn port_settings(file: &mut Document, port: &PortConfig, polled: usize) {
+    for (key, number) in
+        [("rx_depth", port.rx_depth), ("tx_depth", port.tx_depth), ("mtu", port.mtu.map(u32::from))]
+    {
+        number.into_iter().for_each(|number| file.set(key, number));
+    }
+    if polled == 0 {
+        return;
+    }
+    match &port.rss {
+        _ if polled == 1 => {}
+        Rss::Toeplitz(rss) => {
+            let fields: Vec<_> = rss.fields.to_string().split(' ').map(Value::from).collect();
+            file.line(format!("rss = {{ fields = {} }}", Value::from(fields)));
+        }
+        Rss::Off => file.set("rss", "off"),
+        _ => file.set("rss", "any"),
+    }
+    file.set_unless("isolated", port.filter.isolated, &false);
+    file.set_unless("strip_vlan", port.strip_vlan, &false);
+    file.set_unless("verify_checksums", port.verify_checksums, &false);
+}

@@ -1,0 +1,155 @@
+//! The poll loop's side of a capture, on one queue.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use pollmode_mbuf::witness::{Frame, Interest, Witness};
+use pollmode_rss::flow::Sieve;
+use rtrb::Producer;
+use zerocopy::IntoBytes;
+
+use super::record::Header;
+use super::{Captured, Selection};
+use crate::{Clock, DropReason, MAX_BURST, Mbuf};
+
+/// Room for the longest burst of ordinary frames, and for a few of any size.
+const DESK: usize = 4 * Selection::MAX_SNAPLEN as usize;
+
+pub(super) struct Copier {
+    interest: Interest,
+    sieve: Option<Sieve>,
+    snaplen: usize,
+    /// What the next record says. It has no bytes.
+    next: Captured,
+    ring: Producer<u8>,
+    lost: Arc<AtomicU64>,
+    /// Where records are put together. It never grows.
+    desk: Vec<u8>,
+    /// The packets that are being offered to the device.
+    offers: Vec<Offer>,
+}
+
+struct Offer {
+    /// Of the packet's bytes, by which it is known if the device drops it.
+    address: usize,
+    draft: Draft,
+}
+
+enum Draft {
+    Unwanted,
+    NoRoom,
+    OnDesk(Range<usize>),
+}
+
+impl Copier {
+    pub(super) fn new(
+        interest: Interest,
+        sieve: Option<Sieve>,
+        snaplen: usize,
+        template: Captured,
+        ring: Producer<u8>,
+        lost: Arc<AtomicU64>,
+    ) -> Self {
+        let (desk, offers) = (Vec::with_capacity(DESK), Vec::with_capacity(MAX_BURST));
+        Self { interest, sieve, snaplen, next: template, ring, lost, desk, offers }
+    }
+
+    fn begin(&mut self, dropped: Option<DropReason>) {
+        (self.next.time, self.next.dropped) = (Clock::system().now(), dropped);
+    }
+
+    /// Puts a record on the desk, if that leaves no more than `room` bytes there.
+    #[inline]
+    fn draft(&mut self, frame: Frame<'_>, room: usize) -> Draft {
+        let (head, len) = match frame {
+            Frame::Packet(packet) => (packet.data(), packet.len()),
+            Frame::Bytes(bytes) => (bytes, bytes.len()),
+        };
+        let (start, copied) = (self.desk.len(), len.min(self.snaplen));
+        if self.sieve.as_ref().is_some_and(|sieve| !sieve.passes(head)) {
+            return Draft::Unwanted;
+        } else if start + size_of::<Header>() + copied > room.min(DESK) {
+            return Draft::NoRoom;
+        }
+        self.next.len = len as u32;
+        self.desk.extend_from_slice(Header::new(&self.next, copied).as_bytes());
+        match frame {
+            Frame::Packet(packet) => {
+                packet.range(0, copied).for_each(|piece| self.desk.extend_from_slice(piece));
+            }
+            Frame::Bytes(bytes) => self.desk.extend_from_slice(&bytes[..copied]),
+        }
+        Draft::OnDesk(start..self.desk.len())
+    }
+
+    fn copy<'a>(&mut self, frames: impl Iterator<Item = Frame<'a>>) {
+        // What is on the desk already belongs to an offer.
+        let (start, mut room, mut lost) = (self.desk.len(), self.ring.slots(), 0);
+        for frame in frames {
+            let draft = self.draft(frame, start + room);
+            lost += u64::from(!post(&draft, &self.desk, &mut self.ring));
+            room -= self.desk.len() - start;
+            self.desk.truncate(start);
+        }
+        self.lose(lost);
+    }
+
+    fn lose(&self, copies: u64) {
+        if copies > 0 {
+            self.lost.fetch_add(copies, Ordering::Relaxed);
+        }
+    }
+}
+
+/// Returns whether nothing was lost.
+#[inline]
+fn post(draft: &Draft, desk: &[u8], ring: &mut Producer<u8>) -> bool {
+    match draft {
+        Draft::Unwanted => true,
+        Draft::NoRoom => false,
+        Draft::OnDesk(record) => ring.push_entire_slice(&desk[record.clone()]).is_ok(),
+    }
+}
+
+impl Witness for Copier {
+    fn received(&mut self, packets: &[Mbuf]) {
+        if self.interest.contains(Interest::PASSED) {
+            self.begin(None);
+            self.copy(packets.iter().map(Frame::Packet));
+        }
+    }
+
+    fn offered(&mut self, packets: &[Mbuf]) {
+        self.offers.clear();
+        self.desk.clear();
+        if self.interest.contains(Interest::PASSED) {
+            self.begin(None);
+            let room = self.ring.slots();
+            for packet in packets {
+                let draft = self.draft(Frame::Packet(packet), room);
+                self.offers.push(Offer { address: packet.data().as_ptr().addr(), draft });
+            }
+        }
+    }
+
+    fn taken(&mut self, count: usize) {
+        let sent = self.offers.drain(..).take(count);
+        let lost = sent.filter(|offer| !post(&offer.draft, &self.desk, &mut self.ring)).count();
+        self.lose(lost as u64);
+        self.desk.clear();
+    }
+
+    fn dropped(&mut self, reason: DropReason, frame: Frame<'_>) {
+        if let Frame::Packet(packet) = frame
+            && let Some(offer) =
+                self.offers.iter_mut().find(|offer| offer.address == packet.data().as_ptr().addr())
+        {
+            offer.draft = Draft::Unwanted;
+        }
+        if self.interest.contains(Interest::DROPPED) {
+            self.begin(Some(reason));
+            self.copy(std::iter::once(frame));
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Where control sockets are. `NAME.sock` is alive for as long as some process holds `NAME.lock`.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use rustix::process::geteuid;
+
+pub(super) const OVERRIDE: &str = "POLLMODE_RUNTIME_DIR";
+const SYSTEM: &str = "/run/pollmode";
+/// What `sockaddr_un` has room for.
+const LONGEST_PATH: usize = 107;
+
+/// The folders that may have sockets, the preferred first.
+fn folders() -> Vec<PathBuf> {
+    let variable =
+        |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    if let Some(folder) = variable(OVERRIDE) {
+        return vec![folder];
+    }
+    let session = variable("XDG_RUNTIME_DIR").map(|folder| folder.join("pollmode"));
+    let last = PathBuf::from(format!("/tmp/pollmode-{}", geteuid().as_raw()));
+    [Some(SYSTEM.into()), session, Some(last)].into_iter().flatten().collect()
+}
+
+/// Whether nobody else can put a socket there.
+fn is_ours(folder: &Path) -> bool {
+    fs::symlink_metadata(folder).is_ok_and(|found| {
+        found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0
+    })
+}
+
+/// The first folder that is ours, or that can be made so.
+pub(super) fn own_folder() -> Result<PathBuf, Vec<PathBuf>> {
+    let can_be_had = |folder: &PathBuf| {
+        // If this fails, the check does.
+        let _ = DirBuilder::new().mode(0o700).create(folder);
+        is_ours(folder) && rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok()
+    };
+    folders().into_iter().find(can_be_had).ok_or_else(folders)
+}
+
+/// The instances that answer, with their sockets, and whether there may be others that we cannot reach.
+pub(super) fn instances() -> (Vec<(String, PathBuf)>, bool) {
+    let (mut found, mut is_barred) = (Vec::new(), false);
+    // Anybody can make a folder in /tmp, but only root can give one away in /run.
+    for folder in folders().iter().filter(|folder| {
+        !folder.starts_with("/tmp") || is_ours(folder) || std::env::var_os(OVERRIDE).is_some()
+    }) {
+        let entries = fs::read_dir(folder)
+            .inspect_err(|error| is_barred |= error.kind() == io::ErrorKind::PermissionDenied);
+        for path in entries.into_iter().flatten().flatten().map(|entry| entry.path()) {
+            let Some(name) = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".sock"))
+            else {
+                continue;
+            };
+            match reach(&path, |path| UnixStream::connect(path)) {
+                Ok(_) => found.push((name.to_owned(), path.clone())),
+                Err(error) => is_barred |= error.kind() == io::ErrorKind::PermissionDenied,
+            }
+        }
+    }
+    found.sort();
+    (found, is_barred)
+}
+
+/// Binds or connects to `socket`, however long its path is.
+pub(super) fn reach<T>(socket: &Path, with: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    match socket
+        .parent()
+        .zip(socket.file_name())
+        .filter(|_| socket.as_os_str().len() > LONGEST_PATH)
+    {
+        Some((folder, name)) => {
+            let folder = File::open(folder)?;
+            with(&Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name))
+        }
+        None => with(socket),
+    }
+}

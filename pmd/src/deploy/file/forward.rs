@@ -1,0 +1,147 @@
+//! `[[forward]]`: from ports to streams.
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::node::{Fault, Located, Node};
+use super::port::PortDraft;
+use super::shape::{self, Shape};
+use crate::deploy::{ForwardEntry, Loader, Role};
+use crate::{Error, PortId, QueueId, Spread, Stream};
+
+/// The streams that must be on one worker.
+pub(super) struct Job {
+    /// Their receive queue or, with none, their transmit queue.
+    pub(super) queue: QueueId,
+    pub(super) streams: Vec<Stream>,
+    pub(super) forward: usize,
+}
+
+/// A port, where it is named.
+type End<'a> = (PortId, Node<'a>);
+
+struct Wiring<'a, 'b> {
+    ports: &'b mut [PortDraft<'a>],
+    /// For each port, the streams that send on it so far.
+    senders: Vec<usize>,
+    jobs: Vec<Job>,
+}
+
+/// Also notes in `ports` which of their directions are used.
+pub(super) fn read_all<'a>(
+    root: Node<'a>,
+    loader: &Loader,
+    ports: &mut [PortDraft<'a>],
+) -> Located<(Vec<ForwardEntry>, Vec<Job>)> {
+    let mut wiring = Wiring { senders: vec![0; ports.len()], ports, jobs: Vec::new() };
+    let mut forwards: Vec<ForwardEntry> = Vec::new();
+    for (index, node) in root.items_of("forward").into_iter().enumerate() {
+        let (from, to) = (wiring.ends(node, "from")?, wiring.ends(node, "to")?);
+        if let Some(mode) = node.get("mode") {
+            shape::choose(mode, "mode", loader.modes.keys().map(String::as_str))?;
+        }
+        let mode_name = node.get("mode").and_then(Node::text).unwrap_or("io");
+        let (mode, both_ways) = (&loader.modes[mode_name], node.switch("bidirectional", false));
+        for (key, ends, role) in [("from", &from, Role::Generates), ("to", &to, Role::Consumes)] {
+            if ends.is_empty() && (mode.role != role || both_ways) {
+                return Err(shape::missing(node, key, Shape::Text("wan")));
+            }
+        }
+        let spread = if node.get("spread").and_then(Node::text) == Some("copy") {
+            Spread::Copy
+        } else {
+            Spread::Hash
+        };
+        wiring.connect(&from, &to, spread, index)?;
+        if both_ways {
+            wiring.connect(&to, &from, spread, index)?;
+        }
+
+        let names = |ends: &[End<'_>]| {
+            ends.iter().filter_map(|(_, node)| node.text()).collect::<Vec<_>>().join("+")
+        };
+        let name = node
+            .get("name")
+            .and_then(Node::text)
+            .map_or_else(|| format!("{}>{}", names(&from), names(&to)), str::to_owned);
+        if forwards.iter().any(|earlier| earlier.name == name) {
+            let twice = Error::config(format!("two forwards are named `{name}`"))
+                .with_remedy("give each a `name` of its own");
+            return Err(node.get("name").unwrap_or(node).fault(twice));
+        }
+        let empty = Spanned::new(0..0, DeValue::Table(DeTable::new()));
+        let make = match root.get("app") {
+            Some(app) => app.deserialize_with(&*mode.prepare)?,
+            None => Node::root(&empty)
+                .deserialize_with(&*mode.prepare)
+                .map_err(|Fault { error, .. }| node.fault(error))?,
+        };
+        forwards.push(ForwardEntry { name, mode: mode_name.to_owned(), make });
+    }
+    Ok((forwards, wiring.jobs))
+}
+
+impl<'a> Wiring<'a, '_> {
+    fn ends(&self, forward: Node<'a>, key: &str) -> Located<Vec<End<'a>>> {
+        let mut ends: Vec<End<'a>> = Vec::new();
+        for node in forward.items_of(key) {
+            let port = shape::choose(
+                node,
+                "port",
+                self.ports.iter().map(|port| port.entry.name.as_str()),
+            )?;
+            if ends.iter().any(|&(earlier, _)| earlier == port) {
+                return Err(node.fault(
+                    Error::config(format!("`{key}` names this port twice"))
+                        .with_remedy("name it once"),
+                ));
+            }
+            ends.push((port, node));
+        }
+        Ok(ends)
+    }
+
+    fn connect(
+        &mut self,
+        from: &[End<'a>],
+        to: &[End<'a>],
+        spread: Spread,
+        forward: usize,
+    ) -> Located<()> {
+        for &(port, node) in from {
+            if std::mem::replace(&mut self.ports[port].receives, true) {
+                let twice = Error::config(format!(
+                    "the queues of port `{}` would be polled twice",
+                    self.ports[port].entry.name
+                ));
+                return Err(node.fault(twice.with_remedy("receive from it in one forward, with all its outputs in `to` and `spread = \"copy\"`")));
+            }
+            for queue in (0..self.ports[port].queues).map(|queue| QueueId::new(port, queue)) {
+                let spread = (to.len() > 1).then_some(spread);
+                let mut streams: Vec<_> = to
+                    .iter()
+                    .map(|&(output, _)| Stream {
+                        spread,
+                        ..Stream::new(queue, self.next_queue(output))
+                    })
+                    .collect();
+                streams.extend(to.is_empty().then(|| Stream::new(queue, None)));
+                self.jobs.push(Job { queue, streams, forward });
+            }
+        }
+        for &(port, _) in to.iter().filter(|_| from.is_empty()) {
+            for _ in 0..self.ports[port].queues {
+                let queue = self.next_queue(port);
+                self.jobs.push(Job { queue, streams: vec![Stream::new(None, queue)], forward });
+            }
+        }
+        Ok(())
+    }
+
+    /// Streams take a port's transmit queues in turn, and share them when there are too few.
+    fn next_queue(&mut self, port: PortId) -> QueueId {
+        self.ports[port].sends = true;
+        self.senders[port] += 1;
+        QueueId::new(port, ((self.senders[port] - 1) % usize::from(self.ports[port].queues)) as u16)
+    }
+}

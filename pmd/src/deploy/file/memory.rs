@@ -1,0 +1,55 @@
+//! `[memory]`.
+
+use super::node::{Fault, Located, Node};
+use crate::{Error, Hugepages, MemoryConfig, PoolConfig};
+
+pub(super) fn read(table: Option<Node<'_>>) -> Located<MemoryConfig> {
+    let mut memory = MemoryConfig::default();
+    let Some(table) = table else { return Ok(memory) };
+    let mut pool = PoolConfig::new(1);
+    if let Some(node) = table.get("buffer_size") {
+        pool.buffer_size =
+            bytes(node)?.try_into().map_err(|_| node.invalid("at most 65535 bytes"))?;
+        pool.check().map_err(|error| node.fault(Error::config(error)))?;
+        memory.buffer_size = pool.buffer_size;
+    }
+    memory.buffers = match (table.get("size"), table.get("buffers")) {
+        (Some(_), Some(buffers)) => {
+            return Err(buffers.key_fault(
+                Error::config("`size` and `buffers` say the same thing")
+                    .with_remedy("leave one out"),
+            ));
+        }
+        (Some(size), None) => {
+            Some((bytes(size)? / pool.stride() as u64).try_into().unwrap_or(u32::MAX))
+        }
+        (None, buffers) => buffers.and_then(Node::number),
+    };
+    memory.cache_size = table.get("cache_size").and_then(Node::number).unwrap_or(memory.cache_size);
+    (memory.numa, memory.lock) = (table.switch("numa", true), table.switch("lock", true));
+    if !table.switch("hugepages", true) {
+        memory.hugepages = Hugepages::Never;
+    }
+    Ok(memory)
+}
+
+fn bytes(node: Node<'_>) -> Located<u64> {
+    let size = node.number().or_else(|| parse_size::parse_size(node.text()?.trim()).ok());
+    size.ok_or_else(|| node.invalid("a size such as \"512MiB\" or \"1GiB\""))
+}
+
+/// Finds the place for an error of the whole plan. All but the pools' sizes have been checked by then.
+pub(super) fn blame(root: Node<'_>, error: Error) -> Fault {
+    let memory = root.get("memory");
+    match memory.and_then(|memory| memory.get("size").or(memory.get("buffers"))) {
+        Some(size) if size.key == "size" => {
+            let stride = read(memory).map_or(0, |memory| {
+                let mut pool = PoolConfig::new(1);
+                pool.buffer_size = memory.buffer_size;
+                pool.stride()
+            });
+            size.fault(error.about(format!("at {stride} bytes for each buffer")))
+        }
+        buffers => buffers.unwrap_or(root.required("ports")).fault(error),
+    }
+}

@@ -1,0 +1,135 @@
+//! From a file's text to a deployment. Every fault keeps its place in the text.
+
+mod expand;
+mod forward;
+mod keys;
+mod memory;
+mod node;
+mod placement;
+mod port;
+mod require;
+mod schema;
+mod shape;
+mod source;
+mod steering;
+
+use std::path::Path;
+
+use node::{Fault, Located, Node};
+use port::PortDraft;
+pub(super) use schema::schema;
+use source::Source;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::{Deployment, Loader};
+use crate::driver::ArgKind;
+use crate::plan::{PortPlan, files};
+use crate::{Config, Error, Hugepages, Idle, Plan, Result};
+
+/// The newest version of the format. A key may be added without a new one; nothing else may change.
+const VERSION: u64 = 1;
+
+pub(super) fn load(loader: &Loader, path: &Path) -> Result<Deployment> {
+    let source = Source::read(path)?;
+    parse(&source)
+        .and_then(|root| interpret(loader, &source, Node::root(&root)))
+        .map_err(|fault| source.show(&fault))
+}
+
+fn parse(source: &Source) -> Located<Spanned<DeValue<'_>>> {
+    let table =
+        DeTable::parse(&source.text).map_err(|error| Fault::of_syntax(&error, &source.text))?;
+    let mut root = Spanned::new(0..0, DeValue::Table(table.into_inner()));
+    // Before all else: a newer file may have anything in it.
+    if let Some(version) = Node::root(&root).get("version")
+        && let Some(newer) = version.number::<u64>().filter(|&number| number > VERSION)
+    {
+        let newer = Error::config(format!(
+            "the file is of version {newer}, and this pollmode reads up to {VERSION}"
+        ));
+        return Err(version.fault(newer.with_remedy("upgrade pollmode")));
+    }
+    expand::all(&mut root, &|name| std::env::var(name))?;
+    Ok(root)
+}
+
+fn interpret(loader: &Loader, source: &Source, root: Node<'_>) -> Located<Deployment> {
+    shape::check_table(root, keys::ROOT, &[])?;
+    let mut drafts = port::read_all(root, &loader.drivers, source)?;
+    let (forwards, jobs) = forward::read_all(root, loader, &mut drafts)?;
+    let ports =
+        drafts.iter().map(|draft| draft.plan(&loader.drivers)).collect::<Located<Vec<_>>>()?;
+    check_files(&drafts, &ports)?;
+
+    let mut config =
+        Config { drivers: loader.drivers.clone(), idle: Idle::Sleep, ..Config::default() };
+    config.ports = ports.iter().map(|port| (port.device.clone(), port.config.clone())).collect();
+    config.memory = memory::read(root.get("memory"))?;
+    let workers = root.get("workers");
+    let setting = |key| workers?.get(key);
+    config.burst = setting("burst").and_then(Node::number).unwrap_or(config.burst);
+    if setting("idle").and_then(Node::text) == Some("poll") {
+        config.idle = Idle::Poll;
+    }
+    let owners =
+        placement::place(workers, &jobs, &drafts, &ports, &loader.allowed_cpus, &mut config)?;
+
+    let required =
+        |word| root.get("require")?.items().into_iter().find(|item| item.text() == Some(word));
+    if let Some(hugepages) = required("hugepages") {
+        if config.memory.hugepages == Hugepages::Never {
+            return Err(hugepages.fault(
+                Error::config("`[memory]` turns hugepages off")
+                    .with_remedy("leave one of the two out"),
+            ));
+        }
+        config.memory.hugepages = Hugepages::Require;
+    }
+    let plan = Plan::make(config, &[], loader.allowed_cpus.clone())
+        .map_err(|error| memory::blame(root, error))?;
+    require::check(&required, &plan, &drafts)?;
+
+    Ok(Deployment {
+        path: source.absolute.clone(),
+        loader: loader.clone(),
+        forwards,
+        owners,
+        app: root.get("app").map(Node::deserialize).transpose()?.unwrap_or_default(),
+        needs_device_rules: required("device_rules").is_some(),
+        exits_on_eof: exits_on_eof(root, &ports)?,
+        metrics: root.get("metrics").map(listen_address).transpose()?,
+        ports: drafts.into_iter().map(|draft| draft.entry).collect(),
+        plan,
+    })
+}
+
+fn check_files(drafts: &[PortDraft<'_>], ports: &[PortPlan]) -> Located<()> {
+    let Err(error) = files::check(ports, &[]) else { return Ok(()) };
+    let culprit = (0..ports.len()).find(|&last| files::check(&ports[..=last], &[]).is_err());
+    Err(drafts[culprit.unwrap_or(0)].node.fault(error))
+}
+
+fn exits_on_eof(root: Node<'_>, ports: &[PortPlan]) -> Located<bool> {
+    let reads_a_file =
+        ports.iter().any(|port| port.args.given().any(|(arg, _)| arg.kind == ArgKind::InputFile));
+    match root.get("exit_on_eof").filter(|node| node.is_true()) {
+        Some(node) if !reads_a_file => Err(node.fault(
+            Error::config("no port reads a file, so there is no end to wait for")
+                .with_remedy("leave this out"),
+        )),
+        node => Ok(node.is_some()),
+    }
+}
+
+fn listen_address(metrics: Node<'_>) -> Located<std::net::SocketAddr> {
+    if !cfg!(feature = "metrics") {
+        let absent = Error::config("this program has no metrics endpoint");
+        return Err(metrics.fault(
+            absent.with_remedy("build it with pollmode's feature `metrics`, or leave this out"),
+        ));
+    }
+    metrics
+        .required("listen")
+        .parse("an IP address and a port, such as \"127.0.0.1:9184\" or \"[::]:9184\"")
+}

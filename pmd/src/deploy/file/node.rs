@@ -1,0 +1,168 @@
+//! A value in the file, which knows its place there.
+
+use std::ops::Range;
+use std::str::FromStr;
+
+use serde::de::DeserializeOwned;
+use toml::Spanned;
+use toml::de::{DeValue, ValueDeserializer};
+
+use crate::Error;
+
+/// An error, and the text that is at fault.
+pub(super) struct Fault {
+    pub(super) span: Range<usize>,
+    pub(super) error: Error,
+}
+
+pub(super) type Located<T> = Result<T, Fault>;
+
+impl Fault {
+    pub(super) fn of_syntax(error: &toml::de::Error, text: &str) -> Self {
+        let (span, message) = (error.span().unwrap_or_default(), error.message());
+        let remedy = match text.get(span.clone()) {
+            _ if message.contains("duplicate") => "give each key and each table once",
+            Some("“" | "”" | "‘" | "’") => "use straight quotes",
+            _ => "write `key = value`, with text in straight quotes and lists in brackets",
+        };
+        Self {
+            span,
+            error: Error::config(format!("this is not TOML: {message}")).with_remedy(remedy),
+        }
+    }
+}
+
+/// The accessors give `None` or nothing for a value of another type. The shape check has refused those.
+#[derive(Clone, Copy)]
+pub(super) struct Node<'a> {
+    /// The key that it is under, or that its list is.
+    pub(super) key: &'a str,
+    key_span: (usize, usize),
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+impl<'a> Node<'a> {
+    pub(super) fn root(value: &'a Spanned<DeValue<'a>>) -> Self {
+        Self { key: "", key_span: (0, 0), value }
+    }
+
+    pub(super) fn value(self) -> &'a DeValue<'a> {
+        self.value.get_ref()
+    }
+
+    pub(super) fn fault(self, error: Error) -> Fault {
+        if self.value().is_table() {
+            self.key_fault(error)
+        } else {
+            Fault { span: self.value.span(), error }
+        }
+    }
+
+    pub(super) fn key_fault(self, error: Error) -> Fault {
+        Fault { span: self.key_span.0..self.key_span.1, error }
+    }
+
+    /// A fault in some bytes of a string. They can be pointed at if it has no escapes or variables.
+    pub(super) fn fault_within(self, part: Range<usize>, error: Error) -> Fault {
+        let (whole, len) = (self.value.span(), self.text().map_or(0, str::len));
+        let start = whole.start + 1;
+        Fault {
+            span: if whole.len() == len + 2 { start + part.start..start + part.end } else { whole },
+            error,
+        }
+    }
+
+    /// The values of a table, in the file's order.
+    pub(super) fn entries(self) -> Vec<Self> {
+        let table = self.value().as_table().into_iter().flatten();
+        let mut entries: Vec<_> = table
+            .map(|(key, value)| Self {
+                key: key.get_ref(),
+                key_span: (key.span().start, key.span().end),
+                value,
+            })
+            .collect();
+        entries.sort_by_key(|entry| entry.key_span);
+        entries
+    }
+
+    pub(super) fn get(self, key: &str) -> Option<Self> {
+        let (key, value) = self.value().as_table()?.get_key_value(key)?;
+        Some(Self { key: key.get_ref(), key_span: (key.span().start, key.span().end), value })
+    }
+
+    /// The value of a key that the shape check requires.
+    pub(super) fn required(self, key: &str) -> Self {
+        self.get(key).expect("the shape was checked")
+    }
+
+    /// The values of a list, or else this one.
+    pub(super) fn items(self) -> Vec<Self> {
+        let item = |value: &'a Spanned<DeValue<'a>>| Self {
+            key_span: (value.span().start, value.span().end),
+            value,
+            ..self
+        };
+        self.value().as_array().map_or(vec![self], |list| list.iter().map(item).collect())
+    }
+
+    /// Those of the value under `key`, if there is one.
+    pub(super) fn items_of(self, key: &str) -> Vec<Self> {
+        self.get(key).map(Self::items).unwrap_or_default()
+    }
+
+    pub(super) fn text(self) -> Option<&'a str> {
+        self.value().as_str()
+    }
+
+    pub(super) fn number<T: TryFrom<u64>>(self) -> Option<T> {
+        let integer = self.value().as_integer()?;
+        u64::from_str_radix(integer.as_str(), integer.radix()).ok()?.try_into().ok()
+    }
+
+    pub(super) fn is_true(self) -> bool {
+        self.value().as_bool() == Some(true)
+    }
+
+    /// The switch under `key`, or else `default`.
+    pub(super) fn switch(self, key: &str, default: bool) -> bool {
+        self.get(key).map_or(default, Self::is_true)
+    }
+
+    pub(super) fn parse<T: FromStr>(self, expected: &str) -> Located<T> {
+        self.text().and_then(|text| text.trim().parse().ok()).ok_or_else(|| self.invalid(expected))
+    }
+
+    pub(super) fn invalid(self, expected: &str) -> Fault {
+        self.fault(
+            Error::config(format!("this is not a valid value for `{}`", self.key))
+                .with_remedy(format!("expected {expected}")),
+        )
+    }
+
+    pub(super) fn deserialize<T: DeserializeOwned>(self) -> Located<T> {
+        self.deserialize_with(|value| T::deserialize(value))
+    }
+
+    /// Has serde read it, and gives its errors remedies.
+    pub(super) fn deserialize_with<T>(
+        self,
+        read: impl FnOnce(ValueDeserializer<'_>) -> Result<T, toml::de::Error>,
+    ) -> Located<T> {
+        read(self.value.clone().into()).map_err(|failure| {
+            let (cause, expected) =
+                failure.message().split_once(", expected ").unwrap_or((failure.message(), ""));
+            let quoted = |text| str::split(text, '`').skip(1).step_by(2);
+            let error = Error::config(cause).about("[app]");
+            let error = match quoted(cause)
+                .next()
+                .filter(|_| cause.starts_with("unknown") && !expected.is_empty())
+            {
+                Some(word) => error.with_choices(word, quoted(expected)),
+                None if expected.is_empty() => error.with_remedy("see what the mode needs there"),
+                None => error.with_remedy(format!("expected {expected}")),
+            };
+            Fault { span: failure.span().unwrap_or(self.value.span()), error }
+        })
+    }
+}

@@ -1,0 +1,205 @@
+//! `[workers]`: which worker polls which queue, and on which CPU.
+
+use super::forward::Job;
+use super::keys::LAST_CPU;
+use super::node::{Located, Node};
+use super::port::PortDraft;
+use crate::deploy::summary::counted;
+use crate::plan::PortPlan;
+use crate::{Config, Error, QueueId, WorkerConfig, limits, node_of_cpu};
+
+/// Pools of the default size have caches for a worker on each CPU, up to this many, so that a reload can add some.
+const MOST_FORESEEN: usize = 16;
+
+/// One worker's CPUs, and its jobs.
+type Seat = (Vec<usize>, Vec<usize>);
+
+/// Puts the workers into `config`. Returns the forward that each of their streams belongs to.
+pub(super) fn place(
+    workers: Option<Node<'_>>,
+    jobs: &[Job],
+    drafts: &[PortDraft<'_>],
+    ports: &[PortPlan],
+    allowed: &[usize],
+    config: &mut Config,
+) -> Located<Vec<Vec<usize>>> {
+    let setting = |key| workers?.get(key);
+    let seats = match (setting("place"), setting("cpus")) {
+        (Some(_), Some(cpus)) => {
+            return Err(cpus.key_fault(
+                Error::config("`place` names the CPUs already")
+                    .with_remedy("leave one of the two out"),
+            ));
+        }
+        (Some(place), None) => by_hand(place, jobs, drafts, allowed)?,
+        (None, chosen) => {
+            let cpus = chosen.map_or_else(
+                || Ok(default_cpus(allowed, limits::cpu_quota())),
+                |node| cpus(node, allowed),
+            )?;
+            let nodes: Vec<_> = ports.iter().map(|port| port.driver.node(&port.args)).collect();
+            let near: Vec<_> = jobs.iter().map(|job| nodes[job.queue.port]).collect();
+            automatically(
+                &near,
+                &cpus.into_iter().map(|cpu| (cpu, node_of_cpu(cpu))).collect::<Vec<_>>(),
+            )
+        }
+    };
+    config.memory.most_workers = allowed.len().min(MOST_FORESEEN);
+    let mut owners = Vec::new();
+    for (cpus, own) in seats {
+        let streams =
+            own.iter().flat_map(|&job| jobs[job].streams.iter().map(move |stream| (*stream, job)));
+        let (streams, of): (_, Vec<_>) = streams.unzip();
+        config.workers.push(WorkerConfig { cpus, streams });
+        owners.push(of.into_iter().map(|job| jobs[job].forward).collect());
+    }
+    Ok(owners)
+}
+
+/// The first CPU tends to take the system's interrupts, and more workers than a quota pays for are paused.
+fn default_cpus(allowed: &[usize], quota: Option<f64>) -> Vec<usize> {
+    let cpus = allowed.iter().copied().skip(usize::from(allowed.len() > 1));
+    let is_paid_for =
+        |&(nth, _): &(usize, _)| nth == 0 || quota.is_none_or(|quota| (nth + 1) as f64 <= quota);
+    cpus.enumerate().take_while(is_paid_for).map(|(_, cpu)| cpu).collect()
+}
+
+/// Gives each job, which is `near` some NUMA node, to the CPU that has the fewest among those on that node.
+fn automatically(near: &[Option<u32>], cpus: &[(usize, Option<u32>)]) -> Vec<Seat> {
+    let mut seats: Vec<Seat> = cpus.iter().map(|&(cpu, _)| (vec![cpu], Vec::new())).collect();
+    for (job, node) in near.iter().enumerate() {
+        let best = seats
+            .iter_mut()
+            .zip(cpus)
+            .min_by_key(|((_, jobs), (_, own))| (node.is_some() && own != node, jobs.len()));
+        best.into_iter().for_each(|((_, jobs), _)| jobs.push(job));
+    }
+    seats.retain(|(_, jobs)| !jobs.is_empty());
+    seats
+}
+
+fn by_hand(
+    place: Node<'_>,
+    jobs: &[Job],
+    ports: &[PortDraft<'_>],
+    allowed: &[usize],
+) -> Located<Vec<Seat>> {
+    let name = |queue: QueueId| format!("{}:{}", ports[queue.port].entry.name, queue.queue);
+    let (mut seats, mut is_placed) = (Vec::new(), vec![false; jobs.len()]);
+    for worker in place.items() {
+        let mut own = Vec::new();
+        for node in worker.items_of("queues") {
+            let (port, queue) = queues(node, ports)?;
+            let named = (0..jobs.len()).filter(|&job| {
+                jobs[job].queue.port == port
+                    && queue.is_none_or(|queue| queue == jobs[job].queue.queue)
+            });
+            let before = own.len();
+            own.extend(named);
+            if own.len() == before {
+                let idle = Error::config(format!(
+                    "nothing is received from port `{}`",
+                    ports[port].entry.name
+                ));
+                return Err(node.fault(idle.with_remedy(
+                    "list the queues that a forward has in `from`; its worker does the sending",
+                )));
+            }
+            if let Some(&job) =
+                own[before..].iter().find(|&&job| std::mem::replace(&mut is_placed[job], true))
+            {
+                let twice =
+                    Error::config(format!("queue `{}` is polled twice", name(jobs[job].queue)));
+                return Err(node.fault(twice.with_remedy("give it to one worker")));
+            }
+        }
+        if own.is_empty() {
+            return Err(worker.required("queues").invalid("at least one queue"));
+        }
+        seats.push((cpus(worker.required("cpus"), allowed)?, own));
+    }
+    match is_placed.iter().position(|placed| !placed).map(|job| jobs[job].queue) {
+        Some(queue) => {
+            let never = Error::config(format!("queue `{}` is never polled", name(queue)));
+            let port = ports[queue.port].node;
+            Err(port
+                .get("queues")
+                .unwrap_or(port)
+                .fault(never.with_remedy("add it to the `queues` of a worker in `place`")))
+        }
+        None => Ok(seats),
+    }
+}
+
+/// A port, and one of its queues or all.
+fn queues(node: Node<'_>, ports: &[PortDraft<'_>]) -> Located<(usize, Option<u16>)> {
+    let (text, names) =
+        (node.text().unwrap_or_default(), ports.iter().map(|port| port.entry.name.as_str()));
+    let numbered = text.rsplit_once(':').filter(|_| names.clone().all(|name| name != text));
+    let (name, number) = numbered.map_or((text, None), |(name, number)| (name, Some(number)));
+    let port = names.clone().position(|known| known == name);
+    let port = port.ok_or_else(|| {
+        node.fault(Error::config(format!("unknown port `{name}`")).with_choices(name, names))
+    })?;
+    let count = ports[port].queues;
+    let queue = number.map(|number| {
+        number.parse().ok().filter(|&queue| queue < count).ok_or_else(|| {
+            let missing =
+                Error::config(format!("port `{name}` has {}", counted(count.into(), "queue")));
+            node.fault(missing.with_remedy("they count from 0"))
+        })
+    });
+    Ok((port, queue.transpose()?))
+}
+
+fn cpus(node: Node<'_>, allowed: &[usize]) -> Located<Vec<usize>> {
+    let mut cpus = Vec::new();
+    for item in node.items() {
+        let listed = item.number().map(|cpu| vec![cpu]).or_else(|| cpu_list(item.text()?));
+        for cpu in
+            listed.ok_or_else(|| item.invalid("CPUs and ranges of them, such as \"2-3,6\""))?
+        {
+            if !allowed.contains(&cpu) {
+                let forbidden = Error::config(format!("CPU {cpu} is not allowed for this process"));
+                return Err(item.fault(forbidden.with_remedy(format!("choose from {allowed:?}"))));
+            } else if !cpus.contains(&cpu) {
+                cpus.push(cpu);
+            }
+        }
+    }
+    if cpus.is_empty() { Err(node.invalid("at least one CPU")) } else { Ok(cpus) }
+}
+
+fn cpu_list(text: &str) -> Option<Vec<usize>> {
+    let cpu = |text: &str| text.trim().parse().ok().filter(|&cpu: &usize| cpu as u64 <= LAST_CPU);
+    let range = |text| {
+        let (first, last) = str::split_once(text, '-').unwrap_or((text, text));
+        Some(cpu(first)?..=cpu(last)?).filter(|range| !range.is_empty())
+    };
+    let ranges: Vec<_> = text.split(',').map(range).collect::<Option<_>>()?;
+    Some(ranges.into_iter().flatten().take(2 * LAST_CPU as usize).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn queues_go_to_their_own_node_while_it_has_a_cpu() {
+        let cpus = [(2, Some(0)), (3, Some(0)), (10, Some(1)), (11, Some(1))];
+        let seats = automatically(&[Some(1), Some(1), Some(1), None, Some(7)], &cpus);
+        assert_eq!(
+            seats,
+            [(vec![2], vec![3]), (vec![3], vec![4]), (vec![10], vec![0, 2]), (vec![11], vec![1])]
+        );
+    }
+
+    #[test]
+    fn by_default_workers_leave_the_first_cpu_and_stay_within_a_quota() {
+        assert_eq!(default_cpus(&[4], None), [4]);
+        assert_eq!(default_cpus(&[4, 5, 6, 9], None), [5, 6, 9]);
+        assert_eq!(default_cpus(&[4, 5, 6, 9], Some(2.5)), [5, 6]);
+        assert_eq!(default_cpus(&[4, 5, 6, 9], Some(0.5)), [5]);
+    }
+}

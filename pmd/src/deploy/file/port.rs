@@ -1,0 +1,273 @@
+//! `[ports.NAME]`: the device, and its queues.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use super::node::{Located, Node};
+use super::shape::{self, Shape};
+use super::source::{Source, read_up_to};
+use super::{keys, steering};
+use crate::deploy::{PortEntry, printable};
+use crate::driver::{Arg, ArgKind, Driver, Drivers};
+use crate::plan::PortPlan;
+use crate::{DeviceSpec, Error, PortConfig, Rss};
+
+pub(super) const SECRET_FILE: &str = "secret_file";
+const LONGEST_SECRET: u64 = 4096;
+/// The keys that mean nothing on a port which does not receive.
+const FOR_RECEIVING: [&str; 6] = ["rules", "rss", "macs", "vlans", "isolated", "strip_vlan"];
+
+/// A port as the file gives it, before it is known which of its directions are used.
+pub(super) struct PortDraft<'a> {
+    pub(super) node: Node<'a>,
+    pub(super) entry: PortEntry,
+    pub(super) queues: u16,
+    pub(super) receives: bool,
+    pub(super) sends: bool,
+    device: DeviceSpec,
+}
+
+/// The arguments that are keys of a port.
+pub(super) fn arguments_of(driver: &dyn Driver) -> impl Iterator<Item = &'static Arg> + use<> {
+    let is_common = |arg: &Arg| keys::PORT.iter().any(|key| key.name == arg.name);
+    driver
+        .arguments()
+        .iter()
+        .filter(move |arg| arg.kind != ArgKind::Ignored && !arg.counts_queues && !is_common(arg))
+}
+
+fn keys_of(driver: &dyn Driver) -> Vec<String> {
+    let secret_file =
+        arguments_of(driver).any(|arg| arg.kind == ArgKind::Secret).then(|| SECRET_FILE.to_owned());
+    arguments_of(driver).map(Arg::key).chain(secret_file).collect()
+}
+
+pub(super) fn read_all<'a>(
+    root: Node<'a>,
+    drivers: &Drivers,
+    source: &Source,
+) -> Located<Vec<PortDraft<'a>>> {
+    let ports = root.required("ports");
+    if ports.entries().is_empty() {
+        return Err(ports.fault(
+            Error::config("there are no ports")
+                .with_remedy("add a table for each, under `[ports.NAME]`"),
+        ));
+    }
+    ports.entries().into_iter().map(|node| read(node, drivers, source)).collect()
+}
+
+fn read<'a>(node: Node<'a>, drivers: &Drivers, source: &Source) -> Located<PortDraft<'a>> {
+    if !node.value().is_table() || node.key.is_empty() {
+        return Err(node.key_fault(
+            Error::config("a port needs a name and a table")
+                .with_remedy("put its keys under `[ports.NAME]`"),
+        ));
+    }
+    let (driver, implied) = driver_of(node, drivers)?;
+    if let Some(count) = driver
+        .arguments()
+        .iter()
+        .filter(|arg| arg.counts_queues && arg.name != "queues")
+        .find_map(|arg| node.get(&arg.key()))
+    {
+        return Err(count.key_fault(
+            Error::config(format!("`{}` is not a key here", count.key))
+                .with_remedy("write `queues`"),
+        ));
+    }
+    shape::check_table(node, keys::PORT, &keys_of(&*driver))?;
+    let queues = node.get("queues").and_then(Node::number).unwrap_or(1);
+
+    let mut device = DeviceSpec::new(format!(
+        "net_{}:{}",
+        driver.name(),
+        printable(&node.key.replace('\\', "\\\\"))
+    ));
+    for entry in node.entries() {
+        if entry.key == SECRET_FILE {
+            device = device.with("secret", secret_from(entry, node, source)?);
+        } else if let Some(arg) = arguments_of(&*driver).find(|arg| arg.key() == entry.key) {
+            for item in if arg.repeats { entry.items() } else { vec![entry] } {
+                device = device.with(arg.name, value_of(arg, item, source)?);
+            }
+        }
+    }
+    for arg in driver.arguments() {
+        let by_address = implied.args().find_map(|(key, value)| value.filter(|_| key == arg.name));
+        match (arg.kind, by_address) {
+            _ if device.args().any(|(key, _)| key == arg.name) => {}
+            (ArgKind::Number(_, most), _) if arg.counts_queues => {
+                device = device.with(arg.name, most.min(u32::from(queues)));
+            }
+            (_, Some(value)) => device = device.with(arg.name, value),
+            _ if arg.required => return Err(shape::missing(node, &arg.key(), Shape::of(arg))),
+            _ => {}
+        }
+    }
+    let (rules, rule_names) = steering::rules(node, queues)?;
+    let peer = node.get("peer_mac").map(steering::mac).transpose()?;
+    let entry = PortEntry { name: node.key.to_owned(), rules, rule_names, peer };
+    Ok(PortDraft {
+        node,
+        entry,
+        queues,
+        receives: false,
+        sends: false,
+        device: in_declared_order(&device, &*driver),
+    })
+}
+
+/// So that moving a key in the file does not make it another device.
+fn in_declared_order(device: &DeviceSpec, driver: &dyn Driver) -> DeviceSpec {
+    let given =
+        driver.arguments().iter().flat_map(|arg| device.args().filter(|(key, _)| *key == arg.name));
+    given.fold(DeviceSpec::new(device.name()), |spec, (key, value)| {
+        spec.with(key, value.unwrap_or_default())
+    })
+}
+
+/// The driver, and the arguments that a PCI address stands for.
+fn driver_of(
+    node: Node<'_>,
+    drivers: &Drivers,
+) -> Located<(std::sync::Arc<dyn Driver>, DeviceSpec)> {
+    let (named, device) = match (node.get("driver"), node.get("pci")) {
+        (Some(name), None) => {
+            Shape::Text("af_packet").check(name)?;
+            shape::choose(
+                name,
+                "driver",
+                drivers.iter().map(Driver::name).collect::<Vec<_>>().into_iter(),
+            )?;
+            (name, DeviceSpec::new(format!("net_{}", name.text().unwrap_or_default())))
+        }
+        (None, Some(pci)) => {
+            let address = pci.text().and_then(|text| DeviceSpec::new(text.trim()).pci_address());
+            let address =
+                address.ok_or_else(|| pci.invalid("one PCI address, such as \"0000:03:00.0\""))?;
+            let ports = drivers.ports_of(DeviceSpec::new(&address)).map_err(|error| {
+                pci.fault(error.with_remedy("`lspci -D` lists the addresses; a card that pollmode does not drive works with `driver = \"af_packet\"`"))
+            })?;
+            (pci, ports.into_iter().next().unwrap_or(DeviceSpec::new(address)))
+        }
+        (Some(_), Some(pci)) => {
+            return Err(pci.key_fault(
+                Error::config("a PCI address chooses its own driver")
+                    .with_remedy("give `driver` or `pci`, not both"),
+            ));
+        }
+        (None, None) => {
+            // One of the two may be there, misspelt.
+            shape::check_table(
+                node,
+                keys::PORT,
+                &drivers.iter().flat_map(keys_of).collect::<Vec<_>>(),
+            )?;
+            return Err(shape::missing(node, "driver", Shape::Text("af_packet")));
+        }
+    };
+    Ok((drivers.find(&device).map_err(|error| named.fault(error))?, device))
+}
+
+fn value_of(arg: &Arg, node: Node<'_>, source: &Source) -> Located<String> {
+    Shape::of(arg).check(node)?;
+    let value = match node.text() {
+        Some("") => return Err(node.invalid("text that is not empty")),
+        Some(path) if matches!(arg.kind, ArgKind::InputFile | ArgKind::OutputFile) => {
+            let path = source.resolve(path);
+            if arg.kind == ArgKind::OutputFile && is_same_file(&path, &source.absolute) {
+                return Err(node.fault(
+                    Error::config("that would overwrite this file").with_remedy("write to another"),
+                ));
+            }
+            path.into_os_string()
+                .into_string()
+                .map_err(|_| node.invalid("a path that is UTF-8, with its folders"))?
+        }
+        Some(text) => text.to_owned(),
+        None => node.number().unwrap_or(u64::from(node.is_true())).to_string(),
+    };
+    arg.check(&value).map(|()| value).map_err(|error| node.fault(error))
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    identity(one).is_some_and(|one| Some(one) == identity(other))
+}
+
+fn secret_from(node: Node<'_>, port: Node<'_>, source: &Source) -> Located<String> {
+    Shape::Text("FILE").check(node)?;
+    if port.get("secret").is_some() {
+        return Err(node
+            .key_fault(Error::config("the port has a `secret` too").with_remedy("leave one out")));
+    }
+    let path = source.resolve(node.text().unwrap_or_default());
+    let bytes = read_up_to(&path, LONGEST_SECRET).map_err(|error| {
+        node.fault(
+            Error::config(format!("cannot read `{}`: {error}", path.display()))
+                .with_remedy("check the path and its permissions"),
+        )
+    })?;
+    let text = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
+    let secret = text
+        .as_deref()
+        .map(|text| text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']))
+        .filter(|text| !text.is_empty());
+    secret
+        .map(str::to_owned)
+        .ok_or_else(|| node.invalid(&format!("a file with 1 to {LONGEST_SECRET} bytes of text")))
+}
+
+impl PortDraft<'_> {
+    pub(super) fn plan(&self, drivers: &Drivers) -> Located<PortPlan> {
+        let node = self.node;
+        let config = PortConfig {
+            rx_queues: if self.receives { self.queues } else { 0 },
+            tx_queues: if self.sends { self.queues } else { 0 },
+            rx_depth: node.get("rx_depth").and_then(Node::number),
+            tx_depth: node.get("tx_depth").and_then(Node::number),
+            mtu: node.get("mtu").and_then(Node::number),
+            rss: steering::rss(node.get("rss"), self.queues)?,
+            filter: steering::filter(node, self.receives)?,
+            strip_vlan: node.switch("strip_vlan", false),
+            verify_checksums: node.switch("verify_checksums", false),
+            ..PortConfig::default()
+        };
+        self.check_use(drivers)?;
+        let blame = |error| node.fault(error);
+        let plan = PortPlan::new(drivers, &self.device, config).map_err(blame)?;
+        // Unless the file asks for more, a device with queues of its own spreads in its own way.
+        if node.get("rss").is_none()
+            && plan.has_software_parent()
+            && plan.needs.rx_queues == self.queues
+        {
+            return plan
+                .with_config(PortConfig { rss: Rss::Any, ..plan.config.clone() })
+                .map_err(blame);
+        }
+        Ok(plan)
+    }
+
+    fn check_use(&self, drivers: &Drivers) -> Located<()> {
+        let name = &self.entry.name;
+        let never_polled = Error::config(format!("port `{name}` is never polled"));
+        if !self.receives && !self.sends {
+            return Err(self
+                .node
+                .fault(never_polled.with_remedy("name it in a `[[forward]]`, or remove it")));
+        }
+        let driver = drivers.find(&self.device).map_err(|error| self.node.fault(error))?;
+        let inputs =
+            arguments_of(&*driver).filter(|arg| arg.kind == ArgKind::InputFile).map(Arg::key);
+        let futile =
+            inputs.chain(FOR_RECEIVING.map(str::to_owned)).find_map(|key| self.node.get(&key));
+        match futile.filter(|node| !self.receives && node.value().as_bool() != Some(false)) {
+            Some(key) => Err(key.key_fault(
+                never_polled
+                    .with_remedy(format!("name it in a `from`, or leave `{}` out", key.key)),
+            )),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The fallbacks that can be told from a plan. Each is a warning, unless `require` makes it an error.
+
+use super::node::{Located, Node};
+use super::port::PortDraft;
+use crate::deploy::printable;
+use crate::{Error, Plan, limits, node_of_cpu};
+
+pub(super) fn check<'a>(
+    required: &dyn Fn(&'static str) -> Option<Node<'a>>,
+    plan: &Plan,
+    ports: &[PortDraft<'_>],
+) -> Located<()> {
+    let name = |port: usize| printable(&ports[port].entry.name);
+    // Software RSS is how most drivers work, so it is no cause for a warning.
+    if let Some((node, port)) = required("device_rss")
+        .zip(plan.ports.iter().position(crate::plan::PortPlan::has_software_parent))
+    {
+        let fallback = Error::config(format!("port `{}` would be spread in software", name(port)));
+        return Err(
+            node.fault(fallback.with_remedy("give it the queues and the RSS that its device has"))
+        );
+    }
+    for (word, fallback) in [
+        ("dedicated_cpus", shared_cpu(plan)),
+        ("dedicated_cpus", quota()),
+        ("numa", far_worker(plan, name)),
+    ] {
+        match (fallback, required(word)) {
+            (Some(fallback), Some(node)) => return Err(node.fault(fallback)),
+            (Some(fallback), None) => log::warn!("{fallback}"),
+            (None, _) => {}
+        }
+    }
+    Ok(())
+}
+
+fn shared_cpu(plan: &Plan) -> Option<Error> {
+    let cpus: Vec<_> = plan.config().workers.iter().flat_map(|worker| &worker.cpus).collect();
+    let (_, cpu) = cpus.iter().enumerate().find(|(nth, cpu)| cpus[..*nth].contains(cpu))?;
+    Some(
+        Error::config(format!("two workers share CPU {cpu}"))
+            .with_remedy("give each its own, or give one worker the queues of both"),
+    )
+}
+
+fn quota() -> Option<Error> {
+    let quota = limits::cpu_quota().filter(|&quota| quota < crate::allowed_cpus().len() as f64)?;
+    let throttled = Error::config(format!(
+        "a CPU quota of {quota} can pause the workers, and packets are lost meanwhile"
+    ));
+    Some(throttled.with_remedy("limit the container by a CPU set, as with `--cpuset-cpus` or the kubelet's static CPU policy"))
+}
+
+fn far_worker(plan: &Plan, name: impl Fn(usize) -> String) -> Option<Error> {
+    let mut pairs = plan.config().workers.iter().flat_map(|worker| {
+        let ports = worker.streams.iter().filter_map(|stream| stream.rx.or(stream.tx));
+        ports.flat_map(|queue| worker.cpus.iter().map(move |&cpu| (queue.port, cpu)))
+    });
+    pairs.find_map(|(port, cpu)| {
+        let node = plan.ports[port].driver.node(&plan.ports[port].args)?;
+        let far = Error::config(format!(
+            "port `{}` is on NUMA node {node}, and its worker's CPU {cpu} is not",
+            name(port)
+        ));
+        (node_of_cpu(cpu)? != node)
+            .then(|| far.with_remedy("give the workers CPUs of that node, which `lscpu` lists"))
+    })
+}

@@ -1,0 +1,89 @@
+//! The JSON schema, for editors. It knows types and ranges; only loading a file checks it all.
+
+use serde_json::{Map, Value, json};
+
+use super::keys;
+use super::port::{SECRET_FILE, arguments_of};
+use super::shape::{Key, Shape};
+use crate::deploy::Loader;
+use crate::driver::{ArgKind, Driver};
+
+pub(in crate::deploy) fn schema(loader: &Loader) -> String {
+    let mut root = table(keys::ROOT, loader);
+    root["$schema"] = json!("http://json-schema.org/draft-07/schema#");
+    root["title"] = json!("A pollmode deployment");
+    format!("{root:#}\n")
+}
+
+fn of(shape: Shape, loader: &Loader) -> Value {
+    match shape {
+        Shape::Switch => json!({ "type": "boolean" }),
+        Shape::Number(min, max) => json!({ "type": "integer", "minimum": min, "maximum": max }),
+        Shape::Text(_) => json!({ "type": "string" }),
+        Shape::Choice(words) => json!({ "enum": words }),
+        Shape::Mode => json!({ "enum": loader.modes.keys().collect::<Vec<_>>() }),
+        Shape::List(item) => json!({ "type": "array", "items": of(*item, loader) }),
+        Shape::Table(keys) => table(keys, loader),
+        Shape::Either(shapes) => {
+            json!({ "anyOf": shapes.iter().map(|shape| of(*shape, loader)).collect::<Vec<_>>() })
+        }
+        Shape::Ports => {
+            json!({ "type": "object", "minProperties": 1, "additionalProperties": port(loader) })
+        }
+        Shape::Free => json!({ "type": "object" }),
+    }
+}
+
+fn described(mut schema: Value, help: &str) -> Value {
+    schema["description"] = json!(help);
+    schema
+}
+
+fn properties(keys: &[Key], loader: &Loader) -> Map<String, Value> {
+    keys.iter()
+        .map(|key| (key.name.to_owned(), described(of(key.shape, loader), key.help)))
+        .collect()
+}
+
+fn table(keys: &[Key], loader: &Loader) -> Value {
+    let required: Vec<_> = keys.iter().filter(|key| key.required).map(|key| key.name).collect();
+    json!({ "type": "object", "properties": properties(keys, loader), "required": required, "additionalProperties": false })
+}
+
+fn port(loader: &Loader) -> Value {
+    let mut common = properties(keys::PORT, loader);
+    common["driver"]["enum"] = loader.drivers.iter().map(Driver::name).collect();
+    json!({
+        "type": "object",
+        "properties": common,
+        "oneOf": [{ "required": ["driver"] }, { "required": ["pci"] }],
+        "allOf": loader.drivers.iter().map(|driver| driver_keys(driver, loader)).collect::<Vec<_>>(),
+    })
+}
+
+fn driver_keys(driver: &dyn Driver, loader: &Loader) -> Value {
+    let mut own = Map::new();
+    for arg in arguments_of(driver) {
+        let one = of(Shape::of(arg), loader);
+        let schema = if arg.repeats {
+            json!({ "anyOf": [one, { "type": "array", "items": one }] })
+        } else {
+            one
+        };
+        own.insert(arg.key(), described(schema, arg.help));
+        if arg.kind == ArgKind::Secret {
+            own.insert(
+                SECRET_FILE.to_owned(),
+                described(json!({ "type": "string" }), "a file that holds the secret"),
+            );
+        }
+    }
+    let names: Vec<_> =
+        keys::PORT.iter().map(|key| key.name).chain(own.keys().map(String::as_str)).collect();
+    let required: Vec<_> =
+        arguments_of(driver).filter(|arg| arg.required).map(crate::driver::Arg::key).collect();
+    json!({
+        "if": { "properties": { "driver": { "const": driver.name() } }, "required": ["driver"] },
+        "then": { "properties": own, "required": required, "propertyNames": { "enum": names } },
+    })
+}

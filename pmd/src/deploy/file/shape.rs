@@ -1,0 +1,155 @@
+//! What a value may be, and checking that it is.
+
+use toml::de::DeValue;
+
+use super::node::{Fault, Located, Node};
+use crate::Error;
+use crate::driver::{Arg, ArgKind};
+
+#[derive(Clone, Copy)]
+pub(super) enum Shape {
+    Switch,
+    Number(u64, u64),
+    /// With an example.
+    Text(&'static str),
+    Choice(&'static [&'static str]),
+    /// The name of a mode.
+    Mode,
+    List(&'static Shape),
+    Table(&'static [Key]),
+    /// No two of them are of one TOML type.
+    Either(&'static [Shape]),
+    /// A table of ports, whose keys depend on their drivers.
+    Ports,
+    /// A table that belongs to the application.
+    Free,
+}
+
+pub(super) struct Key {
+    pub(super) name: &'static str,
+    pub(super) shape: Shape,
+    pub(super) help: &'static str,
+    pub(super) required: bool,
+}
+
+impl Key {
+    pub(super) const fn new(name: &'static str, shape: Shape, help: &'static str) -> Self {
+        Self { name, shape, help, required: false }
+    }
+
+    pub(super) const fn required(self) -> Self {
+        Self { required: true, ..self }
+    }
+}
+
+impl Shape {
+    /// That of one value of a driver's argument.
+    pub(super) fn of(arg: &Arg) -> Self {
+        match arg.kind {
+            ArgKind::Switch => Self::Switch,
+            ArgKind::Number(min, max) => Self::Number(min.into(), max.into()),
+            ArgKind::Choice(words) => Self::Choice(words),
+            ArgKind::Text(form) => Self::Text(form),
+            ArgKind::SocketAddress => Self::Text("192.0.2.1:7471"),
+            ArgKind::InputFile | ArgKind::OutputFile => Self::Text("FILE"),
+            ArgKind::Secret | ArgKind::Ignored => Self::Text("TEXT"),
+        }
+    }
+
+    pub(super) fn check(self, node: Node<'_>) -> Located<()> {
+        if !self.has_the_type_of(node) {
+            let kind =
+                node.value().type_str().replace("array", "list").replace("integer", "number");
+            let wrong = Error::config(format!("`{}` cannot be a {kind}", node.key));
+            return Err(
+                node.fault(wrong.with_remedy(format!("expected {}", self.describe(node.key))))
+            );
+        }
+        match self {
+            Self::Number(min, max)
+                if node.number().is_none_or(|number| !(min..=max).contains(&number)) =>
+            {
+                Err(node.invalid(&self.describe(node.key)))
+            }
+            Self::Choice(words) => choose(node, "value", words.iter().copied()).map(drop),
+            Self::List(item) => node.items().into_iter().try_for_each(|node| item.check(node)),
+            Self::Table(keys) => check_table(node, keys, &[]),
+            Self::Either(shapes) => shapes
+                .iter()
+                .filter(|shape| shape.has_the_type_of(node))
+                .try_for_each(|shape| shape.check(node)),
+            _ => Ok(()),
+        }
+    }
+
+    fn has_the_type_of(self, node: Node<'_>) -> bool {
+        match (self, node.value()) {
+            (Self::Either(shapes), _) => shapes.iter().any(|shape| shape.has_the_type_of(node)),
+            (Self::Switch, DeValue::Boolean(_))
+            | (Self::Number(..), DeValue::Integer(_))
+            | (Self::Text(_) | Self::Choice(_) | Self::Mode, DeValue::String(_))
+            | (Self::List(_), DeValue::Array(_))
+            | (Self::Table(_) | Self::Ports | Self::Free, DeValue::Table(_)) => true,
+            _ => false,
+        }
+    }
+
+    pub(super) fn describe(self, key: &str) -> String {
+        match self {
+            Self::Switch => "true or false, without quotes".to_owned(),
+            Self::Number(min, max) => format!("a whole number from {min} to {max}"),
+            Self::Text(example) => format!("text such as \"{example}\""),
+            Self::Choice(words) => format!("one of \"{}\"", words.join("\", \"")),
+            Self::Mode => Self::Text("io").describe(key),
+            Self::List(Self::Table(_)) => {
+                format!("a list of tables, each under `[[{key}]]` in double brackets")
+            }
+            Self::List(item) => format!("a list in brackets, each {}", item.describe(key)),
+            Self::Table(_) | Self::Free => "a table".to_owned(),
+            Self::Ports => "a table for each port, under `[ports.NAME]`".to_owned(),
+            Self::Either(shapes) => {
+                shapes.iter().map(|shape| shape.describe(key)).collect::<Vec<_>>().join(", or ")
+            }
+        }
+    }
+}
+
+/// Checks a table that has `keys`, and may have `others`, which the caller checks.
+pub(super) fn check_table(table: Node<'_>, keys: &[Key], others: &[String]) -> Located<()> {
+    for entry in table.entries() {
+        match keys.iter().find(|key| key.name == entry.key) {
+            Some(key) => key.shape.check(entry)?,
+            None if others.iter().any(|other| other == entry.key) => {}
+            None => {
+                let known =
+                    others.iter().map(String::as_str).chain(keys.iter().map(|key| key.name));
+                return Err(entry.key_fault(
+                    Error::config(format!("unknown key `{}`", entry.key))
+                        .with_choices(entry.key, known),
+                ));
+            }
+        }
+    }
+    let absent = keys.iter().find(|key| key.required && table.get(key.name).is_none());
+    absent.map_or(Ok(()), |key| Err(missing(table, key.name, key.shape)))
+}
+
+pub(super) fn missing(table: Node<'_>, key: &str, shape: Shape) -> Fault {
+    table.fault(
+        Error::config(format!("`{key}` is missing"))
+            .with_remedy(format!("add it, as {}", shape.describe(key))),
+    )
+}
+
+/// The position of the text of `node` among `words`.
+pub(super) fn choose<'a>(
+    node: Node<'_>,
+    noun: &str,
+    words: impl Iterator<Item = &'a str> + Clone,
+) -> Located<usize> {
+    let text = node.text().unwrap_or_default();
+    let position = words.clone().position(|word| word == text);
+    position.ok_or_else(|| {
+        node.fault(Error::config(format!("unknown {noun} `{text}`")).with_choices(text, words))
+    })
+}

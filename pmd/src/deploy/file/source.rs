@@ -1,0 +1,122 @@
+//! A file's text, and showing a place in it.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+
+use super::node::Fault;
+use crate::deploy::printable;
+use crate::{Error, Result};
+
+const LARGEST_FILE: u64 = 16 << 20;
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
+pub(super) struct Source {
+    /// The path as it was given.
+    shown: String,
+    /// Links are not resolved, so that a reload follows one that has been pointed elsewhere.
+    pub(super) absolute: PathBuf,
+    pub(super) text: String,
+}
+
+/// The file's bytes, or `None` if there are more than `limit`.
+pub(super) fn read_up_to(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    // A pipe or a device has no length to ask for.
+    let fits = file.metadata()?.len() <= limit
+        && file.take(limit + 1).read_to_end(&mut bytes)? as u64 <= limit;
+    Ok(fits.then_some(bytes))
+}
+
+impl Source {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let shown = printable(&path.to_string_lossy());
+        let unreadable = |error| {
+            Error::config(format!("cannot read `{shown}`: {error}"))
+                .with_remedy("check the path and its permissions")
+        };
+        let bytes = read_up_to(path, LARGEST_FILE).map_err(unreadable)?.ok_or_else(|| {
+            Error::config(format!("`{shown}` is over {} MiB", LARGEST_FILE >> 20))
+                .with_remedy("check that it is the right file")
+        })?;
+        let absolute = std::path::absolute(path).map_err(unreadable)?;
+        let text = String::from_utf8_lossy(&bytes);
+        let source =
+            Self { shown, absolute, text: text.trim_start_matches(BYTE_ORDER_MARK).to_owned() };
+        match source
+            .text
+            .find(char::REPLACEMENT_CHARACTER)
+            .filter(|_| str::from_utf8(&bytes).is_err())
+        {
+            None => Ok(source),
+            // No line of UTF-16 can be shown, or searched for secrets.
+            Some(_) if bytes.contains(&0) => {
+                Err(Error::config(format!("`{}` is not UTF-8 text", source.shown))
+                    .with_remedy("save it as UTF-8"))
+            }
+            Some(at) => Err(source.show(&Fault {
+                span: at..at,
+                error: Error::config("this is not UTF-8").with_remedy("save the file as UTF-8"),
+            })),
+        }
+    }
+
+    /// A path in the file, which is relative to the file.
+    pub(super) fn resolve(&self, path: &str) -> PathBuf {
+        self.absolute.parent().unwrap_or(Path::new("/")).join(path)
+    }
+
+    pub(super) fn show(&self, Fault { span, error }: &Fault) -> Error {
+        let start = self.text.floor_char_boundary(span.start.min(self.text.trim_end().len()));
+        let line_start = self.text[..start].rfind('\n').map_or(0, |end| end + 1);
+        let line = without_secrets(
+            &self.text[..line_start],
+            self.text[line_start..].lines().next().unwrap_or_default(),
+        );
+        let [from, to] =
+            [start, span.end.max(start)].map(|at| line.floor_char_boundary(at - line_start));
+        let snippet = Snippet::source(line)
+            .path(&self.shown)
+            .line_start(1 + self.text[..line_start].matches('\n').count())
+            .annotation(AnnotationKind::Primary.span(from..to));
+        let (cause, remedy) = match error.parts() {
+            // The inner packages' errors have both in one.
+            (both, None) => {
+                both.rsplit_once("; ").map_or((both, None), |(cause, remedy)| (cause, Some(remedy)))
+            }
+            parts => parts,
+        };
+        let report = Level::ERROR
+            .no_name()
+            .primary_title(printable(cause))
+            .element(snippet)
+            .elements(remedy.map(|remedy| Level::HELP.message(printable(remedy))));
+        Error::config(Renderer::plain().render(&[report]))
+    }
+}
+
+/// `line` up to the value of any key that may be meant for a secret. It need not be valid TOML.
+fn without_secrets(before: &str, line: &str) -> String {
+    let opens_a_secret = |quotes| {
+        let last = before.rfind(quotes).filter(|_| before.matches(quotes).count() % 2 == 1);
+        last.is_some_and(|at| before[..at].lines().next_back().and_then(secret_start).is_some())
+    };
+    if ["\"\"\"", "'''"].into_iter().any(opens_a_secret) {
+        return "…".to_owned();
+    }
+    secret_start(line).map_or_else(|| line.to_owned(), |at| format!("{}…", &line[..at]))
+}
+
+fn secret_start(line: &str) -> Option<usize> {
+    let is_like = |word: &str, key| {
+        strsim::osa_distance(word, key) <= 2 || (word.contains(key) && word != "secret_file")
+    };
+    let word = line.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').find(|word| {
+        word.len() < 64
+            && ["secret", "password"].into_iter().any(|key| is_like(&word.to_lowercase(), key))
+    })?;
+    let rest = &line[word.as_ptr().addr() - line.as_ptr().addr() + word.len()..];
+    Some(line.len() - rest.trim_start_matches([' ', '\t', '=', ':']).len())
+}

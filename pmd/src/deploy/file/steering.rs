@@ -1,0 +1,114 @@
+//! Which frames a port admits, and on which queue: its filter, RSS and rules.
+
+use std::collections::HashSet;
+
+use super::node::{Located, Node};
+use crate::flow::{ParseRuleError, Rule};
+use crate::header::MacAddr;
+use crate::port::Book;
+use crate::{Error, MacFilter, Rss, RssConfig, RssFields, RssKey};
+
+pub(super) fn mac(node: Node<'_>) -> Located<MacAddr> {
+    node.parse("a MAC address such as \"02:00:00:00:00:01\"")
+}
+
+pub(super) fn filter(port: Node<'_>, receives: bool) -> Located<MacFilter> {
+    let mut filter = MacFilter::default();
+    filter.own = port.get("mac").map(mac).transpose()?;
+    if let Some(own) = port.get("mac").filter(|_| filter.own.is_some_and(MacAddr::is_multicast)) {
+        return Err(own.invalid("a unicast address; groups go in `macs`"));
+    }
+    filter.addresses = port.items_of("macs").into_iter().map(mac).collect::<Located<_>>()?;
+    filter.vlans = port.items_of("vlans").into_iter().filter_map(Node::number).collect();
+    (filter.all_multicast, filter.isolated) =
+        (port.switch("all_multicast", false), port.switch("isolated", false));
+    let is_choosy =
+        !filter.addresses.is_empty() || !filter.vlans.is_empty() || filter.all_multicast;
+    filter.promiscuous = port.switch("promiscuous", receives && !is_choosy);
+    match port.get("vlans").filter(|_| filter.promiscuous && !filter.vlans.is_empty()) {
+        Some(vlans) => Err(vlans.key_fault(
+            Error::config("a promiscuous port admits every VLAN")
+                .with_remedy("leave one out, or use `isolated` with a rule for each VLAN"),
+        )),
+        None => Ok(filter),
+    }
+}
+
+pub(super) fn rss(node: Option<Node<'_>>, queues: u16) -> Located<Rss> {
+    let mut rss = RssConfig::new(RssFields::all());
+    let Some(node) = node else { return Ok(Rss::Toeplitz(rss)) };
+    if let Some(word) = node.text() {
+        return Ok(if word == "off" { Rss::Off } else { Rss::Any });
+    }
+    if let Some(fields) = node.get("fields") {
+        let named = |field: Node<'_>| {
+            RssFields::NAMES
+                .iter()
+                .find(|(name, _)| field.text() == Some(name))
+                .map(|&(_, fields)| fields)
+        };
+        rss.fields = fields.items().into_iter().filter_map(named).collect();
+    }
+    rss.symmetric = node.switch("symmetric", false);
+    if let Some(text) = node.get("key") {
+        rss.key = text
+            .text()
+            .and_then(key)
+            .ok_or_else(|| text.invalid("40 bytes, as 80 hexadecimal digits"))?;
+    }
+    if let Some(table) = node.get("table") {
+        rss.table = Some(table.items().into_iter().filter_map(Node::number).collect());
+        rss.effective_table(queues).map_err(|error| table.fault(Error::config(error)))?;
+    }
+    Ok(Rss::Toeplitz(rss))
+}
+
+/// Colons, as `ethtool -x` prints them, and spaces are skipped.
+fn key(text: &str) -> Option<RssKey> {
+    let digits = text.trim_start_matches("0x").chars().filter(|c| *c != ':' && !c.is_whitespace());
+    let digits: Vec<_> = digits.map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
+    let (pairs, []) = digits.as_chunks() else { return None };
+    pairs
+        .iter()
+        .map(|[high, low]| (high << 4 | low) as u8)
+        .collect::<Vec<_>>()
+        .try_into()
+        .ok()
+        .map(RssKey)
+}
+
+/// The rules, and their names.
+pub(super) fn rules(port: Node<'_>, queues: u16) -> Located<(Vec<Rule>, Vec<String>)> {
+    let (items, mut rules, mut names, mut taken) =
+        (port.items_of("rules"), Vec::new(), Vec::new(), HashSet::new());
+    for (position, item) in items.iter().enumerate() {
+        let node = item.get("rule").unwrap_or(*item);
+        let text = node.text().unwrap_or_default();
+        rules.push(text.parse().map_err(|error| {
+            node.fault_within(ParseRuleError::clone(&error).span, explain(&error, text))
+        })?);
+        let name = item
+            .get("name")
+            .and_then(Node::text)
+            .map_or_else(|| position.to_string(), str::to_owned);
+        if !taken.insert(name.clone()) {
+            let twice =
+                Error::config(format!("two rules are named `{name}`")).with_remedy("rename one");
+            return Err(item.get("name").unwrap_or(node).fault(twice));
+        }
+        names.push(name);
+    }
+    Book::of(rules.clone(), queues).map_err(|(position, error)| {
+        items[position].get("rule").unwrap_or(items[position]).fault(error)
+    })?;
+    Ok((rules, names))
+}
+
+fn explain(error: &ParseRuleError, text: &str) -> Error {
+    let word = &text[error.span.clone()];
+    if word.is_empty() || error.is_unsupported || error.expected.is_empty() {
+        return Error::config(error);
+    }
+    Error::config(format!("`{word:.40}` cannot stand there"))
+        .with_choices(word, error.expected.iter().copied())
+}

@@ -1,0 +1,60 @@
+//! Giving a port another plan, and with that perhaps another device. Its handles and counts stay.
+
+use super::{Phase, State};
+use crate::driver::{ArgKind, Device, Host};
+use crate::plan::{PortPlan, Sizing};
+use crate::{Pool, Result};
+
+/// All that a change replaces.
+pub(crate) struct Outfit {
+    plan: PortPlan,
+    pool: Pool,
+    sizing: Sizing,
+    /// The plan's device, if it is open already.
+    device: Option<Box<dyn Device>>,
+}
+
+impl Outfit {
+    pub(crate) fn new(plan: &PortPlan, pool: &Pool, sizing: &Sizing) -> Self {
+        Self { plan: plan.clone(), pool: pool.clone(), sizing: sizing.clone(), device: None }
+    }
+}
+
+impl State {
+    /// Changes to `next`, and returns what undoes that. On failure all is as it was.
+    pub(crate) fn wear(&mut self, mut next: Outfit, host: &mut Host) -> Result<Outfit> {
+        let mut former = Outfit::new(&self.plan, &self.pool, &self.sizing);
+        if self.phase == Phase::Closed || next.plan.device == self.plan.device {
+            return self.adopt(&next.plan, &next.pool, &next.sizing).map(|()| former);
+        }
+        // Where both can be open, a wrong name or path costs the running port nothing.
+        if next.device.is_none() && !self.plan.driver.is_exclusive() {
+            next.device = Some(next.plan.open(host)?);
+        }
+        let starts = self.phase != Phase::Stopped;
+        former.device = self.take_off();
+        if let Err(error) = self.put_on(next, starts, host) {
+            self.take_off();
+            self.failure = self.put_on(former, starts, host).err();
+            return Err(error);
+        }
+        Ok(former)
+    }
+
+    /// Lets go of the device, so that it undoes what it changed before another begins. One that has files is
+    /// returned instead: opened again, it would start them anew.
+    fn take_off(&mut self) -> Option<Box<dyn Device>> {
+        self.halt();
+        let device = self.release_device();
+        let is_file = |kind| matches!(kind, ArgKind::InputFile | ArgKind::OutputFile);
+        self.plan.args.given().any(|(arg, _)| is_file(arg.kind)).then_some(device)
+    }
+
+    fn put_on(&mut self, outfit: Outfit, starts: bool, host: &mut Host) -> Result<()> {
+        let Outfit { plan, pool, sizing, device } = outfit;
+        self.insert_device(device.map_or_else(|| plan.open(host), Ok)?);
+        self.failure = None;
+        self.adopt(&plan, &pool, &sizing)?;
+        if starts { self.start() } else { Ok(()) }
+    }
+}

@@ -1,0 +1,78 @@
+//! Replacing all of a port's rules. Software takes on the new ones at one moment. Then the device gives up
+//! the old ones, and only then is it offered the new, since two flows at one level may both deliver.
+
+use super::Book;
+use crate::Result;
+use crate::driver::FilterBy;
+use crate::flow::{Hits, Rule};
+use crate::port::State;
+
+impl State {
+    pub(in crate::port) fn set_rules(
+        &mut self,
+        rules: impl IntoIterator<Item = Rule>,
+    ) -> Result<()> {
+        self.check_open()?;
+        let queues = self.plan.config.rx_queues;
+        let book =
+            Book::of(rules, queues).map_err(|(id, error)| error.about(format!("rule {id}")))?;
+        let mut old = self.switch_to(book);
+        self.take_over_from(&mut old).inspect_err(|_| {
+            let undo = |book| {
+                let mut refused = self.switch_to(book);
+                self.take_over_from(&mut refused)
+            };
+            if let Err(error) = old.for_queues(queues).and_then(undo) {
+                log::warn!("{}: cannot undo a change of rules: {error}", self.plan.name);
+            }
+        })
+    }
+
+    /// Has the queues match the rules of `book`, and returns the old one.
+    fn switch_to(&mut self, mut book: Book) -> Book {
+        let pairs = book.inherit(&mut self.rules);
+        let (mut old, mut counted) = (std::mem::replace(&mut self.rules, book), Vec::new());
+        if self.rules.has_any_in_software() {
+            self.filter_by = FilterBy::Software;
+            self.rebuild_policy();
+        }
+        self.publish_and(|source| {
+            counted.push(source.hits().to_vec());
+            source.hits().fill(Hits::default());
+        });
+        counted.iter().for_each(|hits| old.absorb(hits));
+        self.rules.inherit_hits(&old, &pairs);
+        old
+    }
+
+    /// Takes the flows of `old` out of the device, and puts ours in. It takes them out even if it fails.
+    fn take_over_from(&mut self, old: &mut Book) -> Result<()> {
+        let (pending, isolated) = (self.rules.in_software(), self.plan.config.filter.isolated);
+        let widened = match self.device.flow_table().filter(|_| isolated) {
+            Some(table) => {
+                // A rule whose frames cannot be let in may yet go into the device.
+                pending.iter().for_each(|&id| drop(self.rules.admit(table, id)));
+                Ok(())
+            }
+            None => self.let_in(!pending.is_empty(), std::iter::empty()),
+        };
+        old.detach_all();
+        widened?;
+        for id in pending {
+            let Some(table) = self.device.flow_table() else { break };
+            if !self.rules.offer(table, id) {
+                let demoted = self.rules.demote_after(id);
+                if !demoted.is_empty() {
+                    self.publish();
+                }
+                self.let_in(false, demoted.iter().map(|(id, _)| *id).chain([id]))
+                    .map_err(|error| error.about(format!("rule {id}")))?;
+            }
+        }
+        if !self.rules.has_any_in_software() {
+            self.narrow();
+        }
+        self.publish();
+        Ok(())
+    }
+}
