@@ -23,6 +23,7 @@ pub fn search(
         let trial = super::procedure::with_retries(
             tester,
             &Offer { amount: Amount::Frames(frames), ..longest },
+            |_| false,
         )?;
         let delivered = trial.legs.iter().map(|leg| leg.received).min().unwrap_or(0);
         match trial.verdict(0.0) {

@@ -142,6 +142,7 @@ impl Method {
                 SIZES.iter().any(|&size| !self.sizes.contains(&Size::Bytes(size))),
                 "Not all of the seven standard frame sizes are tested.",
             ),
+            (self.suite == Suite::Rfc2544, "System recovery and reset are not tested."),
             (!self.is_bidirectional, "Frames are sent one way only."),
             (
                 (rates || bursts) && self.max_rate == Rate::Max,

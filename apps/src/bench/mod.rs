@@ -8,6 +8,7 @@ mod procedure;
 mod progress;
 mod results;
 mod rig;
+mod rush;
 mod setup;
 #[cfg(test)]
 mod simulation;
@@ -68,8 +69,7 @@ pub fn run(options: &Options) -> Result<()> {
     let failure = if let Err(Stop::Failed(error)) = outcome { Some(error) } else { None };
     report.error = failure.as_ref().map(Error::to_string);
     // With nothing to show, older results stay.
-    let written =
-        if report.trials.is_empty() && failure.is_some() { Ok(()) } else { outputs.write(&report) };
+    let written = if report.trials.is_empty() { Ok(()) } else { outputs.write(&report) };
     failure.map_or(written, Err)
 }
 

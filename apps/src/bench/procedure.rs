@@ -17,12 +17,18 @@ const GAUGE: Duration = Duration::from_secs(1);
 /// A throughput is the device's if it is known to fail within this factor of it.
 const WIDEST_BOUNDS: f64 = 1.1;
 
-/// Runs a trial, and again if a hiccup of ours left it unclear.
-pub fn with_retries(tester: &mut dyn Tester, offer: &Offer) -> Result<Trial, Stop> {
+/// Runs a trial, and again if a hiccup of ours left it unclear or `is_spoilt`.
+pub fn with_retries(
+    tester: &mut dyn Tester,
+    offer: &Offer,
+    is_spoilt: fn(&Trial) -> bool,
+) -> Result<Trial, Stop> {
     let mut trial = tester.run(offer)?;
-    for _ in 1..ATTEMPTS {
+    for attempts in 1..ATTEMPTS {
         let is_far_short = offer.rate.is_finite() && trial.offered_rate() < offer.rate * 0.8;
-        if is_far_short || !matches!(trial.verdict(0.0), Verdict::Unclear(_)) {
+        let is_unclear = matches!(trial.verdict(0.0), Verdict::Unclear(_)) || is_spoilt(&trial);
+        // Twice far short is the generator's limit, and no hiccup.
+        if !is_unclear || (is_far_short && attempts > 1) {
             break;
         }
         trial = tester.run(offer)?;
@@ -124,7 +130,7 @@ impl<'a> Procedure<'a> {
         let outcome = search.run(tester);
         let (strict, tolerant) = (search.bounds(0.0), search.bounds(self.method.tolerance));
         let Some(witness) = strict.passed.or(search.trials.last()) else { return outcome };
-        let rate = |bounds: Bounds<'_>| bounds.passed.map(|trial| trial.offer.rate);
+        let rate = |bounds: Bounds<'_>| bounds.passed.map(Trial::proven_rate);
         let (mut doubts, mut remarks) = (Vec::new(), Vec::new());
         for (bounds, name) in
             [(strict, "zero-loss"), (tolerant, "tolerated")].into_iter().filter(|_| outcome.is_ok())
@@ -183,8 +189,7 @@ impl<'a> Procedure<'a> {
             (own_drops > 0).then(|| {
                 format!("{}: up to {own_drops} of those lost", Excuse::Receiver.explain())
             }),
-            (trial.verdict(0.0) == Verdict::Unclear(Excuse::Stalled))
-                .then(|| Excuse::Stalled.explain().to_owned()),
+            trial.is_tainted().then(|| Excuse::Stalled.explain().to_owned()),
         ];
         doubts.into_iter().flatten().collect()
     }
@@ -248,6 +253,7 @@ impl<'a> Procedure<'a> {
             let trial = with_retries(
                 tester,
                 &self.offer(max_rate * f64::from(load) / 100.0, self.method.trial),
+                Trial::is_tainted,
             )?;
             self.add(Suite::Loss, &trial.legs, &Self::doubts(&trial), &[], |leg| Figures {
                 load_percent: Some(load),
@@ -284,7 +290,9 @@ impl<'a> Procedure<'a> {
             if let Some(excuse) = found.excuse {
                 doubts = vec![format!("the burst is only a lower bound: above it {}", excuse.explain())];
             } else if found.ceiling.is_none() {
-                remarks = vec!["the device took the longest burst that was tried, so this is no measure of its buffer".to_owned()];
+                // At the medium's rate that is a result. At ours it says nothing.
+                let notes = if rate.is_finite() { &mut remarks } else { &mut doubts };
+                *notes = vec!["the device took the longest burst that was tried, so this is no measure of its buffer".to_owned()];
             }
             Ok(())
         });

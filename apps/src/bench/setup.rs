@@ -17,6 +17,9 @@ use crate::traffic::{self, Ends, Size, Station};
 /// Deep enough that a hiccup of our receiver loses nothing.
 const RX_DEPTH: u32 = 4096;
 
+/// A device may flood or mirror a frame, but not this often.
+const MOST_COPIES: u64 = 16;
+
 /// What all rigs of a run have in common.
 #[derive(Clone, Copy)]
 pub struct Workshop<'a> {
@@ -150,6 +153,13 @@ pub fn probe(
     let mut trial = rig.run(&offer)?;
     if trial.legs.iter().any(|leg| leg.received == 0) {
         trial = rig.run(&offer)?;
+    }
+    if let Some(leg) = trial.legs.iter().find(|leg| leg.duplicates > MOST_COPIES * leg.sent) {
+        let storm = Error::runtime(format!(
+            "{} frames were sent, and {} copies of them arrived",
+            leg.sent, leg.duplicates
+        ));
+        return Err(storm.with_remedy("check for a loop, and that --rx is not a port that makes up frames, as net_null does").into());
     }
     let Some((leg, direction)) =
         trial.legs.iter().zip(directions).find(|(leg, _)| leg.received == 0)

@@ -10,6 +10,7 @@ use super::method::Method;
 use super::options::Options;
 use super::procedure::Procedure;
 use super::results::Entry;
+use super::rush::Rush;
 use super::stamp::Stamp;
 use super::tally::Tally;
 use super::trial::{Amount, Leg, Offer, Purpose, Stop, Tester, Trial};
@@ -25,8 +26,9 @@ struct Simulation {
     /// Our own limits, in frames a second.
     generator: f64,
     receiver: f64,
-    /// The generator stops for so many nanoseconds, 50 ms into each trial.
+    /// The generator stops for so many nanoseconds, so far into each trial.
     stall: u64,
+    stall_at: u64,
     trials_left: u32,
     seconds_sent: f64,
 }
@@ -39,6 +41,7 @@ const DEVICE: Simulation = Simulation {
     generator: 1e6,
     receiver: 1e9,
     stall: 0,
+    stall_at: 50_000_000,
     trials_left: u32::MAX,
     seconds_sent: 0.0,
 };
@@ -66,6 +69,7 @@ impl Tester for Simulation {
             Tally::new(first, std::slice::from_ref(&pacer), offer.purpose == Purpose::Latency);
         let (mut device, mut ours, mut leg, mut now) =
             (Queue(VecDeque::new()), Queue(VecDeque::new()), Leg::default(), 0.0_f64);
+        let mut rush = Rush::default();
         let deadline = if let Amount::Time(time) = offer.amount {
             time.as_secs_f64() * 1.05e9
         } else {
@@ -73,9 +77,10 @@ impl Tester for Simulation {
         };
         while leg.sent < offer.frames() && now < deadline {
             let due = pacer.due_after(leg.sent);
-            let is_stalled = (50_000_000..50_000_000 + self.stall).contains(&due);
-            leg.rushed += u64::from(is_stalled);
-            now = now.max(if is_stalled { 50_000_000 + self.stall } else { due } as f64);
+            let resumes = self.stall_at + self.stall;
+            now =
+                now.max(if (self.stall_at..resumes).contains(&due) { resumes } else { due } as f64);
+            rush.observe(pacer.backlog(now as u64).saturating_sub(leg.sent).max(1), 1, offer.rate);
             let stamp = Stamp { sequence: leg.sent as u32, sent: now as u64, ..first };
             leg.sent += 1;
             if let Some(leaves) = device
@@ -91,6 +96,7 @@ impl Tester for Simulation {
             now += 1e9 / self.generator;
         }
         leg.add(&tally.leg);
+        leg.rushed = rush.frames;
         leg.seconds = now.max(pacer.due_after(leg.sent) as f64) / 1e9;
         self.seconds_sent += leg.seconds;
         Ok(Trial { offer: *offer, legs: vec![leg], counters: [].into() })
@@ -224,6 +230,26 @@ fn the_device_is_never_blamed_for_the_tester() {
         !measure(&mut Simulation { generator: 20_000.0, ..DEVICE }, "throughput --trial 1s")[0]
             .valid
     );
+}
+
+#[test]
+fn a_short_or_late_stall_is_ours_too() {
+    for (stall, stall_at) in [(4_000_000, 50_000_000), (57_000_000, 970_000_000)] {
+        let entry = measure(
+            &mut Simulation { stall, stall_at, ..DEVICE },
+            "throughput --trial 1s --max-rate 10kpps",
+        )
+        .remove(0);
+        assert!(
+            !entry.valid && entry.figures.throughput_upper_pps.is_none(),
+            "{stall}: {:?}",
+            entry.notes
+        );
+    }
+    // The device loses 2% by itself, and much more in the rush.
+    let mut device = Simulation { capacity: 9800.0, stall: 200_000_000, ..DEVICE };
+    let entry = measure(&mut device, "loss --trial 1s --max-rate 10kpps").remove(0);
+    assert!(!entry.valid && entry.notes[0].contains("stalled"));
 }
 
 #[test]

@@ -51,7 +51,7 @@ impl<'a> Search<'a> {
                     amount: Amount::Time(length),
                     purpose: Purpose::Count,
                 };
-                self.trials.push(super::procedure::with_retries(tester, &offer)?);
+                self.trials.push(super::procedure::with_retries(tester, &offer, |_| false)?);
             }
         }
         Ok(())

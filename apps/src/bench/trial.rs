@@ -156,9 +156,7 @@ impl Leg {
         let is_tolerated = |lost: u64| lost as f64 <= self.sent as f64 * tolerance;
         let (beyond_ours, is_short) =
             (self.lost().saturating_sub(self.own_drops), self.is_short_of(offer));
-        // One that is behind all along never rushes.
-        let rushed = if is_short { 0 } else { self.rushed };
-        if !is_tolerated(beyond_ours.saturating_sub(rushed)) {
+        if !is_tolerated(beyond_ours.saturating_sub(self.rushed)) {
             Verdict::Failed
         } else if is_short {
             Verdict::Unclear(Excuse::Generator)
@@ -182,6 +180,22 @@ impl Trial {
             .map(|leg| leg.verdict(&self.offer, tolerance))
             .max()
             .unwrap_or(Verdict::Passed)
+    }
+
+    /// Whether a stall of ours could account for over a tenth of the loss.
+    pub fn is_tainted(&self) -> bool {
+        let is_tainted =
+            |leg: &Leg| (1..10 * leg.rushed).contains(&leg.lost().saturating_sub(leg.own_drops));
+        self.legs.iter().any(is_tainted)
+    }
+
+    /// The rate that it vouches for: the one that was wanted, unless the generator was measurably slower.
+    pub fn proven_rate(&self) -> f64 {
+        if self.offered_rate() < self.offer.rate * 0.9995 {
+            self.offered_rate()
+        } else {
+            self.offer.rate
+        }
     }
 
     /// The rate at which frames got through, the slower way.

@@ -35,6 +35,7 @@ pub fn run(options: &Options) -> Result<()> {
     let capture = options.replay.as_ref().map(|path| {
         DeviceSpec::new("net_pcap_replay")
             .with("rx_pcap", path)
+            .with("add_ethernet", 1)
             .with("infinite_rx", u8::from(options.repeats))
     });
     let mut devices = vec![(&options.tx, output)];
@@ -91,6 +92,11 @@ pub fn run(options: &Options) -> Result<()> {
         ));
     }
     let (sent, verdict) = supervise(&runtime, &cpus, workers, timer, &interruption);
+    let skipped = runtime
+        .ports()
+        .get(1)
+        .map(|capture| capture.stats().rx)
+        .filter(|counts| counts.total_dropped() > 0);
     // Closing waits for what is on its way, and counts what never leaves.
     let verdict = verdict.and(runtime.close());
     report(
@@ -100,7 +106,15 @@ pub fn run(options: &Options) -> Result<()> {
         (start, end),
         interruption.is_requested(),
     );
-    verdict.and(check_losses(&port))
+    let skipped = skipped.map(|counts| {
+        let cause = format!(
+            "{} frames of the capture were not sent: {}",
+            counts.total_dropped(),
+            traffic::losses(&counts)
+        );
+        Error::runtime(cause).with_remedy("filter them out first, as with `tshark -Y eth`")
+    });
+    verdict.and(check_losses(&port)).and(skipped.map_or(Ok(()), Err))
 }
 
 /// Runs the workers until they are done, or a signal or a failure ends them.
@@ -159,8 +173,9 @@ fn report(
     is_interrupted: bool,
 ) {
     // The last frame's own gap belongs to the run, or two frames a second apart would be two a second.
-    let finished = sent.iter().map(|sent| sent.last.max(sent.next_due.min(end))).max();
-    let finished = if is_interrupted { sent.iter().map(|sent| sent.last).max() } else { finished };
+    let next_due = sent.iter().map(|sent| sent.next_due.min(end)).min().filter(|_| !is_interrupted);
+    let ran_out = sent.iter().any(|sent| sent.owing_since.is_some()).then_some(end);
+    let finished = sent.iter().map(|sent| sent.last).chain(next_due).chain(ran_out).max();
     let seconds = finished.unwrap_or(start).saturating_sub(start).max(1) as f64 / 1e9;
     let (frames, bytes) = (counts.packets, counts.bytes + counts.packets * FCS as u64);
     let (rate, size) = (frames as f64 / seconds, bytes as f64 / frames.max(1) as f64);
@@ -169,12 +184,13 @@ fn report(
         with_bits(rate, size)
     ));
 
-    let behind = sent.iter().map(|sent| sent.last.saturating_sub(sent.next_due)).max().unwrap_or(0)
-        as f64
-        / 1e9;
+    let lateness = |sent: &Sent| {
+        sent.owing_since.map_or(sent.last.saturating_sub(sent.next_due), |since| end - since)
+    };
+    let behind = sent.iter().map(lateness).max().unwrap_or(0) as f64 / 1e9;
     if options.rate() != Some(Rate::Max) && behind > seconds / 100.0 {
         log::warn!(
-            "the generator could not keep to its schedule, and ended {behind:.3} s behind; ask for less, or use more cores"
+            "the generator could not keep to its schedule, and ended {behind:.3} s behind; ask for less, use more cores, or see that the far end receives"
         );
     }
 }

@@ -25,6 +25,8 @@ pub struct Sent {
     /// When the last frame left, and when the next would have been due.
     pub last: u64,
     pub next_due: u64,
+    /// If the time ran out with frames still due, since when they had been.
+    pub owing_since: Option<u64>,
     pub is_stuck: bool,
 }
 
@@ -103,6 +105,15 @@ impl Sender {
         (!self.is_stuck(now)).then_some(now)
     }
 
+    fn owing_since(&self, now: u64) -> Option<u64> {
+        let since = if self.burst.is_empty() {
+            (self.left > 0).then(|| self.source.due())
+        } else {
+            Some(self.waiting_since)
+        };
+        since.filter(|&since| since < self.end && now >= self.end)
+    }
+
     fn is_stuck(&self, now: u64) -> bool {
         !self.burst.is_empty() && now.saturating_sub(self.waiting_since) > STALL.as_nanos() as u64
     }
@@ -128,6 +139,7 @@ pub fn work(
     let outcome = |sender: &Sender| Sent {
         last: sender.last_sent,
         next_due: sender.source.due(),
+        owing_since: sender.owing_since(timer.now()),
         is_stuck: sender.is_stuck(timer.now()),
     };
     senders.iter().map(outcome).collect()

@@ -94,7 +94,7 @@ impl Synthetic {
         // The queues take turns, so that their frames are evenly spaced together too.
         let gap = Pacer::constant(start, rate.frames_per_second(sizes[0] as f64));
         Self {
-            frames: Frames::new(ends, sizes),
+            frames: Frames::new(ends, sizes).staggered(nth, queues),
             schedule: Schedule::new(rate, options.spacing, (nth, queues), gap.due_after(nth)),
         }
     }

@@ -217,6 +217,15 @@ impl Frames {
         }
     }
 
+    /// Starts the nth of so many queues that far into the flows, so that a short run has them all.
+    pub fn staggered(mut self, nth: u64, queues: u64) -> Self {
+        let mut scratch = self.templates[0].bytes.clone();
+        for _ in 0..u64::from(self.first.left) * nth / queues {
+            self.next.finish(&mut scratch, &self.templates[0], &[], &self.first);
+        }
+        self
+    }
+
     /// The size of the frame that comes after `skipped` more.
     #[inline]
     pub fn size_after(&self, skipped: usize) -> usize {

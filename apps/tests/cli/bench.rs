@@ -338,3 +338,13 @@ fn memory_does_not_grow_with_the_length_of_a_run() {
         assert!(short > 0 && long <= short + 1024, "{short} KiB, and then {long}");
     }
 }
+
+#[test]
+fn a_port_that_makes_up_frames_is_no_device() {
+    Folder::new()
+        .pollmode(
+            "bench latency --tx net_null0 --rx net_null1 --sizes 64 --trial 200ms --rate 1kpps",
+        )
+        .wait()
+        .failed(1, &["check"]);
+}

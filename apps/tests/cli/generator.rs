@@ -234,3 +234,22 @@ fn linux_answers_as_a_gateway_and_takes_the_datagrams() {
         .wait()
         .failed(1, &["192.0.2.77 does not answer"]);
 }
+
+#[test]
+fn a_port_that_stops_taking_frames_shows_in_the_time_and_a_warning() {
+    let ended = Folder::new().pollmode("gen --tx net_ring0 --rate 100kpps --duration 500ms").wait();
+    ended.printed(&["Sent 1024 frames", "in 0.500 s"]).failed(0, &["behind"]);
+}
+
+#[test]
+fn queues_share_the_flows_of_a_short_run() {
+    let folder = Folder::new();
+    folder
+        .pollmode("gen --tx net_pcap0,tx_pcap=out.pcap --queues 2 --flows 1000 --count 1000")
+        .wait()
+        .printed(&[]);
+    assert_eq!(
+        folder.frames("out.pcap").into_iter().collect::<std::collections::HashSet<_>>().len(),
+        1000
+    );
+}

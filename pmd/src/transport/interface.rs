@@ -134,7 +134,6 @@ impl Interface {
     }
 
     /// The counters of the interface's driver.
-    #[cfg(feature = "verbs")]
     pub(crate) fn statistics(&self) -> io::Result<Vec<(String, u64)>> {
         super::ethtool::statistics(std::os::fd::AsFd::as_fd(&self.socket), self.padded_name()?)
     }

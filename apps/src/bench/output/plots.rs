@@ -160,7 +160,11 @@ fn latency(entries: &[&Entry]) -> Result<Option<String>, Box<dyn Error>> {
                     (histogram.value_at_quantile(1.0 - 10_f64.powf(-nines)).max(1) as f64).log10(),
                 )
             });
-            let name = if is_dashed { String::new() } else { name(entry, entries) };
+            let name = if is_dashed {
+                String::new()
+            } else {
+                name(entry, entries) + if entry.valid { "" } else { " (not valid)" }
+            };
             lines.push(Line {
                 name,
                 colour,

@@ -130,10 +130,7 @@ pub fn tables(report: &Report) -> Vec<Table> {
 pub fn alerts(report: &Report) -> Vec<String> {
     let partial = report.partial.then(|| match &report.error {
         Some(error) => format!("These results are partial: {error}"),
-        None => format!(
-            "These results are partial: the run was interrupted after {} trials.",
-            report.trials.len()
-        ),
+        None => "These results are partial: the run was interrupted.".to_owned(),
     });
     partial.into_iter().chain(report.warnings.iter().cloned()).collect()
 }

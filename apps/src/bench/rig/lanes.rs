@@ -6,6 +6,7 @@ use std::sync::mpsc::{Receiver, SyncSender};
 use pollmode::pace::{Pacer, Timer};
 use pollmode::{Burst, Caches, Pool, RxQueue, TxQueue};
 
+use crate::bench::rush::Rush;
 use crate::bench::stamp::Stamp;
 use crate::bench::tally::Tally;
 use crate::traffic::{BURST, Frames, Message, Station};
@@ -37,18 +38,17 @@ pub struct Sending<'a> {
     /// On a port's first queue: when to send a learning frame, and the questions to answer.
     pub learn_at: Option<u64>,
     pub questions: Option<(Station, Receiver<Message>)>,
-    pub is_paced: bool,
+    /// This queue's, in frames a second.
+    pub rate: f64,
     pub progress: Progress,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Progress {
     pub taken: u64,
-    pub rushed: u64,
+    pub rush: Rush,
     /// When the last frame had been handed over.
     pub finished: u64,
-    /// How many frames were still due after the last turn.
-    backlog: u64,
 }
 
 pub struct Receiving<'a> {
@@ -81,10 +81,6 @@ impl Sending<'_> {
                 .store(left > 0 || is_on_its_way || self.learn_at.is_some(), Ordering::Release);
             return left > 0 && self.pacer.due() < now + 1_000_000;
         }
-        let piled_up = due.saturating_sub(self.progress.backlog);
-        if self.is_paced && piled_up > 2 * BURST as u64 {
-            self.progress.rushed += piled_up;
-        }
         let taken = self.send(
             burst,
             caches,
@@ -93,7 +89,8 @@ impl Sending<'_> {
         );
         self.pacer.advance(taken);
         self.stamp.sequence = self.stamp.sequence.wrapping_add(taken as u32);
-        (self.progress.taken, self.progress.backlog) = (self.progress.taken + taken, due - taken);
+        self.progress.taken += taken;
+        self.progress.rush.observe(due, taken, self.rate);
         self.progress.finished = timer.now();
         self.gauge.frames.store(self.progress.taken, Ordering::Relaxed);
         true

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use lanes::{Gauge, Lane, Progress, Receiving, Sending};
 use pollmode::pace::{Pacer, Timer};
-use pollmode::{Error, Pool, Port, PortStats, Result, Runtime, RxQueue, TxQueue};
+use pollmode::{DropReason, Error, Pool, Port, PortStats, Result, Runtime, RxQueue, TxQueue};
 use timeline::Timeline;
 
 use super::method::Method;
@@ -20,6 +20,16 @@ use super::tally::Tally;
 use super::trial::{Leg, Offer, Purpose, Stop, Tester, Trial};
 use crate::signals::Interruption;
 use crate::traffic::{Ends, Frames, Station};
+
+/// The drops that can be of test frames, and say that we were too slow. A foreign frame that our port
+/// refuses must not excuse a loss.
+const OVERLOAD: [DropReason; 5] = [
+    DropReason::Missed,
+    DropReason::QueueFull,
+    DropReason::NoBuffer,
+    DropReason::DeviceError,
+    DropReason::Stopped,
+];
 
 /// One port, with its queues.
 pub struct Side {
@@ -116,7 +126,8 @@ impl Tester for Rig<'_> {
             .collect();
         for (way, leg) in legs.iter_mut().enumerate() {
             leg.sent = leg.sent.saturating_sub(changes[way].tx.total_dropped());
-            leg.own_drops = changes[sides - 1 - way].rx.total_dropped();
+            leg.own_drops =
+                OVERLOAD.map(|reason| changes[sides - 1 - way].rx.dropped(reason)).iter().sum();
         }
         legs.truncate(ways);
         if let Some(latencies) = legs
@@ -158,7 +169,8 @@ fn lanes<'a>(
                 tx,
                 pool,
                 gauge: &sent[stream],
-                frames: Frames::new(ends, &offer.size.cycle(method.least_size)),
+                frames: Frames::new(ends, &offer.size.cycle(method.least_size))
+                    .staggered(queue as u64, queues as u64),
                 stamp: Stamp { stream: stream as u8, ..stamp },
                 pacer: schedules[queue].clone(),
                 planned: frames / queues as u64
@@ -166,7 +178,7 @@ fn lanes<'a>(
                 deadline: timeline.deadline,
                 learn_at: (queue == 0).then_some(timeline.learn),
                 questions: questions.take(),
-                is_paced: offer.rate.is_finite(),
+                rate: offer.rate / queues as f64,
                 progress: Progress::default(),
             };
             if side < ways { &mut busy } else { &mut idle }.push(Lane::Send(Box::new(sending)));
@@ -199,9 +211,9 @@ fn gather(
     for lane in workers.into_iter().flatten() {
         match lane {
             Lane::Send(sending) => {
-                let (leg, Progress { taken, rushed, finished, .. }) =
+                let (leg, Progress { taken, rush, finished, .. }) =
                     (&mut legs[usize::from(sending.stamp.stream) / queues], sending.progress);
-                (leg.sent, leg.rushed) = (leg.sent + taken, leg.rushed + rushed);
+                (leg.sent, leg.rushed) = (leg.sent + taken, leg.rushed + rush.frames);
                 leg.seconds = leg.seconds.max(timeline.seconds_until(finished));
             }
             Lane::Receive(receiving) => {

@@ -14,6 +14,7 @@ use super::socket::{Direction, Fanout, Membership, Socket};
 use super::tx::{Conditions, Sender};
 use crate::driver::{DeviceCounters, Health, Queues, Receive, Setup, Status, Transmit};
 use crate::error::Attempt;
+use crate::transport::growth::Watch;
 use crate::transport::interface::{Interface, Snapshot};
 use crate::{MacFilter, Result};
 
@@ -40,6 +41,8 @@ pub(crate) struct Link {
     admitted: (c_int, MacFilter),
     running: Option<Running>,
     totals: Totals,
+    /// `None` once the interface is known to count no pause frames.
+    pauses: Option<Watch>,
 }
 
 struct Running {
@@ -74,6 +77,7 @@ impl Link {
             admitted: (seen.index, MacFilter::default()),
             running: None,
             totals: Totals { missed: Some(0), cut_packets: 0, cut_pieces: 0 },
+            pauses: Some(Watch::default()),
         })
     }
 
@@ -215,9 +219,19 @@ impl Link {
         self.collect_drops();
         let (packets, pieces) = self.cut_counts();
         let extra = [("rx_offloaded_packets", packets), ("rx_offloaded_pieces", pieces)];
+        let pauses = self
+            .pauses
+            .as_mut()
+            .map(|watch| watch.read(Some(&self.interface), &["pause"]))
+            .unwrap_or_default();
+        self.pauses.take_if(|_| pauses.is_empty());
         DeviceCounters {
             missed: self.totals.missed,
-            extra: extra.map(|(name, count)| (name.to_owned(), count)).into(),
+            extra: extra
+                .map(|(name, count)| (name.to_owned(), count))
+                .into_iter()
+                .chain(pauses)
+                .collect(),
         }
     }
 

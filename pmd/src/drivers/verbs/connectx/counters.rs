@@ -1,10 +1,9 @@
 //! The card's own counters. They cover the whole port and run from boot, so each is taken from where
 //! it stood when the port was opened.
 
-use std::collections::BTreeMap;
-
 use super::card::Card;
 use crate::driver::DeviceCounters;
+use crate::transport::growth::{Growth, Watch};
 use crate::transport::rdma::read;
 
 /// The ethtool counters whose names have one of these tell of loss or back-pressure.
@@ -13,26 +12,7 @@ const OF_INTEREST: [&str; 6] = ["discard", "drop", "crc", "pause", "err", "out_o
 #[derive(Default)]
 pub(super) struct Counters {
     missed: Option<Growth>,
-    ethtool: BTreeMap<String, Growth>,
-}
-
-/// How much a count has grown, even if it was reset on the way.
-#[derive(Clone, Copy)]
-struct Growth {
-    last: u64,
-    total: u64,
-}
-
-impl Growth {
-    fn from(last: u64) -> Self {
-        Self { last, total: 0 }
-    }
-
-    fn observe(&mut self, now: u64) -> u64 {
-        self.total += now.checked_sub(self.last).unwrap_or(now);
-        self.last = now;
-        self.total
-    }
+    ethtool: Watch,
 }
 
 impl Counters {
@@ -55,20 +35,10 @@ impl Counters {
     }
 
     pub(super) fn read(&mut self, card: &Card) -> DeviceCounters {
-        let statistics = card
-            .interface
-            .as_ref()
-            .and_then(|interface| interface.statistics().ok())
-            .unwrap_or_default();
-        for (name, now) in statistics {
-            if OF_INTEREST.iter().any(|part| name.contains(part)) {
-                self.ethtool.entry(name).or_insert(Growth::from(now)).observe(now);
-            }
-        }
         DeviceCounters {
             // A card that is gone has missed no more than it had.
             missed: self.missed.map(|growth| growth.total),
-            extra: self.ethtool.iter().map(|(name, growth)| (name.clone(), growth.total)).collect(),
+            extra: self.ethtool.read(card.interface.as_ref(), &OF_INTEREST),
         }
     }
 }
