@@ -64,7 +64,7 @@ fn a_forwarder_keeps_its_state_until_its_own_settings_change() {
             Box::new(move |burst: &mut Burst, context: &mut Context| {
                 if eats {
                     context.consume_all(burst);
-                };
+                }
             })
         },
     );

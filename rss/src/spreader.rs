@@ -89,10 +89,13 @@ impl Spreader {
 pub fn share_of(frame: &[u8], count: usize) -> usize {
     let Some((addresses, [a, b, c, d])) = input(RssFields::all(), frame) else { return 0 };
     let mix = |state: u64, word: &[u8; 4]| {
-        let product = u128::from(state ^ u64::from(u32::from_le_bytes(*word))) * 0x9e37_79b9_7f4a_7c15;
+        let product =
+            u128::from(state ^ u64::from(u32::from_le_bytes(*word))) * 0x9e37_79b9_7f4a_7c15;
         product as u64 ^ (product >> 64) as u64
     };
-    let end = |address: &[u8], port| address.as_chunks().0.iter().chain([&port]).fold(0x243f_6a88_85a3_08d3, mix);
+    let end = |address: &[u8], port| {
+        address.as_chunks().0.iter().chain([&port]).fold(0x243f_6a88_85a3_08d3, mix)
+    };
     let (source, destination) = addresses.split_at(addresses.len() / 2);
     let hash = end(source, [a, b, 0, 0]).wrapping_add(end(destination, [c, d, 0, 0]));
     ((u128::from(hash) * count as u128) >> 64) as usize

@@ -27,7 +27,11 @@ impl Runtime {
     }
 
     /// Likewise, and then runs `rest`. If that fails, the change is undone too.
-    pub(crate) fn reconfigure_and<T>(&mut self, config: Config, rest: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+    pub(crate) fn reconfigure_and<T>(
+        &mut self,
+        config: Config,
+        rest: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
         if config.ports.len() != self.ports.len() {
             let other = Error::config("the new configuration has another number of ports");
             return Err(other.with_remedy("attach or close ports to change that"));
@@ -37,10 +41,15 @@ impl Runtime {
             (pools::adapt(&self.plan, &plan, &self.ports)?, Sizing::new(&plan.config));
         let (old_plan, mut formers) = (std::mem::replace(&mut self.plan, plan), Vec::new());
         let worn = (0..self.ports.len()).try_for_each(|id| {
-            self.wear(id, Outfit::new(&self.plan.ports[id], &pools[id], &sizing)).map(|former| formers.push(former))
+            self.wear(id, Outfit::new(&self.plan.ports[id], &pools[id], &sizing))
+                .map(|former| formers.push(former))
         });
         worn.and_then(|()| rest(self)).inspect_err(|_| {
-            let failures = formers.into_iter().enumerate().rev().filter_map(|(id, former)| self.wear(id, former).err());
+            let failures = formers
+                .into_iter()
+                .enumerate()
+                .rev()
+                .filter_map(|(id, former)| self.wear(id, former).err());
             failures.for_each(|error| log::warn!("cannot undo a change: {error}"));
             self.plan = old_plan;
         })

@@ -132,6 +132,7 @@ impl std::fmt::Debug for Server {
 /// `captures` has a clone for each that is running.
 fn answer(guest: &Guest, service: &Arc<Shared>, captures: &Arc<()>) -> io::Result<()> {
     let refuse = |error| protocol::send(guest, &Reply::<()>::of(Err(error)));
+    let request = protocol::receive(&mut BufReader::new(guest.take(LONGEST_REQUEST)));
     // The file's mode says the same, but was set a moment after the socket was made.
     let user = socket_peercred(guest)?.uid;
     if !user.is_root() && user != rustix::process::geteuid() {
@@ -140,7 +141,7 @@ fn answer(guest: &Guest, service: &Arc<Shared>, captures: &Arc<()>) -> io::Resul
                 .with_remedy("run this as that user, or as root"),
         );
     }
-    match protocol::receive(&mut BufReader::new(guest.take(LONGEST_REQUEST))) {
+    match request {
         Ok(Request::Stats) => protocol::send(guest, &Reply::Done(service.snapshot())),
         Ok(Request::Reload) => {
             guest.let_stay().and_then(|()| protocol::send(guest, &Reply::of(service.reload())))

@@ -56,7 +56,10 @@ impl Shared {
         });
         if changed.is_err() && self.live().crew.workers().is_none() {
             let recruits = Recruits::all(&old, &old_ports);
-            self.live_mut().crew.launch(&engine.runtime, recruits).unwrap_or_else(|error| cannot_undo(&error));
+            self.live_mut()
+                .crew
+                .launch(&engine.runtime, recruits)
+                .unwrap_or_else(|error| cannot_undo(&error));
         }
         let (eof, workers) = changed?;
         engine.eof = eof;
@@ -175,12 +178,19 @@ impl<'a> Change<'a> {
     }
 
     /// Changes the ports, and then runs `rest`. If either fails, the steps are taken back, the last first.
-    fn apply<T>(&mut self, runtime: &mut Runtime, rest: impl FnOnce(&Runtime, &Self) -> Result<T>) -> Result<T> {
+    fn apply<T>(
+        &mut self,
+        runtime: &mut Runtime,
+        rest: impl FnOnce(&Runtime, &Self) -> Result<T>,
+    ) -> Result<T> {
         let outcome = self.open(runtime).and_then(|config| {
             self.set_rules(true)?;
             runtime.reconfigure_and(config, |runtime| {
-                let started = self.set_rules(false).and_then(|()| self.added().try_for_each(Port::start));
-                let outcome = started.and_then(|()| check_rule_places(self.next, &self.ports)).and_then(|()| rest(runtime, self));
+                let started =
+                    self.set_rules(false).and_then(|()| self.added().try_for_each(Port::start));
+                let outcome = started
+                    .and_then(|()| check_rule_places(self.next, &self.ports))
+                    .and_then(|()| rest(runtime, self));
                 outcome.inspect_err(|_| self.restore_rules(false))
             })
         });
@@ -192,7 +202,11 @@ impl<'a> Change<'a> {
     }
 
     fn added(&self) -> impl Iterator<Item = &Port> {
-        self.ports.iter().zip(&self.origins).filter(|(_, origin)| origin.is_none()).map(|(port, _)| port)
+        self.ports
+            .iter()
+            .zip(&self.origins)
+            .filter(|(_, origin)| origin.is_none())
+            .map(|(port, _)| port)
     }
 
     /// Opens the new ports, and returns the next configuration with the ids that the runtime uses.
@@ -241,7 +255,8 @@ impl<'a> Change<'a> {
     fn restore_rules(&self, first: bool) {
         let ruled = self.ruled.iter().filter(|&&position| self.rules_go_first(position) == first);
         for origin in ruled.filter_map(|&position| self.origins[position]) {
-            let restored = self.old_ports[origin].set_rules(self.old.ports[origin].rules.iter().cloned());
+            let restored =
+                self.old_ports[origin].set_rules(self.old.ports[origin].rules.iter().cloned());
             restored.unwrap_or_else(|error| cannot_undo(&error));
         }
     }
