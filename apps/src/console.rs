@@ -11,6 +11,18 @@ pub fn print(text: impl Display) -> bool {
     out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush()).is_ok()
 }
 
+/// Writes what a command was run for. A reader that has seen enough is no failure, but a full disk is.
+pub fn deliver(text: impl Display) -> pollmode::Result<()> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(pollmode::Error::runtime(format!("cannot write the output: {error}"))
+                .with_remedy("redirect it elsewhere"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// `text` in colour, if standard output is a terminal that wants any.
 pub fn highlight(text: &str) -> String {
     let is_plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())

@@ -2,11 +2,15 @@
 //! empties all the rings into the device.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Token, ring};
+use pollmode_mbuf::{Burst, Caches, DropReason, Held, Ledger, Token, ring};
 
 use crate::sink::{Route, Sink};
 use crate::{Outlet, STAGED_BURST};
+
+/// An outlet that has taken nothing for this long is dead.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Shares `outlet` among one sink for each ledger, through rings that are `depth` packets deep.
 pub fn funnel(outlet: Outlet, ledgers: &[Arc<Ledger>], depth: usize) -> Vec<Sink> {
@@ -17,11 +21,17 @@ pub fn funnel(outlet: Outlet, ledgers: &[Arc<Ledger>], depth: usize) -> Vec<Sink
             (producer, Lane { ring, ledger: Arc::clone(ledger) })
         })
         .unzip();
-    let neck =
-        Arc::new(Token::new(Neck { outlet, lanes, turn: 0, taken: Burst::new(STAGED_BURST) }));
-    let mouth = |ring| Route::Funnel(Mouth { ring, neck: Arc::clone(&neck) });
+    let neck = Arc::new(Token::new(Neck {
+        outlet,
+        lanes,
+        turn: 0,
+        taken: Burst::new(STAGED_BURST),
+        stuck_since: None,
+    }));
+    let mouth = |(lane, ring)| Route::Funnel(Mouth { lane, ring, neck: Arc::clone(&neck) });
     producers
         .into_iter()
+        .enumerate()
         .zip(ledgers)
         .map(|(ring, ledger)| Sink::new(mouth(ring), Arc::clone(ledger)))
         .collect()
@@ -33,6 +43,7 @@ struct Neck {
     /// The lane that `taken` came from.
     turn: usize,
     taken: Burst,
+    stuck_since: Option<Instant>,
 }
 
 struct Lane {
@@ -67,7 +78,10 @@ impl Neck {
 
     fn send_taken(&mut self, caches: &mut Caches) -> bool {
         if !self.taken.is_empty() {
+            let offered = self.taken.len();
             self.outlet.send(&mut self.taken, caches, &self.lanes[self.turn].ledger);
+            self.stuck_since = (self.taken.len() == offered)
+                .then(|| self.stuck_since.unwrap_or_else(Instant::now));
         }
         self.taken.is_empty()
     }
@@ -87,6 +101,7 @@ impl Drop for Neck {
 
 /// One sender's way into the funnel.
 pub(crate) struct Mouth {
+    lane: usize,
     ring: ring::Producer,
     neck: Arc<Token<Neck>>,
 }
@@ -104,6 +119,25 @@ impl Mouth {
     pub(crate) fn reap(&mut self, caches: &mut Caches) -> bool {
         // Whoever holds the token may have passed this lane already, so it takes another look.
         self.neck.try_take().is_none_or(|mut neck| neck.reap(caches))
+    }
+
+    #[inline(never)]
+    pub(crate) fn abandon_if_dead(&mut self, caches: &mut Caches) {
+        let is_dead = |neck: &Held<'_, Neck>| {
+            neck.stuck_since.is_some_and(|since| since.elapsed() > PATIENCE)
+        };
+        let Some(mut neck) = self.neck.try_take().filter(is_dead) else { return };
+        let Neck { outlet, lanes, turn, taken, .. } = &mut *neck;
+        let reason =
+            if outlet.is_link_down() { DropReason::LinkDown } else { DropReason::QueueFull };
+        let (Lane { ring, ledger }, mut lost) = (&mut lanes[self.lane], Burst::new(STAGED_BURST));
+        if *turn == self.lane {
+            lost.take_from(taken, STAGED_BURST);
+        }
+        while ring.receive(&mut lost) > 0 || !lost.is_empty() {
+            ledger.dropped_packets(reason, &lost);
+            caches.free(&mut lost);
+        }
     }
 
     pub(crate) fn is_link_down(&mut self) -> bool {

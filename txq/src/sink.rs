@@ -46,6 +46,14 @@ impl Sink {
         }
     }
 
+    /// Drops and counts what waits in a funnel, if the device has taken nothing for a second.
+    #[inline]
+    pub fn abandon_if_dead(&mut self, caches: &mut Caches) {
+        if let Route::Funnel(mouth) = &mut self.route {
+            mouth.abandon_if_dead(caches);
+        }
+    }
+
     /// See [`Transmit::is_link_down`](crate::Transmit::is_link_down).
     pub fn is_link_down(&mut self) -> bool {
         match &mut self.route {

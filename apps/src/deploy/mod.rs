@@ -41,11 +41,10 @@ pub struct CheckOptions {
 
 pub fn check(options: &CheckOptions) -> Result<()> {
     let loader = app::loader();
-    console::print(match &options.file {
+    console::deliver(match &options.file {
         Some(file) => loader.load(file)?.to_string(),
         None => loader.schema(),
-    });
-    Ok(())
+    })
 }
 
 pub fn run(options: &RunOptions) -> Result<()> {
@@ -73,9 +72,12 @@ pub fn run(options: &RunOptions) -> Result<()> {
         }
     };
     Systemd::stopping();
-    let stopped = service.stop();
+    let (running, stopped) = (service.snapshot(), service.stop());
     drop(server);
-    console::print(format_args!("\n{}", inside::stats::traffic(&service.snapshot())));
+    // The final counts, with the links as they were before the ports closed.
+    let mut last = service.snapshot();
+    last.ports.iter_mut().zip(running.ports).for_each(|(port, was)| port.link_up = was.link_up);
+    console::print(format_args!("\n{}", inside::stats::traffic(&last)));
     ran.and(stopped)
 }
 

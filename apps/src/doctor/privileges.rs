@@ -41,7 +41,9 @@ pub fn limits(host: &Host) -> Vec<Finding> {
 pub fn capabilities(host: &Host) -> Vec<Finding> {
     let program =
         std::env::current_exe().map_or("PROGRAM".to_owned(), |path| path.display().to_string());
-    let fix = format!("sudo setcap cap_net_raw,cap_net_admin,cap_ipc_lock+ep {program}");
+    let fix = format!(
+        "sudo setcap cap_net_raw,cap_net_admin,cap_ipc_lock+ep {program}, if only trusted users can run it; or use sudo, or the systemd unit"
+    );
     let judge = |(bit, name, purpose)| {
         let is_held = has(host, bit);
         Finding::judged(

@@ -24,19 +24,18 @@ pub fn run(options: &Options) -> Result<()> {
     let client = options.target.find()?;
     let snapshot = client.snapshot()?;
     if options.json {
-        console::print(serde_json::to_string_pretty(&snapshot).map_err(Error::runtime)? + "\n");
+        console::deliver(serde_json::to_string_pretty(&snapshot).map_err(Error::runtime)? + "\n")
     } else {
         let (title, alarms) = (
             title(client.name(), &snapshot),
             alarms(&snapshot).into_iter().map(|alarm| alarm + "\n").collect::<String>(),
         );
-        console::print(format_args!(
+        console::deliver(format_args!(
             "{title}\n{alarms}\n{}\n{}",
             traffic(&snapshot),
             page(&[workers(&snapshot), pools(&snapshot)])
-        ));
+        ))
     }
-    Ok(())
 }
 
 pub(super) fn title(name: &str, Snapshot { pid, seconds, reloads, .. }: &Snapshot) -> String {
@@ -59,7 +58,11 @@ pub(super) fn alarms(snapshot: &Snapshot) -> Vec<String> {
     let refusal = snapshot.reloads.last_error.iter().map(|error| {
         format!("the last reload was refused: {}", error.lines().next().unwrap_or_default())
     });
-    let failures = snapshot.ports.iter().filter_map(|port| port.failure.clone());
+    let failures = snapshot.ports.iter().filter_map(|port| {
+        port.failure
+            .clone()
+            .or_else(|| (!port.link_up).then(|| format!("link down: {}", port.name)))
+    });
     stalled.chain(refusal).chain(failures).map(|alarm| printable(&alarm)).collect()
 }
 

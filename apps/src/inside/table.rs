@@ -3,6 +3,9 @@
 use pollmode::deploy::printable;
 use ratatui::text::Span;
 
+/// On anything narrower, lines run off the edge.
+const NARROWEST: usize = 30;
+
 pub struct Table {
     /// A heading that begins with `>` is for a column of numbers.
     headings: Vec<&'static str>,
@@ -40,11 +43,14 @@ impl Table {
     /// Makes it `most` wide if it can: cuts long names in the first column, and then takes out the columns
     /// that are `spare`, in that order.
     pub fn fit(&mut self, most: usize, spare: &[&str]) {
+        let most = most.max(NARROWEST);
         for name in
             self.rows.iter_mut().map(|row| &mut row[0]).filter(|name| width(name) > most / 3)
         {
-            while width(name) >= most / 3 && name.pop().is_some() {}
-            name.push('…');
+            // Names that are alike tend to differ at the end.
+            let end = name.split_off(name.char_indices().rev().nth(2).map_or(0, |(at, _)| at));
+            while width(name) + width(&end) >= most / 3 && name.pop().is_some() {}
+            *name = format!("{name}…{end}");
         }
         for heading in spare {
             if let Some(column) =

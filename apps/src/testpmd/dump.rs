@@ -49,6 +49,7 @@ pub fn toml(config: &Config, settings: &Settings, flags: &AppFlags) -> Result<St
             .with_remedy("name the devices with --vdev or -a"));
     }
     let mut file = Document::default();
+    let receives = streams.iter().any(|stream| stream.rx.is_some());
     let has_commands = flags.interactive
         || !flags.cmdline_file.is_empty()
         || !flags.cmdline_file_noecho.is_empty();
@@ -56,15 +57,24 @@ pub fn toml(config: &Config, settings: &Settings, flags: &AppFlags) -> Result<St
     for (is_given, what) in [
         (has_commands, "the prompt and its commands"),
         (flags.duration.is_some(), "--duration"),
+        (flags.disable_device_start, "--disable-device-start"),
+        (config.record_cycles || config.record_bursts, "the --record flags; use `pollmode top`"),
+        (settings.port.hash_packets, "hashing for its own sake, which no mode looks at"),
+        (
+            !settings.port.filter.vlans.is_empty(),
+            "the VLAN filter, which a promiscuous port ignores",
+        ),
+        (flags.exit_on_eof && !receives, "--exit-on-eof, since nothing is read"),
         (displays, "--json and --stats-period; use `pollmode stats`"),
     ] {
         is_given.then(|| file.leave_out(what));
     }
     file.set("version", 1);
-    file.set_unless("exit_on_eof", flags.exit_on_eof, &false);
+    file.set_unless("exit_on_eof", flags.exit_on_eof && receives, &false);
     memory(&mut file, &config.memory);
     workers(&mut file, config);
 
+    let mut has_skipped = false;
     for (id, (device, port)) in config.ports.iter().enumerate() {
         let queues = |end: fn(&Stream) -> Option<QueueId>| {
             streams.iter().filter_map(|stream| end(stream)).filter(|queue| queue.port == id).count()
@@ -73,15 +83,19 @@ pub fn toml(config: &Config, settings: &Settings, flags: &AppFlags) -> Result<St
         file.line("");
         if polled + fed == 0 {
             file.leave_out(&format!("port {id}, which does not forward"));
+            has_skipped = true;
             continue;
         } else if (1..port.rx_queues.into()).contains(&polled) {
             file.leave_out(&format!("the queues of port {id} that nobody polls"));
         }
         file.line(format!("[ports.{}]", name(id)));
-        arguments(&mut file, config, device, polled > 0)?;
+        arguments(&mut file, config, device, [polled > 0, fed > 0])?;
         file.set_unless("queues", polled.max(fed) as u32, &1);
         port_settings(&mut file, port, polled);
-        settings.output(id).peer.iter().for_each(|peer| file.set("peer_mac", peer.to_string()));
+        // The default depends on the port's place in the file.
+        if settings.output(id).peer.is_some() || has_skipped {
+            file.set("peer_mac", settings.peer(id).to_string());
+        }
     }
 
     let port_of = |end: Option<QueueId>| end.map(|queue| queue.port);
@@ -138,7 +152,7 @@ fn arguments(
     file: &mut Document,
     config: &Config,
     device: &DeviceSpec,
-    is_polled: bool,
+    [is_polled, is_fed]: [bool; 2],
 ) -> Result<()> {
     let driver = config.drivers.find(device)?;
     file.set("driver", driver.name());
@@ -151,6 +165,9 @@ fn arguments(
             None => {}
             Some(_) if arg.kind == ArgKind::InputFile && !is_polled => {
                 file.leave_out(&format!("`{}`, which is never read", arg.name));
+            }
+            Some(_) if arg.kind == ArgKind::OutputFile && !is_fed => {
+                file.leave_out(&format!("`{}`, which is never written", arg.name));
             }
             Some(_) if arg.kind == ArgKind::Secret => {
                 file.leave_out("the secret; give it in POLLMODE_SECRET");

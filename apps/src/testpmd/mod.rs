@@ -32,8 +32,7 @@ pub fn run(arguments: &[OsString]) -> Result<(), Failure> {
     }
     let Setup { settings, plan, main_lcore } = Setup::new(&eal, &flags)?;
     if flags.dump_config {
-        console::print(dump::toml(plan.config(), &settings, &flags)?);
-        return Ok(());
+        return Ok(console::deliver(dump::toml(plan.config(), &settings, &flags)?)?);
     }
     pollmode::pin_current_thread(&main_lcore.cpus)?;
 

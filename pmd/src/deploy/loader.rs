@@ -96,7 +96,7 @@ impl Loader {
             let (app, make) = (A::deserialize(app)?, Arc::clone(&make));
             Ok(Arc::new(move |route: &Route| {
                 let forwarder = make(&app, route);
-                Boxed { generates: forwarder.generates(), forwarder }
+                Boxed { generates: forwarder.generates(), primes: true, forwarder }
             }) as Maker)
         };
         self.modes.insert(name.to_owned(), Mode { role, prepare: Arc::new(prepare) });
@@ -127,6 +127,7 @@ pub(super) struct Boxed {
     forwarder: Box<dyn Forward>,
     /// Asked once, to save a call in each empty round.
     generates: bool,
+    pub(super) primes: bool,
 }
 
 impl Forward for Boxed {
@@ -141,6 +142,8 @@ impl Forward for Boxed {
     }
 
     fn prime(&mut self, burst: &mut Burst, context: &mut Context<'_>) {
-        self.forwarder.prime(burst, context);
+        if self.primes {
+            self.forwarder.prime(burst, context);
+        }
     }
 }

@@ -17,10 +17,21 @@ impl Display for Deployment {
         for (entry, port) in self.ports.iter().zip(&self.plan.ports) {
             writeln!(f, "  {}: {}", printable(&entry.name), printable(&device(port)))?;
             let rules = (!entry.rules.is_empty()).then(|| counted(entry.rules.len(), "rule"));
+            let filter = &port.config.filter;
+            let own = filter.own.map(|own| format!("address {own}"));
+            let addresses: Vec<_> = filter.addresses.iter().map(ToString::to_string).collect();
+            let others =
+                (!addresses.is_empty()).then(|| format!("admits {}", addresses.join(", ")));
             writeln!(
                 f,
                 "    {}",
-                queues(port).into_iter().chain(rules).collect::<Vec<_>>().join("; ")
+                queues(port)
+                    .into_iter()
+                    .chain(own)
+                    .chain(others)
+                    .chain(rules)
+                    .collect::<Vec<_>>()
+                    .join("; ")
             )?;
         }
         self.write_workers(f)?;

@@ -37,6 +37,8 @@ pub struct Config {
     pub drivers: Drivers,
     /// The clock that stamps packets written to files.
     pub clock: Clock,
+    /// For a deployment: during a reload, a port that is going may have the name of one that has come.
+    pub(crate) names_may_repeat: bool,
 }
 
 impl Default for Config {
@@ -53,6 +55,7 @@ impl Default for Config {
             reserved_files: Vec::new(),
             drivers: Drivers::default(),
             clock: Clock::system(),
+            names_may_repeat: false,
         }
     }
 }
@@ -176,8 +179,8 @@ pub struct MemoryConfig {
     pub segments: usize,
     /// The free buffers that each worker keeps to itself; at least two bursts.
     pub cache_size: u32,
-    /// The workers that a pool of the default size has caches for, if more than there are now.
-    pub most_workers: usize,
+    /// The buffers that a pool of the default size has besides, so that a later change needs no other pool.
+    pub spare_buffers: u32,
     /// Whether to use hugepages.
     pub hugepages: Hugepages,
     /// Place each pool on the NUMA node of its devices or, failing that, of its first worker.
@@ -193,7 +196,7 @@ impl Default for MemoryConfig {
             buffer_size: 2176,
             segments: 1,
             cache_size: 256,
-            most_workers: 0,
+            spare_buffers: 0,
             hugepages: Hugepages::Prefer,
             numa: true,
             lock: true,
@@ -204,7 +207,8 @@ impl Default for MemoryConfig {
 impl MemoryConfig {
     /// Whether a pool that was mapped for one is right for the other, if it is large enough.
     pub(crate) fn maps_like(&self, other: &Self) -> bool {
-        *self == Self { segments: self.segments, most_workers: self.most_workers, ..other.clone() }
+        *self
+            == Self { segments: self.segments, spare_buffers: self.spare_buffers, ..other.clone() }
     }
 }
 

@@ -69,6 +69,7 @@ impl Plan {
         for (id, (device, port)) in config.ports.iter().enumerate() {
             let is_closed = closed.contains(&id);
             if !is_closed
+                && !config.names_may_repeat
                 && ports.iter().any(|earlier| earlier.name == device.name() && !earlier.is_closed)
             {
                 let twice = Error::config(format!("two devices are named `{}`", device.name()));

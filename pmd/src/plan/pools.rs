@@ -1,5 +1,7 @@
 //! How many buffers a configuration needs.
 
+use std::collections::HashSet;
+
 use pollmode_mbuf::{Backing, Placement};
 use pollmode_rxq::PARENT_BURST;
 use pollmode_txq::STAGED_BURST;
@@ -21,6 +23,8 @@ pub(crate) struct Sizing {
     workers: usize,
     /// The packets that streams may hold because they share a queue.
     in_sharing: usize,
+    /// Each port that streams receive from, with each that they send on.
+    routes: HashSet<(PortId, PortId)>,
 }
 
 /// Buffers, by where they may be.
@@ -46,6 +50,9 @@ impl Sizing {
             burst: config.burst,
             workers: config.workers.len(),
             in_sharing,
+            routes: streams()
+                .filter_map(|stream| Some((stream.rx?.port, stream.tx?.port)))
+                .collect(),
         }
     }
 
@@ -100,19 +107,25 @@ impl Sizing {
             }
             Some(count) => count,
             // One more cache is for a thread that is not a worker.
-            None => {
-                let more_caches = memory.most_workers.saturating_sub(self.workers) + 1;
-                u32::try_from(least + rings + more_caches * pool.cache_limit()).unwrap_or(u32::MAX)
-            }
+            None => u32::try_from(least + rings + pool.cache_limit())
+                .unwrap_or(u32::MAX)
+                .saturating_add(memory.spare_buffers),
         };
         pool.check().map_err(Error::config)?;
         Ok(pool)
     }
 
-    /// Whether `members` can work with a pool that exists, if with emptier rings.
-    pub(crate) fn can_use(&self, pool: &PoolConfig, members: &[&PortPlan]) -> bool {
-        let Demand { caches, bursts, posted, .. } = self.demand(pool, members, &[]);
-        caches + bursts + posted <= pool.count as usize
+    /// Whether the ports `users` can work with a pool that exists. Unless its size was chosen by hand, that means
+    /// that no full output can hold all of it.
+    pub(crate) fn can_use(&self, pool: &PoolConfig, users: &[PortId], all: &[PortPlan]) -> bool {
+        let is_fed = |port: &PortId| {
+            users.contains(port) || users.iter().any(|&user| self.routes.contains(&(user, *port)))
+        };
+        let outputs: Vec<_> = (0..all.len()).filter(is_fed).map(|port| all[port].clone()).collect();
+        let Demand { caches, bursts, posted, rings } =
+            self.demand(pool, &users.iter().map(|&user| &all[user]).collect::<Vec<_>>(), &outputs);
+        caches + bursts + posted + if self.memory.buffers.is_none() { rings } else { 0 }
+            <= pool.count as usize
     }
 
     fn demand(&self, pool: &PoolConfig, members: &[&PortPlan], all: &[PortPlan]) -> Demand {

@@ -48,12 +48,17 @@ impl PortPlan {
         self.driver.open(&self.args, host).map_err(|error| error.about(&self.name))
     }
 
+    /// Whether the two have the same driver and arguments, under whatever names.
+    pub(crate) fn has_device_of(&self, other: &Self) -> bool {
+        self.driver.name() == other.driver.name() && self.device.args().eq(other.device.args())
+    }
+
     /// Whether the two have the same device, queues and buffers, so that one can follow the other under traffic.
     pub(crate) fn holds_like(&self, other: &Self) -> bool {
         let shape = |port: &PortConfig| {
             (port.rx_queues, port.tx_queues, port.rx_depth, port.tx_depth, port.mtu)
         };
-        self.device == other.device
+        self.has_device_of(other)
             && shape(&self.config) == shape(&other.config)
             && self.needs == other.needs
     }

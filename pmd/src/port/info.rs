@@ -42,8 +42,6 @@ pub struct PortInfo {
     pub stopped_tx_queues: Vec<u16>,
     /// The way that its device moves packets, or its driver's name if there is only one.
     pub datapath: &'static str,
-    /// What has happened to it.
-    pub history: History,
     /// Why it has failed for good, if it has.
     pub failure: Option<Error>,
 }
@@ -99,7 +97,6 @@ impl State {
             stopped_rx_queues: positions(self.rx.iter().map(RxSlot::is_stopped)),
             stopped_tx_queues: positions(self.tx.iter().map(TxSlot::is_stopped)),
             datapath: status.datapath.unwrap_or(self.plan.driver.name()),
-            history: self.history,
             failure: self.failure.clone(),
             config,
         }

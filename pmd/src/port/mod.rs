@@ -53,6 +53,11 @@ impl Port {
         self.state().info()
     }
 
+    /// What has happened to it.
+    pub fn history(&self) -> History {
+        self.state().history
+    }
+
     /// The pool that the port receives into.
     pub fn pool(&self) -> Pool {
         self.state().pool.clone()

@@ -18,18 +18,23 @@ impl Outfit {
     pub(crate) fn new(plan: &PortPlan, pool: &Pool, sizing: &Sizing) -> Self {
         Self { plan: plan.clone(), pool: pool.clone(), sizing: sizing.clone(), device: None }
     }
+
+    /// Opens its device now, if that is another than the one `worn` and both can be open. A wrong name or path
+    /// then costs the running ports nothing.
+    pub(crate) fn opened_beside(mut self, worn: &PortPlan, host: &mut Host) -> Result<Self> {
+        if !self.plan.has_device_of(worn) && !worn.driver.is_exclusive() {
+            self.device = Some(self.plan.open(host)?);
+        }
+        Ok(self)
+    }
 }
 
 impl State {
     /// Changes to `next`, and returns what undoes that. On failure all is as it was.
-    pub(crate) fn wear(&mut self, mut next: Outfit, host: &mut Host) -> Result<Outfit> {
+    pub(crate) fn wear(&mut self, next: Outfit, host: &mut Host) -> Result<Outfit> {
         let mut former = Outfit::new(&self.plan, &self.pool, &self.sizing);
-        if self.phase == Phase::Closed || next.plan.device == self.plan.device {
+        if self.phase == Phase::Closed || next.plan.has_device_of(&self.plan) {
             return self.adopt(&next.plan, &next.pool, &next.sizing).map(|()| former);
-        }
-        // Where both can be open, a wrong name or path costs the running port nothing.
-        if next.device.is_none() && !self.plan.driver.is_exclusive() {
-            next.device = Some(next.plan.open(host)?);
         }
         let starts = self.phase != Phase::Stopped;
         former.device = self.take_off();

@@ -108,6 +108,11 @@ impl TxQueue {
         self.sink.enter(|sink| sink.as_mut().is_some_and(|sink| sink.reap(caches))).unwrap_or(true)
     }
 
+    /// Drops what waits in software for a device that has taken nothing for a second.
+    pub(crate) fn abandon_if_dead(&mut self, caches: &mut Caches) {
+        self.sink.enter(|sink| sink.iter_mut().for_each(|sink| sink.abandon_if_dead(caches)));
+    }
+
     /// Whether packets are still on their way. This may wait for another sender's burst.
     pub(crate) fn has_backlog(&mut self, caches: &mut Caches) -> bool {
         self.sink

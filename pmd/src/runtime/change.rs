@@ -3,9 +3,16 @@
 use std::sync::PoisonError;
 
 use super::{Runtime, pools};
+use crate::driver::Host;
 use crate::plan::{PoolPlan, Sizing};
 use crate::port::{Outfit, State};
-use crate::{Config, DeviceSpec, Error, Phase, Port, PortConfig, PortId, Result};
+use crate::{Config, DeviceSpec, Error, Phase, Plan, Port, PortConfig, PortId, Result};
+
+/// A change that is ready to be made.
+pub(crate) struct Prepared {
+    plan: Plan,
+    outfits: Vec<(PortId, Outfit)>,
+}
 
 impl Runtime {
     /// The configuration, with each port's settings as they are now.
@@ -23,47 +30,70 @@ impl Runtime {
     /// under traffic, or if it needs another pool. Its handles stay valid. The settings for workers apply to
     /// those that are launched next.
     pub fn reconfigure(&mut self, config: Config) -> Result<()> {
-        self.reconfigure_and(config, |_| Ok(()))
+        let prepared = self.prepare(config, &[])?;
+        self.commit(prepared, |_| Ok(()))
     }
 
-    /// Likewise, and then runs `rest`. If that fails, the change is undone too.
-    pub(crate) fn reconfigure_and<T>(
-        &mut self,
-        config: Config,
-        rest: impl FnOnce(&Self) -> Result<T>,
-    ) -> Result<T> {
+    /// Does all of a change that disturbs no port: checks it, maps its pools and opens what devices it can.
+    /// The ports that are `leaving` are left as they are, for the caller to close.
+    pub(crate) fn prepare(&mut self, config: Config, leaving: &[PortId]) -> Result<Prepared> {
         if config.ports.len() != self.ports.len() {
             let other = Error::config("the new configuration has another number of ports");
             return Err(other.with_remedy("attach or close ports to change that"));
         }
-        let plan = self.plan.revised(config, &self.closed_ports())?;
+        let plan = self.plan.revised(config, &[&self.closed_ports(), leaving].concat())?;
         let (pools, sizing) =
             (pools::adapt(&self.plan, &plan, &self.ports)?, Sizing::new(&plan.config));
+        let mut outfits = Vec::new();
+        for (id, planned) in plan.ports.iter().enumerate().filter(|(_, planned)| !planned.is_closed)
+        {
+            let (worn, outfit) =
+                (self.ports[id].state().plan.clone(), Outfit::new(planned, &pools[id], &sizing));
+            outfits.push((id, outfit.opened_beside(&worn, self.host_for(id))?));
+        }
+        Ok(Prepared { plan, outfits })
+    }
+
+    /// Makes the change, and then runs `rest`. If either fails, the ports are put back.
+    pub(crate) fn commit<T>(
+        &mut self,
+        Prepared { plan, outfits }: Prepared,
+        rest: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
         let (old_plan, mut formers) = (std::mem::replace(&mut self.plan, plan), Vec::new());
-        let worn = (0..self.ports.len()).try_for_each(|id| {
-            self.wear(id, Outfit::new(&self.plan.ports[id], &pools[id], &sizing))
-                .map(|former| formers.push(former))
+        let worn = outfits.into_iter().try_for_each(|(id, outfit)| {
+            self.wear(id, outfit).map(|former| formers.push((id, former)))
         });
         worn.and_then(|()| rest(self)).inspect_err(|_| {
-            let failures = formers
-                .into_iter()
-                .enumerate()
-                .rev()
-                .filter_map(|(id, former)| self.wear(id, former).err());
+            let failures =
+                formers.into_iter().rev().filter_map(|(id, former)| self.wear(id, former).err());
             failures.for_each(|error| log::warn!("cannot undo a change: {error}"));
             self.plan = old_plan;
         })
     }
 
     fn wear(&mut self, id: PortId, outfit: Outfit) -> Result<Outfit> {
+        self.ports[id].clone().state().wear(outfit, self.host_for(id))
+    }
+
+    fn host_for(&mut self, id: PortId) -> &mut Host {
         let host = self.host.get_mut().unwrap_or_else(PoisonError::into_inner);
         host.port = id;
-        self.ports[id].state().wear(outfit, host)
+        host
+    }
+
+    /// Has the closed ports let go of their pools, by giving them that of an open one.
+    pub(crate) fn release_pools(&self) {
+        let (closed, open): (Vec<_>, Vec<_>) =
+            self.ports.iter().partition(|port| port.state().phase == Phase::Closed);
+        if let Some(pool) = open.first().map(|port| port.pool()) {
+            closed.iter().for_each(|port| port.state().pool = pool.clone());
+        }
     }
 
     /// Opens another device as a stopped port, with the lowest id that is free.
     ///
-    /// It has a pool of its own, until the runtime is reconfigured while the ports that could share it
+    /// It has a pool of its own, of the default size, until the runtime is reconfigured while the ports that could share it
     /// are stopped.
     pub fn attach(&mut self, device: DeviceSpec, settings: PortConfig) -> Result<PortId> {
         let (mut config, closed) = (self.config(), self.closed_ports());
@@ -75,17 +105,18 @@ impl Runtime {
                 .streams
                 .retain(|stream| [stream.rx, stream.tx].iter().flatten().all(|end| end.port != id));
         }
-        let plan = self.plan.revised(config, closed.get(1..).unwrap_or_default())?;
+        // A size that was chosen for the other ports says nothing about this one.
+        let buffers = config.memory.buffers.take();
+        let mut plan = self.plan.revised(config, closed.get(1..).unwrap_or_default())?;
         let (planned, sizing) = (&plan.ports[id], Sizing::new(&plan.config));
 
-        let host = self.host.get_mut().unwrap_or_else(PoisonError::into_inner);
-        host.port = id;
-        let mut device = planned.open(host)?;
+        let mut device = planned.open(self.host_for(id))?;
         let own = PoolPlan { config: sizing.pool(&[planned], &plan.ports)?, ports: vec![id] };
         let node = device.status().node;
         let state = State::new(planned, device, pools::map(&plan, &own, |_| node)?, sizing)?;
         self.ports.splice(place, [Port::new(id, state)]);
         self.control.watch(&self.ports);
+        plan.config.memory.buffers = buffers;
         self.plan = plan;
         Ok(id)
     }

@@ -27,7 +27,7 @@ pub(super) fn adapt(old: &Plan, plan: &Plan, ports: &[Port]) -> Result<Vec<Pool>
                 let sharers: Vec<_> =
                     users.iter().copied().filter(|&other| pools[other] == pools[port]).collect();
                 ports[port].state().plan.needs.buffers == plan.ports[port].needs.buffers
-                    && sizing.can_use(pools[port].config(), &planned_of(&sharers))
+                    && sizing.can_use(pools[port].config(), &sharers, &plan.ports)
             };
             is_same_memory && users.iter().all(has_enough)
         };

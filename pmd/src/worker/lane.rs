@@ -178,7 +178,10 @@ impl<F: Forward> Lane<F> {
     fn send_the_rest(&mut self, caches: &mut Caches) -> usize {
         let (mut sent, mut reason) = (0, DropReason::QueueFull);
         if let Some(tx) = &mut self.tx {
-            if self.waits || self.rx.as_mut().is_some_and(RxQueue::is_patient) {
+            if self.waits {
+                tx.abandon_if_dead(caches);
+                return 0;
+            } else if self.rx.as_mut().is_some_and(RxQueue::is_patient) {
                 return 0;
             }
             for _ in 0..self.retry.times {
@@ -200,7 +203,12 @@ impl<F: Forward> Lane<F> {
 
     #[inline]
     fn reap(&mut self, caches: &mut Caches) -> bool {
-        self.tx.as_mut().is_some_and(|tx| tx.reap(caches))
+        let Some(tx) = &mut self.tx else { return false };
+        let is_busy = tx.reap(caches);
+        if is_busy && !self.report.patient {
+            tx.abandon_if_dead(caches);
+        }
+        is_busy
     }
 
     /// Frees what is in the burst, and counts it.

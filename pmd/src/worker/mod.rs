@@ -21,7 +21,7 @@ pub use report::{StreamReport, WorkerReport};
 use work::{Outputs, Work};
 
 use crate::error::Attempt;
-use crate::{Config, Error, Idle, Result, Runtime, Sleeper, Stream, pin_current_thread};
+use crate::{Caches, Config, Error, Idle, Result, Runtime, Sleeper, Stream, pin_current_thread};
 
 /// How long a worker may take to answer before it is taken to be stuck.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -63,6 +63,8 @@ impl Workers {
         }
         // Every queue is taken before any is polled, so that no packet meets one without a poller.
         let (mut lcores, mut remotes) = (Vec::new(), Vec::new());
+        let ends = runtime.plan().streams().flat_map(|stream| [stream.rx, stream.tx]).flatten();
+        let pools: Vec<_> = ends.map(|queue| runtime.ports()[queue.port].pool()).collect();
         let mut outputs = Outputs::take_all(runtime)?;
         for (index, worker) in config.workers.iter().enumerate() {
             let pager = Arc::new(Pager::new().or_cannot("make a worker")?);
@@ -71,7 +73,7 @@ impl Workers {
             lcores.push(Lcore {
                 work: Work::new(runtime, &worker.streams, &mut outputs, &mut forwarder)?,
                 idleness: Idleness::default(),
-                caches: runtime.caches(),
+                caches: Caches::new(&pools),
                 commands,
                 pager,
                 rest: rest_of(config, index),

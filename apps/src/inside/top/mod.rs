@@ -70,7 +70,10 @@ fn show(
     must_end: impl Fn() -> bool,
 ) -> io::Result<()> {
     let (mut trouble, mut scroll, mut is_stale) = (None, 0_u16, true);
-    while !must_end() {
+    // Reading a terminal that has gone never returns, so it must not be this thread that does it.
+    let (sender, events) = mpsc::channel();
+    std::thread::spawn(move || while sender.send(event::read()).is_ok() {});
+    while !must_end() && io::stdout().is_terminal() {
         for reading in readings.try_iter() {
             (trouble, is_stale) = (reading.map(|snapshot| rates.add(snapshot)).err(), true);
         }
@@ -86,11 +89,9 @@ fn show(
                 frame.render_widget(Paragraph::new(lines).scroll((scroll, 0)), area);
             })?;
         }
-        if !event::poll(PERIOD)? {
-            continue;
-        }
+        let Ok(event) = events.recv_timeout(PERIOD) else { continue };
         is_stale = true;
-        let Event::Key(key) = event::read()? else { continue };
+        let Event::Key(key) = event? else { continue };
         let page = terminal.size()?.height;
         scroll = match key.code {
             KeyCode::Char('q') | KeyCode::Esc => break,

@@ -66,8 +66,7 @@ fn ports(rates: &Rates, width: usize) -> Vec<Line<'static>> {
             rows.push(row);
         }
     }
-    table.fit(width, &[]);
-    table.fit(width.saturating_sub(SHORTEST_HISTORY + 2).max(1), &["TX b/s", "RX b/s"]);
+    table.fit(width.saturating_sub(SHORTEST_HISTORY + 2), &["TX b/s", "RX b/s"]);
     table.fit(width, &["LINK", "RSS"]);
 
     let room = width.saturating_sub(table.width() + 2);

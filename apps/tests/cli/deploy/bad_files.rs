@@ -66,6 +66,20 @@ fn each_error_shows_the_file_the_line_the_text_and_a_remedy() {
         ),
         (changed("'null'", "'null'\nrules = []"), 8, "port `lan` is never polled"),
         (changed("'null'", "'pcap'\ntx_pcap = 'bad.toml'"), 8, "overwrite this file"),
+        (changed("'null'", "'null'\nsocket = '/run/secrets/x'"), 8, "unknown key `socket`"),
+        (in_wan("vlans = []"), 5, "at least one VLAN"),
+        (
+            in_wan("rules = [\"\"\"\ningress pattern eth\n/ ipv5 / end actions drop / end\"\"\"]"),
+            7,
+            "`ipv5`",
+        ),
+        (
+            changed("'af_packet'\niface = 'eth1'", "'pcap'\ntx_pcap = 'x'"),
+            3,
+            "would only be emptied",
+        ),
+        (changed("ports.lan", "ports.lan.100"), 6, "needs quotes"),
+        (after("require = []"), 12, "top of the file"),
         (after("mode = 'macswop'"), 12, "did you mean `macswap`?"),
         (after("[[forward]]\nfrom = 'wan'\nto = 'wan'"), 13, "polled twice"),
         (after("[ports.spare]\ndriver = 'ring'"), 12, "port `spare` is never polled"),
@@ -95,6 +109,15 @@ fn each_error_shows_the_file_the_line_the_text_and_a_remedy() {
         folder.pollmode("check bad.toml").wait().failed(2, &parts);
     }
     folder.pollmode("run bad.toml").wait().failed(2, &["bad.toml:1:"]);
+}
+
+#[test]
+fn output_that_cannot_be_written_is_a_failure() {
+    let folder = Folder::new();
+    for command in ["check --schema", "testpmd --vdev net_null0 -- --dump-config"] {
+        folder.write("script", format!("exec {POLLMODE} {command} >/dev/full"));
+        folder.spawn_program("sh", "script").wait().failed(1, &["No space left"]);
+    }
 }
 
 #[test]
@@ -138,9 +161,13 @@ fn files_as_people_save_them_give_one_plan() {
         in_wan("macs = ['02:ab:00:00:00:01']")
     );
     let expected = plan(&plain);
-    for part in
-        ["iface=eth1", &format!("worker 0 on CPU {cpu}"), "wan:1 -> lan:0 (io)", "239674 buffers"]
-    {
+    for part in [
+        "iface=eth1",
+        &format!("worker 0 on CPU {cpu}"),
+        "wan:1 -> lan:0 (io)",
+        "239674 buffers",
+        "02:AB:00:00:00:01",
+    ] {
         assert!(expected.contains(part), "{expected}");
     }
     let (ports, rest) = plain.split_at(plain.find("[[forward]]").unwrap());
@@ -188,6 +215,9 @@ fn no_output_has_a_secret() {
         (link("secret = 'hunter2${'"), 2),
         (link("secret = ['hunter2']"), 2),
         (link("secert = 'hunter2'"), 2),
+        (link("secret =\n'hunter2'"), 2),
+        (link("psk = 'hunter2'"), 2),
+        (changed("'null'", "'net_rdma_link0,secret=hunter2'"), 2),
         (link("Password = 'hunter2'"), 2),
         (link("secret = 'hunter2'\nsecret = 'hunter2'"), 2),
         (link("secret = 'hunter2'\nsecret_file = 'key'"), 2),

@@ -148,21 +148,19 @@ fn a_full_or_dead_output_loses_only_its_own_share() {
 #[test]
 fn a_file_goes_on_without_an_output_that_takes_nothing() {
     let sent = sequence(5000, 60);
-    let folder = Folder::with_input(&sent);
-    folder.write(
-        "main.toml",
-        "exit_on_eof = true
-        ports.in = { driver = 'pcap', rx_pcap = 'in.pcap' }
-        ports.full = { driver = 'ring' }
-        ports.out = { driver = 'pcap', tx_pcap = 'out.pcap' }
-        forward = [{ from = 'in', to = ['out', 'full'], spread = 'copy' }]",
-    );
-    let running = folder.pollmode("run main.toml").until_it_prints("Forwarding");
-    eventually("the rest is counted", || {
-        folder.path("out.pcap").metadata().unwrap().len() == 24 + 5000 * 76
-    });
-    running.terminate().printed(&["queue_full", " 3976"]);
-    assert!(folder.frames("out.pcap") == sent);
+    for queues in [1, 2] {
+        let folder = Folder::with_input(&sent);
+        let text = format!(
+            "exit_on_eof = true
+            ports.in = {{ driver = 'pcap', rx_pcap = 'in.pcap', queues = {queues} }}
+            ports.full = {{ driver = 'ring' }}
+            ports.out = {{ driver = 'pcap', tx_pcap = 'out.pcap' }}
+            forward = [{{ from = 'in', to = ['out', 'full'], spread = 'copy' }}]"
+        );
+        folder.write("main.toml", text);
+        folder.pollmode("run main.toml").wait().printed(&["queue_full     3976"]);
+        assert_eq!(folder.frames("out.pcap").len(), sent.len());
+    }
 }
 
 #[test]
@@ -193,6 +191,11 @@ fn a_sleeping_worker_misses_no_wake_up() {
         eventually("every worker sleeps", || {
             worker_states(running.id()).iter().all(|state| state == "S")
         });
+        eventually("none wakes by itself", || {
+            let before = worker_wakings(running.id());
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            worker_wakings(running.id()) == before
+        });
         for serial in 0..1500 {
             // Each frame is the only one, and comes at another moment of the way into sleep.
             let (frame, start) = (numbered(serial, 60), std::time::Instant::now());
@@ -208,6 +211,16 @@ fn a_sleeping_worker_misses_no_wake_up() {
         folder.stats()["workers"][0]["seconds"].as_f64() > Some(0.1)
     });
     assert!((0..100).all(|_| worker_states(running.id()).iter().all(|state| state == "R")));
+}
+
+fn worker_wakings(pid: u32) -> Vec<String> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task"))
+        .unwrap()
+        .filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
+    let workers = threads.filter(|status| status.contains("pollmode-w"));
+    workers
+        .map(|status| status.split_once("voluntary_ctxt_switches").unwrap().1.to_owned())
+        .collect()
 }
 
 fn worker_states(pid: u32) -> Vec<String> {

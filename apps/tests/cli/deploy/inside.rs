@@ -172,7 +172,7 @@ fn top_fits_narrow_and_wide_terminals() {
         eventually(&parts.join(", "), || {
             let screen = tmux(&["capture-pane", "-p"]);
             parts.iter().all(|part| screen.contains(part))
-        })
+        });
     };
     tmux(&[
         "new",
@@ -187,7 +187,7 @@ fn top_fits_narrow_and_wide_terminals() {
     ]);
     shows(&["RX b/s", "TX HISTORY", "█", "queue 1", "rule", "LOAD", "IN USE"]);
     tmux(&["resize-window", "-x", "40", "-y", "8"]);
-    shows(&["RX p/s   RSS  TX p/s  DROP/s"]);
+    shows(&["RX p/s   RSS  TX p/s  DROP/s", "queue 1"]);
     tmux(&["send-keys", "PageDown", "PageDown", "PageDown"]);
     shows(&["IN USE"]);
     tmux(&["send-keys", "PageUp", "PageUp", "PageUp"]);
@@ -196,6 +196,22 @@ fn top_fits_narrow_and_wide_terminals() {
     tmux(&["send-keys", "q"]);
     shows(&["ended 0"]);
     tmux(&["kill-server"]);
+}
+
+#[test]
+fn top_ends_when_its_terminal_goes() {
+    require!(program("tmux"));
+    let folder = Folder::new();
+    let _running = folder.deploy(NULLS);
+    let tmux = |arguments: &str| {
+        folder.spawn_program("tmux", &format!("-f /dev/null -S tmux {arguments}")).wait().stdout
+    };
+    let pid = tmux(&format!("new -d -P -F #{{pane_pid}} {POLLMODE} top"));
+    eventually("it shows", || tmux("capture-pane -p").contains("LOAD"));
+    tmux("kill-server");
+    eventually("it has ended", || {
+        fs::read(format!("/proc/{}/cmdline", pid.trim())).unwrap_or_default().is_empty()
+    });
 }
 
 #[test]

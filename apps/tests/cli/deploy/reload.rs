@@ -231,3 +231,117 @@ fn an_undone_change_keeps_what_a_file_has_been_sent() {
     running.terminate();
     assert_eq!([folder.frames("a.pcap"), folder.frames("b.pcap")], [&sent[..20], &sent[20..]]);
 }
+
+#[test]
+fn a_device_that_cannot_be_opened_is_found_before_anything_changes() {
+    let mut cables = require!(Cables::new(&["left", "right"]));
+    let (folder, rule) = (Folder::new(), |actions| {
+        format!("rules = ['ingress pattern eth / end actions {actions} / end']")
+    });
+    let _running = folder.deploy(&bridge(&rule("count"), "", ""));
+    let wrong = bridge(&(rule("drop") + "\nrx_depth = 64"), "", "")
+        .replace("iface = 'right'", "iface = 'absent'");
+    let carried =
+        under_traffic(&mut cables, 10, 1, |_| drop(folder.reload(&wrong).failed(1, &["absent"])));
+    assert_eq!(
+        ["/ports/0/rules/0/packets", "/ports/0/starts"].map(|pointer| folder.count(pointer)),
+        [carried, 1]
+    );
+}
+
+#[test]
+fn ports_follow_their_interfaces_through_any_renaming() {
+    let mut cables = require!(Cables::new(&["left", "right", "third"]));
+    let text = |names: &[&str]| {
+        let port = |(name, interface)| {
+            format!("ports.{name} = {{ driver = 'af_packet', iface = '{interface}' }}\n")
+        };
+        let ports: String = names.iter().zip(["left", "right", "third"]).map(port).collect();
+        format!(
+            "{ports}forward = [{{ from = '{}', to = '{}', bidirectional = true }}",
+            names[0], names[1]
+        ) + &names
+            .get(2)
+            .map_or("]".to_owned(), |name| format!(", {{ from = '{name}', to = '{name}' }}]"))
+    };
+    let steps = [&["b", "a"][..], &["c", "a", "b"], &["b", "c"], &["a", "b"]];
+    let folder = Folder::new();
+    let _running = folder.deploy(&text(steps[3]));
+    under_traffic(&mut cables, 8, 1, |round| {
+        drop(folder.reload(&text(steps[round as usize % 4])).printed(&[]));
+    });
+    assert_eq!([folder.count("/ports/0/starts"), folder.count("/ports/1/starts")], [1, 1]);
+}
+
+#[test]
+fn full_outputs_that_a_reload_adds_do_not_starve_the_others() {
+    let mut cables = require!(Cables::new(&["left", "right"]));
+    let text = |rings: usize| {
+        let names: Vec<_> = (0..rings).map(|nth| format!("ring{nth}")).collect();
+        let ports: String =
+            names.iter().flat_map(|name| ["ports.", name, ".driver = 'ring'\n"]).collect();
+        let interfaces = "ports.left = { driver = 'af_packet', iface = 'left' }\nports.right = { driver = 'af_packet', iface = 'right' }";
+        format!(
+            "{ports}{interfaces}\nforward = [{{ from = 'left', to = {:?} }}]",
+            [&names[..], &["right".to_owned()]].concat()
+        )
+    };
+    let folder = Folder::new();
+    let _running = folder.deploy(&text(0));
+    for (rings, starts) in [(2, 1), (12, 2)] {
+        folder.reload(&text(rings)).printed(&[]);
+        let left = |key| folder.count(&format!("/ports/{rings}/{key}"));
+        let before = left("rx/packets");
+        for round in 1..=50 {
+            cables.send(0, &sequence(500, 60));
+            eventually("all are received", || left("rx/packets") == before + 500 * round);
+        }
+        assert_eq!([left("starts"), left("rx/alloc_failures")], [starts, 0]);
+    }
+}
+
+#[test]
+fn a_reload_overwrites_no_running_file_and_sends_no_first_packets_again() {
+    let text = |keys, name| {
+        format!(
+            "app.tx_first = true\nports.out = {{ driver = 'pcap', tx_pcap = 'out.pcap'{keys} }}\nforward = [{{ name = 'f', from = 'in', to = 'out' }}]\nports.in = {{ driver = 'ring' }}\nworkers.idle = '{name}'"
+        )
+    };
+    let folder = Folder::new();
+    let running = folder.deploy(&text("", "sleep"));
+    folder
+        .reload(&text(", snaplen = 60", "sleep"))
+        .failed(2, &["would overwrite", "being written"]);
+    folder.reload(&text("", "poll")).printed(&["the workers have restarted"]);
+    running.terminate();
+    assert_eq!(folder.frames("out.pcap").len(), 32);
+}
+
+#[test]
+fn memory_follows_the_file() {
+    let text = |buffers, more| {
+        format!(
+            "memory = {{ buffers = {buffers}, hugepages = false }}\nports.a.driver = 'ring'\n{more}"
+        )
+    };
+    let alone = "forward = [{ from = 'a', to = 'a' }]";
+    let folder = Folder::new();
+    let running = folder.deploy(&text(500, alone));
+    let resident = || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", running.id())).unwrap();
+        status
+            .split("VmRSS:")
+            .nth(1)
+            .unwrap()
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+            >> 10
+    };
+    folder.reload(&text(90_000, "ports.b = { driver = 'ring', queues = 16 }\nforward = [{ from = 'b', to = 'a', bidirectional = true }]")).printed(&[]);
+    assert!(folder.count("/pools/0/buffers") == 90_000 && resident() > 180);
+    folder.reload(&text(500, alone)).printed(&[]);
+    assert!(resident() < 100, "{} MiB", resident());
+}

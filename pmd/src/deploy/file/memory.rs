@@ -3,8 +3,11 @@
 use super::node::{Fault, Located, Node};
 use crate::{Error, Hugepages, MemoryConfig, PoolConfig};
 
+/// Room for a reload to add some workers and outputs without restarting an input.
+const SPARE_BUFFERS: u32 = 6144;
+
 pub(super) fn read(table: Option<Node<'_>>) -> Located<MemoryConfig> {
-    let mut memory = MemoryConfig::default();
+    let mut memory = MemoryConfig { spare_buffers: SPARE_BUFFERS, ..MemoryConfig::default() };
     let Some(table) = table else { return Ok(memory) };
     let mut pool = PoolConfig::new(1);
     if let Some(node) = table.get("buffer_size") {
@@ -43,12 +46,11 @@ pub(super) fn blame(root: Node<'_>, error: Error) -> Fault {
     let memory = root.get("memory");
     match memory.and_then(|memory| memory.get("size").or(memory.get("buffers"))) {
         Some(size) if size.key == "size" => {
-            let stride = read(memory).map_or(0, |memory| {
-                let mut pool = PoolConfig::new(1);
-                pool.buffer_size = memory.buffer_size;
-                pool.stride()
-            });
-            size.fault(error.about(format!("at {stride} bytes for each buffer")))
+            let buffer_size = read(memory).map_or(0, |memory| memory.buffer_size);
+            let each_mebibyte = (1 << 20) / (u32::from(buffer_size) + 128);
+            size.fault(error.with_remedy(format!(
+                "allow a MiB for every {each_mebibyte} buffers, or leave the size out"
+            )))
         }
         buffers => buffers.unwrap_or(root.required("ports")).fault(error),
     }

@@ -9,6 +9,7 @@ mod placement;
 mod port;
 mod require;
 mod schema;
+mod secrets;
 mod shape;
 mod source;
 mod steering;
@@ -62,8 +63,12 @@ fn interpret(loader: &Loader, source: &Source, root: Node<'_>) -> Located<Deploy
         drafts.iter().map(|draft| draft.plan(&loader.drivers)).collect::<Located<Vec<_>>>()?;
     check_files(&drafts, &ports)?;
 
-    let mut config =
-        Config { drivers: loader.drivers.clone(), idle: Idle::Sleep, ..Config::default() };
+    let mut config = Config {
+        drivers: loader.drivers.clone(),
+        idle: Idle::Sleep,
+        names_may_repeat: true,
+        ..Config::default()
+    };
     config.ports = ports.iter().map(|port| (port.device.clone(), port.config.clone())).collect();
     config.memory = memory::read(root.get("memory"))?;
     let workers = root.get("workers");

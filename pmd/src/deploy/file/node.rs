@@ -65,11 +65,13 @@ impl<'a> Node<'a> {
     /// A fault in some bytes of a string. They can be pointed at if it has no escapes or variables.
     pub(super) fn fault_within(self, part: Range<usize>, error: Error) -> Fault {
         let (whole, len) = (self.value.span(), self.text().map_or(0, str::len));
-        let start = whole.start + 1;
-        Fault {
-            span: if whole.len() == len + 2 { start + part.start..start + part.end } else { whole },
-            error,
-        }
+        let start = match whole.len().checked_sub(len) {
+            Some(2) => Some(whole.start + 1),
+            // Triple quotes, and perhaps a line ending after the first.
+            Some(6 | 7) => Some(whole.end - 3 - len),
+            _ => None,
+        };
+        Fault { span: start.map_or(whole, |start| start + part.start..start + part.end), error }
     }
 
     /// The values of a table, in the file's order.

@@ -8,9 +8,6 @@ use crate::deploy::summary::counted;
 use crate::plan::PortPlan;
 use crate::{Config, Error, QueueId, WorkerConfig, limits, node_of_cpu};
 
-/// Pools of the default size have caches for a worker on each CPU, up to this many, so that a reload can add some.
-const MOST_FORESEEN: usize = 16;
-
 /// One worker's CPUs, and its jobs.
 type Seat = (Vec<usize>, Vec<usize>);
 
@@ -45,7 +42,6 @@ pub(super) fn place(
             )
         }
     };
-    config.memory.most_workers = allowed.len().min(MOST_FORESEEN);
     let mut owners = Vec::new();
     for (cpus, own) in seats {
         let streams =

@@ -258,6 +258,16 @@ impl PortDraft<'_> {
                 .fault(never_polled.with_remedy("name it in a `[[forward]]`, or remove it")));
         }
         let driver = drivers.find(&self.device).map_err(|error| self.node.fault(error))?;
+        let mut outputs =
+            arguments_of(&*driver).filter(|arg| arg.kind == ArgKind::OutputFile && !self.sends);
+        if let Some(key) = outputs.find_map(|arg| self.node.get(&arg.key())) {
+            let emptied = Error::config(format!(
+                "nothing is sent to port `{name}`, so this file would only be emptied"
+            ));
+            return Err(key.key_fault(
+                emptied.with_remedy(format!("name the port in a `to`, or leave `{}` out", key.key)),
+            ));
+        }
         let inputs =
             arguments_of(&*driver).filter(|arg| arg.kind == ArgKind::InputFile).map(Arg::key);
         let futile =

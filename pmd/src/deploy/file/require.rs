@@ -22,7 +22,7 @@ pub(super) fn check<'a>(
     }
     for (word, fallback) in [
         ("dedicated_cpus", shared_cpu(plan)),
-        ("dedicated_cpus", quota()),
+        ("dedicated_cpus", quota(plan)),
         ("numa", far_worker(plan, name)),
     ] {
         match (fallback, required(word)) {
@@ -43,8 +43,10 @@ fn shared_cpu(plan: &Plan) -> Option<Error> {
     )
 }
 
-fn quota() -> Option<Error> {
-    let quota = limits::cpu_quota().filter(|&quota| quota < crate::allowed_cpus().len() as f64)?;
+fn quota(plan: &Plan) -> Option<Error> {
+    // The other threads need some time too.
+    let wanted = crate::allowed_cpus().len().min(plan.config().workers.len() + 1);
+    let quota = limits::cpu_quota().filter(|&quota| quota < wanted as f64)?;
     let throttled = Error::config(format!(
         "a CPU quota of {quota} can pause the workers, and packets are lost meanwhile"
     ));

@@ -1,5 +1,7 @@
 //! What a value may be, and checking that it is.
 
+use std::collections::HashSet;
+
 use toml::de::DeValue;
 
 use super::node::{Fault, Located, Node};
@@ -121,17 +123,32 @@ pub(super) fn check_table(table: Node<'_>, keys: &[Key], others: &[String]) -> L
             Some(key) => key.shape.check(entry)?,
             None if others.iter().any(|other| other == entry.key) => {}
             None => {
-                let known =
-                    others.iter().map(String::as_str).chain(keys.iter().map(|key| key.name));
-                return Err(entry.key_fault(
-                    Error::config(format!("unknown key `{}`", entry.key))
-                        .with_choices(entry.key, known),
+                return Err(unknown(
+                    table,
+                    entry,
+                    others.iter().map(String::as_str).chain(keys.iter().map(|key| key.name)),
                 ));
             }
         }
     }
     let absent = keys.iter().find(|key| key.required && table.get(key.name).is_none());
     absent.map_or(Ok(()), |key| Err(missing(table, key.name, key.shape)))
+}
+
+fn unknown<'a>(table: Node<'_>, entry: Node<'_>, known: impl Iterator<Item = &'a str>) -> Fault {
+    let (error, mut seen) = (Error::config(format!("unknown key `{}`", entry.key)), HashSet::new());
+    entry.key_fault(
+        if !entry.value().is_table() && super::keys::ROOT.iter().any(|key| key.name == entry.key) {
+            error.with_remedy("it belongs at the top of the file, above the first table")
+        } else if entry.get("driver").is_some() && !table.key.is_empty() {
+            error.with_remedy(format!(
+                "a name with a dot needs quotes, as in `[ports.\"{}.{}\"]`",
+                table.key, entry.key
+            ))
+        } else {
+            error.with_choices(entry.key, known.filter(|key| seen.insert(*key)))
+        },
+    )
 }
 
 pub(super) fn missing(table: Node<'_>, key: &str, shape: Shape) -> Fault {

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
 use super::node::Fault;
+use super::secrets;
 use crate::deploy::printable;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const LARGEST_FILE: u64 = 16 << 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
@@ -71,7 +72,7 @@ impl Source {
     pub(super) fn show(&self, Fault { span, error }: &Fault) -> Error {
         let start = self.text.floor_char_boundary(span.start.min(self.text.trim_end().len()));
         let line_start = self.text[..start].rfind('\n').map_or(0, |end| end + 1);
-        let line = without_secrets(
+        let line = secrets::hidden_in_line(
             &self.text[..line_start],
             self.text[line_start..].lines().next().unwrap_or_default(),
         );
@@ -90,33 +91,10 @@ impl Source {
         };
         let report = Level::ERROR
             .no_name()
-            .primary_title(printable(cause))
+            .primary_title(printable(&secrets::hidden_in_message(cause)))
             .element(snippet)
             .elements(remedy.map(|remedy| Level::HELP.message(printable(remedy))));
-        Error::config(Renderer::plain().render(&[report]))
+        let text = Renderer::plain().render(&[report]);
+        if error.kind() == ErrorKind::Config { Error::config(text) } else { Error::runtime(text) }
     }
-}
-
-/// `line` up to the value of any key that may be meant for a secret. It need not be valid TOML.
-fn without_secrets(before: &str, line: &str) -> String {
-    let opens_a_secret = |quotes| {
-        let last = before.rfind(quotes).filter(|_| before.matches(quotes).count() % 2 == 1);
-        last.is_some_and(|at| before[..at].lines().next_back().and_then(secret_start).is_some())
-    };
-    if ["\"\"\"", "'''"].into_iter().any(opens_a_secret) {
-        return "…".to_owned();
-    }
-    secret_start(line).map_or_else(|| line.to_owned(), |at| format!("{}…", &line[..at]))
-}
-
-fn secret_start(line: &str) -> Option<usize> {
-    let is_like = |word: &str, key| {
-        strsim::osa_distance(word, key) <= 2 || (word.contains(key) && word != "secret_file")
-    };
-    let word = line.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').find(|word| {
-        word.len() < 64
-            && ["secret", "password"].into_iter().any(|key| is_like(&word.to_lowercase(), key))
-    })?;
-    let rest = &line[word.as_ptr().addr() - line.as_ptr().addr() + word.len()..];
-    Some(line.len() - rest.trim_start_matches([' ', '\t', '=', ':']).len())
 }

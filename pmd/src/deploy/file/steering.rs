@@ -22,6 +22,9 @@ pub(super) fn filter(port: Node<'_>, receives: bool) -> Located<MacFilter> {
     filter.vlans = port.items_of("vlans").into_iter().filter_map(Node::number).collect();
     (filter.all_multicast, filter.isolated) =
         (port.switch("all_multicast", false), port.switch("isolated", false));
+    if let Some(vlans) = port.get("vlans").filter(|_| filter.vlans.is_empty()) {
+        return Err(vlans.invalid("at least one VLAN; leave the key out to admit all"));
+    }
     let is_choosy =
         !filter.addresses.is_empty() || !filter.vlans.is_empty() || filter.all_multicast;
     filter.promiscuous = port.switch("promiscuous", receives && !is_choosy);

@@ -73,6 +73,16 @@ impl Recruits {
     pub(super) fn all(deployment: &Deployment, ports: &[Port]) -> Self {
         Self::new(deployment, ports, |_, _| true)
     }
+
+    /// The forwards that `old` had have sent their first packets already.
+    pub(super) fn following(mut self, old: &Deployment) -> Self {
+        for (route, forwarder) in
+            self.routes.iter().flatten().zip(self.forwarders.iter_mut().flatten().flatten())
+        {
+            forwarder.primes = old.forwards.iter().all(|forward| forward.name != route.forward);
+        }
+        self
+    }
 }
 
 impl Crew {

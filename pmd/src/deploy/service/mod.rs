@@ -1,9 +1,13 @@
 //! A deployment that is running.
 
+#[cfg(feature = "reload")]
+mod change;
 mod crew;
 mod observe;
 #[cfg(feature = "reload")]
 mod reload;
+#[cfg(feature = "reload")]
+mod succession;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};

@@ -87,7 +87,7 @@ impl Shared {
 }
 
 fn port(port: &Port, entry: &PortEntry) -> snapshot::Port {
-    let (info, rules) = (port.info(), port.state().tallied_rules());
+    let (info, history, rules) = (port.info(), port.history(), port.state().tallied_rules());
     let (stats, in_device) =
         (port.stats(), rules.iter().filter(|(rule, _)| rule.place == Place::Device).count());
     let each =
@@ -106,9 +106,9 @@ fn port(port: &Port, entry: &PortEntry) -> snapshot::Port {
         mac: info.mac.to_string(),
         link_up: info.link_up,
         failure: info.failure.map(|failure| failure.to_string()),
-        link_changes: info.history.link_changes,
-        starts: info.history.starts,
-        recoveries: info.history.recoveries,
+        link_changes: history.link_changes,
+        starts: history.starts,
+        recoveries: history.recoveries,
         rx: Totals::new(stats.rx, stats.missed_is_unknown),
         tx: Totals::new(stats.tx, false),
         rx_queues: each(stats.rx_queues),

@@ -1,0 +1,67 @@
+//! Which of a file's ports follows which of the running ones.
+
+use crate::deploy::{Deployment, printable};
+use crate::driver::ArgKind;
+use crate::plan::PortPlan;
+use crate::{Error, Result};
+
+/// For each port of `next`, its place in `old`.
+///
+/// A port follows its device before its name. Two that had one interface open would forward its frames twice.
+pub(super) fn origins(old: &Deployment, next: &Deployment) -> Vec<Option<usize>> {
+    let is_named_alike = |was: usize, is: usize| old.ports[was].name == next.ports[is].name;
+    let has_one_device =
+        |was: usize, is: usize| is_one_device(&old.plan.ports[was], &next.plan.ports[is]);
+    let is_unchanged =
+        |was: usize, is: usize| old.plan.ports[was].has_device_of(&next.plan.ports[is]);
+    let tests: [&dyn Fn(usize, usize) -> bool; 4] = [
+        &|was, is| is_named_alike(was, is) && has_one_device(was, is),
+        &has_one_device,
+        &is_named_alike,
+        &is_unchanged,
+    ];
+    let (mut origins, mut left): (_, Vec<_>) =
+        (vec![None; next.ports.len()], (0..old.ports.len()).collect());
+    for test in tests {
+        for (is, origin) in origins.iter_mut().enumerate().filter(|(_, origin)| origin.is_none()) {
+            *origin = left.iter().position(|&was| test(was, is)).map(|nth| left.remove(nth));
+        }
+    }
+    origins
+}
+
+/// The arguments that a driver requires are those that say which device is meant.
+fn is_one_device(one: &PortPlan, other: &PortPlan) -> bool {
+    let mut naming = one.driver.arguments().iter().filter(|arg| arg.required).peekable();
+    one.driver.name() == other.driver.name()
+        && naming.peek().is_some()
+        && naming.all(|arg| one.args.text(arg) == other.args.text(arg))
+}
+
+/// A device that is opened anew would wipe a file that is being written.
+pub(super) fn check_outputs(
+    old: &Deployment,
+    next: &Deployment,
+    origins: &[Option<usize>],
+) -> Result<()> {
+    fn outputs(port: &PortPlan) -> impl Iterator<Item = (&str, std::path::PathBuf)> {
+        let paths = port.args.given().filter(|(arg, _)| arg.kind == ArgKind::OutputFile);
+        paths.filter_map(|(_, path)| {
+            Some((path, std::fs::canonicalize(path).ok().filter(|file| file.is_file())?))
+        })
+    }
+    let written: Vec<_> = old.plan.ports.iter().flat_map(outputs).map(|(_, file)| file).collect();
+    for ((port, entry), origin) in next.plan.ports.iter().zip(&next.ports).zip(origins) {
+        let is_opened = origin.is_none_or(|origin| !port.has_device_of(&old.plan.ports[origin]));
+        if let Some((path, _)) = outputs(port).find(|(_, file)| is_opened && written.contains(file))
+        {
+            let cause = format!(
+                "with these arguments, port `{}` would overwrite `{path}`, which is being written",
+                entry.name
+            );
+            return Err(Error::config(printable(&cause))
+                .with_remedy("give it another file, or restart instead"));
+        }
+    }
+    Ok(())
+}
