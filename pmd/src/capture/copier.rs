@@ -28,6 +28,8 @@ pub(super) struct Copier {
     desk: Vec<u8>,
     /// The packets that are being offered to the device.
     offers: Vec<Offer>,
+    /// Whether that offer found the ring full, and so has no drafts.
+    is_offer_lost: bool,
 }
 
 struct Offer {
@@ -52,7 +54,25 @@ impl Copier {
         lost: Arc<AtomicU64>,
     ) -> Self {
         let (desk, offers) = (Vec::with_capacity(DESK), Vec::with_capacity(MAX_BURST));
-        Self { interest, sieve, snaplen, next: template, ring, lost, desk, offers }
+        Self {
+            interest,
+            sieve,
+            snaplen,
+            next: template,
+            ring,
+            lost,
+            desk,
+            offers,
+            is_offer_lost: false,
+        }
+    }
+
+    /// Whether the whole burst can be counted as lost without a look at it, so that a reader that has fallen
+    /// behind costs next to nothing.
+    fn is_full_for(&self, packets: &[Mbuf]) -> bool {
+        let has_no_room =
+            |first: &Mbuf| self.ring.slots() < size_of::<Header>() + first.len().min(self.snaplen);
+        self.sieve.is_none() && packets.first().is_some_and(has_no_room)
     }
 
     fn begin(&mut self, dropped: Option<DropReason>) {
@@ -114,7 +134,12 @@ fn post(draft: &Draft, desk: &[u8], ring: &mut Producer<u8>) -> bool {
 
 impl Witness for Copier {
     fn received(&mut self, packets: &[Mbuf]) {
-        if self.interest.contains(Interest::PASSED) {
+        if !self.interest.contains(Interest::PASSED) {
+            return;
+        }
+        if self.is_full_for(packets) {
+            self.lose(packets.len() as u64);
+        } else {
             self.begin(None);
             self.copy(packets.iter().map(Frame::Packet));
         }
@@ -123,7 +148,9 @@ impl Witness for Copier {
     fn offered(&mut self, packets: &[Mbuf]) {
         self.offers.clear();
         self.desk.clear();
-        if self.interest.contains(Interest::PASSED) {
+        let is_wanted = self.interest.contains(Interest::PASSED);
+        self.is_offer_lost = is_wanted && self.is_full_for(packets);
+        if is_wanted && !self.is_offer_lost {
             self.begin(None);
             let room = self.ring.slots();
             for packet in packets {
@@ -136,7 +163,7 @@ impl Witness for Copier {
     fn taken(&mut self, count: usize) {
         let sent = self.offers.drain(..).take(count);
         let lost = sent.filter(|offer| !post(&offer.draft, &self.desk, &mut self.ring)).count();
-        self.lose(lost as u64);
+        self.lose(if self.is_offer_lost { count } else { lost } as u64);
         self.desk.clear();
     }
 
