@@ -92,14 +92,20 @@ impl Gallery {
     }
 
     /// Shows packets that were delivered to the application.
-    #[cold]
+    #[inline]
     pub fn show_received(&self, packets: &[Mbuf]) {
-        self.show(packets.len(), |witness| witness.received(packets));
+        if self.wants(Interest::PASSED) && !packets.is_empty() {
+            std::hint::cold_path();
+            self.show(packets.len(), |witness| witness.received(packets));
+        }
     }
 
     /// Runs `send`, and shows the packets that it takes from `burst`.
-    #[cold]
+    #[inline]
     pub fn show_sending(&self, burst: &mut Burst, send: impl FnOnce(&mut Burst)) {
+        if !self.wants(Interest::PASSED) {
+            return send(burst);
+        }
         let (offered, were_seen) = (burst.len(), self.show(0, |witness| witness.offered(burst)));
         send(burst);
         let taken = offered - burst.len();

@@ -47,7 +47,7 @@ impl AsRef<Ledger> for QueueState {
 /// Where one receive queue's packets come from, and what is done to them on the way.
 pub struct Source {
     feed: Feed,
-    /// Whether the inspector has anything to do. If not, it costs one test for each burst.
+    /// Whether the inspector or a capture has anything to do. If not, it costs one test for each burst.
     is_inspected: bool,
     inspector: Box<Inspector>,
     state: Arc<QueueState>,
@@ -69,16 +69,21 @@ impl Source {
         Self { feed, is_inspected: false, inspector: Box::default(), state }
     }
 
-    /// Replaces the work that is done in software.
+    fn review(&mut self) {
+        self.is_inspected =
+            self.inspector.is_needed() || Gallery::of(&self.state.ledger).wants(Interest::PASSED);
+    }
+
+    /// Replaces the work that is done in software. Call it too when a capture has begun or ended.
     pub fn set_policy(&mut self, policy: &Arc<Policy>) {
         self.inspector.policy = Arc::clone(policy);
-        self.is_inspected = self.inspector.is_needed();
+        self.review();
     }
 
     /// Replaces the flow rules that are matched in software.
     pub fn set_rules(&mut self, rules: Option<&Arc<Matcher>>) {
         self.inspector.set_rules(rules);
-        self.is_inspected = self.inspector.is_needed();
+        self.review();
     }
 
     /// What the rules have counted here, by their slots.
@@ -94,7 +99,7 @@ impl Source {
         if let Feed::Device(queue) = &mut self.feed {
             queue.receive(burst, caches, ledger);
             if self.is_inspected && burst.len() > packets_before {
-                self.inspector.apply(burst, packets_before, caches, ledger);
+                inspect(&mut self.inspector, burst, packets_before, caches, ledger);
             }
         } else {
             self.feed.receive_indirectly(&mut self.inspector, burst, caches, ledger);
@@ -102,9 +107,6 @@ impl Source {
         let packets = burst.len() - packets_before;
         if packets > 0 {
             ledger.passed(packets, burst.tally().bytes - bytes_before);
-            if Gallery::of(ledger).wants(Interest::PASSED) {
-                Gallery::of(ledger).show_received(&burst[packets_before..]);
-            }
         }
         packets
     }
@@ -209,7 +211,20 @@ impl Feed {
             }
             Self::Device(_) => {}
         }
+        Gallery::of(ledger).show_received(&burst[before..]);
     }
+}
+
+#[inline(never)]
+fn inspect(
+    inspector: &mut Inspector,
+    burst: &mut Burst,
+    from: usize,
+    caches: &mut Caches,
+    ledger: &Ledger,
+) {
+    inspector.apply(burst, from, caches, ledger);
+    Gallery::of(ledger).show_received(&burst[from..]);
 }
 
 /// Puts all of a port's `sources` under a software parent whose children are `depth` deep, or with no

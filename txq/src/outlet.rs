@@ -39,10 +39,22 @@ impl Outlet {
 
     #[inline]
     pub(crate) fn send(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        // One branch for both.
+        let is_unusual = self.backlogged | Gallery::of(ledger).wants(Interest::PASSED);
+        if is_unusual || burst.tally().flags.intersects(self.in_software) {
+            self.send_slowly(burst, caches, ledger);
+        } else {
+            self.queue.transmit(burst, caches, ledger);
+        }
+    }
+
+    #[inline(never)]
+    fn send_slowly(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
         if self.backlogged || burst.tally().flags.intersects(self.in_software) {
             self.send_through_staging(Some(burst), caches, ledger);
         } else {
-            transmit(&mut *self.queue, burst, caches, ledger);
+            Gallery::of(ledger)
+                .show_sending(burst, |burst| self.queue.transmit(burst, caches, ledger));
         }
     }
 
@@ -80,33 +92,15 @@ impl Outlet {
             if staging.finished.is_empty() {
                 break;
             }
-            transmit(&mut *self.queue, &mut staging.finished, caches, ledger);
+            Gallery::of(ledger).show_sending(&mut staging.finished, |burst| {
+                self.queue.transmit(burst, caches, ledger);
+            });
             if !staging.finished.is_empty() {
                 break;
             }
         }
         self.backlogged = !staging.finished.is_empty() || staging.cutting.is_some();
     }
-}
-
-#[inline(always)]
-fn transmit(queue: &mut dyn Transmit, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
-    if Gallery::of(ledger).wants(Interest::PASSED) {
-        transmit_in_view(queue, burst, caches, ledger);
-    } else {
-        queue.transmit(burst, caches, ledger);
-    }
-}
-
-#[cold]
-#[inline(never)]
-fn transmit_in_view(
-    queue: &mut dyn Transmit,
-    burst: &mut Burst,
-    caches: &mut Caches,
-    ledger: &Ledger,
-) {
-    Gallery::of(ledger).show_sending(burst, |burst| queue.transmit(burst, caches, ledger));
 }
 
 impl Staging {

@@ -260,13 +260,13 @@ impl Caches {
     }
 
     /// Frees every packet in `burst`.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, burst: &mut Burst) {
         self.free_front(burst, burst.len());
     }
 
     /// Frees the first `count` packets in `burst`.
-    #[inline]
+    #[inline(always)]
     pub fn free_front(&mut self, burst: &mut Burst, count: usize) {
         let count = count.min(burst.len());
         if count == 0 {

@@ -11,11 +11,13 @@ impl State {
     pub(super) fn begin_capture(&mut self, session: &Arc<Session>) {
         self.captures.push(Arc::clone(session));
         self.extend_captures();
+        self.publish();
     }
 
     pub(crate) fn end_capture(&mut self, session: &Arc<Session>) {
         self.captures.retain(|other| !Arc::ptr_eq(other, session));
         session.leave();
+        self.publish();
     }
 
     /// Call it after making a ledger.

@@ -26,7 +26,6 @@ impl<F: Forward> Fan<F> {
     }
 
     /// Moves one burst. Returns whether any packet moved.
-    #[inline(never)]
     pub(super) fn take_turn(&mut self, caches: &mut Caches) -> bool {
         let (is_patient, mut moved) = (self.rx.is_patient(), false);
         if self.is_clear() && self.rx.receive(&mut self.arrivals, caches) > 0 {

@@ -66,10 +66,12 @@ impl<F: Forward> Work<F> {
         for lane in &mut self.lanes {
             moved |= lane.take_turn::<RECORD>(caches);
         }
-        for fan in &mut self.fans {
-            moved |= fan.take_turn(caches);
-        }
-        moved
+        if self.fans.is_empty() { moved } else { self.turn_fans(caches) | moved }
+    }
+
+    #[inline(never)]
+    fn turn_fans(&mut self, caches: &mut Caches) -> bool {
+        self.fans.iter_mut().fold(false, |moved, fan| fan.take_turn(caches) | moved)
     }
 
     pub(super) fn all_lanes(&mut self) -> impl Iterator<Item = &mut Lane<F>> {
