@@ -98,7 +98,8 @@ fn only_its_owner_can_use_the_control_socket() {
     require!(root().and(program("setpriv")));
     let folder = Folder::new();
     let _running = folder.deploy(NULLS);
-    fs::copy(POLLMODE, folder.path("pollmode")).unwrap();
+    // In another process, since a file that any of our children has open for writing cannot be run.
+    folder.spawn_program("cp", &format!("{POLLMODE} pollmode")).wait().printed(&[]);
     let open =
         |name| fs::set_permissions(folder.path(name), fs::Permissions::from_mode(0o777)).unwrap();
     let stranger = || {
