@@ -7,14 +7,17 @@ use log::{Level, LevelFilter};
 
 /// Writes `text` to standard output at once. Returns whether anybody is still reading.
 pub fn print(text: impl Display) -> bool {
+    write(text).is_ok()
+}
+
+fn write(text: impl Display) -> io::Result<()> {
     let mut out = io::stdout().lock();
-    out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush()).is_ok()
+    out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush())
 }
 
 /// Writes what a command was run for. A reader that has seen enough is no failure, but a full disk is.
 pub fn deliver(text: impl Display) -> pollmode::Result<()> {
-    let mut out = io::stdout().lock();
-    match out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush()) {
+    match write(text) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(pollmode::Error::runtime(format!("cannot write the output: {error}"))
                 .with_remedy("redirect it elsewhere"))

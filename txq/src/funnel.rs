@@ -9,8 +9,8 @@ use pollmode_mbuf::{Burst, Caches, DropReason, Held, Ledger, Token, ring};
 use crate::sink::{Route, Sink};
 use crate::{Outlet, STAGED_BURST};
 
-/// An outlet that has taken nothing for this long is dead.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// An output that has taken nothing for this long is dead.
+pub const DEAD_AFTER: Duration = Duration::from_secs(1);
 
 /// Shares `outlet` among one sink for each ledger, through rings that are `depth` packets deep.
 pub fn funnel(outlet: Outlet, ledgers: &[Arc<Ledger>], depth: usize) -> Vec<Sink> {
@@ -124,7 +124,7 @@ impl Mouth {
     #[inline(never)]
     pub(crate) fn abandon_if_dead(&mut self, caches: &mut Caches) {
         let is_dead = |neck: &Held<'_, Neck>| {
-            neck.stuck_since.is_some_and(|since| since.elapsed() > PATIENCE)
+            neck.stuck_since.is_some_and(|since| since.elapsed() > DEAD_AFTER)
         };
         let Some(mut neck) = self.neck.try_take().filter(is_dead) else { return };
         let Neck { outlet, lanes, turn, taken, .. } = &mut *neck;

@@ -11,6 +11,7 @@ use toml::Value;
 
 use super::cli::AppFlags;
 use super::settings::Settings;
+use super::setup::takes_commands;
 use crate::deploy::app::App;
 
 #[derive(Default)]
@@ -50,12 +51,9 @@ pub fn toml(config: &Config, settings: &Settings, flags: &AppFlags) -> Result<St
     }
     let mut file = Document::default();
     let receives = streams.iter().any(|stream| stream.rx.is_some());
-    let has_commands = flags.interactive
-        || !flags.cmdline_file.is_empty()
-        || !flags.cmdline_file_noecho.is_empty();
     let displays = flags.json.is_some() || flags.stats_period > 0;
     for (is_given, what) in [
-        (has_commands, "the prompt and its commands"),
+        (takes_commands(flags), "the prompt and its commands"),
         (flags.duration.is_some(), "--duration"),
         (flags.disable_device_start, "--disable-device-start"),
         (config.record_cycles || config.record_bursts, "the --record flags; use `pollmode top`"),

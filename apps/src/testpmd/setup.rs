@@ -76,7 +76,7 @@ impl Setup {
     }
 }
 
-fn takes_commands(flags: &AppFlags) -> bool {
+pub fn takes_commands(flags: &AppFlags) -> bool {
     flags.interactive || !flags.cmdline_file.is_empty() || !flags.cmdline_file_noecho.is_empty()
 }
 

@@ -413,16 +413,7 @@ fn a_capture_ten_times_larger_takes_no_more_memory() {
         eventually("all is written", || {
             fs::metadata(folder.path("out.pcap")).is_ok_and(|out| out.len() == len as u64)
         });
-        let status = fs::read_to_string(format!("/proc/{}/status", running.id())).unwrap();
-        status
-            .split_once("VmHWM:")
-            .unwrap()
-            .1
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
+        running.memory_kib("VmHWM:")
     };
     // Identical runs differ by some pages of code; the larger file is 45 MiB larger.
     let (small, large) = (peak_kib(1), peak_kib(10));

@@ -118,6 +118,12 @@ impl Running {
         fs::read_to_string(&self.stdout).unwrap()
     }
 
+    /// A figure of its `/proc` status, such as `VmRSS:`.
+    pub fn memory_kib(&self, label: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        status.split_once(label).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
     pub fn stderr(&self) -> String {
         fs::read_to_string(&self.stderr).unwrap()
     }

@@ -44,6 +44,11 @@ pub(crate) fn check(ports: &[PortPlan], reserved: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
+/// Whether the two paths lead to one file.
+pub(crate) fn is_same(one: &Path, other: &Path) -> bool {
+    identify(one).is_some_and(|one| Some(one) == identify(other))
+}
+
 /// `None` for a device such as `/dev/null`, which can be shared, and for a path that leads nowhere.
 fn identify(path: &Path) -> Option<Identity> {
     if let Ok(file) = fs::metadata(path) {

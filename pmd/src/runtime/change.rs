@@ -93,8 +93,8 @@ impl Runtime {
 
     /// Opens another device as a stopped port, with the lowest id that is free.
     ///
-    /// It has a pool of its own, of the default size, until the runtime is reconfigured while the ports that could share it
-    /// are stopped.
+    /// It has a pool of its own, of the default size, until the runtime is reconfigured while the ports that
+    /// could share it are stopped.
     pub fn attach(&mut self, device: DeviceSpec, settings: PortConfig) -> Result<PortId> {
         let (mut config, closed) = (self.config(), self.closed_ports());
         let id = closed.first().copied().unwrap_or(self.ports.len());

@@ -1,15 +1,13 @@
 //! One receive queue that feeds several streams.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use pollmode_rss::share_of;
+use pollmode_txq::DEAD_AFTER;
 
 use super::lane::Lane;
 use super::{Forward, StreamReport};
 use crate::{Burst, Caches, RxQueue, Sleeper, Spread};
-
-/// How long a file waits for an output that takes nothing, before the others go on without it.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) struct Fan<F> {
     rx: RxQueue,
@@ -33,7 +31,7 @@ impl<F: Forward> Fan<F> {
             moved = true;
         }
         for (lane, stuck) in self.lanes.iter_mut().zip(&mut self.stuck) {
-            lane.waits = is_patient && stuck.is_none_or(|since| since.elapsed() < PATIENCE);
+            lane.waits = is_patient && stuck.is_none_or(|since| since.elapsed() < DEAD_AFTER);
             if lane.take_share(caches) > 0 {
                 (*stuck, moved) = (None, true);
             } else if lane.is_holding() {

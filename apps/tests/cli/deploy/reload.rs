@@ -327,19 +327,7 @@ fn memory_follows_the_file() {
     let alone = "forward = [{ from = 'a', to = 'a' }]";
     let folder = Folder::new();
     let running = folder.deploy(&text(500, alone));
-    let resident = || {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", running.id())).unwrap();
-        status
-            .split("VmRSS:")
-            .nth(1)
-            .unwrap()
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
-            >> 10
-    };
+    let resident = || running.memory_kib("VmRSS:") >> 10;
     folder.reload(&text(90_000, "ports.b = { driver = 'ring', queues = 16 }\nforward = [{ from = 'b', to = 'a', bidirectional = true }]")).printed(&[]);
     assert!(folder.count("/pools/0/buffers") == 90_000 && resident() > 180);
     folder.reload(&text(500, alone)).printed(&[]);

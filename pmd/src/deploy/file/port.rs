@@ -1,15 +1,12 @@
 //! `[ports.NAME]`: the device, and its queues.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-
 use super::node::{Located, Node};
 use super::shape::{self, Shape};
 use super::source::{Source, read_up_to};
 use super::{keys, steering};
 use crate::deploy::{PortEntry, printable};
 use crate::driver::{Arg, ArgKind, Driver, Drivers};
-use crate::plan::PortPlan;
+use crate::plan::{PortPlan, files};
 use crate::{DeviceSpec, Error, PortConfig, Rss};
 
 pub(super) const SECRET_FILE: &str = "secret_file";
@@ -176,7 +173,7 @@ fn value_of(arg: &Arg, node: Node<'_>, source: &Source) -> Located<String> {
         Some("") => return Err(node.invalid("text that is not empty")),
         Some(path) if matches!(arg.kind, ArgKind::InputFile | ArgKind::OutputFile) => {
             let path = source.resolve(path);
-            if arg.kind == ArgKind::OutputFile && is_same_file(&path, &source.absolute) {
+            if arg.kind == ArgKind::OutputFile && files::is_same(&path, &source.absolute) {
                 return Err(node.fault(
                     Error::config("that would overwrite this file").with_remedy("write to another"),
                 ));
@@ -189,11 +186,6 @@ fn value_of(arg: &Arg, node: Node<'_>, source: &Source) -> Located<String> {
         None => node.number().unwrap_or(u64::from(node.is_true())).to_string(),
     };
     arg.check(&value).map(|()| value).map_err(|error| node.fault(error))
-}
-
-fn is_same_file(one: &Path, other: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    identity(one).is_some_and(|one| Some(one) == identity(other))
 }
 
 fn secret_from(node: Node<'_>, port: Node<'_>, source: &Source) -> Located<String> {

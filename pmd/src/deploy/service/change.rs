@@ -67,9 +67,8 @@ impl<'a> Change<'a> {
         rest: impl FnOnce(&Runtime, &Self) -> Result<T>,
     ) -> Result<T> {
         let outcome = self.open(runtime).and_then(|config| {
-            let stays = |id: &_| self.ports.iter().any(|port| port.id() == *id);
             let leaving: Vec<_> =
-                self.old_ports.iter().map(Port::id).filter(|id| !stays(id)).collect();
+                self.leaving().map(|origin| self.old_ports[origin].id()).collect();
             let prepared = runtime.prepare(config, &leaving)?;
             self.set_rules(true)?;
             runtime.commit(prepared, |runtime| {
@@ -86,6 +85,11 @@ impl<'a> Change<'a> {
             // Its failure is the one that is being undone, or no longer matters.
             self.added().for_each(|port| drop(port.close()));
         })
+    }
+
+    /// The places of the old ports that no port follows.
+    fn leaving(&self) -> impl Iterator<Item = usize> {
+        (0..self.old_ports.len()).filter(|&origin| !self.origins.contains(&Some(origin)))
     }
 
     fn added(&self) -> impl Iterator<Item = &Port> {
@@ -167,13 +171,8 @@ impl<'a> Change<'a> {
                 tell(&entry.name, "has other rules");
             }
         }
-        for (_, (port, entry)) in self
-            .old_ports
-            .iter()
-            .zip(&self.old.ports)
-            .enumerate()
-            .filter(|(origin, _)| !self.origins.contains(&Some(*origin)))
-        {
+        for origin in self.leaving() {
+            let (port, entry) = (&self.old_ports[origin], &self.old.ports[origin]);
             port.close().unwrap_or_else(|error| log::error!("{error}"));
             let stats = port.stats();
             let dropped = stats.rx.total_dropped() + stats.tx.total_dropped();

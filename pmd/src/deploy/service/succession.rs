@@ -1,8 +1,10 @@
 //! Which of a file's ports follows which of the running ones.
 
+use std::path::Path;
+
 use crate::deploy::{Deployment, printable};
 use crate::driver::ArgKind;
-use crate::plan::PortPlan;
+use crate::plan::{PortPlan, files};
 use crate::{Error, Result};
 
 /// For each port of `next`, its place in `old`.
@@ -44,24 +46,25 @@ pub(super) fn check_outputs(
     next: &Deployment,
     origins: &[Option<usize>],
 ) -> Result<()> {
-    fn outputs(port: &PortPlan) -> impl Iterator<Item = (&str, std::path::PathBuf)> {
-        let paths = port.args.given().filter(|(arg, _)| arg.kind == ArgKind::OutputFile);
-        paths.filter_map(|(_, path)| {
-            Some((path, std::fs::canonicalize(path).ok().filter(|file| file.is_file())?))
-        })
-    }
-    let written: Vec<_> = old.plan.ports.iter().flat_map(outputs).map(|(_, file)| file).collect();
+    let written: Vec<_> = old.plan.ports.iter().flat_map(output_files).collect();
+    let is_written = |path: &&Path| written.iter().any(|other| files::is_same(path, other));
     for ((port, entry), origin) in next.plan.ports.iter().zip(&next.ports).zip(origins) {
         let is_opened = origin.is_none_or(|origin| !port.has_device_of(&old.plan.ports[origin]));
-        if let Some((path, _)) = outputs(port).find(|(_, file)| is_opened && written.contains(file))
-        {
+        if let Some(path) = output_files(port).find(is_written).filter(|_| is_opened) {
             let cause = format!(
-                "with these arguments, port `{}` would overwrite `{path}`, which is being written",
-                entry.name
+                "with these arguments, port `{}` would overwrite `{}`, which is being written",
+                entry.name,
+                path.display()
             );
             return Err(Error::config(printable(&cause))
                 .with_remedy("give it another file, or restart instead"));
         }
     }
     Ok(())
+}
+
+/// A pipe holds nothing to overwrite.
+fn output_files(port: &PortPlan) -> impl Iterator<Item = &Path> {
+    let outputs = port.args.given().filter(|(arg, _)| arg.kind == ArgKind::OutputFile);
+    outputs.map(|(_, path)| Path::new(path)).filter(|path| path.is_file())
 }
