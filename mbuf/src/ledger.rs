@@ -56,6 +56,8 @@ drop_reasons! {
     Unconfirmed = "unconfirmed",
     /// It was still queued when forwarding or the port stopped.
     Stopped = "stopped",
+    /// Its port was told to lose some, for a test.
+    Injected = "injected",
 }
 
 impl DropReason {

@@ -2,7 +2,7 @@
 #![expect(unsafe_code, reason = "an inline array that is only partly initialised")]
 
 use std::mem::MaybeUninit;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::{fmt, ptr, slice};
 
 use super::{Flags, Mbuf};
@@ -82,6 +82,12 @@ impl Burst {
         Some(packet)
     }
 
+    /// Takes the packets one by one, from the front. Those that are not taken stay.
+    #[inline]
+    pub fn drain(&mut self) -> impl Iterator<Item = Mbuf> {
+        std::iter::from_fn(|| self.pop_front())
+    }
+
     /// Moves up to `count` packets from the front of `other` to the back of this burst.
     #[inline]
     pub fn take_from(&mut self, other: &mut Self, count: usize) {
@@ -98,15 +104,29 @@ impl Burst {
     /// Passes each packet from position `from` on through `keep`, which returns those that stay.
     #[inline]
     pub fn filter_from(&mut self, from: usize, mut keep: impl FnMut(Mbuf) -> Option<Mbuf>) {
+        /// Closes the gap before the packets that were not visited, should `keep` panic.
+        struct Sieve<'a> {
+            burst: &'a mut Burst,
+            unvisited: Range<usize>,
+        }
+        impl Drop for Sieve<'_> {
+            #[inline]
+            fn drop(&mut self) {
+                for index in self.unvisited.clone() {
+                    self.burst.slots.swap(self.burst.end, index);
+                    self.burst.end += 1;
+                }
+            }
+        }
+
         let unvisited = self.start + from.min(self.len())..self.end;
-        // Should `keep` panic, the unvisited packets leak and none is freed twice.
-        self.end = unvisited.start;
-        self.tally = Tally::UNKNOWN;
+        (self.end, self.tally) = (unvisited.start, Tally::UNKNOWN);
+        let Sieve { burst, unvisited } = &mut Sieve { burst: self, unvisited };
         for index in unvisited {
             // SAFETY: the slot was initialised, is now beyond `end`, and is read once.
-            if let Some(packet) = keep(unsafe { self.slots[index].assume_init_read() }) {
-                self.slots[self.end].write(packet);
-                self.end += 1;
+            if let Some(packet) = keep(unsafe { burst.slots[index].assume_init_read() }) {
+                burst.slots[burst.end].write(packet);
+                burst.end += 1;
             }
         }
     }

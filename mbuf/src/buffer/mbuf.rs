@@ -156,10 +156,9 @@ impl Drop for Mbuf {
 
 impl fmt::Debug for Mbuf {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mbuf")
-            .field("len", &self.len())
-            .field("segments", &self.segments().count())
-            .field("flags", &self.flags())
-            .finish()
+        f.write_str("Mbuf(")?;
+        crate::header::summary::of_frame(self.data(), self.len(), f)?;
+        self.flags().iter_names().try_for_each(|(name, _)| write!(f, ", {name}"))?;
+        f.write_str(")")
     }
 }

@@ -5,4 +5,5 @@ mod sum;
 mod vector;
 
 pub use packet::{can_fill_transport, fill_ip, fill_partial, fill_transport, verify};
+pub(crate) use sum::adjust;
 pub use sum::{Sum, update};

@@ -28,6 +28,12 @@ impl Sum {
         Self { total: self.total + u64::from(piece), odd: self.odd ^ (bytes.len() % 2 == 1) }
     }
 
+    /// The sum with a zero appended if its length is odd, so that what is added next starts a word.
+    #[inline]
+    pub(crate) fn padded(self) -> Self {
+        Self { odd: false, ..self }
+    }
+
     /// The value for a checksum field. It is 0 if the bytes included a right checksum.
     #[inline]
     pub fn checksum(self) -> u16 {
@@ -39,6 +45,12 @@ impl Sum {
 #[inline]
 pub fn update(checksum: u16, old: u16, new: u16) -> u16 {
     !fold(u64::from(!checksum) + u64::from(!old) + u64::from(new))
+}
+
+/// Likewise for a field of any even length.
+#[inline]
+pub(crate) fn adjust(checksum: u16, old: &[u8], new: &[u8]) -> u16 {
+    update(checksum, !Sum::of(old).checksum(), !Sum::of(new).checksum())
 }
 
 /// A number that folds to the sum of `bytes`.

@@ -111,6 +111,12 @@ impl Network {
         }
     }
 
+    /// Whether the header says where the packet ends. Before segmentation offload it may not.
+    #[inline]
+    pub(super) fn has_length(&self) -> bool {
+        self.end != UNDECLARED
+    }
+
     /// The transport header, if the packet is a whole datagram.
     #[inline]
     pub fn whole_transport(&self) -> Option<Transport> {

@@ -1,16 +1,25 @@
-//! Checked views of protocol headers.
+//! Reading, changing and making protocol headers.
 //!
-//! A view is the packet's own bytes, seen as a struct after one length check. [`Layout::parse`] finds
-//! where the headers are. Nothing here allocates or panics, whatever the bytes.
+//! [`Mbuf::parse`](crate::Mbuf::parse) gives [`Headers`], with a view of each header and changes that keep
+//! checksums right. A view is the packet's own bytes, seen as a struct. [`Frame`] makes new packets, and
+//! [`Tunnel`] wraps them. Nothing that reads a packet allocates or panics, whatever its bytes.
 
+mod build;
 mod layout;
 mod mac;
+mod parsed;
+mod rewrite;
+pub(crate) mod summary;
 mod swap;
 mod tag;
+mod tunnel;
 mod wire;
 
+pub use build::Frame;
 pub use layout::{Fragment, IpVersion, Layout, Network, Transport};
 pub use mac::{MacAddr, ParseMacError};
+pub use parsed::{FiveTuple, Headers, Malformed};
+pub use tunnel::{Tunnel, TunnelError};
 pub use wire::{
     Arp, Be16, Be32, Ethernet, Header, Icmp, Ipv4, Ipv6, Tcp, Udp, Vlan, ether_type, protocol,
 };

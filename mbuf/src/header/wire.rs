@@ -1,5 +1,4 @@
 //! The headers, field by field.
-#![expect(missing_docs, reason = "fields and numbers carry the names that their RFCs give them")]
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -29,16 +28,19 @@ macro_rules! big_endian {
         pub struct $name([u8; size_of::<$int>()]);
 
         impl $name {
+            /// The field that holds `value`.
             #[inline]
             pub const fn new(value: $int) -> Self {
                 Self(value.to_be_bytes())
             }
 
+            /// Its value.
             #[inline]
             pub const fn get(self) -> $int {
                 <$int>::from_be_bytes(self.0)
             }
 
+            /// Changes its value.
             #[inline]
             pub const fn set(&mut self, value: $int) {
                 *self = Self::new(value);
@@ -61,13 +63,13 @@ big_endian! {
 }
 
 macro_rules! headers {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty,)* })*) => {$(
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty = $about:literal,)* })*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
         #[repr(C)]
         pub struct $name {
-            $(pub $field: $type,)*
+            $(#[doc = $about] pub $field: $type,)*
         }
 
         impl Header for $name {
@@ -92,82 +94,82 @@ macro_rules! headers {
 headers! {
     /// Ethernet II.
     Ethernet {
-        destination: MacAddr,
-        source: MacAddr,
-        ether_type: Be16,
+        destination: MacAddr = "The receiver.",
+        source: MacAddr = "The sender.",
+        ether_type: Be16 = "What follows: one of [`ether_type`].",
     }
 
     /// What follows a VLAN ether type: the tag, and the type of what it encloses.
     Vlan {
-        tci: Be16,
-        ether_type: Be16,
+        tci: Be16 = "The priority in the top three bits, and the id in the low twelve.",
+        ether_type: Be16 = "What follows: one of [`ether_type`].",
     }
 
     /// ARP for IPv4 over Ethernet, RFC 826.
     Arp {
-        hardware_type: Be16,
-        protocol_type: Be16,
-        hardware_len: u8,
-        protocol_len: u8,
-        operation: Be16,
-        sender_mac: MacAddr,
-        sender_ip: [u8; 4],
-        target_mac: MacAddr,
-        target_ip: [u8; 4],
+        hardware_type: Be16 = "1 for Ethernet.",
+        protocol_type: Be16 = "The ether type of IPv4.",
+        hardware_len: u8 = "6.",
+        protocol_len: u8 = "4.",
+        operation: Be16 = "[`REQUEST`](Self::REQUEST) or [`REPLY`](Self::REPLY).",
+        sender_mac: MacAddr = "The sender's Ethernet address.",
+        sender_ip: [u8; 4] = "Its IP address.",
+        target_mac: MacAddr = "In a reply, the asker's Ethernet address.",
+        target_ip: [u8; 4] = "The address that is asked for or, in a reply, the asker's.",
     }
 
     /// IPv4, RFC 791.
     Ipv4 {
-        version_ihl: u8,
-        tos: u8,
-        total_len: Be16,
-        id: Be16,
-        flags_offset: Be16,
-        ttl: u8,
-        protocol: u8,
-        checksum: Be16,
-        source: [u8; 4],
-        destination: [u8; 4],
+        version_ihl: u8 = "4, and the header's length in words.",
+        tos: u8 = "DSCP and ECN.",
+        total_len: Be16 = "The length with this header.",
+        id: Be16 = "What fragments, or an echo and its reply, have in common.",
+        flags_offset: Be16 = "The fragment's flags, and its place in units of 8 bytes.",
+        ttl: u8 = "The hops that are left.",
+        protocol: u8 = "What follows: one of [`protocol`].",
+        checksum: Be16 = "The Internet checksum.",
+        source: [u8; 4] = "The sender.",
+        destination: [u8; 4] = "The receiver.",
     }
 
     /// IPv6, RFC 8200.
     Ipv6 {
-        version_class_label: Be32,
-        payload_len: Be16,
-        next_header: u8,
-        hop_limit: u8,
-        source: [u8; 16],
-        destination: [u8; 16],
+        version_class_label: Be32 = "6, the traffic class and the flow label.",
+        payload_len: Be16 = "The length after this header.",
+        next_header: u8 = "What follows: one of [`protocol`].",
+        hop_limit: u8 = "The hops that are left.",
+        source: [u8; 16] = "The sender.",
+        destination: [u8; 16] = "The receiver.",
     }
 
     /// TCP, RFC 9293.
     Tcp {
-        source_port: Be16,
-        destination_port: Be16,
-        sequence: Be32,
-        acknowledgment: Be32,
-        data_offset: u8,
-        flags: u8,
-        window: Be16,
-        checksum: Be16,
-        urgent: Be16,
+        source_port: Be16 = "The sender's port.",
+        destination_port: Be16 = "The receiver's port.",
+        sequence: Be32 = "The sequence number.",
+        acknowledgment: Be32 = "The next sequence number that is expected.",
+        data_offset: u8 = "The header's length in words, in the top four bits.",
+        flags: u8 = "[`SYN`](Self::SYN) and the like.",
+        window: Be16 = "The receive window, before scaling.",
+        checksum: Be16 = "The Internet checksum.",
+        urgent: Be16 = "The urgent pointer.",
     }
 
     /// UDP, RFC 768.
     Udp {
-        source_port: Be16,
-        destination_port: Be16,
-        len: Be16,
-        checksum: Be16,
+        source_port: Be16 = "The sender's port.",
+        destination_port: Be16 = "The receiver's port.",
+        len: Be16 = "The length with this header.",
+        checksum: Be16 = "The Internet checksum.",
     }
 
     /// ICMP for IPv4 or IPv6, with the fields that an echo has.
     Icmp {
-        kind: u8,
-        code: u8,
-        checksum: Be16,
-        id: Be16,
-        sequence: Be16,
+        kind: u8 = "The type of message.",
+        code: u8 = "Its subtype.",
+        checksum: Be16 = "The Internet checksum.",
+        id: Be16 = "What fragments, or an echo and its reply, have in common.",
+        sequence: Be16 = "The sequence number.",
     }
 }
 
@@ -180,7 +182,9 @@ impl Vlan {
 }
 
 impl Arp {
+    /// Who has the target?
     pub const REQUEST: u16 = 1;
+    /// The sender has it.
     pub const REPLY: u16 = 2;
 
     /// Whether the address fields are what this struct takes them for.
@@ -199,8 +203,17 @@ impl Ipv4 {
 }
 
 impl Tcp {
+    /// No more data follows.
     pub const FIN: u8 = 0x01;
+    /// A connection opens.
+    pub const SYN: u8 = 0x02;
+    /// It is reset.
+    pub const RST: u8 = 0x04;
+    /// Deliver without waiting for more.
     pub const PSH: u8 = 0x08;
+    /// The acknowledgment number counts.
+    pub const ACK: u8 = 0x10;
+    /// The congestion window was reduced.
     pub const CWR: u8 = 0x80;
 
     /// The length with options.
@@ -211,16 +224,23 @@ impl Tcp {
 }
 
 impl Icmp {
+    /// The answer to a ping, over IPv4.
     pub const ECHO_REPLY: u8 = 0;
+    /// A ping, over IPv4.
     pub const ECHO_REQUEST: u8 = 8;
 }
 
 /// Values of [`Ethernet::ether_type`].
 pub mod ether_type {
+    /// IPv4.
     pub const IPV4: u16 = 0x0800;
+    /// ARP.
     pub const ARP: u16 = 0x0806;
+    /// A VLAN tag, IEEE 802.1Q.
     pub const VLAN: u16 = 0x8100;
+    /// IPv6.
     pub const IPV6: u16 = 0x86dd;
+    /// An outer VLAN tag, IEEE 802.1ad.
     pub const QINQ: u16 = 0x88a8;
 
     /// Whether a [`Vlan`](super::Vlan) follows.
@@ -232,14 +252,26 @@ pub mod ether_type {
 
 /// Values of [`Ipv4::protocol`] and [`Ipv6::next_header`].
 pub mod protocol {
+    /// IPv6's options for every hop.
     pub const HOP_BY_HOP: u8 = 0;
+    /// ICMP for IPv4.
     pub const ICMP: u8 = 1;
+    /// TCP.
     pub const TCP: u8 = 6;
+    /// UDP.
     pub const UDP: u8 = 17;
+    /// IPv6's routing header.
     pub const ROUTING: u8 = 43;
+    /// IPv6's fragment header.
     pub const FRAGMENT: u8 = 44;
+    /// GRE.
+    pub const GRE: u8 = 47;
+    /// The authentication header of IP security.
     pub const AUTHENTICATION: u8 = 51;
+    /// ICMP for IPv6.
     pub const ICMPV6: u8 = 58;
+    /// IPv6's options for the destination.
     pub const DESTINATION_OPTIONS: u8 = 60;
+    /// SCTP.
     pub const SCTP: u8 = 132;
 }

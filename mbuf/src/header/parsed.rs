@@ -1,0 +1,277 @@
+//! A frame that has been parsed once, and typed access to its headers.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use super::{
+    Arp, Ethernet, Fragment, Header, Icmp, IpVersion, Ipv4, Ipv6, Layout, Network, Tcp, Udp, Vlan,
+    ether_type, protocol,
+};
+use crate::Mbuf;
+
+/// A frame's bytes, with where its headers are. [`Mbuf::parse`] makes one.
+///
+/// It borrows the packet, so the packet cannot be resized or sent while it lives. The `set_` methods keep
+/// every checksum right; a change through a `_mut` view leaves the checksums to the caller.
+///
+/// ```
+/// # use pollmode_mbuf::header::{Frame, Headers};
+/// let frame = Frame::udp("192.0.2.1:5000".parse()?, "192.0.2.2:53".parse()?, b"query");
+/// let mut headers = Headers::parse(frame.to_vec())?;
+/// assert_eq!(headers.udp().map(|udp| udp.destination_port.get()), Some(53));
+///
+/// headers.set_destination("198.51.100.7:5353".parse()?);
+/// assert_eq!(headers.flow().map(|flow| flow.destination.port()), Some(5353));
+/// assert_eq!(headers.payload(), b"query");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Headers<B> {
+    pub(super) bytes: B,
+    pub(super) layout: Layout,
+}
+
+/// The header that is cut off, or contradicts itself or the frame's length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Malformed {
+    /// Ethernet, or a VLAN tag.
+    #[error("the frame ends within its Ethernet header")]
+    Ethernet,
+    /// IPv4, or IPv6 with its extensions.
+    #[error("the IP header is cut off or wrong")]
+    Ip,
+    /// TCP, UDP or ICMP.
+    #[error("the transport header is cut off or wrong")]
+    Transport,
+}
+
+/// Who talks to whom. The ports are 0 for protocols that have none, and in later fragments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FiveTuple {
+    /// The sender.
+    pub source: SocketAddr,
+    /// The receiver.
+    pub destination: SocketAddr,
+    /// One of [`protocol`].
+    pub protocol: u8,
+}
+
+impl FiveTuple {
+    /// That of the answers.
+    #[inline]
+    #[must_use]
+    pub fn reversed(self) -> Self {
+        Self { source: self.destination, destination: self.source, ..self }
+    }
+}
+
+impl Mbuf {
+    /// Finds the packet's headers and checks their lengths, but no checksum. This never allocates.
+    #[inline]
+    pub fn parse(&mut self) -> Result<Headers<&mut [u8]>, Malformed> {
+        self.gather_headers();
+        let len = self.len();
+        Headers::parse_start(self.data_mut(), len)
+    }
+}
+
+impl<B: AsRef<[u8]>> Headers<B> {
+    /// Parses a whole frame, given as a slice or a vector.
+    #[inline]
+    pub fn parse(frame: B) -> Result<Self, Malformed> {
+        let len = frame.as_ref().len();
+        Self::parse_start(frame, len)
+    }
+
+    /// Parses the first `bytes` of a frame that is `len` long.
+    #[inline(always)]
+    pub(super) fn parse_start(bytes: B, len: usize) -> Result<Self, Malformed> {
+        let mut layout = Layout::parse(bytes.as_ref()).ok_or(Malformed::Ethernet)?;
+        match (&mut layout.network, layout.ether_type) {
+            (Some(network), _) => check(network, bytes.as_ref(), len)?,
+            (None, ether_type::IPV4 | ether_type::IPV6) => return Err(Malformed::Ip),
+            (None, ether_type::VLAN | ether_type::QINQ) => return Err(Malformed::Ethernet),
+            (None, _) => {}
+        }
+        Ok(Self { bytes, layout })
+    }
+
+    /// Where the headers are.
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The frame or, of a chained packet, its first segment.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.bytes.as_ref()
+    }
+
+    /// The Ethernet header.
+    #[inline]
+    pub fn ethernet(&self) -> &Ethernet {
+        Ethernet::at(self.bytes(), 0).expect("it was parsed")
+    }
+
+    /// The outermost VLAN tag.
+    #[inline]
+    pub fn vlan(&self) -> Option<&Vlan> {
+        Vlan::at(self.bytes(), Ethernet::LEN).filter(|_| self.layout.link_len > Ethernet::LEN)
+    }
+
+    /// Whether this is a piece of a datagram. RSS hashes those by their addresses alone.
+    #[inline]
+    pub fn is_fragment(&self) -> bool {
+        self.layout.network.is_some_and(|network| network.fragment != Fragment::Whole)
+    }
+
+    /// The addresses, ports and protocol of an IP packet.
+    #[inline]
+    pub fn flow(&self) -> Option<FiveTuple> {
+        let network = self.layout.network?;
+        let (source, destination): (IpAddr, IpAddr) = match network.version {
+            IpVersion::V4 => self.ipv4().map(|ip| (ip.source.into(), ip.destination.into()))?,
+            IpVersion::V6 => self.ipv6().map(|ip| (ip.source.into(), ip.destination.into()))?,
+        };
+        let ports = network.ports().and_then(|ports| self.bytes().get(ports)?.first_chunk());
+        let [a, b, c, d] = ports.copied().unwrap_or_default();
+        Some(FiveTuple {
+            source: (source, u16::from_be_bytes([a, b])).into(),
+            destination: (destination, u16::from_be_bytes([c, d])).into(),
+            protocol: network.protocol,
+        })
+    }
+
+    /// What follows the last header that is known, without padding. Of a chained packet, this is the
+    /// part in the first segment.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        let end = self.layout.network.map_or(usize::MAX, |network| network.end);
+        self.bytes().get(self.payload_offset()..end.min(self.bytes().len())).unwrap_or_default()
+    }
+
+    #[inline]
+    pub(super) fn payload_offset(&self) -> usize {
+        let Some(network) = self.layout.network else { return self.layout.link_len };
+        let Some(transport) = network.transport else {
+            return network.offset + self.ipv4().map_or(Ipv6::LEN + 8, Ipv4::header_len);
+        };
+        transport.offset + transport_len(&network, self.bytes()).unwrap_or(0)
+    }
+
+    #[inline]
+    fn arp_offset(&self) -> Option<usize> {
+        let offset = self.layout.link_len;
+        let arp = Arp::at(self.bytes(), offset)?;
+        (self.layout.ether_type == ether_type::ARP && arp.is_ipv4_over_ethernet()).then_some(offset)
+    }
+
+    #[inline]
+    fn ip_offset(&self, version: IpVersion) -> Option<usize> {
+        self.layout.network.filter(|network| network.version == version).map(|ip| ip.offset)
+    }
+
+    #[inline]
+    fn transport_offset(&self, protocol: u8) -> Option<usize> {
+        let transport = self.layout.network?.transport?;
+        (transport.protocol == protocol).then_some(transport.offset)
+    }
+
+    #[inline]
+    fn icmp_offset(&self) -> Option<usize> {
+        self.transport_offset(icmp_of(self.layout.network?.version))
+    }
+}
+
+impl<B: AsRef<[u8]> + AsMut<[u8]>> Headers<B> {
+    /// The Ethernet header, to change.
+    #[inline]
+    pub fn ethernet_mut(&mut self) -> &mut Ethernet {
+        Ethernet::at_mut(self.bytes.as_mut(), 0).expect("it was parsed")
+    }
+}
+
+macro_rules! views {
+    ($($(#[$doc:meta])* $get:ident, $get_mut:ident: $header:ty = $offset:ident($($key:expr)?);)*) => {
+        impl<B: AsRef<[u8]>> Headers<B> {$(
+            $(#[$doc])*
+            #[inline]
+            pub fn $get(&self) -> Option<&$header> {
+                <$header>::at(self.bytes(), self.$offset($($key)?)?)
+            }
+        )*}
+
+        impl<B: AsRef<[u8]> + AsMut<[u8]>> Headers<B> {$(
+            #[doc = concat!("As [`", stringify!($get), "`](Self::", stringify!($get), "), to change.")]
+            #[inline]
+            pub fn $get_mut(&mut self) -> Option<&mut $header> {
+                let offset = self.$offset($($key)?)?;
+                <$header>::at_mut(self.bytes.as_mut(), offset)
+            }
+        )*}
+    };
+}
+
+views! {
+    /// The ARP message, if it is about IPv4.
+    arp, arp_mut: Arp = arp_offset();
+    /// The IPv4 header.
+    ipv4, ipv4_mut: Ipv4 = ip_offset(IpVersion::V4);
+    /// The IPv6 header.
+    ipv6, ipv6_mut: Ipv6 = ip_offset(IpVersion::V6);
+    /// The TCP header. Of the fragments, only the first has one.
+    tcp, tcp_mut: Tcp = transport_offset(protocol::TCP);
+    /// The UDP header, likewise.
+    udp, udp_mut: Udp = transport_offset(protocol::UDP);
+    /// The ICMP header of either IP, likewise.
+    icmp, icmp_mut: Icmp = icmp_offset();
+}
+
+impl<B: AsRef<[u8]>> fmt::Debug for Headers<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        super::summary::of_headers(self, f)
+    }
+}
+
+#[inline]
+pub(super) fn icmp_of(version: IpVersion) -> u8 {
+    match version {
+        IpVersion::V4 => protocol::ICMP,
+        IpVersion::V6 => protocol::ICMPV6,
+    }
+}
+
+/// Checks that the packet lies within the frame, and its headers within the packet.
+#[inline(always)]
+fn check(network: &mut Network, bytes: &[u8], len: usize) -> Result<(), Malformed> {
+    if !network.has_length() {
+        network.end = len;
+    }
+    let payload = match (network.transport, network.fragment) {
+        (Some(transport), _) => transport.offset,
+        (None, Fragment::Later) => network.addresses().end,
+        (None, _) => return Err(Malformed::Ip),
+    };
+    if !(payload..=len).contains(&network.end) || payload > bytes.len() {
+        return Err(Malformed::Ip);
+    }
+    let header_len = transport_len(network, bytes).ok_or(Malformed::Transport)?;
+    let is_whole = payload + header_len <= network.end.min(bytes.len());
+    is_whole.then_some(()).ok_or(Malformed::Transport)
+}
+
+/// The length of the transport header: 0 if there is none that we know, and `None` if it is wrong.
+#[inline(always)]
+fn transport_len(network: &Network, bytes: &[u8]) -> Option<usize> {
+    let Some(transport) = network.transport else { return Some(0) };
+    match transport.protocol {
+        protocol::UDP => Some(Udp::LEN),
+        protocol::TCP => {
+            Some(Tcp::at(bytes, transport.offset)?.header_len()).filter(|&len| len >= Tcp::LEN)
+        }
+        other if other == icmp_of(network.version) => Some(Icmp::LEN),
+        _ => Some(0),
+    }
+}
