@@ -7,6 +7,7 @@ mod deploy;
 mod doctor;
 mod generator;
 mod inside;
+mod manual;
 mod modes;
 mod output_file;
 mod signals;
@@ -44,6 +45,14 @@ enum Command {
     Capture(inside::capture::Options),
     /// Say what this host can do, and what to change
     Doctor,
+    /// Print a script that completes these commands
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages, for a package
+    #[command(hide = true)]
+    ManPages { folder: std::path::PathBuf },
 }
 
 /// Runs `pollmode`, given its whole command line.
@@ -66,6 +75,8 @@ pub fn pollmode(command_line: &[OsString]) -> ExitCode {
         Ok(Command::Stats(options)) => inside::stats::run(&options),
         Ok(Command::Top(options)) => inside::top::run(&options),
         Ok(Command::Capture(options)) => with_log(|| inside::capture::run(&options)),
+        Ok(Command::Completions { shell }) => manual::completions(shell),
+        Ok(Command::ManPages { folder }) => manual::man_pages(&folder),
         Ok(Command::Doctor) => {
             doctor::run();
             Ok(())

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
+use rustix::time::{ClockId, clock_gettime};
+
 /// A source of the time since the Unix epoch. Clones tell the same time.
 #[derive(Clone, Debug, Default)]
 pub struct Clock {
@@ -28,6 +30,15 @@ impl Clock {
         }
     }
 
+    /// The time since some fixed moment. Unlike the time of day, it is never set back.
+    #[inline]
+    pub fn steady(&self) -> Duration {
+        match &self.manual_nanos {
+            Some(_) => self.now(),
+            None => clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default(),
+        }
+    }
+
     /// The time since the Unix epoch.
     pub fn now(&self) -> Duration {
         match &self.manual_nanos {
@@ -48,8 +59,7 @@ pub fn cycles() -> u64 {
     }
     #[cfg(not(target_arch = "x86_64"))]
     {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-        now.tv_sec.cast_unsigned() * 1_000_000_000 + now.tv_nsec.cast_unsigned()
+        Clock::system().steady().as_nanos() as u64
     }
 }
 

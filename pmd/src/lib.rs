@@ -1,34 +1,47 @@
 //! A poll-mode packet framework: pinned workers own their queues and move hugepage buffers in bursts.
 //!
-//! Describe ports and workers in a [`Config`], validate it into a [`Plan`], and start a [`Runtime`].
-//! Then either [launch](Runtime::launch) the workers with a closure for each burst, or take
-//! [queue handles](Port::rx_queue) and write the loop yourself.
-//!
 //! ```
-//! use pollmode::{Burst, Config, Context, Plan, PortConfig, QueueId, Runtime, Stream, WorkerConfig};
+//! use pollmode::{App, header::Ethernet};
 //!
-//! let mut config = Config::default();
-//! let wan = config.add_port("net_null0".parse()?, PortConfig::default());
-//! let lan = config.add_port("net_null1".parse()?, PortConfig::default());
-//! config.workers.push(WorkerConfig::new([Stream::new(QueueId::new(wan, 0), QueueId::new(lan, 0))]));
+//! let mut app = App::new();
+//! let (wan, lan) = (app.port("net_null0")?, app.port("net_null1")?);
+//! app.connect(wan, lan);
+//! app.stage(|burst, _worker| burst.edit_headers(Ethernet::swap_addresses));
 //!
-//! let runtime = Runtime::start(Plan::new(config)?)?;
-//! let workers = runtime.launch(|_| {
-//!     |burst: &mut Burst, _: &mut Context| burst.edit_headers(|frame| frame[..12].rotate_left(6))
-//! })?;
-//! while runtime.ports()[lan].stats().tx.packets < 1000 {
-//!     std::thread::yield_now();
-//! }
-//! workers.stop()?;
+//! let service = app.start()?;
+//! while service.snapshot().ports[lan].tx.packets < 1000 {}
+//! service.stop()?;
 //! # Ok::<(), pollmode::Error>(())
 //! ```
+//!
+//! | To | See |
+//! | --- | --- |
+//! | Have workers call a closure with each burst | [`App`], [`Stage`], [`Worker`] |
+//! | Poll queues on threads of your own | [`Runtime`], [`RxQueue`], [`TxQueue`] |
+//! | Stop it, read its statistics, talk to it | [`Service`], [`Table`], [`channel`] |
+//! | Read, change and make packets | [`Mbuf`], [`Burst`], [`header`] |
+//! | Test it | [`testkit`] |
+//! | Drop and steer by rule | [`flow`] |
+//! | Run a TOML file, with modes of your own | `deploy`, [`Forward`] |
+//! | Write a driver | [`driver`] |
+//!
+//! The manual, in the repository's `docs/`, has a tutorial and a table from DPDK's names to these.
 
 #![cfg_attr(
     not(all(feature = "control", feature = "metrics")),
     allow(dead_code, reason = "the optional pieces use parts of the core that nothing else does")
 )]
 
+/// The programs in the README and the manual are tests too.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/tutorial.md")]
+#[doc = include_str!("../../docs/library.md")]
+struct Manual;
+
+mod app;
 pub mod capture;
+pub mod channel;
 mod cpus;
 #[cfg(feature = "config")]
 pub mod deploy;
@@ -43,9 +56,14 @@ mod queue;
 #[cfg(feature = "verbs")]
 pub mod rdma;
 mod runtime;
+pub mod service;
+mod signal;
+mod table;
+pub mod testkit;
 mod transport;
 mod worker;
 
+pub use app::{App, Stage, Worker};
 pub use cpus::{allowed_cpus, node_of_cpu, pin_current_thread};
 pub use error::{Error, ErrorKind, Result};
 pub use plan::{
@@ -54,7 +72,7 @@ pub use plan::{
 };
 pub use pollmode_mbuf::{
     Burst, Cache, Caches, Clock, Counts, DropReason, Flags, Hugepages, MAX_BURST, Mbuf, NoRoom,
-    Pages, Pool, PoolConfig, Tally, checksum, header,
+    Pages, Pool, PoolConfig, PoolError, Tally, checksum, header,
 };
 pub use pollmode_rss::{RssConfig, RssFields, RssKey};
 pub use pollmode_rxq::{MacFilter, Sleeper};
@@ -62,4 +80,6 @@ pub use pollmode_txq::pace;
 pub use port::{History, Phase, Port, PortInfo, PortStats, Steering};
 pub use queue::{RxQueue, TxQueue};
 pub use runtime::{Event, Runtime};
+pub use service::Service;
+pub use table::Table;
 pub use worker::{Context, DrainWatch, Forward, StreamReport, WorkerReport, Workers};

@@ -5,8 +5,8 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use pollmode::deploy::{Loader, Role, Service};
-use pollmode::{Burst, Context};
+use pollmode::deploy::{Loader, Role};
+use pollmode::{Burst, Context, Service};
 use pollmode_testbed::eventually;
 use pollmode_testbed::network::own_loopback;
 use serde::de::IgnoredAny;
@@ -63,7 +63,8 @@ fn a_forwarder_keeps_its_state_until_its_own_settings_change() {
             let eats = app["eats"];
             Box::new(move |burst: &mut Burst, context: &mut Context| {
                 if eats {
-                    context.consume_all(burst);
+                    context.count("bursts", 1);
+                    burst.drain().for_each(|packet| context.discard(packet, "eaten"));
                 }
             })
         },
@@ -98,6 +99,10 @@ fn a_forwarder_keeps_its_state_until_its_own_settings_change() {
         (last.ports[0].rx.packets, made),
         (last.ports[1].tx.packets + last.forwards[0].consumed, 2)
     );
+    assert_eq!(
+        [last.dropped("eaten"), 32 * last.counter("bursts")],
+        [last.forwards[0].consumed; 2]
+    );
 }
 
 #[test]
@@ -107,9 +112,7 @@ fn a_mode_that_panics_ends_the_service_with_its_message() {
         Box::new(|_: &mut Burst, _: &mut Context| panic!("oops"))
     });
     let (service, _file) = start(&loader, FILE);
-    eventually("it is reported", || {
-        service.tend().is_err_and(|error| error.to_string().contains("oops"))
-    });
+    assert_eq!(service.wait().unwrap_err().to_string(), "worker 0: panicked: oops");
     assert!(service.check_health().is_err());
 }
 

@@ -7,16 +7,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use pollmode::deploy::control::Instance;
-use pollmode::deploy::{Deployment, Service};
-use pollmode::{ErrorKind, Result};
+use pollmode::deploy::Deployment;
+use pollmode::service::control::Instance;
+use pollmode::{ErrorKind, Result, Service};
 use systemd::Systemd;
 
 use crate::signals::{Hangup, Interruption};
 use crate::{console, inside};
 
-/// Between two looks at signals and ports.
-const PERIOD: Duration = Duration::from_millis(25);
+/// Between two looks at signals.
+const PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Args)]
 pub struct RunOptions {
@@ -60,25 +60,19 @@ pub fn run(options: &RunOptions) -> Result<()> {
     let server = instance.map(|instance| instance.serve(&service)).transpose()?;
     console::print(format_args!("{plan}Forwarding{name}\n"));
     let mut systemd = Systemd::ready();
-    let ran = loop {
+    while !service.has_stopped() && !interruption.is_requested() {
         if hangup.take() {
             // The service logs the result, and its statistics keep it.
             let _ = service.reload();
         }
         systemd.feed_watchdog(|| service.check_health());
-        match service.tend() {
-            Ok(false) if !interruption.is_requested() => std::thread::sleep(PERIOD),
-            outcome => break outcome,
-        }
-    };
+        std::thread::sleep(PERIOD);
+    }
     Systemd::stopping();
-    let (running, stopped) = (service.snapshot(), service.stop());
+    let outcome = service.stop();
     drop(server);
-    // The final counts, with the links as they were before the ports closed.
-    let mut last = service.snapshot();
-    last.ports.iter_mut().zip(running.ports).for_each(|(port, was)| port.link_up = was.link_up);
-    console::print(format_args!("\n{}", inside::stats::traffic(&last)));
-    ran.and(stopped)
+    console::print(format_args!("\n{}", inside::stats::traffic(&service.snapshot())));
+    outcome
 }
 
 /// Forwarding goes on without a control socket, unless one was asked for by name.

@@ -10,7 +10,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use pollmode::deploy::printable;
+use pollmode::service::printable;
 
 use crate::console;
 

@@ -19,8 +19,8 @@ use pcap_file::pcapng::blocks::interface_statistics::{
 };
 use pcap_file::pcapng::blocks::opt_common::CommonOption;
 use pollmode::capture::{Captured, Direction, Selection};
-use pollmode::deploy::control::{CaptureRequest, RemoteCapture};
-use pollmode::deploy::printable;
+use pollmode::service::control::{CaptureRequest, RemoteCapture};
+use pollmode::service::printable;
 use pollmode::{Clock, Error, Result};
 
 use super::Target;

@@ -8,7 +8,7 @@ pub mod top;
 
 use clap::Args;
 use pollmode::Result;
-use pollmode::deploy::control::Client;
+use pollmode::service::control::Client;
 
 use crate::console;
 

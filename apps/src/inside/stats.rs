@@ -1,8 +1,8 @@
 //! `pollmode stats`.
 
 use clap::Args;
-use pollmode::deploy::printable;
-use pollmode::deploy::snapshot::{Port, Snapshot, Totals};
+use pollmode::service::printable;
+use pollmode::service::snapshot::{Port, Snapshot, Totals};
 use pollmode::{Error, Result};
 
 use super::Target;
@@ -156,7 +156,21 @@ pub fn traffic(snapshot: &Snapshot) -> String {
             &each.consumed,
         ]);
     }
-    page(&[ports, lost, rules, forwards])
+    page(&[ports, lost, rules, forwards, application(snapshot)])
+}
+
+/// What a program counts by itself.
+fn application(snapshot: &Snapshot) -> Table {
+    let mut table = Table::new(&["OWNER", "KIND", "NAME", ">COUNT"]);
+    for each in &snapshot.forwards {
+        for (kind, counts) in [("discarded", &each.reasons), ("counter", &each.counters)] {
+            counts.iter().for_each(|(name, count)| table.add(&[&each.name, &kind, name, count]));
+        }
+    }
+    for channel in &snapshot.channels {
+        table.add(&[&channel.name, &"channel", &"overflows", &channel.overflows]);
+    }
+    table
 }
 
 fn workers(snapshot: &Snapshot) -> Table {

@@ -1,6 +1,6 @@
 //! Text in columns. Every cell is made safe to print.
 
-use pollmode::deploy::printable;
+use pollmode::service::printable;
 use ratatui::text::Span;
 
 /// On anything narrower, lines run off the edge.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use pollmode::deploy::snapshot::Totals;
+use pollmode::service::snapshot::Totals;
 use pollmode::{Counts, Error, Port, QueueId, StreamReport};
 use serde::Serialize;
 

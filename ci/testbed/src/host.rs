@@ -101,6 +101,17 @@ pub fn alone() -> Requirement {
     Err(Unmet::PassedElsewhere)
 }
 
+/// Likewise, under valgrind's memory checker with these options. Any error that it finds fails the test.
+pub fn under_valgrind(options: &str) -> Requirement {
+    if env::var_os(ALONE).is_some() {
+        return Ok(());
+    }
+    let mut valgrind = Command::new(program("valgrind")?);
+    valgrind.args(["-q", "--error-exitcode=99", "--fair-sched=yes"]).args(options.split(' '));
+    run_again_under(valgrind);
+    Err(Unmet::PassedElsewhere)
+}
+
 const ALONE: &str = "POLLMODE_TEST_ALONE";
 
 /// Has `launcher` run this test in a process of its own, where it must pass. Returns what it said.

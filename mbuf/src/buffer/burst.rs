@@ -26,6 +26,17 @@ pub struct Tally {
 /// A reusable queue of packets: receiving appends to it, and sending takes from its front.
 ///
 /// It dereferences to a slice of [`Mbuf`].
+///
+/// ```
+/// # use pollmode_mbuf::{Burst, Caches, Pool, PoolConfig};
+/// let (pool, mut caches) = (Pool::new(PoolConfig::new(64))?, Caches::default());
+/// let mut burst = Burst::new(32);
+/// caches.of(&pool).alloc_burst(&mut burst, 60);
+/// burst.edit_headers(|frame| frame.fill(0xff));
+/// assert!(burst.len() == 32 && burst[0].data() == [0xff; 60]);
+/// caches.free(&mut burst);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[repr(C, align(64))]
 pub struct Burst {
     /// `slots[start..end]` are initialised.

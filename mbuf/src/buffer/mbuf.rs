@@ -11,6 +11,16 @@ use super::store::Store;
 ///
 /// It is a single owning pointer. Sending moves it, and dropping it on any thread returns it to its
 /// pool, although [`Caches::free`](super::Caches::free) does that faster.
+///
+/// ```
+/// # use pollmode_mbuf::{Caches, Pool, PoolConfig, header::ether_type};
+/// let (pool, mut caches) = (Pool::new(PoolConfig::new(64))?, Caches::default());
+/// let mut packet = caches.of(&pool).alloc_copy(&[0; 60]).ok_or("the pool is empty")?;
+/// packet.push_vlan(ether_type::VLAN, 7)?;
+/// assert_eq!((packet.len(), packet.headroom()), (64, 124));
+/// assert_eq!(packet.parse()?.vlan().map(|tag| tag.id()), Some(7));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[repr(transparent)]
 pub struct Mbuf(NonNull<Meta>);
 

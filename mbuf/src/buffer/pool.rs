@@ -78,17 +78,30 @@ impl PoolConfig {
 /// Why a pool could not be made.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "the messages say it")]
 pub enum PoolError {
+    /// There cannot be so many buffers, or so few.
     #[error("a pool cannot have {0} buffers; ask for 1 to {max}", max = PoolConfig::MAX_COUNT)]
     Count(u32),
+    /// A buffer has no room for a frame.
     #[error(
         "buffers of {size} bytes are too small; they need {headroom} bytes of headroom and at least {min} more",
         min = PoolConfig::MIN_DATA_ROOM
     )]
-    BufferSize { size: u16, headroom: u16 },
+    BufferSize {
+        /// Its size.
+        size: u16,
+        /// Its headroom.
+        headroom: u16,
+    },
+    /// The buffers would overlap.
     #[error("buffers of {size} bytes would overlap at a stride of {stride}; raise the stride")]
-    Stride { stride: usize, size: u16 },
+    Stride {
+        /// Their distance.
+        stride: usize,
+        /// Their size.
+        size: u16,
+    },
+    /// The memory could not be mapped.
     #[error(transparent)]
     Memory(#[from] MemoryError),
 }

@@ -23,7 +23,7 @@ use crate::{Cache, Mbuf};
 /// assert_eq!(query.to_vec().len(), 14 + 4 + 20 + 8 + 5);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[must_use]
 pub struct Frame<'a> {
     source: MacAddr,
@@ -220,6 +220,19 @@ impl<'a> Frame<'a> {
             }
         }
         Some(head)
+    }
+}
+
+impl From<Frame<'_>> for Vec<u8> {
+    fn from(frame: Frame<'_>) -> Self {
+        frame.to_vec()
+    }
+}
+
+impl std::fmt::Debug for Frame<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Some(head) = self.own_head() else { return f.write_str("too long for IP") };
+        super::summary::of_frame(head.bytes(), head.len + self.payload.len(), f)
     }
 }
 

@@ -1,11 +1,11 @@
 //! A forwarder that a TOML file describes, as `pollmode run` loads it. `docs/config.md` has the keys.
 //!
-//! A [`Loader`] checks a file into a [`Deployment`], and a [`Service`] runs that. A program can add modes
+//! A [`Loader`] checks a file into a [`Deployment`], and [`Service::start`] runs that. A program can add modes
 //! of its own, with their settings under `[app]`:
 //!
 //! ```
-//! use pollmode::deploy::{Loader, Role, Route, Service};
-//! use pollmode::{Burst, Context};
+//! use pollmode::deploy::{Loader, Role, Route};
+//! use pollmode::{Burst, Context, Service};
 //!
 //! #[derive(serde::Deserialize)]
 //! struct App {
@@ -29,7 +29,7 @@
 //! });
 //! let service = Service::start(loader.load(&path)?)?;
 //! while service.snapshot().ports[1].tx.packets == 0 {
-//!     service.tend()?;
+//!     service.check_health()?;
 //! }
 //! service.stop()?;
 //! let sent = &service.snapshot().ports[1].tx;
@@ -37,95 +37,92 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! | Feature | Adds |
-//! | --- | --- |
-//! | `reload` | `Service::reload` |
-//! | `metrics` | The endpoint that a file's `[metrics]` asks for |
-//! | `control` | The socket that `pollmode stats`, `top`, `capture` and `reload` use, and its client |
+//! The feature `reload` adds `Service::reload`, and `metrics` the endpoint that a file's `[metrics]` asks for.
 
-#[cfg(feature = "control")]
-pub mod control;
-#[cfg(any(feature = "control", feature = "metrics"))]
-mod door;
 mod file;
 mod loader;
-#[cfg(feature = "metrics")]
-mod metrics;
-mod service;
-pub mod snapshot;
+mod recruits;
+#[cfg(feature = "reload")]
+mod reload;
 mod summary;
 
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
 use loader::Maker;
 pub use loader::{Loader, Role, Route};
-pub use service::Service;
+use recruits::Recruits;
 
-use crate::flow::Rule;
-use crate::header::MacAddr;
-use crate::{Plan, QueueId};
+use crate::flow::Place;
+use crate::service::{Outline, printable};
+use crate::{Error, Plan, Port, Result, Service};
 
 /// A file that has been checked, with all that follows from it. Making one touches no device.
 ///
 /// It displays as `pollmode check` prints it.
 pub struct Deployment {
-    path: PathBuf,
+    outline: Arc<Outline>,
     loader: Loader,
-    /// Its ports are in the file's order.
-    plan: Plan,
-    ports: Vec<PortEntry>,
-    forwards: Vec<ForwardEntry>,
-    /// For each stream of each worker, its place in `forwards`.
-    owners: Vec<Vec<usize>>,
+    /// For each of the outline's forwards.
+    makers: Vec<Maker>,
     app: toml::Table,
     needs_device_rules: bool,
-    exits_on_eof: bool,
-    metrics: Option<SocketAddr>,
 }
 
-/// What a file says about a port that a plan does not.
-struct PortEntry {
-    name: String,
-    rules: Vec<Rule>,
-    rule_names: Vec<String>,
-    peer: Option<MacAddr>,
-}
-
-struct ForwardEntry {
-    name: String,
-    mode: String,
-    make: Maker,
+/// The deployment that a service runs now.
+pub(crate) struct Running {
+    deployment: Arc<Deployment>,
+    /// By worker, and then by stream.
+    routes: Vec<Vec<Route>>,
 }
 
 impl Deployment {
     /// The file, as an absolute path.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.outline.path
     }
 
     /// Its ports, in the file's order, and its workers. A [`Service`] adds the rules and the modes.
     pub fn plan(&self) -> &Plan {
-        &self.plan
+        &self.outline.plan
     }
 
-    /// A queue as the file would name it.
-    fn queue_name(&self, queue: QueueId) -> String {
-        format!("{}:{}", self.ports[queue.port].name, queue.queue)
+    fn check_rule_places(&self, ports: &[Port]) -> Result<()> {
+        for (port, entry) in
+            ports.iter().zip(&self.outline.ports).filter(|_| self.needs_device_rules)
+        {
+            for (rule, name) in port.rules().into_iter().zip(&entry.rule_names) {
+                if let Place::Software(reason) = rule.place {
+                    let reason = reason.as_deref().unwrap_or("the device runs no rules");
+                    let cause = format!(
+                        "rule `{name}` of port `{}` would run in software: {reason}",
+                        entry.name
+                    );
+                    return Err(Error::runtime(printable(&cause))
+                        .with_remedy("change it, or take \"device_rules\" out of `require`"));
+                }
+            }
+        }
+        Ok(())
     }
 }
 
 impl std::fmt::Debug for Deployment {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Deployment").field("path", &self.path).finish_non_exhaustive()
+        f.debug_struct("Deployment").field("path", &self.path()).finish_non_exhaustive()
     }
 }
 
-/// `text` with its control characters spelt out, so that a terminal or a log shows it and does not obey it.
-pub fn printable(text: &str) -> String {
-    let is_obeyed =
-        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars()
-        .map(|c| if is_obeyed(c) { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
+impl Service {
+    /// Opens a deployment's ports and starts to forward. No file is overwritten before all that can be
+    /// refused has been tried.
+    pub fn start(deployment: Deployment) -> Result<Self> {
+        Self::open(Arc::clone(&deployment.outline), |engine| {
+            let ports = engine.runtime.ports();
+            deployment.check_rule_places(ports)?;
+            let (workers, routes) = Recruits::all(&deployment, ports).launch(&engine.runtime)?;
+            engine.running = Some(Running { deployment: Arc::new(deployment), routes });
+            Ok(workers)
+        })
+    }
 }

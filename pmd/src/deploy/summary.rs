@@ -14,7 +14,7 @@ const METADATA: usize = 64;
 impl Display for Deployment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Ports")?;
-        for (entry, port) in self.ports.iter().zip(&self.plan.ports) {
+        for (entry, port) in self.outline.ports.iter().zip(&self.outline.plan.ports) {
             writeln!(f, "  {}: {}", printable(&entry.name), printable(&device(port)))?;
             let rules = (!entry.rules.is_empty()).then(|| counted(entry.rules.len(), "rule"));
             let filter = &port.config.filter;
@@ -36,7 +36,8 @@ impl Display for Deployment {
         }
         self.write_workers(f)?;
         self.write_memory(f)?;
-        self.metrics
+        self.outline
+            .metrics
             .iter()
             .try_for_each(|address| writeln!(f, "Metrics\n  http://{address}/metrics"))
     }
@@ -44,18 +45,20 @@ impl Display for Deployment {
 
 impl Deployment {
     fn write_workers(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let config = self.plan.config();
+        let config = self.outline.plan.config();
         writeln!(
             f,
             "Workers, which {} when idle",
             if config.idle == Idle::Sleep { "sleep" } else { "keep polling" }
         )?;
-        for (index, (worker, owners)) in config.workers.iter().zip(&self.owners).enumerate() {
+        for (index, (worker, owners)) in config.workers.iter().zip(&self.outline.owners).enumerate()
+        {
             let cpus: Vec<_> = worker.cpus.iter().map(usize::to_string).collect();
             writeln!(f, "  worker {index} on CPU {}", cpus.join(","))?;
             for (stream, &owner) in worker.streams.iter().zip(owners) {
-                let [from, to] = [stream.rx, stream.tx]
-                    .map(|end| end.map_or("none".to_owned(), |queue| self.queue_name(queue)));
+                let [from, to] = [stream.rx, stream.tx].map(|end| {
+                    end.map_or("none".to_owned(), |queue| self.outline.queue_name(queue))
+                });
                 let spread = match stream.spread {
                     None => "",
                     Some(Spread::Hash) => ", its share by hash",
@@ -64,7 +67,10 @@ impl Deployment {
                 writeln!(
                     f,
                     "    {}",
-                    printable(&format!("{from} -> {to} ({}{spread})", self.forwards[owner].mode))
+                    printable(&format!(
+                        "{from} -> {to} ({}{spread})",
+                        self.outline.forwards[owner].mode
+                    ))
                 )?;
             }
         }
@@ -74,10 +80,10 @@ impl Deployment {
     fn write_memory(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Memory")?;
         let mut pages = 0;
-        for pool in &self.plan.pools {
+        for pool in &self.outline.plan.pools {
             let (count, stride) = (pool.config.count as usize, pool.config.stride());
             let names: Vec<_> =
-                pool.ports.iter().map(|&port| printable(&self.ports[port].name)).collect();
+                pool.ports.iter().map(|&port| printable(&self.outline.ports[port].name)).collect();
             let mebibytes = (count * (stride + METADATA)) as f64 / f64::from(1 << 20);
             writeln!(
                 f,
@@ -88,7 +94,7 @@ impl Deployment {
             pages += (count * stride).div_ceil(HUGEPAGE) + (count * METADATA).div_ceil(HUGEPAGE);
         }
         let pages = counted(pages, "hugepage");
-        match self.plan.config().memory.hugepages {
+        match self.outline.plan.config().memory.hugepages {
             Hugepages::Never => writeln!(f, "  on ordinary pages"),
             Hugepages::Require => writeln!(f, "  on up to {pages} of 2 MiB"),
             _ => writeln!(f, "  on up to {pages} of 2 MiB, or else on ordinary pages"),

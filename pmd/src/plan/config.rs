@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::driver::Drivers;
 use crate::header::{Ethernet, Header, Vlan};
+use crate::testkit::Faults;
 use crate::{Clock, DeviceSpec, Hugepages, MacFilter, RssConfig, RssFields};
 
 /// A port's position among those of its runtime, from 0.
@@ -92,6 +93,8 @@ pub struct PortConfig {
     pub strip_vlan: bool,
     /// Check the checksums of received packets, and raise the verdict flags.
     pub verify_checksums: bool,
+    /// Wrap the device in one that misbehaves, for a test.
+    pub faults: Option<Faults>,
 }
 
 impl Default for PortConfig {
@@ -107,6 +110,7 @@ impl Default for PortConfig {
             filter: MacFilter::promiscuous(),
             strip_vlan: false,
             verify_checksums: false,
+            faults: None,
         }
     }
 }
@@ -181,6 +185,8 @@ pub struct MemoryConfig {
     pub cache_size: u32,
     /// The buffers that a pool of the default size has besides, so that a later change needs no other pool.
     pub spare_buffers: u32,
+    /// The buffers in each pool that are for packets which the application holds on to.
+    pub reserved: u32,
     /// Whether to use hugepages.
     pub hugepages: Hugepages,
     /// Place each pool on the NUMA node of its devices or, failing that, of its first worker.
@@ -197,6 +203,7 @@ impl Default for MemoryConfig {
             segments: 1,
             cache_size: 256,
             spare_buffers: 0,
+            reserved: 0,
             hugepages: Hugepages::Prefer,
             numa: true,
             lock: true,
@@ -208,7 +215,12 @@ impl MemoryConfig {
     /// Whether a pool that was mapped for one is right for the other, if it is large enough.
     pub(crate) fn maps_like(&self, other: &Self) -> bool {
         *self
-            == Self { segments: self.segments, spare_buffers: self.spare_buffers, ..other.clone() }
+            == Self {
+                segments: self.segments,
+                spare_buffers: self.spare_buffers,
+                reserved: self.reserved,
+                ..other.clone()
+            }
     }
 }
 

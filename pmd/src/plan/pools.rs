@@ -96,12 +96,14 @@ impl Sizing {
         pool.check().map_err(Error::config)?;
 
         let Demand { caches, bursts, posted, rings } = self.demand(&pool, members, all);
-        let least = caches + bursts + posted;
+        let held = memory.reserved as usize;
+        let least = caches + bursts + posted + held;
         pool.count = match memory.buffers {
             Some(count) if (count as usize) < least => {
+                let held = if held > 0 { format!(" + {held} reserved") } else { String::new() };
                 return Err(Error::config(format!(
                     "a pool of {count} buffers is too small: {caches} in caches + {bursts} in bursts + \
-                     {posted} for receiving = {least}"
+                     {posted} for receiving{held} = {least}"
                 ))
                 .with_remedy("ask for that many, use smaller caches, or leave the size out"));
             }
@@ -124,8 +126,8 @@ impl Sizing {
         let outputs: Vec<_> = (0..all.len()).filter(is_fed).map(|port| all[port].clone()).collect();
         let Demand { caches, bursts, posted, rings } =
             self.demand(pool, &users.iter().map(|&user| &all[user]).collect::<Vec<_>>(), &outputs);
-        caches + bursts + posted + if self.memory.buffers.is_none() { rings } else { 0 }
-            <= pool.count as usize
+        let least = caches + bursts + posted + self.memory.reserved as usize;
+        least + if self.memory.buffers.is_none() { rings } else { 0 } <= pool.count as usize
     }
 
     fn demand(&self, pool: &PoolConfig, members: &[&PortPlan], all: &[PortPlan]) -> Demand {

@@ -56,7 +56,7 @@ impl PortPlan {
     /// Whether the two have the same device, queues and buffers, so that one can follow the other under traffic.
     pub(crate) fn holds_like(&self, other: &Self) -> bool {
         let shape = |port: &PortConfig| {
-            (port.rx_queues, port.tx_queues, port.rx_depth, port.tx_depth, port.mtu)
+            (port.rx_queues, port.tx_queues, port.rx_depth, port.tx_depth, port.mtu, port.faults)
         };
         self.has_device_of(other)
             && shape(&self.config) == shape(&other.config)

@@ -177,7 +177,10 @@ impl State {
             self.device.stop();
             return Err(Error::runtime("the driver made other queues than it declared"));
         }
-        Ok(queues)
+        Ok(match config.faults {
+            Some(faults) => faults.wrap(queues),
+            None => queues,
+        })
     }
 
     pub(super) fn stop(&mut self) {

@@ -16,7 +16,30 @@ use crate::{Caches, Forward, Plan, Pool, Port, Result, Stream, Workers};
 
 /// The pools and ports of a [`Plan`]. Dropping it closes them, and undoes what they changed.
 ///
-/// Runtimes share no state, so several can run side by side.
+/// Use it to poll queues on threads of your own; an [`App`](crate::App) supplies the threads. Runtimes share no
+/// state, so several can run side by side.
+///
+/// ```
+/// use pollmode::{Burst, Config, DropReason, Plan, PortConfig, Runtime};
+///
+/// let mut config = Config::default();
+/// let id = config.add_port("net_null0".parse()?, PortConfig::default());
+/// let runtime = Runtime::start(Plan::new(config)?)?;
+/// let port = &runtime.ports()[id];
+///
+/// let (mut rx, mut tx, mut caches) = (port.rx_queue(0)?, port.tx_queue(0)?, runtime.caches());
+/// let reflector = std::thread::spawn(move || {
+///     let mut burst = Burst::new(32);
+///     for _ in 0..100 {
+///         rx.receive(&mut burst, &mut caches);
+///         tx.send(&mut burst, &mut caches);
+///         tx.discard(&mut burst, &mut caches, DropReason::QueueFull);
+///     }
+/// });
+/// reflector.join().unwrap();
+/// assert_eq!(port.stats().tx.packets, 3200);
+/// # Ok::<(), pollmode::Error>(())
+/// ```
 pub struct Runtime {
     plan: Plan,
     ports: Vec<Port>,

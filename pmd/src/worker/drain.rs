@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{WorkerReport, Workers};
+use super::{StreamReport, WorkerReport, Workers};
 use crate::driver::Input;
 use crate::{Error, Port, QueueId, Result, Runtime};
 
@@ -100,7 +100,12 @@ impl DrainWatch {
             streams.map(|stream| stream.received + stream.sent).sum::<u64>()
         };
         let patient = || streams.iter().filter(|stream| stream.patient);
-        let blocked = patient().find(|stream| stream.blocked).and_then(|stream| stream.stream.tx);
+        // The input of an app may feed any output.
+        let is_fed = |stream: &&StreamReport| stream.patient || stream.stream.rx.is_none();
+        let is_waited_for = patient().any(|stream| stream.blocked);
+        let blocked =
+            streams.iter().filter(is_fed).filter(|stream| stream.blocked && is_waited_for);
+        let blocked = { blocked }.find_map(|stream| stream.stream.tx);
         let unread = patient().any(|stream| stream.has_input) || self.neglected_queue().is_some();
         let now = Sighting {
             patient_work: work(true)

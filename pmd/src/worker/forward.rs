@@ -1,8 +1,10 @@
 //! What the application does to each burst.
 
+use super::Books;
 use crate::{Burst, Cache, Caches, Mbuf, Pool};
 
-/// The work of one stream. Any `FnMut(&mut Burst, &mut Context)` will do.
+/// The work of one [stream](crate::Stream), as a mode of testpmd or of a deployment. Any
+/// `FnMut(&mut Burst, &mut Context)` will do. To choose each packet's port, use an [`App`](crate::App).
 pub trait Forward: Send + 'static {
     /// Turns the packets that were received into those to send, in place.
     fn forward(&mut self, burst: &mut Burst, context: &mut Context<'_>);
@@ -23,10 +25,11 @@ impl<F: FnMut(&mut Burst, &mut Context<'_>) + Send + 'static> Forward for F {
     }
 }
 
-/// The worker's buffers, for making packets and for freeing those that end here.
+/// A stream's buffers and counters.
 pub struct Context<'a> {
     pub(super) caches: &'a mut Caches,
     pub(super) pool: &'a Pool,
+    pub(super) books: &'a mut Books,
     pub(super) consumed: usize,
 }
 
@@ -49,5 +52,18 @@ impl Context<'_> {
     pub fn consume(&mut self, packet: Mbuf) {
         self.consumed += 1;
         self.caches.free_one(packet);
+    }
+
+    /// Likewise, and counts it under `reason` too, as [`Worker::discard`](crate::Worker::discard) does.
+    #[inline]
+    pub fn discard(&mut self, packet: Mbuf, reason: &'static str) {
+        self.books.drops.add(reason, 1);
+        self.consume(packet);
+    }
+
+    /// Adds to a counter, as [`Worker::count`](crate::Worker::count) does.
+    #[inline]
+    pub fn count(&mut self, name: &'static str, amount: u64) {
+        self.books.counters.add(name, amount);
     }
 }

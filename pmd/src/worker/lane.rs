@@ -5,7 +5,7 @@ use std::time::Instant;
 use pollmode_mbuf::cycles;
 
 use super::report::BurstSizes;
-use super::{Context, Forward, StreamReport};
+use super::{Books, Context, Forward, StreamReport};
 use crate::{
     Burst, Caches, DropReason, Mbuf, Pool, Retry, Runtime, RxQueue, Sleeper, Stream, TxQueue,
 };
@@ -21,7 +21,8 @@ pub(super) struct Lane<F> {
     is_fresh: bool,
     pub(super) forwarder: F,
     pool: Pool,
-    report: StreamReport,
+    pub(super) report: StreamReport,
+    books: Books,
     retry: Retry,
     record_cycles: bool,
     burst_sizes: Option<Box<[BurstSizes; 2]>>,
@@ -64,6 +65,7 @@ impl<F: Forward> Lane<F> {
             is_fresh: false,
             forwarder,
             pool: ports[home.port].pool(),
+            books: Books::default(),
             retry: config.retry,
             record_cycles: config.record_cycles,
             burst_sizes: config
@@ -157,7 +159,7 @@ impl<F: Forward> Lane<F> {
         work: impl FnOnce(&mut F, &mut Burst, &mut Context<'_>),
     ) {
         let before = self.burst.len();
-        let mut context = Context { caches, pool: &self.pool, consumed: 0 };
+        let mut context = Context { caches, pool: &self.pool, books: &mut self.books, consumed: 0 };
         work(&mut self.forwarder, &mut self.burst, &mut context);
         let accounted = self.burst.len() + context.consumed;
         if accounted != before || context.consumed > 0 {
@@ -264,6 +266,6 @@ impl<F: Forward> Lane<F> {
         let blocked =
             !self.burst.is_empty() || self.tx.as_mut().is_some_and(|tx| tx.has_backlog(caches));
         let has_input = self.rx.as_mut().is_some_and(RxQueue::has_backlog);
-        StreamReport { rx_bursts, tx_bursts, has_input, blocked, ..self.report.clone() }
+        StreamReport { rx_bursts, tx_bursts, has_input, blocked, ..self.report.with(&self.books) }
     }
 }

@@ -11,9 +11,8 @@ use crossbeam::channel::{Receiver, Sender, TryRecvError};
 use pollmode_mbuf::cycles;
 use pollmode_rxq::Doorbell;
 
-use super::work::Work;
-use super::{Forward, WorkerReport};
-use crate::{Caches, DropReason, Error, Result, Sleeper};
+use super::{Duty, WorkerReport};
+use crate::{Error, Result, Sleeper};
 
 /// Empty rounds before a worker that may sleep does so: some tens of microseconds.
 const SPIN_ROUNDS: u32 = 1000;
@@ -55,9 +54,8 @@ pub(super) enum Rest {
     Sleep,
 }
 
-pub(super) struct Lcore<F> {
-    pub(super) work: Work<F>,
-    pub(super) caches: Caches,
+pub(super) struct Lcore<D> {
+    pub(super) duty: D,
     pub(super) commands: Receiver<Command>,
     pub(super) pager: Arc<Pager>,
     pub(super) rest: Rest,
@@ -75,9 +73,9 @@ pub(super) struct Idleness {
     since: u64,
 }
 
-impl<F: Forward> Lcore<F> {
+impl<D: Duty> Lcore<D> {
     /// Forwards until told to stop, or until the application panics.
-    pub(super) fn run(&mut self) -> Result<WorkerReport> {
+    pub(super) fn run(&mut self) -> Result<()> {
         // After a panic the forwarders are never called again, and the queues are in a sound state.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             match (self.prime(), self.record) {
@@ -87,32 +85,23 @@ impl<F: Forward> Lcore<F> {
             }
             self.linger();
         }));
-        for lane in self.work.all_lanes() {
-            lane.give_up(&mut self.caches, DropReason::Stopped);
-        }
-        match outcome {
-            Ok(()) => Ok(self.report()),
-            Err(panic) => {
-                let text = panic
-                    .downcast_ref::<String>()
-                    .map(String::as_str)
-                    .or_else(|| panic.downcast_ref().copied());
-                Err(Error::runtime(format!("panicked: {}", text.unwrap_or("with no message"))))
-            }
-        }
+        self.duty.give_up();
+        outcome.map_err(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or_else(|| panic.downcast_ref().copied());
+            Error::runtime(format!("panicked: {}", text.unwrap_or("with no message")))
+        })
     }
 
     /// Returns whether to go on. A stop cuts it short only once it has taken long, so that a brief run still
     /// sends all its first packets.
     fn prime(&mut self) -> bool {
-        for lane in 0..self.work.all_lanes().count() {
-            while self.work.all_lanes().nth(lane).is_some_and(|lane| lane.prime(&mut self.caches)) {
-                if self.pager.paged.load(Ordering::Relaxed)
-                    && self.launched.0.elapsed() > PRIMING
-                    && !self.obey()
-                {
-                    return false;
-                }
+        while self.duty.prime() {
+            if self.pager.paged.load(Ordering::Relaxed)
+                && self.launched.0.elapsed() > PRIMING
+                && !self.obey()
+            {
+                return false;
             }
         }
         true
@@ -122,7 +111,7 @@ impl<F: Forward> Lcore<F> {
     fn poll<const RECORD: bool>(&mut self) {
         let mut empty_rounds = 0;
         loop {
-            if self.work.go_round::<RECORD>(&mut self.caches) {
+            if self.duty.go_round::<RECORD>() {
                 empty_rounds = 0;
             } else {
                 empty_rounds = self.rest(empty_rounds);
@@ -152,8 +141,8 @@ impl<F: Forward> Lcore<F> {
         if self.pager.paged.load(Ordering::Relaxed) {
             self.sleeper.stay_awake();
         }
-        self.work.arm(&mut self.sleeper, &mut self.caches);
-        self.sleeper.sleep(Duration::MAX);
+        let longest = self.duty.arm(&mut self.sleeper);
+        self.sleeper.sleep(longest);
     }
 
     /// Carries out the commands that are waiting. Returns whether to go on.
@@ -166,9 +155,7 @@ impl<F: Forward> Lcore<F> {
                 // The asker may have given up waiting.
                 Ok(Command::Report(reply)) => drop(reply.try_send(self.report())),
                 Ok(Command::Exchange(mut forwarders, reply)) => {
-                    self.work.exchange(
-                        forwarders.downcast_mut::<Vec<Option<F>>>().expect("of the launched type"),
-                    );
+                    self.duty.exchange(&mut *forwarders);
                     drop(reply.try_send(forwarders));
                 }
                 Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return false,
@@ -179,16 +166,14 @@ impl<F: Forward> Lcore<F> {
 
     fn linger(&mut self) {
         let deadline = Instant::now() + LINGER;
-        while self.work.all_lanes().fold(false, |busy, lane| lane.flush(&mut self.caches) | busy)
-            && Instant::now() < deadline
-        {
+        while self.duty.flush() && Instant::now() < deadline {
             thread::yield_now();
         }
     }
 
-    fn report(&mut self) -> WorkerReport {
+    pub(super) fn report(&mut self) -> WorkerReport {
         WorkerReport {
-            streams: self.work.reports(&mut self.caches),
+            streams: self.duty.reports(),
             idle_cycles: self.idleness.cycles,
             elapsed: self.launched.0.elapsed(),
             cycles: cycles().wrapping_sub(self.launched.1),

@@ -1,14 +1,18 @@
 //! Pinned workers that own their queues.
 
 mod drain;
+mod duty;
 mod fan;
 mod forward;
 mod lane;
 mod lcore;
+mod outputs;
 mod report;
+mod tallies;
 mod work;
 
 use std::any::Any;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -18,7 +22,8 @@ pub use drain::DrainWatch;
 pub use forward::{Context, Forward};
 use lcore::{Command, Idleness, Lcore, Pager, Rest};
 pub use report::{StreamReport, WorkerReport};
-use work::{Outputs, Work};
+use work::Work;
+pub(crate) use {duty::Duty, outputs::Outputs, tallies::Books};
 
 use crate::error::Attempt;
 use crate::{Caches, Config, Error, Idle, Result, Runtime, Sleeper, Stream, pin_current_thread};
@@ -29,6 +34,13 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// A worker with this many questions waiting is stuck, and more would only fill the memory.
 const MOST_UNANSWERED: usize = 1024;
 
+thread_local!(static IS_WORKER: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is a worker, which must never wait for workers.
+pub(crate) fn is_on_worker() -> bool {
+    IS_WORKER.get()
+}
+
 /// The running workers of a [`Runtime`]. Dropping this stops them.
 pub struct Workers {
     remotes: Arc<[Remote]>,
@@ -36,7 +48,7 @@ pub struct Workers {
 }
 
 /// A worker's last word, and its queues, so that none counts as unpolled while another worker runs.
-type Ended = (Result<WorkerReport>, Box<dyn Any + Send>);
+type Ended = (Result<()>, WorkerReport, Box<dyn Any + Send>);
 
 /// The way to command one worker.
 struct Remote {
@@ -57,27 +69,35 @@ impl Workers {
         runtime: &Runtime,
         mut forwarder: impl FnMut(&Stream) -> F,
     ) -> Result<Self> {
-        let config = runtime.plan().config();
         for queue in runtime.plan().unpolled_queues() {
             log::warn!("nobody polls receive {queue}, so what arrives there is not forwarded");
         }
-        // Every queue is taken before any is polled, so that no packet meets one without a poller.
-        let (mut lcores, mut remotes) = (Vec::new(), Vec::new());
         let ends = runtime.plan().streams().flat_map(|stream| [stream.rx, stream.tx]).flatten();
         let pools: Vec<_> = ends.map(|queue| runtime.ports()[queue.port].pool()).collect();
         let mut outputs = Outputs::take_all(runtime)?;
-        for (index, worker) in config.workers.iter().enumerate() {
+        let work = runtime.plan().config().workers.iter().map(|worker| {
+            Work::new(runtime, &worker.streams, &mut outputs, Caches::new(&pools), &mut forwarder)
+        });
+        Self::assign(runtime, work.collect::<Result<_>>()?)
+    }
+
+    /// Starts a thread for each of the plan's workers. The `duties` have taken every queue already, so that
+    /// no packet meets one without a poller.
+    pub(crate) fn assign<D: Duty>(runtime: &Runtime, duties: Vec<D>) -> Result<Self> {
+        let config = runtime.plan().config();
+        let (mut lcores, mut remotes) = (Vec::new(), Vec::new());
+        for (index, (duty, worker)) in duties.into_iter().zip(&config.workers).enumerate() {
             let pager = Arc::new(Pager::new().or_cannot("make a worker")?);
             let (sender, commands) = channel::unbounded();
             remotes.push(Remote { commands: sender, pager: Arc::clone(&pager) });
+            let descriptors = descriptors_of(runtime, &worker.streams) + duty.doorbells();
             lcores.push(Lcore {
-                work: Work::new(runtime, &worker.streams, &mut outputs, &mut forwarder)?,
+                duty,
                 idleness: Idleness::default(),
-                caches: Caches::new(&pools),
                 commands,
                 pager,
                 rest: rest_of(config, index),
-                sleeper: Sleeper::with_capacity(descriptors_of(runtime, &worker.streams)),
+                sleeper: Sleeper::with_capacity(descriptors),
                 record: config.record_cycles || config.record_bursts,
                 launched: (Instant::now(), pollmode_mbuf::cycles()),
             });
@@ -89,17 +109,16 @@ impl Workers {
         Ok(workers)
     }
 
-    fn spawn<F: Forward>(&mut self, mut lcore: Lcore<F>, cpus: Vec<usize>) -> Result<()> {
+    fn spawn<D: Duty>(&mut self, mut lcore: Lcore<D>, cpus: Vec<usize>) -> Result<()> {
         let (index, everyone) = (self.threads.len(), Arc::clone(&self.remotes));
         let work = move || {
+            IS_WORKER.set(true);
             let outcome = pin_current_thread(&cpus).and_then(|()| lcore.run());
             if outcome.is_err() {
                 everyone.iter().for_each(|remote| remote.send(Command::Stop));
             }
-            (
-                outcome.map_err(|error| error.about(format!("worker {index}"))),
-                Box::new(lcore.work) as _,
-            )
+            let outcome = outcome.map_err(|error| error.about(format!("worker {index}")));
+            (outcome, lcore.report(), Box::new(lcore.duty) as _)
         };
         let thread = thread::Builder::new().name(format!("pollmode-w{index}")).spawn(work);
         self.threads.push(thread.or_cannot("start a worker")?);
@@ -145,16 +164,20 @@ impl Workers {
 
     /// Stops the workers, and returns their last reports, or the first one's failure.
     pub fn stop(mut self) -> Result<Vec<WorkerReport>> {
-        self.join()
+        let (outcome, reports) = self.join();
+        outcome.map(|()| reports.into_iter().flatten().collect())
     }
 
-    fn join(&mut self) -> Result<Vec<WorkerReport>> {
+    /// Likewise, with the reports of those that failed too, if they could make one.
+    pub(crate) fn join(&mut self) -> (Result<()>, Vec<Option<WorkerReport>>) {
         self.remotes.iter().for_each(|remote| remote.send(Command::Stop));
         let ended: Vec<_> = self.threads.drain(..).map(JoinHandle::join).collect();
-        ended
-            .into_iter()
-            .map(|ended| ended.map_err(|_| Error::runtime("a worker panicked while stopping"))?.0)
-            .collect()
+        let part = |ended: thread::Result<Ended>| match ended {
+            Ok((outcome, report, _)) => (outcome, Some(report)),
+            Err(_) => (Err(Error::runtime("a worker panicked while stopping")), None),
+        };
+        let (outcomes, reports): (Vec<_>, _) = ended.into_iter().map(part).unzip();
+        (outcomes.into_iter().collect(), reports)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use hdrhistogram::Histogram;
 
+use super::Books;
 use crate::{MAX_BURST, Stream};
 
 /// What one worker has done since it was launched.
@@ -34,6 +35,10 @@ pub struct StreamReport {
     pub dropped: u64,
     /// Packets that ended in the application.
     pub consumed: u64,
+    /// The reasons that it gave for some of those, each with its count.
+    pub reasons: Vec<(&'static str, u64)>,
+    /// Its own counters.
+    pub counters: Vec<(&'static str, u64)>,
     /// Cycles spent on bursts that were not empty, if they were recorded.
     pub busy_cycles: u64,
     /// Each size of received burst that occurred, and how often, if that was recorded.
@@ -41,11 +46,25 @@ pub struct StreamReport {
     /// Likewise for the bursts that were sent.
     pub tx_bursts: Vec<(usize, u64)>,
     /// Whether its input waits for room, as a file does.
-    pub(super) patient: bool,
+    pub(crate) patient: bool,
     /// Whether packets wait before it.
-    pub(super) has_input: bool,
+    pub(crate) has_input: bool,
     /// Whether packets wait in it or after it.
-    pub(super) blocked: bool,
+    pub(crate) blocked: bool,
+}
+
+impl StreamReport {
+    pub(crate) fn with(&self, books: &Books) -> Self {
+        Self { reasons: books.drops.to_vec(), counters: books.counters.to_vec(), ..self.clone() }
+    }
+
+    /// Accounts for the packets that a call which panicked had added or taken away.
+    pub(crate) fn balance(&mut self) {
+        let (came, went) =
+            (self.received + self.generated, self.sent + self.dropped + self.consumed);
+        self.generated += went.saturating_sub(came);
+        self.consumed += came.saturating_sub(went);
+    }
 }
 
 /// Bursts, counted by size.

@@ -1,33 +1,22 @@
 //! All that one worker serves: streams that have a receive queue to themselves, and fans.
 
-use std::collections::{BTreeMap, HashMap};
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::fan::Fan;
 use super::lane::Lane;
-use super::{Forward, StreamReport};
-use crate::{Caches, QueueId, Result, Runtime, Sleeper, Stream, TxQueue};
-
-/// The transmit handles that no stream has taken yet.
-pub(super) struct Outputs(HashMap<QueueId, Vec<TxQueue>>);
-
-impl Outputs {
-    pub(super) fn take_all(runtime: &Runtime) -> Result<Self> {
-        let take = |(tx, senders): (QueueId, _)| {
-            Ok((tx, runtime.ports()[tx.port].tx_shares(tx.queue, senders)?))
-        };
-        crate::plan::senders(runtime.plan().streams())
-            .into_iter()
-            .map(take)
-            .collect::<Result<_>>()
-            .map(Self)
-    }
-}
+use super::{Duty, Forward, Outputs, StreamReport};
+use crate::{Caches, DropReason, QueueId, Result, Runtime, Sleeper, Stream};
 
 pub(super) struct Work<F> {
     lanes: Vec<Lane<F>>,
     fans: Vec<Fan<F>>,
     /// The place in the plan of each of [`all_lanes`](Self::all_lanes).
     positions: Vec<usize>,
+    /// The lanes that have sent their first packets.
+    primed: usize,
+    caches: Caches,
 }
 
 impl<F: Forward> Work<F> {
@@ -35,13 +24,15 @@ impl<F: Forward> Work<F> {
         runtime: &Runtime,
         streams: &[Stream],
         outputs: &mut Outputs,
+        caches: Caches,
         forwarder: &mut impl FnMut(&Stream) -> F,
     ) -> Result<Self> {
         let input = |rx: QueueId| runtime.ports()[rx.port].rx_queue(rx.queue);
-        let mut work = Self { lanes: Vec::new(), fans: Vec::new(), positions: Vec::new() };
+        let mut work =
+            Self { lanes: Vec::new(), fans: Vec::new(), positions: Vec::new(), primed: 0, caches };
         let mut shared = BTreeMap::new();
         for (position, stream) in streams.iter().enumerate() {
-            let tx = stream.tx.and_then(|tx| outputs.0.get_mut(&tx)?.pop());
+            let tx = stream.tx.map(|tx| outputs.take(tx));
             if let Some((rx, spread)) = stream.rx.zip(stream.spread) {
                 let (_, lanes) = shared.entry(rx).or_insert((spread, Vec::new()));
                 lanes.push((position, Lane::new(runtime, *stream, None, tx, forwarder(stream))));
@@ -59,47 +50,74 @@ impl<F: Forward> Work<F> {
         Ok(work)
     }
 
-    /// Gives each a turn. Returns whether any packet moved.
+    #[inline(never)]
+    fn turn_fans(&mut self) -> bool {
+        self.fans.iter_mut().fold(false, |moved, fan| fan.take_turn(&mut self.caches) | moved)
+    }
+
+    fn all_lanes(&mut self) -> (impl Iterator<Item = &mut Lane<F>>, &mut Caches) {
+        let in_fans = self.fans.iter_mut().flat_map(|fan| &mut fan.lanes);
+        (self.lanes.iter_mut().chain(in_fans), &mut self.caches)
+    }
+}
+
+impl<F: Forward> Duty for Work<F> {
+    fn prime(&mut self) -> bool {
+        let primed = self.primed;
+        let (mut lanes, caches) = self.all_lanes();
+        let has_more = lanes.nth(primed).map(|lane| lane.prime(caches));
+        drop(lanes);
+        self.primed += usize::from(has_more == Some(false));
+        has_more.is_some()
+    }
+
     #[inline(always)]
-    pub(super) fn go_round<const RECORD: bool>(&mut self, caches: &mut Caches) -> bool {
+    fn go_round<const RECORD: bool>(&mut self) -> bool {
         let mut moved = false;
         for lane in &mut self.lanes {
-            moved |= lane.take_turn::<RECORD>(caches);
+            moved |= lane.take_turn::<RECORD>(&mut self.caches);
         }
-        if self.fans.is_empty() { moved } else { self.turn_fans(caches) | moved }
+        if self.fans.is_empty() { moved } else { self.turn_fans() | moved }
     }
 
-    #[inline(never)]
-    fn turn_fans(&mut self, caches: &mut Caches) -> bool {
-        self.fans.iter_mut().fold(false, |moved, fan| fan.take_turn(caches) | moved)
+    fn arm(&mut self, sleeper: &mut Sleeper) -> Duration {
+        self.lanes.iter_mut().for_each(|lane| lane.arm(sleeper, &mut self.caches));
+        self.fans.iter_mut().for_each(|fan| fan.arm(sleeper, &mut self.caches));
+        Duration::MAX
     }
 
-    pub(super) fn all_lanes(&mut self) -> impl Iterator<Item = &mut Lane<F>> {
-        self.lanes.iter_mut().chain(self.fans.iter_mut().flat_map(|fan| &mut fan.lanes))
+    fn flush(&mut self) -> bool {
+        let (lanes, caches) = self.all_lanes();
+        lanes.fold(false, |busy, lane| lane.flush(caches) | busy)
     }
 
-    pub(super) fn arm(&mut self, sleeper: &mut Sleeper, caches: &mut Caches) {
-        self.lanes.iter_mut().for_each(|lane| lane.arm(sleeper, caches));
-        self.fans.iter_mut().for_each(|fan| fan.arm(sleeper, caches));
-    }
-
-    /// Swaps in each forwarder that is given for a position.
-    pub(super) fn exchange(&mut self, forwarders: &mut [Option<F>]) {
-        let Self { lanes, fans, positions } = self;
-        let lanes = lanes.iter_mut().chain(fans.iter_mut().flat_map(|fan| &mut fan.lanes));
-        for (lane, &position) in lanes.zip(&*positions) {
-            forwarders[position]
-                .iter_mut()
-                .for_each(|other| std::mem::swap(&mut lane.forwarder, other));
+    fn give_up(&mut self) {
+        let (lanes, caches) = self.all_lanes();
+        for lane in lanes {
+            lane.give_up(caches, DropReason::Stopped);
+            lane.report.balance();
         }
     }
 
-    /// In the plan's order.
-    pub(super) fn reports(&mut self, caches: &mut Caches) -> Vec<StreamReport> {
+    fn reports(&mut self) -> Vec<StreamReport> {
+        let caches = &mut self.caches;
         let mut reports: Vec<_> = self.lanes.iter_mut().map(|lane| lane.report(caches)).collect();
         self.fans.iter_mut().for_each(|fan| reports.extend(fan.reports(caches)));
         let mut placed: Vec<_> = self.positions.iter().zip(reports).collect();
         placed.sort_by_key(|(position, _)| **position);
         placed.into_iter().map(|(_, report)| report).collect()
+    }
+
+    /// Takes a `Vec<Option<F>>`, and swaps in each forwarder that is given for a position.
+    fn exchange(&mut self, forwarders: &mut dyn Any) {
+        let forwarders: &mut Vec<Option<F>> =
+            forwarders.downcast_mut().expect("of the launched type");
+        let positions = std::mem::take(&mut self.positions);
+        for (lane, &position) in self.all_lanes().0.zip(&positions) {
+            if let Some(other) = &mut forwarders[position] {
+                std::mem::swap(&mut lane.forwarder, other);
+            }
+        }
+        self.positions = positions;
     }
 }

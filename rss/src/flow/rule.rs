@@ -123,30 +123,39 @@ impl Rule {
 /// Why a rule cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "the messages say it")]
 pub enum RuleError {
+    /// No frame can match it.
     #[error(
         "no frame can match the pattern; look for conditions that exclude each other, or a range that runs backwards"
     )]
     Contradiction,
+    /// A value does not fit its field: the layer, the field and the field's bits.
     #[error("`{0} {1}` has {2} bits, and the value or mask has more")]
     TooWide(&'static str, &'static str, u32),
+    /// Its ranges need too many prefixes.
     #[error(
         "the ranges split into over {MAX_ALTERNATIVES} prefixes; use fewer ranges, or align them to powers of two"
     )]
     RangesTooRagged,
+    /// It has these two actions, which exclude each other.
     #[error("a rule cannot have both `{0}` and `{1}`; keep one")]
     Clash(&'static str, &'static str),
+    /// It jumps from the first group to the second, which is no higher.
     #[error("a rule of group {0} cannot jump to group {1}; jump to a higher one")]
     JumpBack(u32, u32),
+    /// It names the first number as a queue, and the port has the second.
     #[error("the rule names queue {0}, but the port has {1}; queues count from 0")]
     NoSuchQueue(u16, u16),
+    /// It spreads over too many queues.
     #[error("the rule spreads over more than {MAX_SPREAD} queues; name fewer")]
     TooManyQueues,
+    /// The port has all the rules that it can.
     #[error("a port can have {MAX_RULES} rules; destroy some first")]
     TooManyRules,
+    /// Likewise prefixes.
     #[error("a port's rules can split into {MAX_ENTRIES} prefixes; use fewer ranges")]
     TooManyEntries,
+    /// Likewise masks.
     #[error(
         "a port's rules can have {MAX_MASKS} different masks; let more of them look at the same bits"
     )]

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use pollmode::deploy::snapshot::{Port, Snapshot, Totals};
+use pollmode::service::snapshot::{Port, Snapshot, Totals};
 
 use crate::inside::stats;
 

@@ -37,6 +37,11 @@ pub fn parse(arguments: &[OsString]) -> Result<(EalFlags, AppFlags), clap::Error
     Ok((eal, app))
 }
 
+/// The flags before the `--`, and those after it.
+pub fn halves() -> [Command; 2] {
+    [eal_command(), app_command()]
+}
+
 fn eal_command() -> Command {
     legacy::EAL.add_to(like_getopt(EalFlags::command()))
 }
@@ -109,12 +114,18 @@ pub fn without_secrets(mut error: clap::Error) -> clap::Error {
 
 fn help() -> String {
     let flags = |command: Command| command.help_template("{options}").render_help().to_string();
-    let mut help = format!(
+    format!(
         "Forwards or generates packets, with the command line of DPDK's testpmd.\n\nUsage: {USAGE}\n\n\
-         EAL flags:\n{}\nApplication flags:\n{}\nDevices, as in --vdev net_pcap0,rx_pcap=in.pcap:\n",
+         EAL flags:\n{}\nApplication flags:\n{}\nDevices, as in --vdev net_pcap0,rx_pcap=in.pcap:\n{}",
         flags(eal_command()),
         flags(app_command()),
-    );
+        devices(),
+    )
+}
+
+/// Each driver with its arguments.
+pub fn devices() -> String {
+    let mut help = String::new();
     for driver in Drivers::default().iter() {
         let _ = writeln!(help, "  net_{}", driver.name());
         for arg in driver.arguments().iter().filter(|arg| arg.kind != ArgKind::Ignored) {

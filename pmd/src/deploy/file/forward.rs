@@ -6,7 +6,8 @@ use toml::de::{DeTable, DeValue};
 use super::node::{Fault, Located, Node};
 use super::port::PortDraft;
 use super::shape::{self, Shape};
-use crate::deploy::{ForwardEntry, Loader, Role};
+use crate::deploy::{Loader, Maker, Role};
+use crate::service::ForwardEntry;
 use crate::{Error, PortId, QueueId, Spread, Stream};
 
 /// The streams that must be on one worker.
@@ -28,13 +29,15 @@ struct Wiring<'a, 'b> {
 }
 
 /// Also notes in `ports` which of their directions are used.
+type Entry = (ForwardEntry, Maker);
+
 pub(super) fn read_all<'a>(
     root: Node<'a>,
     loader: &Loader,
     ports: &mut [PortDraft<'a>],
-) -> Located<(Vec<ForwardEntry>, Vec<Job>)> {
+) -> Located<(Vec<Entry>, Vec<Job>)> {
     let mut wiring = Wiring { senders: vec![0; ports.len()], ports, jobs: Vec::new() };
-    let mut forwards: Vec<ForwardEntry> = Vec::new();
+    let mut forwards: Vec<Entry> = Vec::new();
     for (index, node) in root.items_of("forward").into_iter().enumerate() {
         let (from, to) = (wiring.ends(node, "from")?, wiring.ends(node, "to")?);
         if let Some(mode) = node.get("mode") {
@@ -64,7 +67,7 @@ pub(super) fn read_all<'a>(
             .get("name")
             .and_then(Node::text)
             .map_or_else(|| format!("{}>{}", names(&from), names(&to)), str::to_owned);
-        if forwards.iter().any(|earlier| earlier.name == name) {
+        if forwards.iter().any(|(earlier, _)| earlier.name == name) {
             let twice = Error::config(format!("two forwards are named `{name}`"))
                 .with_remedy("give each a `name` of its own");
             return Err(node.get("name").unwrap_or(node).fault(twice));
@@ -76,7 +79,7 @@ pub(super) fn read_all<'a>(
                 .deserialize_with(&*mode.prepare)
                 .map_err(|Fault { error, .. }| node.fault(error))?,
         };
-        forwards.push(ForwardEntry { name, mode: mode_name.to_owned(), make });
+        forwards.push((ForwardEntry { name, mode: mode_name.to_owned() }, make));
     }
     Ok((forwards, wiring.jobs))
 }

@@ -54,6 +54,11 @@ const MEMORY: &[Key] = &[
         Number(0, 1 << 16),
         "The free buffers that each worker keeps. Default: 256",
     ),
+    Key::new(
+        "reserved",
+        Number(0, PoolConfig::MAX_COUNT as u64),
+        "The buffers in each pool for packets that a program's own modes hold on to. Default: 0",
+    ),
     Key::new("hugepages", Switch, "Use hugepages if enough are free. Default: true"),
     Key::new("numa", Switch, "Put each pool on the NUMA node of its ports. Default: true"),
     Key::new("lock", Switch, "Keep ordinary pages out of swap. Default: true"),

@@ -29,6 +29,7 @@ pub(super) fn read(table: Option<Node<'_>>) -> Located<MemoryConfig> {
         (None, buffers) => buffers.and_then(Node::number),
     };
     memory.cache_size = table.get("cache_size").and_then(Node::number).unwrap_or(memory.cache_size);
+    memory.reserved = table.get("reserved").and_then(Node::number).unwrap_or(0);
     (memory.numa, memory.lock) = (table.switch("numa", true), table.switch("lock", true));
     if !table.switch("hugepages", true) {
         memory.hugepages = Hugepages::Never;

@@ -15,6 +15,7 @@ mod source;
 mod steering;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use node::{Fault, Located, Node};
 use port::PortDraft;
@@ -26,6 +27,7 @@ use toml::de::{DeTable, DeValue};
 use super::{Deployment, Loader};
 use crate::driver::ArgKind;
 use crate::plan::{PortPlan, files};
+use crate::service::Outline;
 use crate::{Config, Error, Hugepages, Idle, Plan, Result};
 
 /// The newest version of the format. A key may be added without a new one; nothing else may change.
@@ -59,6 +61,7 @@ fn interpret(loader: &Loader, source: &Source, root: Node<'_>) -> Located<Deploy
     shape::check_table(root, keys::ROOT, &[])?;
     let mut drafts = port::read_all(root, &loader.drivers, source)?;
     let (forwards, jobs) = forward::read_all(root, loader, &mut drafts)?;
+    let (forwards, makers) = forwards.into_iter().unzip();
     let ports =
         drafts.iter().map(|draft| draft.plan(&loader.drivers)).collect::<Located<Vec<_>>>()?;
     check_files(&drafts, &ports)?;
@@ -96,16 +99,20 @@ fn interpret(loader: &Loader, source: &Source, root: Node<'_>) -> Located<Deploy
     require::check(&required, &plan, &drafts)?;
 
     Ok(Deployment {
-        path: source.absolute.clone(),
         loader: loader.clone(),
-        forwards,
-        owners,
+        makers,
         app: root.get("app").map(Node::deserialize).transpose()?.unwrap_or_default(),
         needs_device_rules: required("device_rules").is_some(),
-        exits_on_eof: exits_on_eof(root, &ports)?,
-        metrics: root.get("metrics").map(listen_address).transpose()?,
-        ports: drafts.into_iter().map(|draft| draft.entry).collect(),
-        plan,
+        outline: Arc::new(Outline {
+            path: source.absolute.clone(),
+            forwards,
+            owners,
+            channels: Vec::new(),
+            exits_on_eof: exits_on_eof(root, &ports)?,
+            metrics: root.get("metrics").map(listen_address).transpose()?,
+            ports: drafts.into_iter().map(|draft| draft.entry).collect(),
+            plan,
+        }),
     })
 }
 

@@ -4,9 +4,9 @@ use super::node::{Located, Node};
 use super::shape::{self, Shape};
 use super::source::{Source, read_up_to};
 use super::{keys, steering};
-use crate::deploy::{PortEntry, printable};
 use crate::driver::{Arg, ArgKind, Driver, Drivers};
 use crate::plan::{PortPlan, files};
+use crate::service::{PortEntry, printable};
 use crate::{DeviceSpec, Error, PortConfig, Rss};
 
 pub(super) const SECRET_FILE: &str = "secret_file";

@@ -2,7 +2,7 @@
 
 use super::node::{Located, Node};
 use super::port::PortDraft;
-use crate::deploy::printable;
+use crate::service::printable;
 use crate::{Error, Plan, limits, node_of_cpu};
 
 pub(super) fn check<'a>(

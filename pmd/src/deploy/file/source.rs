@@ -8,7 +8,7 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
 use super::node::Fault;
 use super::secrets;
-use crate::deploy::printable;
+use crate::service::printable;
 use crate::{Error, ErrorKind, Result};
 
 const LARGEST_FILE: u64 = 16 << 20;

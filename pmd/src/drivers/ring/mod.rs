@@ -2,13 +2,16 @@
 //! the ends of a cable. Transmit queue N feeds receive queue N.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use pollmode_mbuf::ring::{self, Consumer, Producer};
+use pollmode_rxq::Doorbell;
 
 use crate::driver::{
     Arg, ArgKind, Args, Device, Driver, Host, Lease, Ledger, Lender, Needs, Queues, Receive, Setup,
     Status, Transmit,
 };
+use crate::error::Attempt;
 use crate::header::MacAddr;
 use crate::{Burst, Caches, DeviceSpec, DropReason, Error, PortConfig, Result, Sleeper};
 
@@ -21,6 +24,9 @@ const NODE_ACTION: Arg = Arg::new(
     "be one end of the cable NAME; repeating the key makes more ports",
 );
 
+const WAKE: Arg =
+    Arg::new("wake", ArgKind::Switch, "have each send wake a receiver that sleeps").or("0");
+
 pub(super) struct Ring;
 
 impl Driver for Ring {
@@ -29,17 +35,22 @@ impl Driver for Ring {
     }
 
     fn arguments(&self) -> &'static [Arg] {
-        &[NODE_ACTION]
+        &[NODE_ACTION, WAKE]
     }
 
     fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
-        if device.args().count() < 2 {
+        let (actions, common): (Vec<_>, Vec<_>) =
+            device.args().partition(|(key, _)| *key == NODE_ACTION.name);
+        if actions.len() < 2 {
             return vec![device];
         }
-        let port = |(nth, (key, value)): (usize, (&str, Option<&str>))| {
-            DeviceSpec::new(format!("{}_{nth}", device.name())).with(key, value.unwrap_or_default())
+        let port = |(nth, action)| {
+            let port = DeviceSpec::new(format!("{}_{nth}", device.name()));
+            common.iter().chain([action]).fold(port, |port, &(key, value)| {
+                port.with(key, value.unwrap_or(if key == WAKE.name { "1" } else { "" }))
+            })
         };
-        device.args().enumerate().map(port).collect()
+        actions.iter().enumerate().map(port).collect()
     }
 
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
@@ -49,10 +60,16 @@ impl Driver for Ring {
     }
 
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
-        let (producers, consumers): (Vec<_>, Vec<_>) = (0..RINGS)
-            .map(|_| ring::new(SLOTS))
-            .map(|(tx, rx)| (Lender::new(tx), Lender::new(rx)))
-            .unzip();
+        let ring = |_| {
+            let bell =
+                args.is_on(&WAKE).then(Doorbell::new).transpose().or_cannot("make a ring")?;
+            let ((tx, rx), bell) = (ring::new(SLOTS), bell.map(Arc::new));
+            Ok((
+                Lender::new(End { ring: tx, bell: bell.clone() }),
+                Lender::new(End { ring: rx, bell }),
+            ))
+        };
+        let (producers, consumers): (_, Vec<_>) = (0..RINGS).map(ring).collect::<Result<_>>()?;
         let consumers = Consumers::new(consumers.into());
         if let Some((name, action)) = action(args)? {
             host.shared::<Cables>().plug(name, action, &consumers)?;
@@ -78,7 +95,13 @@ fn action(args: &Args) -> Result<Option<(&str, Action)>> {
 }
 
 /// The rings that a port receives from. They are its own until a second port plugs in and they swap.
-type Consumers = std::sync::Arc<crossbeam::atomic::AtomicCell<Vec<Lender<Consumer>>>>;
+type Consumers = Arc<crossbeam::atomic::AtomicCell<Vec<Lender<End<Consumer>>>>>;
+
+struct End<R> {
+    ring: R,
+    /// Optional, since it costs every send a fence.
+    bell: Option<Arc<Doorbell>>,
+}
 
 /// The named cables of one runtime, each with its first port's rings while its other end is free.
 #[derive(Default)]
@@ -108,7 +131,7 @@ impl Cables {
 
 struct RingDevice {
     mac: MacAddr,
-    producers: Vec<Lender<Producer>>,
+    producers: Vec<Lender<End<Producer>>>,
     consumers: Consumers,
 }
 
@@ -131,14 +154,19 @@ impl Device for RingDevice {
     }
 }
 
-impl Receive for Lease<Consumer> {
+impl Receive for Lease<End<Consumer>> {
     fn receive(&mut self, burst: &mut Burst, _: &mut Caches, _: &Ledger) {
-        Consumer::receive(self, burst);
+        self.ring.receive(burst);
     }
 
     fn arm(&mut self, sleeper: &mut Sleeper) {
-        // A doorbell would cost every send a fence.
-        if self.has_backlog() { sleeper.stay_awake() } else { sleeper.back_off() }
+        match &self.bell {
+            Some(bell) => bell.arm(sleeper),
+            None => sleeper.back_off(),
+        }
+        if self.has_backlog() {
+            sleeper.stay_awake();
+        }
     }
 
     /// What is not read stays in the ring, and the sender sees it fill.
@@ -147,18 +175,22 @@ impl Receive for Lease<Consumer> {
     }
 
     fn has_backlog(&self) -> bool {
-        self.waiting() > 0
+        self.ring.waiting() > 0
     }
 
     fn close(&mut self, ledger: &Ledger) {
-        ledger.dropped(DropReason::Stopped, self.discard());
+        ledger.dropped(DropReason::Stopped, self.ring.discard());
     }
 }
 
-impl Transmit for Lease<Producer> {
+impl Transmit for Lease<End<Producer>> {
     fn transmit(&mut self, burst: &mut Burst, _: &mut Caches, ledger: &Ledger) {
         let offered = burst.tally().bytes;
-        let packets = self.send(burst);
+        let End { ring, bell } = &mut **self;
+        let packets = ring.send(burst);
         ledger.passed(packets, offered - burst.tally().bytes);
+        if let Some(bell) = bell {
+            bell.ring();
+        }
     }
 }

@@ -1,0 +1,205 @@
+//! Turning an app into a plan: which worker has which queue.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use super::program::Logic;
+use super::stage::Post;
+use super::{App, Station};
+use crate::channel::MOST_MESSAGES;
+use crate::service::{ForwardEntry, Outline, PortEntry};
+use crate::worker::Outputs;
+use crate::{Error, Plan, PortConfig, PortId, QueueId, Result, Runtime, Stream, WorkerConfig};
+
+/// The queues that a ring's device has.
+const RING_QUEUES: u16 = 16;
+
+/// What the workers of an app need besides their queues.
+pub(crate) struct Layout {
+    /// Each worker's number in its stage, and its code.
+    programs: Vec<(usize, Box<dyn Logic>)>,
+    /// By input.
+    routes: Vec<Option<PortId>>,
+    /// By port.
+    is_ring: Vec<bool>,
+}
+
+impl Layout {
+    /// Takes the queues of `runtime`, whose ports are started.
+    pub(crate) fn stations(self, runtime: &Runtime) -> Result<Vec<Station>> {
+        let (mut outputs, config) = (Outputs::take_all(runtime)?, runtime.plan().config());
+        let began = config.clock.steady();
+        let station = |((index, logic), worker): (_, &WorkerConfig)| {
+            let worker_of = super::Worker::new(
+                runtime,
+                index,
+                began,
+                &worker.streams,
+                &mut outputs,
+                &self.is_ring,
+            );
+            Station::new(runtime, &worker.streams, &self.routes, worker_of, logic)
+        };
+        self.programs.into_iter().zip(&config.workers).map(station).collect()
+    }
+}
+
+impl App {
+    pub(crate) fn lay_out(mut self, heeds_cpus: bool) -> Result<(Outline, Layout)> {
+        self.check()?;
+        let (routes, pollers) = (self.routes_by_input()?, self.pollers()?);
+        self.count_queues(&pollers);
+        let (mut programs, mut owners) = (Vec::new(), Vec::new());
+        for (owner, stage) in self.stages.iter_mut().enumerate() {
+            for index in 0..stage.post().workers {
+                let inputs = (0..pollers.len()).filter(|&port| pollers[port] == Some(owner));
+                let inputs = inputs.map(|port| Stream::new(QueueId::new(port, index as u16), None));
+                let outputs = self.config.ports.iter().enumerate().map(|(port, (_, settings))| {
+                    Stream::new(
+                        None,
+                        QueueId::new(port, programs.len() as u16 % settings.tx_queues),
+                    )
+                });
+                let mut worker = WorkerConfig::new(inputs.chain(outputs));
+                worker.cpus.extend(stage.post().cpus.get(index).filter(|_| heeds_cpus));
+                owners.push(vec![owner; worker.streams.len()]);
+                self.config.workers.push(worker);
+                let logic = stage.logic(index).map_err(|error| error.about(&stage.post().name))?;
+                programs.push((index, logic));
+            }
+        }
+        let stage = |post: &Post| ForwardEntry { name: post.name.clone(), mode: "app".to_owned() };
+        let layout = Layout {
+            programs,
+            routes,
+            is_ring: self.ports.iter().map(|port| port.is_ring).collect(),
+        };
+        let ports = self
+            .ports
+            .into_iter()
+            .map(|port| PortEntry { name: port.name, ..PortEntry::default() });
+        let outline = Outline {
+            plan: Plan::new(self.config)?,
+            ports: ports.collect(),
+            forwards: self.stages.iter().map(|each| stage(each.post())).collect(),
+            owners,
+            channels: self.channels,
+            exits_on_eof: self.exits_on_eof,
+            metrics: self.metrics,
+            path: PathBuf::new(),
+        };
+        Ok((outline, layout))
+    }
+
+    fn posts(&self) -> impl Iterator<Item = &Post> {
+        self.stages.iter().map(|stage| stage.post())
+    }
+
+    fn check(&self) -> Result<()> {
+        let refuse = |cause: String, remedy: &str| Err(Error::config(cause).with_remedy(remedy));
+        if self.ports.is_empty() || self.stages.is_empty() {
+            let missing = if self.ports.is_empty() { "port" } else { "stage" };
+            return refuse(
+                format!("the app has no {missing}"),
+                &format!("add one with `App::{missing}`"),
+            );
+        }
+        if let Some(post) = self.posts().find(|post| post.workers == 0) {
+            return refuse(format!("`{}` has no worker", post.name), "give it at least one");
+        }
+        let workers = self.posts().fold(0, |sum: usize, post| sum.saturating_add(post.workers));
+        if workers > PortConfig::MAX_QUEUES.into() {
+            return refuse(
+                format!("there are {workers} workers"),
+                &format!("use at most {}", PortConfig::MAX_QUEUES),
+            );
+        }
+        if let Some(channel) =
+            self.channels.iter().find(|each| !(1..=MOST_MESSAGES).contains(&each.capacity))
+        {
+            let cause =
+                format!("channel `{}` cannot hold {} messages", channel.name, channel.capacity);
+            return refuse(cause, &format!("ask for 1 to {MOST_MESSAGES}"));
+        }
+        let names = (self.ports.iter().map(|port| ("ports", &port.name)))
+            .chain(self.posts().map(|post| ("stages", &post.name)))
+            .chain(self.channels.iter().map(|channel| ("channels", &channel.name)));
+        let mut seen = HashSet::new();
+        match { names }.find(|&name| !seen.insert(name)) {
+            Some((kind, name)) => {
+                refuse(format!("two {kind} are named `{name}`"), "give each a name of its own")
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn name_of(&self, port: PortId) -> Result<&str> {
+        self.ports.get(port).map(|port| port.name.as_str()).ok_or_else(|| {
+            Error::config(format!("there is no port {port}"))
+                .with_remedy("use the ids that `App::port` and `App::ring` return")
+        })
+    }
+
+    fn routes_by_input(&self) -> Result<Vec<Option<PortId>>> {
+        let mut routes = vec![None; self.ports.len()];
+        for &(input, output) in &self.routes {
+            let (name, _) = (self.name_of(input)?, self.name_of(output)?);
+            if routes[input].replace(output).is_some_and(|other| other != output) {
+                return Err(Error::config(format!("`{name}` is routed to two ports"))
+                    .with_remedy("route it once, and choose for each packet with `Worker::send`"));
+            }
+        }
+        Ok(routes)
+    }
+
+    /// The stage that receives from each port.
+    fn pollers(&self) -> Result<Vec<Option<usize>>> {
+        let mut pollers = vec![None; self.ports.len()];
+        for (stage, post) in self.posts().enumerate() {
+            for &port in post.inputs.iter().flatten() {
+                let name = self.name_of(port)?;
+                if pollers[port].replace(stage).is_some_and(|other| other != stage) {
+                    return Err(Error::config(format!("`{name}` is the input of two stages"))
+                        .with_remedy(
+                            "give one stage more workers, or hand packets on through a ring",
+                        ));
+                }
+            }
+        }
+        let mut open = self.posts().enumerate().filter(|(_, post)| post.inputs.is_none());
+        let (first, second) = (open.next(), open.next());
+        if let Some(((_, one), (_, other))) = first.zip(second) {
+            return Err(Error::config(format!(
+                "neither `{}` nor `{}` names its inputs",
+                one.name, other.name
+            ))
+            .with_remedy("call `Stage::inputs` on all stages but one"));
+        }
+        for (poller, port) in
+            pollers.iter_mut().zip(&self.ports).filter(|(poller, _)| poller.is_none())
+        {
+            if port.is_ring {
+                return Err(Error::config(format!(
+                    "no stage receives from the ring `{}`",
+                    port.name
+                ))
+                .with_remedy("name it in `Stage::inputs`"));
+            }
+            *poller = first.map(|(stage, _)| stage);
+        }
+        Ok(pollers)
+    }
+
+    fn count_queues(&mut self, pollers: &[Option<usize>]) {
+        let workers: Vec<_> = self.posts().map(|post| post.workers as u16).collect();
+        let all = workers.iter().sum();
+        for ((_, settings), (port, poller)) in
+            self.config.ports.iter_mut().zip(self.ports.iter().zip(pollers))
+        {
+            settings.rx_queues = poller.map_or(0, |stage| workers[stage]);
+            // A ring's transmit queue N feeds its receive queue N, so senders share those that are read.
+            settings.tx_queues =
+                if port.is_ring { settings.rx_queues.min(RING_QUEUES) } else { all };
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! A set of workers that all run the same closures.
+
+use std::any::Any;
+use std::time::Duration;
+
+use super::Worker;
+use super::program::{Chores, Inbox, Logic, Program, Timer};
+use crate::channel::Receiver;
+use crate::{Burst, Error, PortId, Result};
+
+/// Workers that share some inputs and run the same closures, each with a state of type `S`.
+/// [`App::stage`](crate::App::stage) adds one.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let mut app = pollmode::App::new();
+/// let (wan, lan, ring) = (app.port("net_null0")?, app.port("net_null1")?, app.ring("handoff"));
+/// app.route(wan, ring);
+/// app.route(ring, lan);
+/// app.stage(|_burst, _worker| ()).name("receive").inputs([wan]);
+/// app.stage_with(|_| 0, |bytes, burst, _worker| *bytes += burst.tally().bytes)
+///     .name("meter")
+///     .inputs([ring])
+///     .workers(2)
+///     .every(Duration::from_millis(10), |bytes, worker| {
+///         worker.count("metered_bytes", std::mem::take(bytes) as u64);
+///     });
+///
+/// let service = app.start()?;
+/// while service.snapshot().counter("metered_bytes") == 0 {}
+/// # Ok::<(), pollmode::Error>(())
+/// ```
+pub struct Stage<S = ()> {
+    post: Post,
+    program: Box<MakeProgram<S>>,
+    chores: Vec<Box<AddChore<S>>>,
+}
+
+type MakeProgram<S> = dyn FnMut(usize, Chores<S>) -> Box<dyn Logic> + Send;
+type AddChore<S> = dyn Fn(&mut Chores<S>) -> Result<()> + Send;
+
+/// Where a stage works.
+#[derive(Debug)]
+pub(super) struct Post {
+    pub(super) name: String,
+    pub(super) workers: usize,
+    /// One for each worker, if they were chosen.
+    pub(super) cpus: Vec<usize>,
+    pub(super) inputs: Option<Vec<PortId>>,
+}
+
+/// A stage with any state.
+pub(super) trait Staffing: Any + Send {
+    fn post(&self) -> &Post;
+
+    /// The code and the state of the stage's worker number `index`.
+    fn logic(&mut self, index: usize) -> Result<Box<dyn Logic>>;
+}
+
+impl<S: Send + 'static> Stage<S> {
+    pub(super) fn new(
+        name: String,
+        mut state: impl FnMut(usize) -> S + Send + 'static,
+        on_burst: impl FnMut(&mut S, &mut Burst, &mut Worker) + Clone + Send + 'static,
+    ) -> Self {
+        Self {
+            post: Post { name, workers: 1, cpus: Vec::new(), inputs: None },
+            program: Box::new(move |index, chores| {
+                Box::new(Program { state: state(index), on_burst: on_burst.clone(), chores })
+            }),
+            chores: Vec::new(),
+        }
+    }
+
+    /// Names it in the statistics, where it is otherwise `stage0`, `stage1` and so on.
+    pub fn name(&mut self, name: &str) -> &mut Self {
+        name.clone_into(&mut self.post.name);
+        self
+    }
+
+    /// Gives it `count` workers, on CPUs that pollmode chooses. With too few CPUs, they share.
+    pub fn workers(&mut self, count: usize) -> &mut Self {
+        (self.post.workers, self.post.cpus) = (count, Vec::new());
+        self
+    }
+
+    /// Gives it one worker on each of `cpus` instead.
+    pub fn cpus(&mut self, cpus: impl IntoIterator<Item = usize>) -> &mut Self {
+        self.post.cpus = cpus.into_iter().collect();
+        self.post.workers = self.post.cpus.len();
+        self
+    }
+
+    /// Has it receive from these ports and rings alone. None is the input of two stages.
+    pub fn inputs(&mut self, ports: impl IntoIterator<Item = PortId>) -> &mut Self {
+        self.post.inputs = Some(ports.into_iter().collect());
+        self
+    }
+
+    /// Has each worker call `on_timer` once in every `period`, between two bursts. A worker that falls behind
+    /// skips the calls that it missed.
+    pub fn every(
+        &mut self,
+        period: Duration,
+        on_timer: impl FnMut(&mut S, &mut Worker) + Clone + Send + 'static,
+    ) -> &mut Self {
+        self.chores.push(Box::new(move |chores| {
+            if period.is_zero() {
+                return Err(
+                    Error::config("a timer has a period of 0").with_remedy("give it a longer one")
+                );
+            }
+            chores.timers.push(Timer { period, due: period, call: Box::new(on_timer.clone()) });
+            Ok(())
+        }));
+        self
+    }
+
+    /// Has one of the workers call `on_message` with each message, between two bursts. To tell them all,
+    /// publish a [`Table`](crate::Table).
+    pub fn on_message<T: Send + 'static>(
+        &mut self,
+        receiver: Receiver<T>,
+        on_message: impl FnMut(&mut S, T, &mut Worker) + Clone + Send + 'static,
+    ) -> &mut Self {
+        self.chores.push(Box::new(move |chores| {
+            receiver.fit_doorbell()?;
+            chores
+                .inboxes
+                .push(Box::new(Inbox { receiver: receiver.clone(), call: on_message.clone() }));
+            Ok(())
+        }));
+        self
+    }
+}
+
+impl<S: Send + 'static> Staffing for Stage<S> {
+    fn post(&self) -> &Post {
+        &self.post
+    }
+
+    fn logic(&mut self, index: usize) -> Result<Box<dyn Logic>> {
+        let mut chores = Chores { timers: Vec::new(), inboxes: Vec::new() };
+        self.chores.iter().try_for_each(|add| add(&mut chores))?;
+        Ok((self.program)(index, chores))
+    }
+}
+
+impl<S> std::fmt::Debug for Stage<S> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Stage").field(&self.post).finish()
+    }
+}

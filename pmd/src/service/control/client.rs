@@ -1,0 +1,140 @@
+//! The other end of the control socket.
+
+use std::io::{self, BufReader, Read};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::de::DeserializeOwned;
+
+use super::place;
+use super::protocol::{self, CaptureRequest, Reply, Request};
+use crate::capture::{Captured, record};
+use crate::service::printable;
+use crate::service::snapshot::Snapshot;
+use crate::{Error, Result};
+
+const PATIENCE: Duration = Duration::from_secs(15);
+/// Devices can take long to open.
+const RELOAD_PATIENCE: Duration = Duration::from_mins(5);
+
+/// The way to one running instance. Each call is a connection of its own, so it outlives a restart.
+#[derive(Clone, Debug)]
+pub struct Client {
+    name: String,
+    socket: PathBuf,
+}
+
+impl Client {
+    /// Finds the instance with this name or, with none, the only one.
+    pub fn find(name: Option<&str>) -> Result<Self> {
+        let (found, is_barred) = place::instances();
+        let names: Vec<_> = found.iter().map(|(name, _)| printable(name)).collect();
+        match (found.iter().find(|(other, _)| name.is_none_or(|name| name == other)), name) {
+            (Some(_), None) if found.len() > 1 => {
+                Err(Error::config(format!("{} instances are running", found.len()))
+                    .with_remedy(format!("name one with --instance: {}", names.join(", "))))
+            }
+            (Some((name, socket)), _) => Ok(Self { name: printable(name), socket: socket.clone() }),
+            (None, Some(name)) if !found.is_empty() => {
+                Err(Error::runtime(format!("no instance is named `{}`", printable(name)))
+                    .with_choices(name, names.iter().map(String::as_str)))
+            }
+            (None, _) if is_barred => Err(Error::runtime("no instance of this user's is running")
+                .with_remedy("run this as the instance's user, or with sudo")),
+            (None, _) => Err(Error::runtime("no instance is running")
+                .with_remedy("start one with `pollmode run FILE`")),
+        }
+    }
+
+    /// The instance's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its counts and its state.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        Ok(self.ask(&Request::Stats, PATIENCE)?.0)
+    }
+
+    /// Has it load its file again, and waits for the result. Returns what has changed.
+    pub fn reload(&self) -> Result<Vec<String>> {
+        Ok(self.ask(&Request::Reload, RELOAD_PATIENCE)?.0)
+    }
+
+    /// Starts a capture.
+    pub fn capture(&self, request: &CaptureRequest) -> Result<RemoteCapture> {
+        let ((), input) = self.ask(&Request::Capture(request.clone()), PATIENCE)?;
+        Ok(RemoteCapture { input, lost: 0, client: self.clone() })
+    }
+
+    fn ask<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        patience: Duration,
+    ) -> Result<(T, BufReader<UnixStream>)> {
+        let exchange = || {
+            let stream = place::reach(&self.socket, |path| UnixStream::connect(path))?;
+            stream.set_read_timeout(Some(patience))?;
+            protocol::send(&stream, request)?;
+            let mut input = BufReader::with_capacity(1 << 18, stream);
+            Ok((protocol::receive::<Reply<T>>(&mut input)?, input))
+        };
+        let (reply, input) = exchange().map_err(|error| self.silent(&error))?;
+        Ok((reply.into_result()?, input))
+    }
+
+    fn silent(&self, error: &io::Error) -> Error {
+        let why = match error.kind() {
+            io::ErrorKind::WouldBlock => "does not answer".to_owned(),
+            io::ErrorKind::UnexpectedEof => "has hung up".to_owned(),
+            _ => format!("cannot be reached: {error}"),
+        };
+        Error::runtime(format!("instance `{}` {why}", self.name))
+            .with_remedy("see that it still runs, and read its log")
+    }
+}
+
+/// A capture in another process. It ends when dropped.
+#[derive(Debug)]
+pub struct RemoteCapture {
+    input: BufReader<UnixStream>,
+    lost: u64,
+    client: Client,
+}
+
+impl RemoteCapture {
+    /// Waits up to `timeout` for the next copies. Returns `None` once the capture has ended.
+    pub fn read(&mut self, timeout: Duration) -> Result<Option<Vec<Captured>>> {
+        let timeout = Timespec::try_from(timeout).ok();
+        let is_ready = || {
+            poll(&mut [PollFd::new(self.input.get_ref(), PollFlags::IN)], timeout.as_ref())
+                .is_ok_and(|ready| ready > 0)
+        };
+        if self.input.buffer().is_empty() && !is_ready() {
+            return Ok(Some(Vec::new()));
+        }
+        self.read_batch().map_err(|error| self.client.silent(&error))
+    }
+
+    fn read_batch(&mut self) -> io::Result<Option<Vec<Captured>>> {
+        let mut words = [[0; 8]; 2];
+        self.input.read_exact(words.as_flattened_mut())?;
+        let [lost, count] = words.map(u64::from_ne_bytes);
+        self.lost = lost;
+        (count > 0).then(|| (0..count).map(|_| record::read(&mut self.input)).collect()).transpose()
+    }
+
+    /// Asks for the end. The copies that are on their way can still be read.
+    pub fn finish(&self) {
+        // If the instance has gone, the next read says so.
+        let _ = self.input.get_ref().shutdown(Shutdown::Write);
+    }
+
+    /// The copies that there was no room for so far. The packets themselves went on.
+    pub fn lost(&self) -> u64 {
+        self.lost
+    }
+}

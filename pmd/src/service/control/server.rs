@@ -1,0 +1,191 @@
+//! The service's end of the control socket.
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, BufReader, Read, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt::socket_peercred;
+
+use super::place;
+use super::protocol::{self, CaptureRequest, Reply, Request};
+use crate::capture::record;
+use crate::error::Attempt;
+use crate::service::Shared;
+use crate::service::door::{Door, Guest};
+use crate::service::{Service, printable};
+use crate::{Error, ErrorKind, Phase, Result};
+
+const LONGEST_REQUEST: u64 = 64 << 10;
+const LONGEST_NAME: usize = 64;
+/// Each costs the workers a copy of every packet.
+const MOST_CAPTURES: usize = 8;
+/// Between two looks at a capture's rings, when the last found few packets.
+const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+
+/// A name that no other running instance has. The kernel frees it when the process ends, however it does.
+#[derive(Debug)]
+pub struct Instance {
+    name: String,
+    folder: PathBuf,
+    _lock: File,
+}
+
+impl Instance {
+    /// Takes `name`. The error is of the kind [`ErrorKind::Config`] if it is taken or cannot be a name.
+    pub fn claim(name: &str) -> Result<Self> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-@".contains(c);
+        if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_plain) {
+            let wrong = Error::config(format!("`{}` cannot name an instance", printable(name)));
+            return Err(wrong.with_remedy(format!(
+                "use up to {LONGEST_NAME} letters, digits, and any of . _ - @"
+            )));
+        }
+        let folder = place::own_folder().map_err(|tried| {
+            let nowhere = Error::runtime(format!(
+                "there is no folder for the control socket among {tried:?}"
+            ));
+            nowhere.with_remedy(format!(
+                "set {} to one that only this user can write to",
+                place::OVERRIDE
+            ))
+        })?;
+        let path = folder.join(format!("{name}.lock"));
+        let action = format!("lock `{}`", path.display());
+        loop {
+            let lock = File::create(&path).or_cannot(&action)?;
+            match lock.try_lock() {
+                Err(TryLockError::WouldBlock) => {
+                    return Err(Error::config(format!("an instance named `{name}` is running"))
+                        .with_remedy("give this one another name"));
+                }
+                locked => locked.or_cannot(&action)?,
+            }
+            // Its last holder may have removed the file after we opened it.
+            if fs::metadata(&path)
+                .is_ok_and(|found| lock.metadata().is_ok_and(|held| held.ino() == found.ino()))
+            {
+                return Ok(Self { name: name.to_owned(), folder, _lock: lock });
+            }
+        }
+    }
+
+    /// Takes `wish` if it can, and otherwise a name with the process's id in it.
+    pub fn claim_like(wish: &str) -> Result<Self> {
+        let others =
+            [format!("{wish}-{}", std::process::id()), format!("pollmode-{}", std::process::id())];
+        others.iter().fold(Self::claim(wish), |outcome, name| match outcome {
+            Err(error) if error.kind() == ErrorKind::Config => Self::claim(name),
+            outcome => outcome,
+        })
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn path(&self, extension: &str) -> PathBuf {
+        self.folder.join(format!("{}.{extension}", self.name))
+    }
+
+    /// Answers for `service` under this name, until the server is dropped.
+    pub fn serve(self, service: &Service) -> Result<Server> {
+        let path = self.path("sock");
+        // One that is there was left by a process that was killed.
+        let _ = fs::remove_file(&path);
+        let listener = place::reach(&path, |path| UnixListener::bind(path))
+            .and_then(|listener| {
+                fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener)
+            })
+            .or_cannot(format!("listen on `{}`", path.display()))?;
+        let (service, captures) = (Arc::clone(&service.shared), Arc::new(()));
+        let door = Door::open(listener.into(), "pollmode-admin", move |guest| {
+            answer(guest, &service, &captures)
+        })?;
+        Ok(Server { _door: door, _instance: self })
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        // Files that stay do no harm.
+        let _ = ["sock", "lock"].map(|extension| fs::remove_file(self.path(extension)));
+    }
+}
+
+/// A listening control socket. Drop it after its service has stopped, so that captures get the last packets.
+pub struct Server {
+    _door: Door,
+    _instance: Instance,
+}
+
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Server").finish_non_exhaustive()
+    }
+}
+
+/// `captures` has a clone for each that is running.
+fn answer(guest: &Guest, service: &Arc<Shared>, captures: &Arc<()>) -> io::Result<()> {
+    let refuse = |error| protocol::send(guest, &Reply::<()>::of(Err(error)));
+    let request = protocol::receive(&mut BufReader::new(guest.take(LONGEST_REQUEST)));
+    // The file's mode says the same, but was set a moment after the socket was made.
+    let user = socket_peercred(guest)?.uid;
+    if !user.is_root() && user != rustix::process::geteuid() {
+        return refuse(
+            Error::runtime("the instance is another user's")
+                .with_remedy("run this as that user, or as root"),
+        );
+    }
+    match request {
+        Ok(Request::Stats) => protocol::send(guest, &Reply::Done(service.snapshot())),
+        Ok(Request::Reload) => {
+            guest.let_stay().and_then(|()| protocol::send(guest, &Reply::of(service.reload())))
+        }
+        Ok(Request::Capture(request)) => {
+            let running = Arc::clone(captures);
+            if Arc::strong_count(&running) > 1 + MOST_CAPTURES {
+                return refuse(
+                    Error::runtime(format!("{MOST_CAPTURES} captures are running"))
+                        .with_remedy("end one"),
+                );
+            }
+            capture(guest, service, &request)
+        }
+        Err(_) => refuse(
+            Error::runtime("the instance does not understand the request")
+                .with_remedy("use the pollmode that it was started with"),
+        ),
+    }
+}
+
+fn capture(mut guest: &Guest, service: &Shared, request: &CaptureRequest) -> io::Result<()> {
+    let begun =
+        service.port_named(&request.port).and_then(|port| port.capture(&request.selection()?));
+    protocol::send(guest, &Reply::of(begun.as_ref().map(drop).map_err(Error::clone)))?;
+    let Ok(mut capture) = begun else { return Ok(()) };
+    guest.let_stay()?;
+    let (mut pause, mut is_last) = (PAUSE, false);
+    while !is_last {
+        // The client asks for the end by closing its half.
+        is_last = poll(&mut [PollFd::new(guest, PollFlags::IN)], Some(&pause))
+            .is_ok_and(|ready| ready > 0)
+            || service.has_stopped()
+            || capture.port.state().phase == Phase::Closed;
+        if is_last {
+            capture.port.state().end_capture(&capture.session);
+        }
+        let packets = capture.read();
+        pause.tv_nsec = if packets.len() < 256 { PAUSE.tv_nsec } else { 0 };
+        if !packets.is_empty() {
+            let mut batch = [capture.lost(), packets.len() as u64].map(u64::to_ne_bytes).concat();
+            packets.iter().for_each(|packet| record::write(packet, &mut batch));
+            guest.write_all(&batch)?;
+        }
+    }
+    guest.write_all(&[capture.lost(), 0].map(u64::to_ne_bytes).concat())
+}

@@ -1,0 +1,82 @@
+//! The HTTP endpoint: `/metrics`, `/readyz` and `/healthz`. Each connection gets one answer.
+
+mod exposition;
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use rustix::net::{Shutdown, shutdown};
+
+use super::Shared;
+use super::door::{Door, Guest};
+use crate::{Error, Result};
+
+const LONGEST_REQUEST: usize = 16 << 10;
+
+pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).map_err(|error| {
+        let failure = Error::runtime(format!("cannot listen for metrics on {address}: {error}"));
+        failure.with_remedy("give it an address of this host, and a free port above 1023")
+    })
+}
+
+pub(crate) fn serve(listener: TcpListener, service: &Arc<Shared>) -> Result<Door> {
+    if let Ok(address) = listener.local_addr() {
+        log::info!("metrics are at http://{address}/metrics");
+    }
+    let service = Arc::downgrade(service);
+    Door::open(listener.into(), "pollmode-http", move |guest| {
+        service.upgrade().map_or(Ok(()), |service| answer(guest, &service))
+    })
+}
+
+fn answer(mut guest: &Guest, service: &Shared) -> io::Result<()> {
+    let verdict = |outcome: Result<()>| match outcome {
+        Ok(()) => ("200 OK", "ok\n".to_owned()),
+        Err(error) => ("503 Service Unavailable", format!("{error}\n")),
+    };
+    let request = read_request(guest)?;
+    let request = request
+        .as_ref()
+        .map(|(method, path)| (method.as_str(), path.split('?').next().unwrap_or_default()));
+    let (status, body) = match request {
+        Some(("GET" | "HEAD", "/metrics")) => ("200 OK", exposition::of(&service.snapshot())),
+        Some(("GET" | "HEAD", "/healthz")) => verdict(service.check_health()),
+        Some(("GET" | "HEAD", "/readyz")) => verdict(service.check_readiness()),
+        Some(("GET" | "HEAD", _)) => {
+            ("404 Not Found", "try /metrics, /readyz or /healthz\n".to_owned())
+        }
+        Some(_) => ("405 Method Not Allowed", "use GET\n".to_owned()),
+        None => ("400 Bad Request", "that is not HTTP/1\n".to_owned()),
+    };
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {}\r\n\
+         Allow: GET, HEAD\r\nX-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    guest.write_all(
+        (head + if matches!(request, Some(("HEAD", _))) { "" } else { &body }).as_bytes(),
+    )?;
+    // Closing with bytes unread would reset the connection, and the answer could be lost.
+    shutdown(guest, Shutdown::Write)?;
+    io::copy(&mut guest.take(LONGEST_REQUEST as u64), &mut io::sink()).map(drop)
+}
+
+/// The method and the path, unless it is garbage.
+fn read_request(mut guest: &Guest) -> io::Result<Option<(String, String)>> {
+    let (mut bytes, mut filled) = (vec![0; LONGEST_REQUEST], 0);
+    loop {
+        let count = guest.read(&mut bytes[filled..])?;
+        filled += count;
+        let mut headers = [httparse::EMPTY_HEADER; 100];
+        let mut request = httparse::Request::new(&mut headers);
+        match request.parse(&bytes[..filled]) {
+            Ok(httparse::Status::Complete(_)) => {
+                return Ok(request.method.map(str::to_owned).zip(request.path.map(str::to_owned)));
+            }
+            Ok(httparse::Status::Partial) if count > 0 && filled < LONGEST_REQUEST => {}
+            _ => return Ok(None),
+        }
+    }
+}

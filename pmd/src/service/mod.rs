@@ -1,0 +1,166 @@
+//! Ports and workers that are running, and the ways to look at them.
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `metrics` | The HTTP endpoint for Prometheus and health checks |
+//! | `control` | The socket that `pollmode stats`, `top`, `capture` and `reload` use, and its client |
+
+#[cfg(feature = "control")]
+pub mod control;
+mod crew;
+#[cfg(any(feature = "control", feature = "metrics"))]
+mod door;
+mod keeper;
+#[cfg(feature = "metrics")]
+pub(crate) mod metrics;
+mod observe;
+mod outline;
+mod shared;
+pub mod snapshot;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+pub(crate) use crew::Crew;
+use keeper::Keeper;
+pub(crate) use keeper::watch_for_eof;
+pub(crate) use observe::describe;
+pub(crate) use outline::{ForwardEntry, Outline, PortEntry};
+pub(crate) use shared::{Engine, Live, Shared};
+use snapshot::Snapshot;
+
+use crate::{Port, Result, Runtime, Table, Workers};
+
+/// An [`App`](crate::App) or a deployment that is running. Any thread or task may use it, and none is pinned
+/// by it. Dropping it stops it.
+///
+/// If a worker panics, it stops by itself and closes its ports. The error, which names the worker, comes from
+/// [`wait`](Self::wait), [`stopped`](Self::stopped) and [`stop`](Self::stop). A port that fails loses only its
+/// own share, and is reported in the same way at the end.
+///
+/// ```
+/// # use pollmode::App;
+/// let mut app = App::new();
+/// app.port("net_null0,no-rx=1")?;
+/// app.stage(|_burst, _worker| ());
+/// let service = app.start()?;
+///
+/// std::thread::scope(|scope| {
+///     scope.spawn(|| service.request_stop());
+///     service.wait()
+/// })?;
+/// assert_eq!(service.snapshot().ports[0].rx.packets, 0);
+/// # Ok::<(), pollmode::Error>(())
+/// ```
+#[must_use = "dropping a service stops it"]
+pub struct Service {
+    pub(crate) shared: Arc<Shared>,
+    keeper: Keeper,
+    /// What lives for as long as the service runs, such as its control socket.
+    attendants: Arc<Mutex<Vec<Box<dyn Send>>>>,
+}
+
+impl Service {
+    /// Starts the ports of `outline`, and then the workers that `launch` makes.
+    pub(crate) fn open(
+        outline: Arc<Outline>,
+        launch: impl FnOnce(&mut Engine) -> Result<Workers>,
+    ) -> Result<Self> {
+        #[cfg(feature = "metrics")]
+        let listener = outline.metrics.map(metrics::bind).transpose()?;
+        let runtime = Runtime::open(outline.plan.clone())?;
+        let (ports, eof) = (runtime.ports().to_vec(), watch_for_eof(&outline, &runtime)?);
+        for (port, entry) in ports.iter().zip(&outline.ports) {
+            port.set_rules(entry.rules.iter().cloned())?;
+        }
+        ports.iter().try_for_each(Port::start)?;
+        let (mut engine, mut crew) = (Engine::new(runtime, eof), Crew::default());
+        crew.hire(launch(&mut engine)?, &outline);
+        let shared = Arc::new(Shared::new(engine, Live { outline, ports, crew, last_links: None }));
+        let attendants: Arc<Mutex<Vec<_>>> = Arc::default();
+        let service = Self { keeper: Keeper::spawn(&shared, &attendants)?, shared, attendants };
+        #[cfg(feature = "metrics")]
+        if let Some(engine) = &mut *service.shared.engine() {
+            engine.metrics =
+                listener.map(|each| metrics::serve(each, &service.shared)).transpose()?;
+        }
+        Ok(service)
+    }
+
+    /// Keeps `attendant` until the service has stopped.
+    pub(crate) fn attend(&self, attendant: impl Send + 'static) {
+        self.attendants.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(attendant));
+    }
+
+    /// Its counts and its state. This also works once it has stopped.
+    ///
+    /// Each worker answers between two bursts, so a task may call this. Only a stalled one holds it up, for a second.
+    pub fn snapshot(&self) -> Snapshot {
+        self.shared.snapshot()
+    }
+
+    /// Its ports, in the order in which they were declared: for their rules, filters and captures.
+    pub fn ports(&self) -> Vec<Port> {
+        self.shared.ports().1
+    }
+
+    /// Fails if a worker does not answer within a second.
+    pub fn check_health(&self) -> Result<()> {
+        self.shared.check_health()
+    }
+
+    /// [Publishes](Table::publish) `value`, and returns once every worker has ended the burst that it was in, so
+    /// that none acts on the old one again. It fails, with the value published, as
+    /// [`check_health`](Self::check_health) does.
+    pub fn publish<T>(&self, table: &Table<T>, value: T) -> Result<()> {
+        table.publish(value);
+        self.check_health()
+    }
+
+    /// Has it forward what is queued, for up to a second, and then close its ports. This does not wait.
+    pub fn request_stop(&self) {
+        self.keeper.request_stop();
+    }
+
+    /// Whether it has stopped, for any reason.
+    pub fn has_stopped(&self) -> bool {
+        self.keeper.has_ended()
+    }
+
+    /// Waits until it has stopped. Returns the first failure of a worker or a port.
+    pub fn wait(&self) -> Result<()> {
+        self.keeper.wait()
+    }
+
+    /// Likewise, for a task of any async runtime. Cancelling this changes nothing.
+    pub async fn stopped(&self) -> Result<()> {
+        self.keeper.ended().await
+    }
+
+    /// [Requests a stop](Self::request_stop), and [waits](Self::wait).
+    pub fn stop(&self) -> Result<()> {
+        self.request_stop();
+        self.wait()
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        // Whoever wants to know about failures calls `stop`.
+        let _ = self.stop();
+    }
+}
+
+impl std::fmt::Debug for Service {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Service").field("has_stopped", &self.has_stopped()).finish_non_exhaustive()
+    }
+}
+
+/// `text` with its control characters spelt out, so that a terminal or a log shows it and does not obey it.
+pub fn printable(text: &str) -> String {
+    let is_obeyed =
+        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars()
+        .map(|c| if is_obeyed(c) { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}

@@ -1,0 +1,188 @@
+//! Looking at a service. Nothing here waits for a reload.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::crew::Answer;
+use super::snapshot::{self, Snapshot, Totals};
+use super::{Outline, PortEntry, Shared, printable};
+use crate::flow::{Action, Place};
+use crate::{Counts, Error, Pages, Pool, Port, Result, Steering, WorkerConfig, WorkerReport};
+
+const VERSION: u32 = 1;
+
+impl Shared {
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        let live = self.live();
+        let (outline, ports, answers) =
+            (Arc::clone(&live.outline), live.ports.clone(), live.crew.ask());
+        let (totals, last_links) = (live.crew.totals(&answers), live.last_links.clone());
+        drop(live);
+        let mut snapshot = describe(&outline, &ports, answers, totals);
+        for (port, was_up) in snapshot.ports.iter_mut().zip(last_links.into_iter().flatten()) {
+            port.link_up = was_up;
+        }
+        Snapshot {
+            seconds: self.started.elapsed().as_secs_f64(),
+            reloads: self.reloads().clone(),
+            ..snapshot
+        }
+    }
+
+    pub(crate) fn check_health(&self) -> Result<()> {
+        let live = self.live();
+        match live.crew.ask().iter().position(|(is_stalled, _)| *is_stalled) {
+            Some(index) => Err(Error::runtime(format!("worker {index} is stalled"))),
+            None if live.crew.workers().is_none() => Err(Error::runtime("the workers have ended")),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_readiness(&self) -> Result<()> {
+        if self.is_stopping.load(Ordering::Relaxed) {
+            return Err(Error::runtime("it is stopping"));
+        }
+        let (outline, ports) = self.ports();
+        for (info, entry) in ports.iter().map(Port::info).zip(&outline.ports) {
+            let down = (!info.link_up).then(|| {
+                Error::runtime(format!("the link of port `{}` is down", printable(&entry.name)))
+            });
+            info.failure.or(down).map_or(Ok(()), Err)?;
+        }
+        self.check_health()
+    }
+
+    pub(crate) fn port_named(&self, name: &str) -> Result<Port> {
+        let (outline, mut ports) = self.ports();
+        let names: Vec<_> = outline.ports.iter().map(|port| printable(&port.name)).collect();
+        let position = outline.ports.iter().position(|port| port.name == name);
+        position.map(|position| ports.swap_remove(position)).ok_or_else(|| {
+            Error::config(format!("unknown port `{}`", printable(name)))
+                .with_choices(name, names.iter().map(String::as_str))
+        })
+    }
+
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.has_stopped.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn ports(&self) -> (Arc<Outline>, Vec<Port>) {
+        let live = self.live();
+        (Arc::clone(&live.outline), live.ports.clone())
+    }
+}
+
+/// All of a snapshot but its age and its reloads.
+pub(crate) fn describe(
+    outline: &Outline,
+    ports: &[Port],
+    answers: Vec<Answer>,
+    mut totals: HashMap<String, snapshot::Forward>,
+) -> Snapshot {
+    let forwards = outline.forwards.iter().map(|forward| snapshot::Forward {
+        name: forward.name.clone(),
+        mode: forward.mode.clone(),
+        ..totals.remove(&forward.name).unwrap_or_default()
+    });
+    let workers = outline.plan.config().workers.iter().zip(answers);
+    Snapshot {
+        version: VERSION,
+        pid: std::process::id(),
+        file: outline.path.to_string_lossy().into_owned(),
+        forwards: forwards.collect(),
+        workers: workers
+            .map(|(config, (stalled, report))| worker(outline, config, stalled, report))
+            .collect(),
+        pools: pools(outline, ports),
+        ports: ports.iter().zip(&outline.ports).map(|(each, entry)| port(each, entry)).collect(),
+        channels: outline.channels.iter().map(|channel| channel.describe()).collect(),
+        ..Snapshot::default()
+    }
+}
+
+fn port(port: &Port, entry: &PortEntry) -> snapshot::Port {
+    let (info, history, rules) = (port.info(), port.history(), port.state().tallied_rules());
+    let (stats, in_device) =
+        (port.stats(), rules.iter().filter(|(rule, _)| rule.place == Place::Device).count());
+    let each =
+        |queues: Vec<Counts>| queues.into_iter().map(|counts| Totals::new(counts, false)).collect();
+    // During a reload the port may have the next file's rules already.
+    let named = rules
+        .iter()
+        .zip(entry.rules.iter().zip(&entry.rule_names))
+        .filter(|((info, _), (rule, _))| info.rule == **rule);
+    let counting = named.filter(|(_, (rule, _))| rule.actions.contains(&Action::Count));
+    snapshot::Port {
+        name: entry.name.clone(),
+        driver: info.driver.to_owned(),
+        datapath: info.datapath.to_owned(),
+        steering: if info.steering == Steering::Device { "device" } else { "software" }.to_owned(),
+        mac: info.mac.to_string(),
+        link_up: info.link_up,
+        failure: info.failure.map(|failure| failure.to_string()),
+        link_changes: history.link_changes,
+        starts: history.starts,
+        recoveries: history.recoveries,
+        rx: Totals::new(stats.rx, stats.missed_is_unknown),
+        tx: Totals::new(stats.tx, false),
+        rx_queues: each(stats.rx_queues),
+        tx_queues: each(stats.tx_queues),
+        rules: counting
+            .map(|((_, hits), (_, name))| snapshot::Rule {
+                name: name.clone(),
+                packets: hits.packets,
+                bytes: hits.bytes,
+            })
+            .collect(),
+        rules_in_device: in_device,
+        rules_in_software: rules.len() - in_device,
+        extra: stats.extra.into_iter().collect(),
+    }
+}
+
+fn worker(
+    outline: &Outline,
+    config: &WorkerConfig,
+    stalled: bool,
+    report: Option<WorkerReport>,
+) -> snapshot::Worker {
+    let mut queues: Vec<_> = config
+        .streams
+        .iter()
+        .filter_map(|stream| stream.rx)
+        .map(|rx| outline.queue_name(rx))
+        .collect();
+    queues.dedup();
+    let (seconds, load) = report.map_or((0.0, 0.0), |report| {
+        (
+            report.elapsed.as_secs_f64(),
+            report.cycles.saturating_sub(report.idle_cycles) as f64 / report.cycles.max(1) as f64,
+        )
+    });
+    snapshot::Worker {
+        cpus: config.cpus.clone(),
+        queues,
+        stalled,
+        seconds,
+        busy_seconds: seconds * load,
+    }
+}
+
+fn pools(outline: &Outline, ports: &[Port]) -> Vec<snapshot::Pool> {
+    let mut users: Vec<(Pool, Vec<String>)> = Vec::new();
+    for (pool, entry) in ports.iter().map(Port::pool).zip(&outline.ports) {
+        match users.iter_mut().find(|(known, _)| *known == pool) {
+            Some((_, names)) => names.push(entry.name.clone()),
+            None => users.push((pool, vec![entry.name.clone()])),
+        }
+    }
+    let describe = |(pool, ports): (Pool, _)| snapshot::Pool {
+        ports,
+        buffers: pool.config().count.into(),
+        free: pool.available() as u64,
+        bytes: pool.region().size() as u64,
+        hugepages: pool.region().pages() != Pages::Ordinary,
+    };
+    users.into_iter().map(describe).collect()
+}

@@ -1,0 +1,72 @@
+//! Waking threads and tasks, at the cost of a fence while none waits.
+
+use std::sync::atomic::{AtomicUsize, Ordering, fence};
+
+use event_listener::{Event, EventListener, Listener};
+
+/// A bare [`Event`] locks at every notification, and allocates at its first.
+#[derive(Default)]
+pub(crate) struct Signal {
+    waiters: AtomicUsize,
+    event: Event,
+}
+
+struct Waiter<'a>(&'a Signal);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.waiters.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Signal {
+    /// Has every waiter look again. Make the change before this.
+    #[inline]
+    pub(crate) fn raise(&self) {
+        // With the fence in `listen`: either we see the waiter, or it sees the change.
+        fence(Ordering::SeqCst);
+        if self.waiters.load(Ordering::Acquire) > 0 {
+            self.event.notify(usize::MAX);
+        }
+    }
+
+    /// Waits until `look` finds something.
+    pub(crate) async fn until<T>(&self, mut look: impl FnMut() -> Option<T>) -> T {
+        loop {
+            match self.look_or_listen(&mut look) {
+                Ok(found) => return found,
+                Err((listener, _waiter)) => listener.await,
+            }
+        }
+    }
+
+    /// Likewise, blocking this thread.
+    pub(crate) fn block_until<T>(&self, mut look: impl FnMut() -> Option<T>) -> T {
+        loop {
+            match self.look_or_listen(&mut look) {
+                Ok(found) => return found,
+                Err((listener, _waiter)) => listener.wait(),
+            }
+        }
+    }
+
+    fn look_or_listen<T>(
+        &self,
+        look: &mut impl FnMut() -> Option<T>,
+    ) -> Result<T, (EventListener, Waiter<'_>)> {
+        look().map_or_else(
+            || {
+                let waiting = self.listen();
+                look().ok_or(waiting)
+            },
+            Ok,
+        )
+    }
+
+    fn listen(&self) -> (EventListener, Waiter<'_>) {
+        let listener = self.event.listen();
+        self.waiters.fetch_add(1, Ordering::Release);
+        fence(Ordering::SeqCst);
+        (listener, Waiter(self))
+    }
+}

@@ -1,0 +1,105 @@
+//! The device that a bench plugs each port into.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::Sent;
+use crate::driver::{
+    Arg, Args, Device, Driver, Host, Ledger, Needs, Queues, Receive, Setup, Status, Transmit,
+};
+use crate::header::MacAddr;
+use crate::{Burst, Caches, Pool, PortConfig, Result};
+
+/// The frames that wait to be received, and those that have left. Unlike a real device, it locks and allocates.
+#[derive(Clone, Default)]
+pub(super) struct Socket(Arc<Mutex<Frames>>);
+
+#[derive(Default)]
+struct Frames {
+    arrived: VecDeque<Vec<u8>>,
+    sent: Vec<Sent>,
+}
+
+impl Socket {
+    pub(super) fn arrive(&self, frame: Vec<u8>) {
+        self.frames().arrived.push_back(frame);
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.frames().arrived.len()
+    }
+
+    pub(super) fn take_sent(&self) -> Vec<Sent> {
+        std::mem::take(&mut self.frames().sent)
+    }
+
+    fn frames(&self) -> MutexGuard<'_, Frames> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The driver, with the socket of each port.
+pub(super) struct Sockets(pub(super) Vec<Option<Socket>>);
+
+impl Driver for Sockets {
+    fn name(&self) -> &'static str {
+        "bench"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        &[]
+    }
+
+    fn needs(&self, _: &Args, port: &PortConfig) -> Result<Needs> {
+        // One queue, so that software spreads exactly as the port's settings say.
+        Ok(Needs {
+            longest_frame: u16::MAX.into(),
+            ..Needs::queues(port.rx_queues.min(1), port.tx_queues)
+        })
+    }
+
+    fn open(&self, _: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        Ok(Box::new(Plug(self.0[host.port].clone().unwrap_or_default(), host.spare_mac())))
+    }
+}
+
+struct Plug(Socket, MacAddr);
+
+impl Device for Plug {
+    fn status(&mut self) -> Status {
+        Status::up(self.1)
+    }
+
+    fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
+        let rx = (0..setup.needs.rx_queues)
+            .map(|_| Box::new(Inlet(self.0.clone(), setup.pool.clone())) as _);
+        let tx = (0..setup.needs.tx_queues).map(|_| Box::new(self.0.clone()) as _);
+        Ok(Queues { rx: rx.collect(), tx: tx.collect() })
+    }
+}
+
+struct Inlet(Socket, Pool);
+
+impl Receive for Inlet {
+    fn receive(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        let arrived = &mut self.0.frames().arrived;
+        for frame in arrived.drain(..burst.room().min(arrived.len())) {
+            if caches
+                .of(&self.1)
+                .alloc_copy(&frame)
+                .is_none_or(|packet| burst.push(packet).is_err())
+            {
+                ledger.alloc_failed();
+                ledger.dropped_frame(crate::DropReason::NoBuffer, &frame);
+            }
+        }
+    }
+}
+
+impl Transmit for Socket {
+    fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        self.frames().sent.extend(burst.iter().map(|packet| Sent(packet.to_vec())));
+        ledger.passed(burst.len(), burst.tally().bytes);
+        caches.free(burst);
+    }
+}

@@ -1,0 +1,38 @@
+//! What a worker's loop asks of the work that it is given.
+
+use std::any::Any;
+use std::time::Duration;
+
+use super::StreamReport;
+use crate::Sleeper;
+
+/// The queues of one worker, with the code that serves them.
+pub(crate) trait Duty: Send + 'static {
+    /// Sends a burst of what goes out before anything is received. Returns whether there may be more.
+    fn prime(&mut self) -> bool {
+        false
+    }
+
+    /// Gives everything a turn. Returns whether any packet moved.
+    fn go_round<const RECORD: bool>(&mut self) -> bool;
+
+    /// The descriptors that it sleeps on besides those of its queues.
+    fn doorbells(&self) -> usize {
+        0
+    }
+
+    /// Prepares to sleep, and returns for how long at most.
+    fn arm(&mut self, sleeper: &mut Sleeper) -> Duration;
+
+    /// Tries once more to send what is held. Returns whether anything is still on its way.
+    fn flush(&mut self) -> bool;
+
+    /// Frees what is held, and counts it. This follows a panic too.
+    fn give_up(&mut self);
+
+    /// Those of its streams, in the plan's order.
+    fn reports(&mut self) -> Vec<StreamReport>;
+
+    /// Swaps its code for `other`, if it is of a kind that can.
+    fn exchange(&mut self, _other: &mut dyn Any) {}
+}

@@ -1,0 +1,26 @@
+//! Sharing out the transmit queues that a plan's streams name.
+
+use std::collections::HashMap;
+
+use crate::{QueueId, Result, Runtime, TxQueue};
+
+/// The transmit handles that no stream has taken yet.
+pub(crate) struct Outputs(HashMap<QueueId, Vec<TxQueue>>);
+
+impl Outputs {
+    pub(crate) fn take_all(runtime: &Runtime) -> Result<Self> {
+        let take = |(tx, senders): (QueueId, _)| {
+            Ok((tx, runtime.ports()[tx.port].tx_shares(tx.queue, senders)?))
+        };
+        crate::plan::senders(runtime.plan().streams())
+            .into_iter()
+            .map(take)
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    /// A handle for one of the streams that name `queue`.
+    pub(crate) fn take(&mut self, queue: QueueId) -> TxQueue {
+        self.0.get_mut(&queue).and_then(Vec::pop).expect("there is one for each stream")
+    }
+}
