@@ -151,7 +151,7 @@ proptest! {
 
         for key in [None, Some(key)] {
             packet.push_gre(&tunnel, key).unwrap();
-            prop_assert_eq!((packet.pop_vxlan(), packet.pop_gre()), (None, Some(key.unwrap_or(0))));
+            prop_assert_eq!((packet.pop_vxlan(), packet.pop_gre()), (None, Some(key)));
         }
         prop_assert_eq!((packet.data().as_ptr(), packet.to_vec()), (place, inner));
     }
@@ -164,10 +164,49 @@ fn each_fault_names_its_header_and_padding_is_no_fault() {
     assert_eq!(parse(&[query(), vec![0; 13]].concat()), Ok(5));
     assert_eq!(parse(&query()[..13]), Err(Malformed::Ethernet));
     assert_eq!(parse(&with(12, 0x81)[..17]), Err(Malformed::Ethernet));
-    for wrong in [&query()[..33], &query()[..46], &with(14, 0x44), &with(17, 19)] {
+    for wrong in [&query()[..33], &query()[..46], &with(14, 0x44), &with(17, 19), &with(17, 0)] {
         assert_eq!(parse(wrong), Err(Malformed::Ip));
     }
     assert_eq!([parse(&with(17, 27)), parse(&with(23, 6))], [Err(Malformed::Transport); 2]);
+    assert_eq!([0, 7, 14].map(|len| parse(&with(39, len))), [Err(Malformed::Transport); 3]);
+    assert_eq!(parse(&with(39, 9)), Ok(1));
+
+    let mut uncut = packet(&with(17, 0));
+    uncut.set_segment_size(2);
+    assert_eq!(uncut.parse().unwrap().payload(), b"query");
+}
+
+#[test]
+fn a_later_fragments_payload_follows_all_its_extensions() {
+    let ends = ["[2001:db8::1]:1", "[2001:db8::2]:2"].map(|end| end.parse().unwrap());
+    let mut frame = theirs(Kind::Udp, ends, 9, &[0; 12])[..54].to_vec();
+    frame[20] = 0;
+    frame.extend([44, 0, 1, 4, 0, 0, 0, 0].iter().chain(&[17, 0, 0, 8, 0, 0, 0, 1]).chain(b"data"));
+    assert_eq!(Headers::parse(frame).unwrap().payload(), b"data");
+}
+
+#[test]
+fn gre_is_laid_out_as_rfc_2890_says() {
+    let tunnel = Tunnel {
+        source: (Frame::SOURCE, [192, 0, 2, 1].into()),
+        destination: (Frame::DESTINATION, [192, 0, 2, 2].into()),
+    };
+    let wrapped = |gre: &[u8]| {
+        let link = PacketBuilder::ethernet2(Frame::SOURCE.0, Frame::DESTINATION.0);
+        let (ip, mut frame) = (link.ipv4([192, 0, 2, 1], [192, 0, 2, 2], 64), Vec::new());
+        ip.write(&mut frame, etherparse::IpNumber::GRE, &[gre, &query()].concat()).unwrap();
+        frame
+    };
+    let mut ours = packet(&query());
+    ours.push_gre(&tunnel, Some(0x0102_0304)).unwrap();
+    assert_eq!(ours.to_vec(), wrapped(&[0x20, 0, 0x65, 0x58, 1, 2, 3, 4]));
+
+    let mut all_options =
+        packet(&wrapped(&[0xb3, 0xf8, 0x65, 0x58, 9, 9, 0, 0, 0, 0, 0, 7, 9, 9, 9, 9]));
+    assert_eq!((all_options.pop_gre(), all_options.to_vec()), (Some(Some(7)), query()));
+    for refused in [[0x40, 0], [0x08, 0], [0, 1]] {
+        assert_eq!(packet(&wrapped(&[refused[0], refused[1], 0x65, 0x58])).pop_gre(), None);
+    }
 }
 
 #[test]

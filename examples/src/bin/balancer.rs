@@ -13,8 +13,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use pollmode::channel::{Receiver, Sender};
-use pollmode::header::{Arp, Frame, MacAddr};
-use pollmode::{App, Mbuf, PortId, Service, Table, Worker};
+use pollmode::header::{Arp, FiveTuple, Frame, MacAddr, protocol};
+use pollmode::{App, Mbuf, PortId, Table, Worker};
 use tokio::time::{Instant, interval};
 
 const PROBE_PERIOD: Duration = Duration::from_millis(200);
@@ -44,6 +44,15 @@ impl Balancer {
             worker.send_frame(input, &Frame::arp_reply(request, worker.mac(input)));
             return Err("arp_answered");
         }
+        let is_balanced = |flow: FiveTuple| {
+            let is_backend = self.backends.iter().any(|backend| backend.ip() == flow.source.ip());
+            flow.protocol == protocol::UDP
+                && (is_backend || flow.destination.ip() == self.address.ip())
+        };
+        // Only the first has the ports, so the others could not be sent the same way.
+        if headers.is_fragment() && headers.flow().is_some_and(is_balanced) {
+            return Err("fragment");
+        }
         let Some(flow) = headers.udp().and(headers.flow()) else { return Ok(()) };
         if input == CLIENTS && flow.destination == self.address {
             // Rendezvous hashing: a client moves only if its own back end dies, or a new one suits it better.
@@ -52,7 +61,7 @@ impl Balancer {
             };
             let &(backend, mac) =
                 self.healthy.get().iter().max_by_key(weight).ok_or("no_backend")?;
-            headers.set_destination(backend);
+            headers.set_destination(backend).then_some(()).ok_or("other_ip_version")?;
             headers.ethernet_mut().destination = mac;
         } else if input == SERVERS && self.backends.contains(&flow.source) {
             if flow.destination == self.prober() {
@@ -60,7 +69,7 @@ impl Balancer {
                 let _ = self.answers.try_send((flow.source, headers.ethernet().source));
                 return Err("probe_answer");
             }
-            headers.set_source(self.address);
+            headers.set_source(self.address).then_some(()).ok_or("other_ip_version")?;
         }
         Ok(())
     }
@@ -78,7 +87,7 @@ struct Checker {
 }
 
 impl Checker {
-    async fn run(self, service: &Service, backends: &[SocketAddr]) -> pollmode::Result<()> {
+    async fn run(self, backends: &[SocketAddr]) {
         let (mut ticks, mut heard, mut healthy) =
             (interval(PROBE_PERIOD), BTreeMap::new(), Vec::new());
         loop {
@@ -91,7 +100,7 @@ impl Checker {
             heard.retain(|_, when| when.elapsed() < DEAD_AFTER);
             if !heard.keys().eq(&healthy) {
                 healthy = heard.keys().copied().collect();
-                service.publish(&self.healthy, healthy.clone())?;
+                self.healthy.publish(healthy.clone());
                 println!("{} of {} back ends are healthy", healthy.len(), backends.len());
             }
         }
@@ -143,7 +152,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     app.serve_control("balancer");
     let service = app.start()?;
     tokio::select! {
-        failure = checker.run(&service, &backends) => failure?,
+        () = checker.run(&backends) => {}
         interruption = tokio::signal::ctrl_c() => interruption?,
         _ = service.stopped() => {}
     }

@@ -5,13 +5,13 @@
 //! ```
 //!
 //! Symmetric RSS gives both directions of a connection to the same worker, so each keeps a table of its own
-//! and none shares anything.
+//! and none shares anything. ICMP errors belong to no connection here, so path MTU discovery does not work through it.
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use pollmode::header::FiveTuple;
+use pollmode::header::{FiveTuple, Icmp};
 use pollmode::{App, Burst, Mbuf, PortId, Rss, RssConfig, RssFields, Worker};
 
 const MOST_CONNECTIONS: usize = 50_000;
@@ -36,7 +36,9 @@ impl Firewall {
         now: Duration,
     ) -> Result<(), &'static str> {
         let headers = packet.parse().or(Err("malformed"))?;
-        if headers.arp().is_some() {
+        let finds_neighbours =
+            |icmp: &Icmp| headers.ipv6().is_some() && matches!(icmp.kind, 135 | 136);
+        if headers.arp().is_some() || headers.icmp().is_some_and(finds_neighbours) {
             return Ok(());
         }
         // These are hashed without their ports, and so reach another worker than their connection.

@@ -54,6 +54,8 @@ pub struct Network {
     pub source_routed: bool,
     /// What follows the options or extension headers. A later fragment has nothing there.
     pub transport: Option<Transport>,
+    /// Where the options or the last extension header end.
+    pub(super) headers_end: usize,
 }
 
 /// The start of what IP carries. The frame may end before this header does.
@@ -149,6 +151,7 @@ impl Network {
             protocol: header.protocol,
             source_routed: false,
             transport: (fragment != Fragment::Later).then_some(transport),
+            headers_end: payload,
         })
     }
 
@@ -164,6 +167,7 @@ impl Network {
             protocol: header.next_header,
             source_routed: false,
             transport: None,
+            headers_end: offset + Ipv6::LEN,
         };
         let mut next = Transport { protocol: header.next_header, offset: offset + Ipv6::LEN };
         if network.end == next.offset && next.protocol != NO_NEXT_HEADER {
@@ -184,7 +188,7 @@ impl Network {
                 protocol::AUTHENTICATION => (usize::from(units) + 2) * 4,
                 _ => (usize::from(units) + 1) * 8,
             };
-            network.protocol = protocol;
+            (network.protocol, network.headers_end) = (protocol, next.offset + len);
             network.source_routed |= next.protocol == protocol::ROUTING && low != 0;
             if network.fragment == Fragment::Later {
                 return Some(network);

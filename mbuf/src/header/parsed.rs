@@ -12,7 +12,8 @@ use crate::Mbuf;
 /// A frame's bytes, with where its headers are. [`Mbuf::parse`] makes one.
 ///
 /// It borrows the packet, so the packet cannot be resized or sent while it lives. The `set_` methods keep
-/// every checksum right; a change through a `_mut` view leaves the checksums to the caller.
+/// the checksums of IPv4, TCP, UDP and ICMP right, unless they change where a source-routed IPv4 packet goes
+/// next. A change through a `_mut` view leaves the checksums to the caller.
 ///
 /// ```
 /// # use pollmode_mbuf::header::{Frame, Headers};
@@ -20,7 +21,7 @@ use crate::Mbuf;
 /// let mut headers = Headers::parse(frame.to_vec())?;
 /// assert_eq!(headers.udp().map(|udp| udp.destination_port.get()), Some(53));
 ///
-/// headers.set_destination("198.51.100.7:5353".parse()?);
+/// assert!(headers.set_destination("198.51.100.7:5353".parse()?));
 /// assert_eq!(headers.flow().map(|flow| flow.destination.port()), Some(5353));
 /// assert_eq!(headers.payload(), b"query");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -71,8 +72,8 @@ impl Mbuf {
     #[inline]
     pub fn parse(&mut self) -> Result<Headers<&mut [u8]>, Malformed> {
         self.gather_headers();
-        let len = self.len();
-        Headers::parse_start(self.data_mut(), len)
+        let (len, is_uncut) = (self.len(), self.segment_size().is_some());
+        Headers::parse_start(self.data_mut(), len, is_uncut)
     }
 }
 
@@ -81,15 +82,16 @@ impl<B: AsRef<[u8]>> Headers<B> {
     #[inline]
     pub fn parse(frame: B) -> Result<Self, Malformed> {
         let len = frame.as_ref().len();
-        Self::parse_start(frame, len)
+        Self::parse_start(frame, len, false)
     }
 
-    /// Parses the first `bytes` of a frame that is `len` long.
+    /// Parses the first `bytes` of a frame that is `len` long. If it `is_uncut`, its length fields
+    /// are for segmentation to fill in.
     #[inline(always)]
-    pub(super) fn parse_start(bytes: B, len: usize) -> Result<Self, Malformed> {
+    pub(super) fn parse_start(bytes: B, len: usize, is_uncut: bool) -> Result<Self, Malformed> {
         let mut layout = Layout::parse(bytes.as_ref()).ok_or(Malformed::Ethernet)?;
         match (&mut layout.network, layout.ether_type) {
-            (Some(network), _) => check(network, bytes.as_ref(), len)?,
+            (Some(network), _) => check(network, bytes.as_ref(), len, is_uncut)?,
             (None, ether_type::IPV4 | ether_type::IPV6) => return Err(Malformed::Ip),
             (None, ether_type::VLAN | ether_type::QINQ) => return Err(Malformed::Ethernet),
             (None, _) => {}
@@ -155,10 +157,7 @@ impl<B: AsRef<[u8]>> Headers<B> {
     #[inline]
     pub(super) fn payload_offset(&self) -> usize {
         let Some(network) = self.layout.network else { return self.layout.link_len };
-        let Some(transport) = network.transport else {
-            return network.offset + self.ipv4().map_or(Ipv6::LEN + 8, Ipv4::header_len);
-        };
-        transport.offset + transport_len(&network, self.bytes()).unwrap_or(0)
+        network.headers_end + transport_len(&network, self.bytes()).unwrap_or(0)
     }
 
     #[inline]
@@ -245,21 +244,28 @@ pub(super) fn icmp_of(version: IpVersion) -> u8 {
 
 /// Checks that the packet lies within the frame, and its headers within the packet.
 #[inline(always)]
-fn check(network: &mut Network, bytes: &[u8], len: usize) -> Result<(), Malformed> {
-    if !network.has_length() {
+fn check(network: &mut Network, bytes: &[u8], len: usize, is_uncut: bool) -> Result<(), Malformed> {
+    if is_uncut && !network.has_length() {
         network.end = len;
     }
-    let payload = match (network.transport, network.fragment) {
-        (Some(transport), _) => transport.offset,
-        (None, Fragment::Later) => network.addresses().end,
-        (None, _) => return Err(Malformed::Ip),
-    };
-    if !(payload..=len).contains(&network.end) || payload > bytes.len() {
+    let payload = network.headers_end;
+    let is_cut_off = network.transport.is_none() && network.fragment != Fragment::Later;
+    if is_cut_off || !(payload..=len).contains(&network.end) || payload > bytes.len() {
         return Err(Malformed::Ip);
     }
     let header_len = transport_len(network, bytes).ok_or(Malformed::Transport)?;
-    let is_whole = payload + header_len <= network.end.min(bytes.len());
-    is_whole.then_some(()).ok_or(Malformed::Transport)
+    if payload + header_len > network.end.min(bytes.len()) {
+        return Err(Malformed::Transport);
+    }
+    let is_datagram = network.protocol == protocol::UDP && network.fragment == Fragment::Whole;
+    if let Some(udp) = Udp::at(bytes, payload).filter(|_| is_datagram && !is_uncut) {
+        let end = payload + usize::from(udp.len.get());
+        if !(payload + Udp::LEN..=network.end).contains(&end) {
+            return Err(Malformed::Transport);
+        }
+        network.end = end;
+    }
+    Ok(())
 }
 
 /// The length of the transport header: 0 if there is none that we know, and `None` if it is wrong.

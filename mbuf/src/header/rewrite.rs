@@ -17,36 +17,42 @@ impl<B: AsRef<[u8]> + AsMut<[u8]>> Headers<B> {
     ///
     /// Addresses in the payload stay as they are, as do those that an ICMP error quotes.
     #[inline]
+    #[must_use]
     pub fn set_source_ip(&mut self, address: IpAddr) -> bool {
         self.set_ip(End::Source, address)
     }
 
     /// Likewise the destination address.
     #[inline]
+    #[must_use]
     pub fn set_destination_ip(&mut self, address: IpAddr) -> bool {
         self.set_ip(End::Destination, address)
     }
 
     /// Changes the source port. Returns `false` if there is no TCP or UDP header.
     #[inline]
+    #[must_use]
     pub fn set_source_port(&mut self, port: u16) -> bool {
         self.set_port(End::Source, port)
     }
 
     /// Likewise the destination port.
     #[inline]
+    #[must_use]
     pub fn set_destination_port(&mut self, port: u16) -> bool {
         self.set_port(End::Destination, port)
     }
 
     /// Changes the source address and port, both or neither. Returns which.
     #[inline]
+    #[must_use]
     pub fn set_source(&mut self, source: SocketAddr) -> bool {
         self.has_ports() && self.set_source_ip(source.ip()) && self.set_source_port(source.port())
     }
 
     /// Likewise the destination.
     #[inline]
+    #[must_use]
     pub fn set_destination(&mut self, destination: SocketAddr) -> bool {
         self.has_ports()
             && self.set_destination_ip(destination.ip())
@@ -56,6 +62,7 @@ impl<B: AsRef<[u8]> + AsMut<[u8]>> Headers<B> {
     /// Counts one hop off the TTL or the hop limit. Returns `false`, changing nothing, if the packet may
     /// go no further or is not IP.
     #[inline]
+    #[must_use]
     pub fn take_hop(&mut self) -> bool {
         if let Some(ip) = self.ipv4_mut().filter(|ip| ip.ttl > 1) {
             ip.ttl -= 1;

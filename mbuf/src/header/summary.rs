@@ -8,7 +8,7 @@ use super::{Arp, Ethernet, Header, Headers, Tcp, Vlan, protocol};
 /// Describes a frame of `len` bytes that begins with `start`.
 pub(crate) fn of_frame(start: &[u8], len: usize, f: &mut Formatter<'_>) -> fmt::Result {
     write!(f, "{len} bytes, ")?;
-    match Headers::parse_start(start, len) {
+    match Headers::parse_start(start, len, true) {
         Ok(headers) => of_headers(&headers, f),
         Err(fault) => write!(f, "{fault}"),
     }

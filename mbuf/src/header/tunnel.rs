@@ -84,19 +84,20 @@ impl Mbuf {
         Some(u32::from_be_bytes([0, high, middle, low]))
     }
 
-    /// Likewise for an Ethernet frame in GRE. Returns its key, which is 0 if it has none.
-    pub fn pop_gre(&mut self) -> Option<u32> {
+    /// Likewise for an Ethernet frame in GRE. Returns its key, as [`push_gre`](Self::push_gre) takes it.
+    pub fn pop_gre(&mut self) -> Option<Option<u32>> {
         let headers = self.parse().ok()?;
         headers.flow().filter(|flow| flow.protocol == protocol::GRE)?;
         let (&[flags, version, kind @ ..], options) = headers.payload().split_first_chunk::<4>()?;
         let len_of = |option: u8| if flags & option == 0 { 0 } else { 4 };
-        let known = GRE_HAS_CHECKSUM | GRE_HAS_KEY | GRE_HAS_SEQUENCE;
-        if flags & !known != 0 || version != 0 || kind != BRIDGED {
+        // RFC 2784 has a receiver refuse routing and recursion, and ignore the other reserved bits.
+        if flags & 0x4c != 0 || version & 0x07 != 0 || kind != BRIDGED {
             return None;
         }
         let key = options.get(len_of(GRE_HAS_CHECKSUM)..)?.get(..len_of(GRE_HAS_KEY))?;
-        let key = key.try_into().map_or(0, u32::from_be_bytes);
-        let inner = headers.payload_offset() + 4 * (1 + flags.count_ones() as usize);
+        let key = key.try_into().ok().map(u32::from_be_bytes);
+        let options = [GRE_HAS_CHECKSUM, GRE_HAS_KEY, GRE_HAS_SEQUENCE].map(len_of);
+        let inner = headers.payload_offset() + 4 + options.iter().sum::<usize>();
         let layout = headers.layout;
         self.unwrap_at(&layout, inner).map(|()| key)
     }

@@ -97,7 +97,10 @@ impl App {
             return Err(Error::config(format!("`{name}` stands for {} ports", ports.len()))
                 .with_remedy(format!("add each by itself: {}", names.join(", "))));
         }
-        Ok(self.declare(ports.remove(0), Declared { name, is_ring: false }))
+        let device = ports.remove(0);
+        let declared = self.config.drivers.find(&device)?.arguments();
+        crate::driver::Args::check(declared, &device).map_err(|error| error.about(&name))?;
+        Ok(self.declare(device, Declared { name, is_ring: false }))
     }
 
     /// Adds a ring of 1024 packets, through which workers hand packets to the stage that has it

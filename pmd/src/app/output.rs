@@ -82,7 +82,11 @@ impl Output {
     pub(super) fn send_burst(&mut self, burst: &mut Burst, is_patient: bool, caches: &mut Caches) {
         if self.staged.is_empty() {
             self.traffic = Traffic::InThisRound;
-            self.report.sent += self.tx.send(burst, caches) as u64;
+            let sent = self.tx.send(burst, caches);
+            self.report.sent += sent as u64;
+            if sent > 0 {
+                self.stuck_since = None;
+            }
         }
         if !burst.is_empty() {
             self.send_by_staging(burst, is_patient, caches);

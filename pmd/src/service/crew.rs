@@ -5,6 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use super::{Outline, snapshot};
+use crate::worker::{Remains, is_on_worker};
 use crate::{Result, StreamReport, WorkerReport, Workers};
 
 /// A worker that takes longer to answer is stalled.
@@ -43,9 +44,11 @@ impl Crew {
         *self = Self { workers: Some(workers), past, ..Self::counting(outline) };
     }
 
-    pub(crate) fn stop(&mut self) -> Result<()> {
-        let Some((outcome, reports)) = self.workers.take().map(|mut workers| workers.join()) else {
-            return Ok(());
+    pub(crate) fn stop(&mut self) -> (Result<()>, Remains) {
+        let Some((outcome, reports, remains)) =
+            self.workers.take().map(|mut workers| workers.join())
+        else {
+            return (Ok(()), Remains::new());
         };
         let heard = self.heard.get_mut().unwrap_or_else(PoisonError::into_inner);
         for ((names, heard), last) in self.names.iter().zip(heard).zip(reports) {
@@ -55,12 +58,13 @@ impl Crew {
                 add(&mut self.past, names, &std::mem::take(&mut report.streams));
             }
         }
-        outcome
+        (outcome, remains)
     }
 
-    /// Asks the workers.
+    /// Asks the workers. One of them would wait for itself, and so gets their last answers.
     pub(super) fn ask(&self) -> Vec<Answer> {
-        let answers = self.workers.as_ref().map(|workers| workers.reports_within(STALL));
+        let answers =
+            self.workers().filter(|_| !is_on_worker()).map(|workers| workers.reports_within(STALL));
         let mut heard = self.heard.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(answers) = answers else {
             return heard.iter().map(|last| (false, last.clone())).collect();

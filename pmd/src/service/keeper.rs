@@ -1,5 +1,6 @@
 //! The thread that watches over a service, and stops it.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, TryLockError};
@@ -12,7 +13,7 @@ use super::{Engine, Outline, Shared, printable};
 use crate::error::Attempt;
 use crate::signal::Signal;
 use crate::worker::is_on_worker;
-use crate::{DrainWatch, Error, Event, Result, Runtime};
+use crate::{DrainWatch, Error, Event, Result, Runtime, Workers};
 
 /// Between two looks at the ports and the workers.
 const PERIOD: Duration = Duration::from_millis(50);
@@ -20,6 +21,11 @@ const PERIOD: Duration = Duration::from_millis(50);
 const DRAIN: Duration = Duration::from_secs(1);
 /// How long no packet of a file may move before `exit_on_eof` gives up.
 const STUCK: Duration = Duration::from_secs(10);
+
+thread_local! {
+    /// The keeper drops the workers' state, which may hold the last handle to its own service.
+    static IS_KEEPER: Cell<bool> = const { Cell::new(false) };
+}
 
 pub(super) struct Keeper {
     stop: channel::Sender<()>,
@@ -54,6 +60,7 @@ impl Keeper {
         });
         let keeper = Self { stop, end: Arc::clone(&end) };
         let run = move || {
+            IS_KEEPER.set(true);
             let panicked =
                 |_| Err(Error::runtime("a driver or a worker's state panicked while stopping"));
             let outcome = catch_unwind(keep).unwrap_or_else(panicked);
@@ -77,7 +84,7 @@ impl Keeper {
     }
 
     pub(super) fn wait(&self) -> Result<()> {
-        if is_on_worker() && !self.has_ended() {
+        if (is_on_worker() || IS_KEEPER.get()) && !self.has_ended() {
             return Err(Error::config("a worker cannot wait for a service")
                 .with_remedy("call `request_stop`, and wait on another thread"));
         }
@@ -138,10 +145,13 @@ impl Shared {
                 "packets were still coming after {DRAIN:?}; any that are left count as `stopped`"
             );
         }
+        // The application's code may use its service, so none of it runs under the lock for writing.
+        self.live().crew.workers().into_iter().for_each(Workers::dismiss);
         let mut live = self.live_mut();
         live.last_links = Some(live.ports.iter().map(|port| port.info().link_up).collect());
-        let stopped = live.crew.stop();
+        let (stopped, remains) = live.crew.stop();
         drop(live);
+        drop(remains);
         let closed = engine.runtime.close();
         self.has_stopped.store(true, Ordering::Release);
         stopped.and(closed)

@@ -94,6 +94,7 @@ impl Service {
     /// Its counts and its state. This also works once it has stopped.
     ///
     /// Each worker answers between two bursts, so a task may call this. Only a stalled one holds it up, for a second.
+    /// A worker that calls it gets the ports' counts as they are, and the stages' as they were last asked for.
     pub fn snapshot(&self) -> Snapshot {
         self.shared.snapshot()
     }
@@ -103,14 +104,18 @@ impl Service {
         self.shared.ports().1
     }
 
-    /// Fails if a worker does not answer within a second.
+    /// Fails if a worker does not answer within a second, or if it is a worker that asks.
     pub fn check_health(&self) -> Result<()> {
+        if crate::worker::is_on_worker() {
+            return Err(crate::Error::config("a worker cannot wait for the workers")
+                .with_remedy("ask on another thread; `Table::publish` waits for nobody"));
+        }
         self.shared.check_health()
     }
 
     /// [Publishes](Table::publish) `value`, and returns once every worker has ended the burst that it was in, so
     /// that none acts on the old one again. It fails, with the value published, as
-    /// [`check_health`](Self::check_health) does.
+    /// [`check_health`](Self::check_health) does. A task that must never block calls [`Table::publish`] alone.
     pub fn publish<T>(&self, table: &Table<T>, value: T) -> Result<()> {
         table.publish(value);
         self.check_health()

@@ -164,22 +164,33 @@ impl Workers {
 
     /// Stops the workers, and returns their last reports, or the first one's failure.
     pub fn stop(mut self) -> Result<Vec<WorkerReport>> {
-        let (outcome, reports) = self.join();
+        let (outcome, reports, _) = self.join();
         outcome.map(|()| reports.into_iter().flatten().collect())
     }
 
-    /// Likewise, with the reports of those that failed too, if they could make one.
-    pub(crate) fn join(&mut self) -> (Result<()>, Vec<Option<WorkerReport>>) {
+    /// Tells the workers to stop, and waits until they have.
+    pub(crate) fn dismiss(&self) {
+        self.remotes.iter().for_each(|remote| remote.send(Command::Stop));
+        while !self.threads.iter().all(JoinHandle::is_finished) {
+            thread::sleep(Duration::from_micros(200));
+        }
+    }
+
+    /// As [`stop`](Self::stop), with the reports of those that failed too, if they could make one.
+    pub(crate) fn join(&mut self) -> (Result<()>, Vec<Option<WorkerReport>>, Remains) {
         self.remotes.iter().for_each(|remote| remote.send(Command::Stop));
         let ended: Vec<_> = self.threads.drain(..).map(JoinHandle::join).collect();
         let part = |ended: thread::Result<Ended>| match ended {
-            Ok((outcome, report, _)) => (outcome, Some(report)),
-            Err(_) => (Err(Error::runtime("a worker panicked while stopping")), None),
+            Ok((outcome, report, duty)) => (outcome, Some(report), Some(duty)),
+            Err(_) => (Err(Error::runtime("a worker panicked while stopping")), None, None),
         };
-        let (outcomes, reports): (Vec<_>, _) = ended.into_iter().map(part).unzip();
-        (outcomes.into_iter().collect(), reports)
+        let (outcomes, reports, remains): (Vec<_>, _, _) = ended.into_iter().map(part).collect();
+        (outcomes.into_iter().collect(), reports, remains)
     }
 }
+
+/// The queues and the state of workers that have ended. Dropping this runs the application's code.
+pub(crate) type Remains = Vec<Option<Box<dyn std::any::Any + Send>>>;
 
 impl Drop for Workers {
     fn drop(&mut self) {

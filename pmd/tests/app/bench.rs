@@ -159,6 +159,30 @@ fn a_dead_port_holds_up_a_ring_for_a_second_only() {
 }
 
 #[test]
+fn a_port_that_has_recovered_is_waited_for_again() {
+    let mut app = App::new();
+    let (wan, lan, ring) =
+        (app.port("net_null0").unwrap(), app.port("net_null1").unwrap(), app.ring("handoff"));
+    app.route(wan, ring);
+    app.route(ring, lan);
+    app.stage(|_, _| ()).inputs([wan, ring]);
+    let mut bench = Bench::new(app).unwrap();
+    let port = bench.port(lan).clone();
+    for outage in [2 * SECOND, SECOND / 2] {
+        port.stop();
+        feed(&mut bench, 100).advance(outage / 2).advance(outage / 2);
+        port.start().unwrap();
+        assert_eq!(feed(&mut bench, 100).run().snapshot().dropped("queue_full"), 100);
+    }
+}
+
+#[test]
+fn a_misspelt_argument_is_refused_where_the_port_is_declared() {
+    let error = App::new().port("net_af_packet0,ifcae=eth0").unwrap_err();
+    assert!(error.to_string().contains("did you mean `iface`"), "{error}");
+}
+
+#[test]
 fn faults_follow_their_seed_and_are_all_counted() {
     let run = |faults: Faults| {
         let mut app = connected();

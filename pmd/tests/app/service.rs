@@ -122,6 +122,22 @@ fn a_worker_that_stops_its_own_service_does_not_hang() {
 }
 
 #[test]
+fn a_closure_may_use_its_own_service_while_that_stops_and_hold_the_last_handle() {
+    let (mut app, service) = (connected(BUSY), Arc::new(OnceLock::<Service>::new()));
+    let own = Arc::clone(&service);
+    app.stage(move |_, _| {
+        if let Some(own) = own.get() {
+            assert_eq!((own.ports().len(), own.snapshot().ports.len()), (2, 2));
+            assert!(own.check_health().is_err());
+        }
+    });
+    let ports = service.get_or_init(|| app.start().unwrap()).ports();
+    service.get().unwrap().request_stop();
+    drop(service);
+    eventually("the ports close", || ports.iter().all(|port| port.info().phase == Phase::Closed));
+}
+
+#[test]
 fn once_published_no_worker_acts_on_the_old_table_and_none_frees_it() {
     struct Version(u64, Arc<AtomicU64>);
     impl Drop for Version {
@@ -134,6 +150,7 @@ fn once_published_no_worker_acts_on_the_old_table_and_none_frees_it() {
     let (mut reader, promised) = (table.clone(), Arc::clone(&least));
     app.stage(move |_, _| {
         let version = allocations::forbidden(|| reader.get().0);
+        std::thread::sleep(Duration::from_millis(1));
         assert!(version >= promised.load(Relaxed));
     })
     .workers(2);

@@ -120,9 +120,13 @@ impl Shared {
             && running.serves(next, &change.ports);
         let recruits = (!stays).then(|| Recruits::all(next, &change.ports).following(change.old));
 
+        if recruits.is_some() {
+            // A mode may use its service, and so must not be waited for under the lock for writing.
+            self.live().crew.workers().into_iter().for_each(crate::Workers::dismiss);
+        }
         let mut live = self.live_mut();
         let done = if let Some(recruits) = recruits {
-            live.crew.stop()?;
+            live.crew.stop().0?;
             let (workers, routes) = recruits.launch(runtime)?;
             live.crew.hire(workers, &next.outline);
             running.routes = routes;
