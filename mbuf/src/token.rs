@@ -24,6 +24,11 @@ impl<T> Token<T> {
         Self { taken: CachePadded::default(), value: UnsafeCell::new(value) }
     }
 
+    /// Unwraps the value.
+    pub fn into_inner(self) -> T {
+        self.value.into_inner()
+    }
+
     /// Takes the token, unless somebody has it.
     #[inline]
     pub fn try_take(&self) -> Option<Held<'_, T>> {

@@ -3,7 +3,7 @@
 use pollmode_testbed::conformance;
 use pollmode_testbed::conformance::Rig;
 use pollmode_testbed::host::{self, Requirement};
-use pollmode_testbed::network::{isolate, veth};
+use pollmode_testbed::network::{isolate, joined_taps, socket_name, veth};
 
 fn over_veth(device: &str, arguments: &str) -> Requirement<Rig> {
     isolate()?;
@@ -22,6 +22,19 @@ fn through_pipe() -> Requirement<Rig> {
     })
 }
 
+fn through_taps() -> Requirement<Rig> {
+    isolate().and_then(|()| joined_taps("a", "b"))?;
+    Ok(Rig::new("net_tap1,iface=a", "net_tap0,iface=b"))
+}
+
+fn memif(sender: &str, receiver: &str) -> Rig {
+    let socket = socket_name();
+    Rig::new(
+        &format!("net_memif1,socket={socket},{sender}"),
+        &format!("net_memif0,socket={socket},{receiver}"),
+    )
+}
+
 conformance!(
     ring,
     Requirement::Ok(Rig::new("net_ring1,nodeaction=r:0:ATTACH", "net_ring0,nodeaction=r:0:CREATE"))
@@ -29,3 +42,10 @@ conformance!(
 conformance!(af_packet, over_veth("net_af_packet", ",qpairs=2"));
 conformance!(pcap_interface, over_veth("net_pcap", ""));
 conformance!(pcap_file, through_pipe());
+conformance!(af_xdp, over_veth("net_af_xdp", ""));
+conformance!(af_xdp_generic, over_veth("net_af_xdp", ",mode=skb,shared_umem=1,busy_budget=0"));
+conformance!(tap, through_taps());
+conformance!(memif_to_server, Requirement::Ok(memif("role=client", "role=server")));
+conformance!(memif_to_client, Requirement::Ok(memif("role=server", "role=client")));
+conformance!(memif_from_zero_copy, Requirement::Ok(memif("zero-copy=yes", "role=server")));
+conformance!(memif_to_zero_copy, Requirement::Ok(memif("role=server", "zero-copy=yes")));

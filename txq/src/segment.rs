@@ -80,6 +80,11 @@ impl Segmenter {
         self.headers_len + self.piece_size.min(self.payload_len)
     }
 
+    /// The length of all the pieces together.
+    pub fn total_len(&self) -> usize {
+        (self.pieces_made + self.remaining()) * self.headers_len + self.payload_len
+    }
+
     /// The pieces that are still to be made.
     pub fn remaining(&self) -> usize {
         self.payload_len.div_ceil(self.piece_size).max(1) - self.pieces_made

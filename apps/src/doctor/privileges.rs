@@ -5,6 +5,7 @@ use super::{Finding, Host};
 const NET_ADMIN: u32 = 12;
 const NET_RAW: u32 = 13;
 const IPC_LOCK: u32 = 14;
+const BPF: u32 = 39;
 
 fn has(host: &Host, capability: u32) -> bool {
     let bits = host
@@ -20,7 +21,7 @@ pub fn limits(host: &Host) -> Vec<Finding> {
     let locked = match limit("Max locked memory") {
         Some(bytes) => Finding::judged(
             format!(
-                "{} KiB of memory may be locked without CAP_IPC_LOCK; RDMA locks whole pools",
+                "{} KiB of memory may be locked without CAP_IPC_LOCK; RDMA and AF_XDP lock whole pools",
                 bytes >> 10
             ),
             bytes >= 1 << 30 || has(host, IPC_LOCK),
@@ -42,7 +43,7 @@ pub fn capabilities(host: &Host) -> Vec<Finding> {
     let program =
         std::env::current_exe().map_or("PROGRAM".to_owned(), |path| path.display().to_string());
     let fix = format!(
-        "sudo setcap cap_net_raw,cap_net_admin,cap_ipc_lock+ep {program}, if only trusted users can run it; or use sudo, or the systemd unit"
+        "sudo setcap cap_net_raw,cap_net_admin,cap_bpf,cap_ipc_lock+ep {program}, if only trusted users can run it; or use sudo, or the systemd unit"
     );
     let judge = |(bit, name, purpose)| {
         let is_held = has(host, bit);
@@ -54,7 +55,8 @@ pub fn capabilities(host: &Host) -> Vec<Finding> {
     };
     [
         (NET_RAW, "CAP_NET_RAW", "open interfaces and cards"),
-        (NET_ADMIN, "CAP_NET_ADMIN", "raise an MTU or a socket's buffer"),
+        (NET_ADMIN, "CAP_NET_ADMIN", "make a TAP, or raise an MTU or a socket's buffer"),
+        (BPF, "CAP_BPF", "load an XDP program"),
         (IPC_LOCK, "CAP_IPC_LOCK", "lock pools"),
     ]
     .map(judge)

@@ -156,9 +156,7 @@ fn arguments(
     file.set("driver", driver.name());
     let mut given: BTreeMap<_, Vec<_>> = BTreeMap::new();
     device.args().for_each(|(key, value)| given.entry(key).or_default().push(value));
-    for arg in
-        driver.arguments().iter().filter(|arg| arg.kind != ArgKind::Ignored && !arg.counts_queues)
-    {
+    for arg in driver.arguments().iter().filter(|arg| arg.is_useful() && !arg.counts_queues) {
         match given.get(arg.name).map(Vec::as_slice) {
             None => {}
             Some(_) if arg.kind == ArgKind::InputFile && !is_polled => {
@@ -170,6 +168,11 @@ fn arguments(
             Some(_) if arg.kind == ArgKind::Secret => {
                 file.leave_out("the secret; give it in POLLMODE_SECRET");
                 file.set(&arg.key(), "${POLLMODE_SECRET}");
+            }
+            Some([Some(word)])
+                if arg.name == "mac" && word.parse::<pollmode::header::MacAddr>().is_err() =>
+            {
+                file.leave_out(&format!("`mac={word}`; give an address"));
             }
             Some([text]) => file.set(&arg.key(), value(arg, *text)),
             Some(texts) => {

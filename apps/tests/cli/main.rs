@@ -11,6 +11,7 @@ mod generator;
 mod life_cycle;
 mod modes;
 mod networks;
+mod ports;
 mod process;
 mod prompt;
 mod prompt_against_dpdk;

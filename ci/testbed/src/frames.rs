@@ -38,6 +38,13 @@ pub fn sequence(count: u32, len: usize) -> Vec<Frame> {
     (0..count).map(|serial| numbered(serial, len)).collect()
 }
 
+/// Likewise, of lengths from 60 to `longest` in no order.
+pub fn mixed(count: u32, longest: usize) -> Vec<Frame> {
+    (0..count)
+        .map(|serial| numbered(serial, longest - serial as usize * 7919 % (longest - 59)))
+        .collect()
+}
+
 /// The serial of a numbered frame.
 pub fn serial(frame: &[u8]) -> u32 {
     u32::from_be_bytes(frame[42..46].try_into().unwrap())

@@ -5,6 +5,7 @@ pub mod capture;
 pub mod conformance;
 pub mod frames;
 pub mod guest;
+pub mod hand;
 pub mod host;
 pub mod network;
 pub mod peer;

@@ -21,6 +21,43 @@ pub fn isolate() -> Requirement {
     Ok(())
 }
 
+/// Gives this thread mounts of its own too, with a fresh file system for BPF objects in the usual place.
+#[expect(unsafe_code, reason = "as above")]
+pub fn isolate_mounts() -> Requirement {
+    root().and(program("mount"))?;
+    // SAFETY: the descriptor table stays shared.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }
+        .map_err(|error| format!("mount namespaces ({error})"))?;
+    run("mount --make-rprivate /");
+    run("mount -t sysfs sysfs /sys");
+    run("mount -t bpf bpf /sys/fs/bpf");
+    Ok(())
+}
+
+/// A name for an abstract socket that no other test uses.
+pub fn socket_name() -> String {
+    static NEXT: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
+    format!(
+        "pollmode-test-{}-{}",
+        std::process::id(),
+        NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
+    )
+}
+
+/// Makes two persistent TAPs. The kernel sends on the second whatever is written to the first.
+pub fn joined_taps(first: &str, second: &str) -> Requirement {
+    program("tc")?;
+    for name in [first, second] {
+        run(&format!("ip tuntap add name {name} mode tap multi_queue"));
+        run(&format!("ip link set dev {name} up"));
+    }
+    run(&format!("tc qdisc add dev {first} ingress"));
+    run(&format!(
+        "tc filter add dev {first} ingress u32 match u32 0 0 action mirred egress redirect dev {second}"
+    ));
+    Ok(())
+}
+
 /// A TCP address on the loopback interface that no other process's test uses.
 pub fn own_loopback() -> std::net::SocketAddr {
     let [_, high, middle, low] = std::process::id().to_be_bytes();
@@ -29,7 +66,13 @@ pub fn own_loopback() -> std::net::SocketAddr {
 
 /// Makes a veth pair in this thread's namespace, and brings it up.
 pub fn veth(one: &str, other: &str) {
-    run(&format!("ip link add name {one} type veth peer name {other}"));
+    veth_with_queues(one, other, 1);
+}
+
+/// Likewise with several queues each way. What is sent on one arrives on that of the same number.
+pub fn veth_with_queues(one: &str, other: &str, queues: u16) {
+    let queues = format!("numtxqueues {queues} numrxqueues {queues}");
+    run(&format!("ip link add name {one} {queues} type veth peer name {other} {queues}"));
     run(&format!("ip link set dev {one} up"));
     run(&format!("ip link set dev {other} up"));
     wait_until_up(one);
@@ -49,21 +92,44 @@ pub struct Neighbour(File);
 impl Neighbour {
     /// Makes one, with the addresses `192.0.2.N` and `2001:db8::N`. Our end is named `near`.
     pub fn new(near: &str, number: u8) -> Self {
-        let make = || isolate().map(|()| File::open("/proc/thread-self/ns/net").unwrap());
-        let neighbour = Self(std::thread::spawn(make).join().unwrap().unwrap());
+        let neighbour = Self::empty();
         neighbour.add_link(near, "eth0");
+        neighbour.take_addresses(number);
+        neighbour
+    }
+
+    /// Likewise, but its `eth0` is the caller's `interface`, which moves there.
+    pub fn taking(interface: &str, number: u8) -> Self {
+        let neighbour = Self::empty();
+        run(&format!("ip link set dev {interface} netns {} name eth0", neighbour.path()));
         neighbour.inside(|| {
+            run("ip link set dev eth0 up");
+            wait_until_up("eth0");
+        });
+        neighbour.take_addresses(number);
+        neighbour
+    }
+
+    fn empty() -> Self {
+        let make = || isolate().map(|()| File::open("/proc/thread-self/ns/net").unwrap());
+        Self(std::thread::spawn(make).join().unwrap().unwrap())
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
+    fn take_addresses(&self, number: u8) {
+        self.inside(|| {
             fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "0").unwrap();
             run(&format!("ip address add 192.0.2.{number}/24 dev eth0"));
             run(&format!("ip address add 2001:db8::{number}/64 dev eth0 nodad"));
         });
-        neighbour
     }
 
     /// Joins it to this thread's namespace by a veth pair, whose end there is `far`.
     pub fn add_link(&self, near: &str, far: &str) {
-        let namespace = format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd());
-        run(&format!("ip link add name {near} type veth peer name {far} netns {namespace}"));
+        run(&format!("ip link add name {near} type veth peer name {far} netns {}", self.path()));
         run(&format!("ip link set dev {near} up"));
         self.inside(|| {
             run(&format!("ip link set dev {far} up"));

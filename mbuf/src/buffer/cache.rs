@@ -39,6 +39,11 @@ impl Cache {
         self.data_room.into()
     }
 
+    #[inline]
+    pub(super) fn headroom(&self) -> u16 {
+        self.headroom
+    }
+
     /// A packet of `len` bytes, chained if need be, or `None` if the pool has too few buffers.
     ///
     /// The bytes are whatever the buffers last held.

@@ -97,7 +97,16 @@ impl Blank {
         self.0
     }
 
-    /// Likewise, with all that the device said about it.
+    /// The packet at `offset`, cut off where the buffer ends.
+    #[inline]
+    pub fn holding(self, offset: usize, len: usize) -> Mbuf {
+        let size = usize::from(self.0.meta().buffer_size);
+        let offset = offset.min(size);
+        // SAFETY: that is inside the buffer.
+        unsafe { self.filled(offset as u16, len.min(size - offset) as u16) }
+    }
+
+    /// As [`filled`](Self::filled), with all that the device said about it.
     ///
     /// # Safety
     /// As for [`filled`](Self::filled), and the description does not say that it is chained.
@@ -181,6 +190,32 @@ pub fn exchange<T>(
         );
     }
     true
+}
+
+/// Appends a packet for each of `items`, of its length or as much as a buffer takes, whose bytes `fill`
+/// writes. Does nothing, and returns false, unless the cache has that many and the burst has room.
+#[inline(always)]
+pub fn fill_each<T>(
+    cache: &mut Cache,
+    burst: &mut Burst,
+    items: impl ExactSizeIterator<Item = (usize, T)>,
+    mut fill: impl FnMut(T, &mut [u8]),
+) -> bool {
+    let (headroom, room) = (cache.headroom(), cache.data_room());
+    exchange(cache, burst, items, |(len, item), blank| {
+        // SAFETY: the headroom and the data room make up a buffer.
+        let mut packet = unsafe { blank.filled(headroom, len.min(room) as u16) };
+        fill(item, packet.data_mut());
+        packet
+    })
+}
+
+/// Where `bytes` are in the memory of `pool`, if they are in it.
+#[inline(always)]
+pub fn offset_in(pool: &Pool, bytes: &[u8]) -> Option<usize> {
+    let region = pool.region();
+    Some(bytes.as_ptr().addr().wrapping_sub(region.base().addr().get()))
+        .filter(|&offset| offset < region.size())
 }
 
 /// Appends `packets`, as many as fit.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use crate::header::MacAddr;
 use crate::{DeviceSpec, Error, Result};
 
 /// The declaration of one argument.
@@ -47,6 +48,8 @@ pub enum ArgKind {
     OutputFile,
     /// Anything. It means something to DPDK and nothing here, and the user is told so.
     Ignored,
+    /// Nothing. DPDK takes it and this driver cannot; the text says what to do instead.
+    Refused(&'static str),
 }
 
 impl Arg {
@@ -87,6 +90,11 @@ impl Arg {
         Self { counts_queues: true, ..self }
     }
 
+    /// Whether it does anything here, as opposed to being ignored or refused.
+    pub fn is_useful(&self) -> bool {
+        !matches!(self.kind, ArgKind::Ignored | ArgKind::Refused(_))
+    }
+
     /// Its key in a deployment's file.
     pub fn key(&self) -> String {
         self.name.replace('-', "_")
@@ -111,6 +119,9 @@ impl Arg {
     pub(crate) fn check(&self, value: &str) -> Result<()> {
         let wrong = Error::config(format!("`{}={value}` is not valid", self.name));
         let expected = match self.kind {
+            ArgKind::Refused(remedy) => {
+                return Err(Error::config(format!("`{}` is not supported", self.name)).with_remedy(remedy));
+            }
             ArgKind::Switch if Self::switch(value).is_none() => "0 or 1".to_owned(),
             ArgKind::Number(min, max)
                 if Self::number(value).is_none_or(|number| !(min..=max).contains(&number)) =>
@@ -143,7 +154,7 @@ impl fmt::Display for Arg {
             ArgKind::Secret => "TEXT".to_owned(),
             ArgKind::SocketAddress => "IP:PORT".to_owned(),
             ArgKind::InputFile | ArgKind::OutputFile => "FILE".to_owned(),
-            ArgKind::Ignored => "ANY".to_owned(),
+            ArgKind::Ignored | ArgKind::Refused(_) => "ANY".to_owned(),
         };
         f.pad(&format!("{}={value}", self.name))
     }
@@ -174,7 +185,7 @@ impl Args {
                         .with_remedy("check its spelling, and use no comma in a secret"));
                 }
                 let unknown = Error::config(format!("unknown key `{key}`"));
-                let useful = declared.iter().filter(|arg| arg.kind != ArgKind::Ignored);
+                let useful = declared.iter().filter(|arg| arg.is_useful());
                 return Err(unknown.with_choices(key, useful.map(|arg| arg.name)));
             };
             if !arg.repeats && args.is_given(arg) {
@@ -219,6 +230,18 @@ impl Args {
     /// The value of a [`ArgKind::SocketAddress`], or its default.
     pub fn socket_address(&self, arg: &Arg) -> Option<SocketAddr> {
         socket_address(self.text(arg)?)
+    }
+
+    /// The address of a station, if `arg` gives one.
+    pub(crate) fn mac(&self, arg: &Arg) -> Result<Option<MacAddr>> {
+        let parse = |text: &str| {
+            let is_a_station = |mac: &MacAddr| !mac.is_multicast() && mac.0 != [0; 6];
+            text.parse().ok().filter(is_a_station).ok_or_else(|| {
+                Error::config(format!("`{}={text}` is not valid", arg.name))
+                    .with_remedy("expected a unicast address such as 02:00:00:00:00:01")
+            })
+        };
+        self.text(arg).map(parse).transpose()
     }
 
     /// Whether a [`ArgKind::Switch`] is on.

@@ -86,6 +86,8 @@ pub struct Needs {
     pub usual_frame: usize,
     /// The length of the longest frame that it can deliver, if that can exceed the usual one.
     pub longest_frame: usize,
+    /// The descriptors that its receive queues may sleep on, beyond one each.
+    pub rx_descriptors: usize,
     /// The buffers that it can use.
     pub buffers: BufferNeeds,
 }
@@ -112,7 +114,7 @@ impl Needs {
 pub struct BufferNeeds {
     /// Who must be able to map the buffers.
     pub backing: Backing,
-    /// The exact distance between buffers, which also bounds their size.
+    /// The exact distance between buffers, which is then their size too.
     pub stride: Option<u32>,
     /// The least headroom.
     pub headroom: u16,

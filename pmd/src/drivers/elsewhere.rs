@@ -32,7 +32,7 @@ fn for_pci(address: &str) -> Error {
         vendor.trim()
     ))
     .with_remedy(format!(
-        "leave it with the kernel's, and use `--vdev net_af_packet0,iface={}`",
+        "leave it with the kernel's, and use `--vdev net_af_xdp0,iface={}`, or `net_af_packet0`",
         interface.as_deref().unwrap_or("NAME")
     ))
 }

@@ -1,12 +1,15 @@
 //! The drivers that are built in. Nothing outside this folder names one, and none names another.
 
 mod af_packet;
+mod af_xdp;
 pub(crate) mod elsewhere;
+mod memif;
 mod mlx5_loop;
 mod null;
 mod pcap;
 mod rdma_link;
 mod ring;
+mod tap;
 mod verbs;
 
 use std::sync::Arc;
@@ -19,6 +22,9 @@ pub(crate) fn built_in() -> Vec<Arc<dyn Driver>> {
         Arc::new(ring::Ring),
         Arc::new(pcap::Pcap),
         Arc::new(af_packet::AfPacket),
+        Arc::new(af_xdp::AfXdp),
+        Arc::new(tap::Tap),
+        Arc::new(memif::Memif),
         Arc::new(verbs::Verbs),
         Arc::new(rdma_link::RdmaLink),
         Arc::new(mlx5_loop::Mlx5Loop),

@@ -81,9 +81,8 @@ impl Sizing {
     pub(crate) fn pool(&self, members: &[&PortPlan], all: &[PortPlan]) -> Result<PoolConfig> {
         let (memory, needs) = (&self.memory, members[0].needs.buffers);
         let mut pool = PoolConfig::new(PoolConfig::MAX_COUNT);
-        pool.buffer_size = needs
-            .stride
-            .map_or(memory.buffer_size, |stride| stride.min(memory.buffer_size.into()) as u16);
+        pool.buffer_size =
+            needs.stride.map_or(memory.buffer_size, |stride| stride.try_into().unwrap_or(u16::MAX));
         pool.headroom = pool.headroom.max(needs.headroom);
         pool.stride = needs.stride;
         pool.cache_size = memory.cache_size.max(2 * self.burst as u32);

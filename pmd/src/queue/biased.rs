@@ -18,7 +18,7 @@ const OPEN_AFTER_FENCE: u8 = 1;
 const CLOSED: u8 = 2;
 
 #[repr(C, align(128))]
-pub(super) struct Biased<T> {
+pub(crate) struct Biased<T> {
     gate: AtomicU8,
     inside: AtomicBool,
     value: UnsafeCell<T>,
@@ -32,7 +32,7 @@ pub(super) struct Biased<T> {
 unsafe impl<T: Send> Sync for Biased<T> {}
 
 impl<T> Biased<T> {
-    pub(super) fn new(value: T) -> Arc<Self> {
+    pub(crate) fn new(value: T) -> Arc<Self> {
         let registered = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
         Self::with_gate(value, if registered { OPEN } else { OPEN_AFTER_FENCE })
     }
@@ -48,18 +48,18 @@ impl<T> Biased<T> {
     }
 
     /// Becomes the owner, unless there is one.
-    pub(super) fn own(self: &Arc<Self>) -> Option<Owner<T>> {
+    pub(crate) fn own(self: &Arc<Self>) -> Option<Owner<T>> {
         let mut owned = self.owned.lock().unwrap_or_else(PoisonError::into_inner);
         (!std::mem::replace(&mut *owned, true)).then(|| Owner(Arc::clone(self)))
     }
 
     /// Runs `visit` on the value, once the owner has finished the call that it is in.
-    pub(super) fn visit<R>(&self, visit: impl FnOnce(&mut T) -> R) -> R {
+    pub(crate) fn visit<R>(&self, visit: impl FnOnce(&mut T) -> R) -> R {
         Self::visit_all(&[self], |mut values| visit(values.remove(0)))
     }
 
     /// Likewise on several values at one moment, for the price of one. No cell may be named twice.
-    pub(super) fn visit_all<R>(cells: &[&Self], visit: impl FnOnce(Vec<&mut T>) -> R) -> R {
+    pub(crate) fn visit_all<R>(cells: &[&Self], visit: impl FnOnce(Vec<&mut T>) -> R) -> R {
         let locks: Vec<_> = cells
             .iter()
             .map(|cell| cell.owned.lock().unwrap_or_else(PoisonError::into_inner))
@@ -86,12 +86,12 @@ impl<T> Biased<T> {
 }
 
 /// The one party with cheap access.
-pub(super) struct Owner<T>(Arc<Biased<T>>);
+pub(crate) struct Owner<T>(Arc<Biased<T>>);
 
 impl<T> Owner<T> {
     /// Runs `work` on the value, unless a visitor has it. This never waits.
     #[inline(always)]
-    pub(super) fn enter<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+    pub(crate) fn enter<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let cell = &*self.0;
         cell.inside.store(true, Ordering::Relaxed);
         let _leave = Leave(&cell.inside);

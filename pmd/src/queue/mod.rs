@@ -1,6 +1,6 @@
 //! Queue handles: stable shells around queues that a port may stop or replace at any time.
 
-mod biased;
+pub(crate) mod biased;
 mod rx;
 mod tx;
 

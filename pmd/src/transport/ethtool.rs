@@ -1,14 +1,22 @@
-//! The counters of an interface's driver, as `ethtool -S` shows them.
+//! What `ethtool` says of an interface.
 #![expect(unsafe_code, reason = "the ethtool ioctl has no safe wrapper")]
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+const GET_DRIVER: u32 = 0x03;
+const GET_TX_CHECKSUM: u32 = 0x16;
 const GET_STRINGS: u32 = 0x1b;
 const GET_STATS: u32 = 0x1d;
+const GET_FLAGS: u32 = 0x25;
 const GET_SET_INFO: u32 = 0x37;
+const GET_CHANNELS: u32 = 0x3c;
+const FLAG_TX_VLAN: u32 = 1 << 7;
+const FLAG_RX_VLAN: u32 = 1 << 8;
 const STATS_SET: u32 = 1;
 const NAME_LEN: usize = 32;
+/// More than any command but those for counters writes.
+const SMALL_REPLY: usize = 256;
 /// The kernel writes as many counters as the driver has at that moment, whatever room it is told of.
 /// Adding queues adds some between two calls, so there is room for far more than any driver has.
 const MOST_COUNTERS: usize = 1 << 16;
@@ -20,43 +28,85 @@ struct Request {
     padding: [u8; 16],
 }
 
-pub(super) fn statistics(
-    socket: BorrowedFd<'_>,
-    name: [u8; libc::IFNAMSIZ],
-) -> io::Result<Vec<(String, u64)>> {
-    let ask = |header: &[u32], room: usize| {
+#[derive(Clone, Copy)]
+pub(crate) struct Ethtool<'a> {
+    pub(super) socket: BorrowedFd<'a>,
+    pub(super) name: [u8; libc::IFNAMSIZ],
+}
+
+/// An interface's receive queues.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Channels {
+    pub(crate) count: u32,
+    pub(crate) most: u32,
+    /// What `ethtool -L` calls them.
+    pub(crate) kind: &'static str,
+}
+
+impl Ethtool<'_> {
+    pub(crate) fn driver(self) -> Option<String> {
+        Some(text(&self.ask(&[GET_DRIVER], SMALL_REPLY).ok()?[4..4 + NAME_LEN]))
+    }
+
+    pub(crate) fn channels(self) -> Option<Channels> {
+        let reply = self.ask(&[GET_CHANNELS], SMALL_REPLY).ok()?;
+        let [most_rx, most_combined, rx, combined] = [1, 4, 5, 8].map(|index| word(&reply, index));
+        let (most, kind) = if combined > 0 { (most_combined, "combined") } else { (most_rx, "rx") };
+        Some(Channels { count: rx + combined, most, kind })
+    }
+
+    pub(crate) fn strips_tags(self) -> bool {
+        self.value(GET_FLAGS) & FLAG_RX_VLAN != 0
+    }
+
+    /// Whether it is left to finish the checksums or insert the tags of what it sends.
+    pub(crate) fn finishes_frames(self) -> bool {
+        self.value(GET_TX_CHECKSUM) != 0 || self.value(GET_FLAGS) & FLAG_TX_VLAN != 0
+    }
+
+    /// The counters of its driver.
+    pub(crate) fn statistics(self) -> io::Result<Vec<(String, u64)>> {
+        let [mask_low, mask_high] =
+            if cfg!(target_endian = "little") { [1 << STATS_SET, 0] } else { [0, 1 << STATS_SET] };
+        let count = word(&self.ask(&[GET_SET_INFO, 0, mask_low, mask_high], 4)?, 4);
+        if count as usize > MOST_COUNTERS / 2 {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let names = self.ask(&[GET_STRINGS, STATS_SET, count], MOST_COUNTERS * NAME_LEN)?;
+        let values = self.ask(&[GET_STATS, count], MOST_COUNTERS * size_of::<u64>())?;
+        if (word(&names, 2), word(&values, 1)) != (count, count) {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        let names = names[12..].chunks(NAME_LEN).map(text);
+        let values = values[8..].as_chunks().0.iter().map(|&value| u64::from_ne_bytes(value));
+        Ok(names.zip(values).take(count as usize).collect())
+    }
+
+    fn value(self, command: u32) -> u32 {
+        self.ask(&[command], SMALL_REPLY).map_or(0, |reply| word(&reply, 1))
+    }
+
+    fn ask(self, header: &[u32], room: usize) -> io::Result<Vec<u8>> {
         let mut buffer = vec![0; size_of_val(header) + room];
-        buffer
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(header)
-            .for_each(|(bytes, word)| *bytes = word.to_ne_bytes());
-        let mut request = Request { name, command: buffer.as_mut_ptr(), padding: [0; 16] };
+        for (bytes, word) in buffer.as_chunks_mut().0.iter_mut().zip(header) {
+            *bytes = word.to_ne_bytes();
+        }
+        let mut request =
+            Request { name: self.name, command: buffer.as_mut_ptr(), padding: [0; 16] };
         // SAFETY: `request` is an `ifreq`, and each caller gives room for all that its command writes.
         match unsafe {
-            libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as libc::Ioctl, &raw mut request)
+            libc::ioctl(self.socket.as_raw_fd(), libc::SIOCETHTOOL as libc::Ioctl, &raw mut request)
         } {
             0 => Ok(buffer),
             _ => Err(io::Error::last_os_error()),
         }
-    };
-    let word = |buffer: &[u8], index: usize| u32::from_ne_bytes(buffer.as_chunks().0[index]);
+    }
+}
 
-    let [mask_low, mask_high] =
-        if cfg!(target_endian = "little") { [1 << STATS_SET, 0] } else { [0, 1 << STATS_SET] };
-    let count = word(&ask(&[GET_SET_INFO, 0, mask_low, mask_high], 4)?, 4);
-    if count as usize > MOST_COUNTERS / 2 {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    let names = ask(&[GET_STRINGS, STATS_SET, count], MOST_COUNTERS * NAME_LEN)?;
-    let values = ask(&[GET_STATS, count], MOST_COUNTERS * size_of::<u64>())?;
-    if (word(&names, 2), word(&values, 1)) != (count, count) {
-        return Err(io::ErrorKind::Interrupted.into());
-    }
-    let names = names[12..]
-        .chunks(NAME_LEN)
-        .map(|name| String::from_utf8_lossy(name).trim_end_matches('\0').to_owned());
-    let values = values[8..].as_chunks().0.iter().map(|&value| u64::from_ne_bytes(value));
-    Ok(names.zip(values).take(count as usize).collect())
+fn word(buffer: &[u8], index: usize) -> u32 {
+    u32::from_ne_bytes(buffer.as_chunks().0[index])
+}
+
+fn text(padded: &[u8]) -> String {
+    String::from_utf8_lossy(padded).trim_end_matches('\0').to_owned()
 }

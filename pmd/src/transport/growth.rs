@@ -34,8 +34,9 @@ impl Watch {
         interface: Option<&Interface>,
         parts: &[&str],
     ) -> Vec<(String, u64)> {
-        for (name, now) in
-            interface.and_then(|interface| interface.statistics().ok()).unwrap_or_default()
+        for (name, now) in interface
+            .and_then(|interface| interface.ethtool().statistics().ok())
+            .unwrap_or_default()
         {
             if parts.iter().any(|part| name.contains(part)) {
                 self.0.entry(name).or_insert(Growth::from(now)).observe(now);

@@ -2,11 +2,14 @@
 #![expect(unsafe_code, reason = "interface ioctls have no safe wrapper")]
 
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::{fs, io};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::{fmt, fs, io};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
+use super::ethtool::Ethtool;
+use crate::driver::Status;
 use crate::error::Attempt;
 use crate::header::MacAddr;
 use crate::{Error, Result};
@@ -34,9 +37,44 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
+    pub(crate) fn status(&self) -> Status {
+        let mtu = Some(u16::try_from(self.mtu).unwrap_or(u16::MAX));
+        Status { mtu, link_up: self.running, ..Status::up(self.mac) }
+    }
+
+    /// The best guess about an interface that can no longer be asked.
+    pub(crate) fn presumed(self, mac: Option<MacAddr>) -> Self {
+        Self { mac: mac.unwrap_or(self.mac), running: true, ..self }
+    }
+
     /// What is left to say of an interface that has been deleted.
     pub(crate) fn gone(self) -> Self {
         Self { enabled: false, running: false, ..self }
+    }
+}
+
+/// What the control thread last saw of an interface, for the queues that send on it.
+#[derive(Default)]
+pub(crate) struct Conditions {
+    mtu: AtomicU32,
+    link_up: AtomicBool,
+}
+
+impl Conditions {
+    pub(crate) fn publish(&self, seen: &Snapshot, port_mtu: Option<u16>) {
+        self.mtu
+            .store(port_mtu.map_or(seen.mtu, |mtu| seen.mtu.min(mtu.into())), Ordering::Relaxed);
+        self.link_up.store(seen.running, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn mtu(&self) -> usize {
+        self.mtu.load(Ordering::Relaxed) as usize
+    }
+
+    #[inline]
+    pub(crate) fn is_link_up(&self) -> bool {
+        self.link_up.load(Ordering::Relaxed)
     }
 }
 
@@ -56,7 +94,27 @@ enum Ioctl {
     Address,
     Flags,
     Mtu,
-    SetMtu(u32),
+    Set(Setting),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Setting {
+    Enabled(bool),
+    Mtu(u32),
+    Address(MacAddr),
+    QueueLength(u32),
+}
+
+impl fmt::Display for Setting {
+    /// As `ip link set` spells it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Enabled(is_up) => f.write_str(if *is_up { "up" } else { "down" }),
+            Self::Mtu(mtu) => write!(f, "mtu {mtu}"),
+            Self::Address(mac) => write!(f, "address {mac}"),
+            Self::QueueLength(packets) => write!(f, "txqueuelen {packets}"),
+        }
+    }
 }
 
 impl Interface {
@@ -75,6 +133,15 @@ impl Interface {
             return Err(foreign.with_remedy("name one that `ip link` shows as link/ether"));
         }
         Ok((interface, snapshot))
+    }
+
+    /// Likewise, for a port that is going to use it.
+    pub(crate) fn open(name: &str) -> Result<(Self, Snapshot)> {
+        Self::find(name).inspect(|(_, seen)| {
+            if !seen.enabled {
+                log::warn!("`{name}` is down, so nothing passes until `ip link set {name} up`");
+            }
+        })
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -114,7 +181,7 @@ impl Interface {
     pub(crate) fn raise_mtu(&mut self, mtu: u32) -> Result<()> {
         let current = self.snapshot()?.mtu;
         if current < mtu {
-            self.ioctl(Ioctl::SetMtu(mtu))
+            self.ioctl(Ioctl::Set(Setting::Mtu(mtu)))
                 .or_cannot(format!("raise the MTU of `{}` from {current} to {mtu}", self.name))
                 .map_err(|error| {
                     error.with_remedy(format!(
@@ -133,9 +200,24 @@ impl Interface {
         node(&self.name)
     }
 
-    /// The counters of the interface's driver.
-    pub(crate) fn statistics(&self) -> io::Result<Vec<(String, u64)>> {
-        super::ethtool::statistics(std::os::fd::AsFd::as_fd(&self.socket), self.padded_name()?)
+    pub(crate) fn ethtool(&self) -> Ethtool<'_> {
+        // No interface has an empty name.
+        Ethtool { socket: self.socket.as_fd(), name: self.padded_name().unwrap_or_default() }
+    }
+
+    /// The name of the interface with this index, in the same namespace.
+    pub(crate) fn name_of(&self, index: u32) -> Option<String> {
+        rustix::net::netdevice::index_to_name(&self.socket, index).ok()
+    }
+
+    /// Changes a setting for good, unlike [`raise_mtu`](Self::raise_mtu).
+    pub(crate) fn set(&self, setting: Setting) -> Result<()> {
+        self.ioctl(Ioctl::Set(setting))
+            .map(drop)
+            .or_cannot(format!("set {setting} on `{}`", self.name))
+            .map_err(|error| {
+                error.with_remedy(format!("run `ip link set {} {setting}` as root", self.name))
+            })
     }
 
     fn padded_name(&self) -> io::Result<[u8; libc::IFNAMSIZ]> {
@@ -150,14 +232,27 @@ impl Interface {
 
     fn ioctl(&self, ioctl: Ioctl) -> io::Result<[u8; 24]> {
         let mut request = Request { name: self.padded_name()?, value: [0; 24] };
+        let mut with = |code, value: &[u8]| {
+            request.value[..value.len()].copy_from_slice(value);
+            code
+        };
         let code = match ioctl {
             Ioctl::Index => libc::SIOCGIFINDEX,
             Ioctl::Address => libc::SIOCGIFHWADDR,
             Ioctl::Flags => libc::SIOCGIFFLAGS,
             Ioctl::Mtu => libc::SIOCGIFMTU,
-            Ioctl::SetMtu(mtu) => {
-                request.value[..4].copy_from_slice(&mtu.to_ne_bytes());
-                libc::SIOCSIFMTU
+            Ioctl::Set(Setting::Enabled(is_up)) => {
+                let [low, high, ..] = self.ioctl(Ioctl::Flags)?;
+                let up = libc::IFF_UP as u16;
+                let flags = u16::from_ne_bytes([low, high]) & !up | if is_up { up } else { 0 };
+                with(libc::SIOCSIFFLAGS, &flags.to_ne_bytes())
+            }
+            Ioctl::Set(Setting::Mtu(mtu)) => with(libc::SIOCSIFMTU, &mtu.to_ne_bytes()),
+            Ioctl::Set(Setting::Address(mac)) => {
+                with(libc::SIOCSIFHWADDR, &[&libc::ARPHRD_ETHER.to_ne_bytes()[..], &mac.0].concat())
+            }
+            Ioctl::Set(Setting::QueueLength(packets)) => {
+                with(libc::SIOCSIFTXQLEN, &packets.to_ne_bytes())
             }
         };
         // SAFETY: each of these requests reads and writes one `ifreq`, and follows no pointer in it.
@@ -174,7 +269,7 @@ impl Drop for Interface {
         // An MTU that somebody else has set since is theirs to keep.
         if let Some((original, raised)) = self.raised_mtu
             && self.read_snapshot().is_ok_and(|now| now.mtu == raised)
-            && let Err(error) = self.ioctl(Ioctl::SetMtu(original))
+            && let Err(error) = self.ioctl(Ioctl::Set(Setting::Mtu(original)))
         {
             log::warn!("cannot put the MTU of `{}` back to {original}: {error}", self.name);
         }

@@ -1,7 +1,16 @@
 //! What several drivers share.
 
-mod ethtool;
+pub(crate) mod complaint;
+pub(crate) mod ethtool;
+pub(crate) mod frame;
 pub(crate) mod growth;
 pub(crate) mod interface;
+pub(crate) mod interrupt;
+pub(crate) mod netlink;
+pub(crate) mod offload;
 pub(crate) mod packet;
+pub(crate) mod plug;
 pub(crate) mod rdma;
+pub(crate) mod shared;
+pub(crate) mod socket_option;
+pub(crate) mod unix;

@@ -220,6 +220,7 @@ fn rest_of(config: &Config, index: usize) -> Rest {
 fn descriptors_of(runtime: &Runtime, streams: &[Stream]) -> usize {
     let inputs = streams.iter().filter_map(|stream| stream.rx);
     1 + inputs
-        .map(|rx| 1 + usize::from(runtime.plan().ports[rx.port].needs.rx_queues))
+        .map(|rx| &runtime.plan().ports[rx.port].needs)
+        .map(|needs| 1 + usize::from(needs.rx_queues) + needs.rx_descriptors)
         .sum::<usize>()
 }

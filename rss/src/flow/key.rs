@@ -2,10 +2,20 @@
 
 use pollmode_mbuf::header::{IpVersion, Layout, ether_type};
 
+use super::Masked;
+
+/// The length of a key.
+pub const LEN: usize = 8 * WORDS;
 pub(super) const WORDS: usize = 8;
 
+/// What the key of a frame that matches `pattern` is, under which mask.
+pub fn value_and_mask(pattern: &Masked) -> [[u8; LEN]; 2] {
+    [pattern.value, pattern.mask].map(Key::to_bytes)
+}
+
 /// Where each field starts, in network order. An IPv4 five-tuple takes just two words.
-pub(super) mod at {
+#[expect(missing_docs, reason = "the fields' names say it")]
+pub mod at {
     pub const ETH_DST: usize = 0;
     pub const ETH_SRC: usize = 6;
     pub const ETH_TYPE: usize = 12;
@@ -26,7 +36,8 @@ pub(super) mod at {
 }
 
 /// Which parts a frame has. The fields of the others are zero.
-pub(super) mod has {
+#[expect(missing_docs, reason = "likewise")]
+pub mod has {
     pub const TAG: u8 = 1 << 0;
     pub const INNER_TAG: u8 = 1 << 1;
     pub const IPV4: u8 = 1 << 2;

@@ -2,7 +2,7 @@
 
 mod field;
 mod grammar;
-mod key;
+pub mod key;
 mod masked;
 mod matcher;
 mod rule;

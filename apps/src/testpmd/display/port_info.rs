@@ -8,7 +8,7 @@ use crate::testpmd::settings::{FRAMING, Output};
 const STARS: &str = "*********************";
 
 pub fn port_info(port: &Port) -> String {
-    let (PortInfo { name, driver, mac, mtu, link_up, config, .. }, socket) =
+    let (PortInfo { name, driver, mac, mtu, link_up, config, datapath, .. }, socket) =
         (port.info(), socket(port));
     let enabled = |is_on| if is_on { "enabled" } else { "disabled" };
     let rss = config.toeplitz().unwrap_or(RssConfig::new(RssFields::IP));
@@ -56,6 +56,9 @@ pub fn port_info(port: &Port) -> String {
             text,
             "Min possible number of {side}Ds per queue: 1\n{side}Ds number alignment: 1"
         );
+    }
+    if datapath != driver {
+        add_line!(text, "Datapath: {datapath}");
     }
     // A chain that is too long for a device is copied, so there is no limit.
     text + "Max segment number per packet: 65535\nMax segment number per MTU/TSO: 65535\n\

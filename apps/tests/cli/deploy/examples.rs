@@ -3,6 +3,7 @@
 use std::fs;
 
 use pollmode_testbed::frames::{self, Frame, numbered, sequence, serial};
+use pollmode_testbed::hand::Hand;
 use pollmode_testbed::host::program;
 use pollmode_testbed::network::{Neighbour, isolate};
 use pollmode_testbed::{eventually, require};
@@ -47,9 +48,16 @@ jsonschema.validate(tomllib.loads(sys.stdin.read()), schema)";
         python.type_in(text);
         python.close_stdin().wait().status
     };
-    let examples = ["bridge", "capture-splitter", "connectx-rss", "rdma-link", "tap-aggregator"];
+    let examples = [
+        "bridge",
+        "capture-splitter",
+        "connectx-rss",
+        "container-uplink",
+        "rdma-link",
+        "tap-aggregator",
+    ];
     let texts = examples.map(|name| fs::read_to_string(format!("{CONFIGS}/{name}.toml")).unwrap());
-    assert_eq!(texts.each_ref().map(|text| status(text)), [0; 5]);
+    assert_eq!(texts.each_ref().map(|text| status(text)), [0; 6]);
     assert_eq!(
         [("iface", "ifcae"), ("= true", "= 1"), ("af_packet", "pcap2")]
             .map(|(from, to)| status(&texts[0].replace(from, to))),
@@ -95,6 +103,35 @@ fn the_bridge_carries_tcp_with_offloads_on() {
     let running = start(&folder, "bridge", "RIGHT=other");
     left.copy_to(&right, "192.0.2.2", 16 << 20);
     right.copy_to(&left, "2001:db8::1", 4 << 20);
+    running.terminate();
+}
+
+#[test]
+fn the_uplink_gives_the_container_its_port_and_no_other() {
+    let (mut cables, folder) = (require!(Cables::new(&["eth1"])), Folder::new());
+    let running = start(&folder, "container-uplink", "SOCKET=memif.sock");
+    let mut app = Hand::new(&format!(
+        "net_memif,socket-abstract=no,socket={}",
+        folder.path("memif.sock").display()
+    ));
+    app.send(0, &[tcp_to(80)]);
+    assert!(cables.receive(0, 1) == [tcp_to(80)]);
+    cables.send(0, &[tcp_to(22), numbered(1, 60)]);
+    assert!(app.receive(1) == [numbered(1, 60)]);
+    assert_eq!(folder.count("/ports/0/rx/packets"), 1);
+    running.terminate();
+}
+
+#[test]
+fn a_tap_works_from_a_file_and_wakes_its_worker() {
+    require!(isolate());
+    let folder = Folder::new();
+    let running = folder.deploy(
+        "ports.host = { driver = 'tap', iface = 't' }\nforward = [{ from = 'host', to = 'host' }]",
+    );
+    let mut kernel = Hand::new("net_af_packet,iface=t");
+    kernel.until_link(true);
+    kernel.expect_echo(&sequence(10, 60), 1);
     running.terminate();
 }
 

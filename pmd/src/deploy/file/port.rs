@@ -30,7 +30,7 @@ pub(super) fn arguments_of(driver: &dyn Driver) -> impl Iterator<Item = &'static
     driver
         .arguments()
         .iter()
-        .filter(move |arg| arg.kind != ArgKind::Ignored && !arg.counts_queues && !is_common(arg))
+        .filter(move |arg| arg.is_useful() && !arg.counts_queues && !is_common(arg))
 }
 
 fn keys_of(driver: &dyn Driver) -> Vec<String> {

@@ -54,7 +54,7 @@ impl Shape {
             ArgKind::Text(form) => Self::Text(form),
             ArgKind::SocketAddress => Self::Text("192.0.2.1:7471"),
             ArgKind::InputFile | ArgKind::OutputFile => Self::Text("FILE"),
-            ArgKind::Secret | ArgKind::Ignored => Self::Text("TEXT"),
+            ArgKind::Secret | ArgKind::Ignored | ArgKind::Refused(_) => Self::Text("TEXT"),
         }
     }
 

@@ -8,31 +8,7 @@ use libc::{sockaddr_ll, tpacket2_hdr};
 
 use super::slots::STATUS_LEN;
 use crate::header::ether_type;
-
-pub(super) const VNET_HEADER_LEN: usize = 10;
-
-const NEEDS_CHECKSUM: u8 = 1;
-const GSO_NONE: u8 = 0;
-/// Cutting UDP into IP fragments, which Linux no longer asks of any device.
-const GSO_UDP_FRAGMENTS: u8 = 3;
-const GSO_ECN: u8 = 0x80;
-
-/// The work that the sender left for a NIC to do.
-#[derive(Clone, Copy)]
-pub(super) enum Unfinished {
-    Nothing,
-    /// The checksum covers all from `start` on, and its field is `field` bytes after that.
-    Checksum {
-        start: usize,
-        field: usize,
-    },
-    /// The packet whose transport header is at `start` stands for pieces of `size` payload bytes.
-    Segmentation {
-        start: Option<usize>,
-        size: u16,
-    },
-    Unknown,
-}
+use crate::transport::offload::Unfinished;
 
 pub(super) struct Arrival<'a> {
     /// The frame, or only its start if it did not fit the slot.
@@ -82,19 +58,5 @@ impl<'a> Arrival<'a> {
                 .then(|| (tag_type, half(offset_of!(tpacket2_hdr, tp_vlan_tci)))),
             unfinished: Unfinished::read(before.last_chunk()?),
         })
-    }
-}
-
-impl Unfinished {
-    #[inline]
-    fn read(header: &[u8; VNET_HEADER_LEN]) -> Self {
-        let half = |at: usize| u16::from_ne_bytes([header[at], header[at + 1]]);
-        let start = (header[0] & NEEDS_CHECKSUM != 0).then(|| usize::from(half(6)));
-        match (header[1] & !GSO_ECN, start) {
-            (GSO_NONE, None) => Self::Nothing,
-            (GSO_NONE, Some(start)) => Self::Checksum { start, field: half(8).into() },
-            (GSO_UDP_FRAGMENTS, _) => Self::Unknown,
-            _ => Self::Segmentation { start, size: half(4) },
-        }
     }
 }

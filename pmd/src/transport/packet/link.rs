@@ -3,19 +3,19 @@
 use std::ffi::c_int;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use pollmode_mbuf::Counter;
-
+use super::Admission;
 use super::geometry::{Geometry, RingSize};
-use super::rx::{Receiver, Tap};
+use super::rx::Receiver;
 use super::slots::{RxSlots, TxSlots};
-use super::socket::{Direction, Fanout, Membership, Socket};
-use super::tx::{Conditions, Sender};
+use super::socket::{Direction, Fanout, Socket};
+use super::tx::Sender;
 use crate::driver::{DeviceCounters, Health, Queues, Receive, Setup, Status, Transmit};
 use crate::error::Attempt;
+use crate::transport::frame::Mtu;
 use crate::transport::growth::Watch;
-use crate::transport::interface::{Interface, Snapshot};
+use crate::transport::interface::{Conditions, Interface, Snapshot};
+use crate::transport::offload::CutTotals;
 use crate::{MacFilter, Result};
 
 /// Room for a full TCP window of offloaded packets, or for a ring of frames on their way out.
@@ -35,12 +35,10 @@ pub(crate) struct Link {
     options: Options,
     seen: Snapshot,
     node: Option<u32>,
-    /// Holds promiscuous mode and the like. The kernel undoes them when it closes, even after SIGKILL.
-    memberships: Socket,
-    /// The interface and the filter that `memberships` is for.
-    admitted: (c_int, MacFilter),
+    admission: Admission,
     running: Option<Running>,
-    totals: Totals,
+    missed: Option<u64>,
+    cuts: CutTotals,
     /// `None` once the interface is known to count no pause frames.
     pauses: Option<Watch>,
 }
@@ -49,69 +47,35 @@ struct Running {
     index: c_int,
     port_mtu: Option<u16>,
     slot_size: u32,
-    taps: Vec<Arc<Tap>>,
+    receivers: Vec<Arc<Socket>>,
     conditions: Arc<Conditions>,
-}
-
-/// Counts that outlive the sockets.
-struct Totals {
-    missed: Option<u64>,
-    cut_packets: u64,
-    cut_pieces: u64,
 }
 
 impl Link {
     /// Finds the interface, and makes sure that we may open packet sockets.
     pub(crate) fn open(name: &str, options: Options) -> Result<Self> {
-        let (interface, seen) = Interface::find(name)?;
-        let memberships = Socket::open()?;
-        if !seen.enabled {
-            log::warn!("`{name}` is down, so nothing passes until `ip link set {name} up`");
-        }
+        let (interface, seen) = Interface::open(name)?;
+        let admission = Admission::new()?;
         Ok(Self {
             node: interface.node(),
             interface,
             options,
             seen,
-            memberships,
-            admitted: (seen.index, MacFilter::default()),
+            admission,
             running: None,
-            totals: Totals { missed: Some(0), cut_packets: 0, cut_pieces: 0 },
+            missed: Some(0),
+            cuts: CutTotals::default(),
             pauses: Some(Watch::default()),
         })
     }
 
-    /// A socket that is bound to nothing sees nothing.
-    pub(crate) fn check_privilege() -> Result<()> {
-        Socket::open().map(drop)
-    }
-
     pub(crate) fn status(&self) -> Status {
-        let mtu = Some(u16::try_from(self.seen.mtu).unwrap_or(u16::MAX));
-        Status { mtu, link_up: self.seen.running, node: self.node, ..Status::up(self.seen.mac) }
+        Status { node: self.node, ..self.seen.status() }
     }
 
     /// Has the interface let in at least what `filter` admits.
     pub(crate) fn admit(&mut self, filter: &MacFilter) -> Result<()> {
-        let wanted = (self.interface.snapshot()?.index, filter.clone());
-        if wanted == self.admitted {
-            return Ok(());
-        }
-        // The new set is complete before the old one goes, so a failure changes nothing.
-        let socket = Socket::open()?;
-        let modes = [
-            (filter.admits_everything(), Membership::Everything),
-            (filter.all_multicast, Membership::AllMulticast),
-        ];
-        let modes = modes.into_iter().filter_map(|(on, membership)| on.then_some(membership));
-        let addresses = filter.addresses.iter().chain(&filter.own);
-        for membership in modes.chain(addresses.copied().map(Membership::Address)) {
-            socket
-                .add_membership(wanted.0, membership)
-                .or_cannot(format!("set the filter of `{}`", self.interface.name()))?;
-        }
-        (self.memberships, self.admitted) = (socket, wanted);
-        Ok(())
+        self.admission.admit(&self.interface, filter)
     }
 
     pub(crate) fn start(
@@ -132,19 +96,19 @@ impl Link {
         let tx = (0..tx_queues)
             .map(|_| self.open_sender(tx_geometry, &conditions))
             .collect::<Result<_>>()?;
-        let (taps, rx): (Vec<_>, _) = (0..rx_queues)
+        let (receivers, rx): (Vec<_>, _) = (0..rx_queues)
             .map(|_| self.open_receiver(rx_geometry, setup))
             .collect::<Result<_>>()?;
-        self.listen(&taps).or_cannot(format!("listen on `{}`", self.interface.name()))?;
+        self.listen(&receivers).or_cannot(format!("listen on `{}`", self.interface.name()))?;
 
         let running = Running {
             index: self.seen.index,
             port_mtu: port.mtu,
             slot_size: tx_geometry.slot_size,
-            taps,
+            receivers,
             conditions,
         };
-        running.publish(&self.seen);
+        running.conditions.publish(&self.seen, running.port_mtu);
         self.running = Some(running);
         Ok(Queues { rx, tx })
     }
@@ -169,10 +133,10 @@ impl Link {
     }
 
     fn open_receiver(
-        &self,
+        &mut self,
         geometry: Geometry,
         setup: Setup<'_>,
-    ) -> Result<(Arc<Tap>, Box<dyn Receive>)> {
+    ) -> Result<(Arc<Socket>, Box<dyn Receive>)> {
         let (socket, see_outgoing) = (Socket::open()?, self.options.see_outgoing);
         let set_up = || {
             if !see_outgoing {
@@ -185,54 +149,39 @@ impl Link {
         };
         let slots =
             set_up().or_cannot(format!("make a receive ring of {} bytes", geometry.bytes()))?;
-        let tap = Arc::new(Tap {
-            socket,
-            cut_packets: Counter::default(),
-            cut_pieces: Counter::default(),
-        });
-        Ok((
-            Arc::clone(&tap),
-            Box::new(Receiver::new(tap, slots, setup.pool.clone(), setup.port.mtu, see_outgoing)),
-        ))
+        let (socket, finisher) = (Arc::new(socket), self.cuts.finisher(Mtu(setup.port.mtu)));
+        let receiver =
+            Receiver::new(Arc::clone(&socket), slots, setup.pool.clone(), finisher, see_outgoing);
+        Ok((socket, Box::new(receiver)))
     }
 
-    fn listen(&self, taps: &[Arc<Tap>]) -> io::Result<()> {
+    fn listen(&self, sockets: &[Arc<Socket>]) -> io::Result<()> {
         let mut group = None;
-        for Tap { socket, .. } in taps.iter().map(Arc::as_ref) {
+        for socket in sockets {
             // Between binding and joining the group, a socket would get a copy of every frame.
             socket.set_deaf(true)?;
             socket.bind(self.seen.index, Direction::Receive)?;
-            if taps.len() > 1 {
+            if sockets.len() > 1 {
                 group = Some(socket.join_fanout(self.options.fanout, group)?);
             }
         }
-        taps.iter().try_for_each(|tap| tap.socket.set_deaf(false))
+        sockets.iter().try_for_each(|socket| socket.set_deaf(false))
     }
 
     pub(crate) fn stop(&mut self) {
         self.collect_drops();
-        (self.totals.cut_packets, self.totals.cut_pieces) = self.cut_counts();
         self.running = None;
     }
 
     pub(crate) fn counters(&mut self) -> DeviceCounters {
         self.collect_drops();
-        let (packets, pieces) = self.cut_counts();
-        let extra = [("rx_offloaded_packets", packets), ("rx_offloaded_pieces", pieces)];
         let pauses = self
             .pauses
             .as_mut()
             .map(|watch| watch.read(Some(&self.interface), &["pause"]))
             .unwrap_or_default();
         self.pauses.take_if(|_| pauses.is_empty());
-        DeviceCounters {
-            missed: self.totals.missed,
-            extra: extra
-                .map(|(name, count)| (name.to_owned(), count))
-                .into_iter()
-                .chain(pauses)
-                .collect(),
-        }
+        DeviceCounters { missed: self.missed, extra: [self.cuts.counters(), pauses].concat() }
     }
 
     /// Follows the interface as it goes down and up, changes its MTU, or is deleted and made anew.
@@ -240,8 +189,8 @@ impl Link {
         self.collect_drops();
         self.seen = self.interface.snapshot().unwrap_or_else(|_| self.seen.gone());
         let Some(running) = &self.running else { return Health::Good };
-        running.publish(&self.seen);
-        running.taps.iter().for_each(|tap| tap.socket.clear_error());
+        running.conditions.publish(&self.seen, running.port_mtu);
+        running.receivers.iter().for_each(|socket| socket.clear_error());
         let needed = self.options.ring.geometry(running.port_mtu, self.seen.mtu, None);
         let outgrown = needed.is_ok_and(|needed| needed.slot_size > running.slot_size);
         if outgrown || self.seen.index != running.index { Health::Restart } else { Health::Good }
@@ -249,27 +198,9 @@ impl Link {
 
     /// Reading resets the kernel's count, which has only 32 bits, so it is added up here and often.
     fn collect_drops(&mut self) {
-        for tap in self.running.iter().flat_map(|running| &running.taps) {
-            let drops = tap.socket.take_drops().ok();
-            self.totals.missed =
-                self.totals.missed.zip(drops).map(|(total, drops)| total + u64::from(drops));
+        for socket in self.running.iter().flat_map(|running| &running.receivers) {
+            let drops = socket.take_drops().ok();
+            self.missed = self.missed.zip(drops).map(|(total, drops)| total + u64::from(drops));
         }
-    }
-
-    fn cut_counts(&self) -> (u64, u64) {
-        let taps = self.running.iter().flat_map(|running| &running.taps);
-        taps.fold((self.totals.cut_packets, self.totals.cut_pieces), |(packets, pieces), tap| {
-            (packets + tap.cut_packets.get(), pieces + tap.cut_pieces.get())
-        })
-    }
-}
-
-impl Running {
-    fn publish(&self, seen: &Snapshot) {
-        self.conditions.mtu.store(
-            self.port_mtu.map_or(seen.mtu, |mtu| seen.mtu.min(mtu.into())),
-            Ordering::Relaxed,
-        );
-        self.conditions.link_up.store(seen.running, Ordering::Relaxed);
     }
 }

@@ -6,25 +6,19 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use pollmode_txq::Segmenter;
 use rustix::net::{RecvFlags, recv};
 
-use super::arrival::{Arrival, Unfinished, VNET_HEADER_LEN};
+use super::arrival::Arrival;
 use super::slots::RxSlots;
 use super::socket::Socket;
-use super::{LONGEST_FRAME, exceeds_mtu};
 use crate::driver::{Ledger, Receive};
-use crate::{Burst, Cache, Caches, DropReason, Mbuf, Pool, Sleeper, checksum};
-
-/// A receiving socket, shared with the control thread, which reads its counts.
-pub(super) struct Tap {
-    pub(super) socket: Socket,
-    /// Oversized packets that were cut up, and the frames that they became.
-    pub(super) cut_packets: pollmode_mbuf::Counter,
-    pub(super) cut_pieces: pollmode_mbuf::Counter,
-}
+use crate::transport::frame::LONGEST_FRAME;
+use crate::transport::offload::{Finisher, HEADER_LEN as VNET_HEADER_LEN, Setback};
+use crate::{Burst, Cache, Caches, DropReason, Pool, Sleeper};
 
 pub(super) struct Receiver {
+    /// Shared with the control thread, which reads its counts.
+    socket: Arc<Socket>,
     slots: RxSlots,
     pool: Pool,
     /// Holds a frame that was too long for its slot. The kernel queues those on the socket, whole.
@@ -35,39 +29,16 @@ pub(super) struct Receiver {
     finisher: Finisher,
 }
 
-/// Turns one arrival into frames, over as many bursts as it takes.
-struct Finisher {
-    tap: Arc<Tap>,
-    mtu: Option<u16>,
-    cutting: Option<Segmenter>,
-}
-
-/// Why an arrival was not delivered.
-enum Setback {
-    /// It stays in its slot until there is room in the burst.
-    NoRoom,
-    /// It stays in its slot until the pool has buffers.
-    NoBuffer,
-    Lost(DropReason),
-}
-
 impl Receiver {
     pub(super) fn new(
-        tap: Arc<Tap>,
+        socket: Arc<Socket>,
         slots: RxSlots,
         pool: Pool,
-        mtu: Option<u16>,
+        finisher: Finisher,
         see_outgoing: bool,
     ) -> Self {
         let overflow = vec![0; VNET_HEADER_LEN + LONGEST_FRAME].into();
-        Self {
-            slots,
-            pool,
-            overflow,
-            fetched: None,
-            see_outgoing,
-            finisher: Finisher { tap, mtu, cutting: None },
-        }
+        Self { socket, slots, pool, overflow, fetched: None, see_outgoing, finisher }
     }
 }
 
@@ -84,16 +55,16 @@ impl Receive for Receiver {
                 .ok_or(Setback::Lost(DropReason::DeviceError))
                 .and_then(|mut arrival| {
                     if arrival.is_queued {
-                        let len = *self.fetched.get_or_insert_with(|| {
-                            fetch(&self.finisher.tap.socket, &mut self.overflow)
-                        });
+                        let len = *self
+                            .fetched
+                            .get_or_insert_with(|| fetch(&self.socket, &mut self.overflow));
                         arrival.bytes = self.overflow.get(VNET_HEADER_LEN..len).unwrap_or_default();
                     }
                     frame = arrival.bytes;
                     if arrival.is_outgoing && !self.see_outgoing {
                         Ok(())
                     } else {
-                        self.finisher.deliver(&arrival, burst, cache)
+                        deliver(&mut self.finisher, &arrival, burst, cache)
                     }
                 });
             match outcome {
@@ -109,21 +80,18 @@ impl Receive for Receiver {
 
     fn arm(&mut self, sleeper: &mut Sleeper) {
         // Readiness is a level: a slot that is filled already ends the sleep at once.
-        sleeper.watch(self.finisher.tap.socket.as_fd());
+        sleeper.watch(self.socket.as_fd());
     }
 
     fn close(&mut self, ledger: &Ledger) {
         // What comes from here on was never offered to the port. Failing to say so changes only that.
-        let _ = self.finisher.tap.socket.set_deaf(true);
+        let _ = self.socket.set_deaf(true);
         for _ in 0..self.slots.count() {
             let Some((status, body)) = self.slots.peek() else { return };
             if self.see_outgoing
                 || Arrival::read(status, body).is_none_or(|arrival| !arrival.is_outgoing)
             {
-                ledger.dropped(
-                    DropReason::Stopped,
-                    self.finisher.cutting.take().map_or(1, |rest| rest.remaining()),
-                );
+                ledger.dropped(DropReason::Stopped, self.finisher.abandon());
             }
             self.slots.release();
         }
@@ -139,86 +107,24 @@ fn fetch(socket: &Socket, overflow: &mut [u8]) -> usize {
         .map_or(0, |(len, _)| len)
 }
 
-impl Finisher {
-    #[inline]
-    fn deliver(
-        &mut self,
-        arrival: &Arrival<'_>,
-        burst: &mut Burst,
-        cache: &mut Cache,
-    ) -> Result<(), Setback> {
-        if arrival.bytes.len() < arrival.len {
-            // Unless we had no room for it, the socket's queue had none.
-            let reason =
-                if arrival.len > LONGEST_FRAME { DropReason::Oversize } else { DropReason::Missed };
-            return Err(Setback::Lost(reason));
-        }
-        let partial_checksum = match arrival.unfinished {
-            Unfinished::Nothing => None,
-            Unfinished::Checksum { start, field } => Some((start, field)),
-            Unfinished::Segmentation { start, size } => {
-                return self.cut(arrival, start, size, burst, cache);
-            }
-            Unfinished::Unknown => return Err(Setback::Lost(DropReason::Malformed)),
-        };
-        self.check_mtu(arrival.bytes, arrival.len)?;
-        let mut packet = cache.alloc_copy(arrival.bytes).ok_or(Setback::NoBuffer)?;
-        if partial_checksum
-            .is_some_and(|(start, field)| !checksum::fill_partial(&mut packet, start, field))
-        {
-            return Err(Setback::Lost(DropReason::Malformed));
-        }
-        append(packet, arrival, burst)
-    }
-
-    #[inline(never)]
-    fn cut(
-        &mut self,
-        arrival: &Arrival<'_>,
-        start: Option<usize>,
-        size: u16,
-        burst: &mut Burst,
-        cache: &mut Cache,
-    ) -> Result<(), Setback> {
-        if self.cutting.is_none() {
-            // In a tunnel, the header to cut at is not the outermost one.
-            let segmenter = Segmenter::new(arrival.bytes, arrival.len, size)
-                .filter(|segmenter| start.is_none_or(|start| start == segmenter.transport_offset()))
-                .ok_or(Setback::Lost(DropReason::Malformed))?;
-            self.check_mtu(arrival.bytes, segmenter.longest_piece())?;
-            self.tap.cut_packets.add(1);
-            self.tap.cut_pieces.add(segmenter.remaining() as u64);
-            self.cutting = Some(segmenter);
-        }
-        while let Some(segmenter) =
-            self.cutting.as_mut().filter(|segmenter| segmenter.remaining() > 0)
-        {
-            if burst.room() == 0 {
-                return Err(Setback::NoRoom);
-            }
-            let piece = segmenter.next_piece(arrival.bytes, cache).ok_or(Setback::NoBuffer)?;
-            append(piece, arrival, burst).inspect_err(|_| self.cutting = None)?;
-        }
-        self.cutting = None;
-        Ok(())
-    }
-
-    #[inline]
-    fn check_mtu(&self, frame: &[u8], len: usize) -> Result<(), Setback> {
-        match self.mtu {
-            Some(mtu) if exceeds_mtu(frame, len, mtu.into()) => {
-                Err(Setback::Lost(DropReason::Oversize))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
 #[inline]
-fn append(mut packet: Mbuf, arrival: &Arrival<'_>, burst: &mut Burst) -> Result<(), Setback> {
-    if let Some((tag_type, tci)) = arrival.tag {
-        packet.push_vlan(tag_type, tci).map_err(|_| Setback::Lost(DropReason::Malformed))?;
+fn deliver(
+    finisher: &mut Finisher,
+    arrival: &Arrival<'_>,
+    burst: &mut Burst,
+    cache: &mut Cache,
+) -> Result<(), Setback> {
+    if arrival.bytes.len() < arrival.len {
+        // Unless we had no room for it, the socket's queue had none.
+        let reason =
+            if arrival.len > LONGEST_FRAME { DropReason::Oversize } else { DropReason::Missed };
+        return Err(Setback::Lost(reason));
     }
-    packet.set_time(arrival.time);
-    burst.push(packet).map_err(|_| Setback::NoRoom)
+    finisher.deliver((arrival.bytes, arrival.unfinished), burst, cache, |packet| {
+        if let Some((tag_type, tci)) = arrival.tag {
+            packet.push_vlan(tag_type, tci).map_err(|_| Setback::Lost(DropReason::Malformed))?;
+        }
+        packet.set_time(arrival.time);
+        Ok(())
+    })
 }

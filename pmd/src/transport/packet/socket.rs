@@ -11,6 +11,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 use super::geometry::Geometry;
 use crate::error::Attempt;
 use crate::header::MacAddr;
+use crate::transport::socket_option;
 use crate::{Error, Result};
 
 const FANOUT_IGNORE_OUTGOING: u32 = 0x4000;
@@ -177,9 +178,7 @@ impl Socket {
     }
 
     fn set<T>(&self, level: c_int, option: c_int, value: &T) -> io::Result<()> {
-        let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as u32);
-        // SAFETY: the pointer and the length describe `value`, and the kernel only reads.
-        check(unsafe { libc::setsockopt(self.0.as_raw_fd(), level, option, value, len) })
+        socket_option::set(self.as_fd(), level, option, value)
     }
 
     fn get<const WORDS: usize>(&self, option: c_int) -> io::Result<[u32; WORDS]> {

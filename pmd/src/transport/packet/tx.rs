@@ -5,29 +5,22 @@
 
 use std::mem::offset_of;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
-use super::arrival::VNET_HEADER_LEN;
-use super::exceeds_mtu;
 use super::slots::{STATUS_LEN, TxSlots};
 use super::socket::Socket;
 use crate::driver::{Ledger, Transmit};
 use crate::header::{Ethernet, Header};
+use crate::transport::frame::exceeds_mtu;
+use crate::transport::interface::Conditions;
+use crate::transport::offload::HEADER_LEN as VNET_HEADER_LEN;
 use crate::{Burst, Caches, DropReason, Mbuf};
 
 const LEN_FIELD: usize = offset_of!(libc::tpacket2_hdr, tp_len) - STATUS_LEN;
 const VNET_HEADER: usize = size_of::<libc::tpacket2_hdr>() - STATUS_LEN;
 const FRAME: usize = VNET_HEADER + VNET_HEADER_LEN;
-
-/// What the control thread last saw of the interface.
-#[derive(Default)]
-pub(super) struct Conditions {
-    pub(super) mtu: AtomicU32,
-    pub(super) link_up: AtomicBool,
-}
 
 pub(super) struct Sender {
     pub(super) slots: TxSlots,
@@ -60,7 +53,7 @@ impl Sender {
     /// Why `packet` can never be sent.
     #[inline]
     fn objection(&self, packet: &Mbuf) -> Option<DropReason> {
-        let (len, mtu) = (packet.len(), self.conditions.mtu.load(Ordering::Relaxed) as usize);
+        let (len, mtu) = (packet.len(), self.conditions.mtu());
         if len < Ethernet::LEN {
             Some(DropReason::Malformed)
         } else if FRAME + len > self.slots.body_len() || exceeds_mtu(packet.data(), len, mtu) {
@@ -98,9 +91,7 @@ impl Sender {
             // The interface says the same for "busy" and for "never". It is busy if it has frames of ours.
             Err(Errno::NOBUFS) if self.slots.is_sending() => Err(None),
             Err(Errno::NETDOWN | Errno::NXIO | Errno::NODEV) => Err(Some(DropReason::LinkDown)),
-            Err(_) if !self.conditions.link_up.load(Ordering::Relaxed) => {
-                Err(Some(DropReason::LinkDown))
-            }
+            Err(_) if !self.conditions.is_link_up() => Err(Some(DropReason::LinkDown)),
             Err(Errno::MSGSIZE) => Err(Some(DropReason::Oversize)),
             Err(_) => Err(Some(DropReason::DeviceError)),
         }

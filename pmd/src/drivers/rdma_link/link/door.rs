@@ -1,6 +1,5 @@
 //! Meeting would-be peers, by listening or by calling, and saying why those that fail do.
 
-use std::fmt::Display;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
@@ -9,6 +8,7 @@ use super::conversation::Conversation;
 use super::handshake::{Handshake, Terms};
 use super::message::{Offer, Refusal};
 use crate::error::Attempt;
+use crate::transport::complaint::Complaints;
 use crate::{Error, Result};
 
 /// The handshakes that may be under way. One more pushes out one that has not even said hello.
@@ -16,9 +16,6 @@ const MOST_PENDING: usize = 64;
 /// How soon to call again when nobody answered, and after a refusal.
 const REDIAL: Duration = Duration::from_millis(100);
 const REDIAL_REFUSED: Duration = Duration::from_secs(1);
-/// The same complaint is logged no more often than this, and no more than so many different ones are.
-const QUIET: Duration = Duration::from_secs(10);
-const MOST_COMPLAINTS: usize = 16;
 
 pub(super) struct Door {
     pub(super) address: SocketAddr,
@@ -26,7 +23,7 @@ pub(super) struct Door {
     listener: Option<TcpListener>,
     next_call: Instant,
     pending: Vec<Handshake>,
-    complaints: Vec<(String, Instant)>,
+    pub(super) complaints: Complaints,
     pub(super) refusals: u64,
 }
 
@@ -39,7 +36,7 @@ impl Door {
             listener,
             next_call: Instant::now(),
             pending: Vec::new(),
-            complaints: Vec::new(),
+            complaints: Complaints::about(format!("RDMA link at {address}")),
             refusals: 0,
         })
     }
@@ -92,7 +89,7 @@ impl Door {
                     index += 1;
                     match handshake.is_our_turn().then(&ours) {
                         Some(Ok(offer)) => handshake.offer(&self.terms, offer),
-                        Some(Err(error)) => self.complain("cannot connect", &error),
+                        Some(Err(error)) => self.complaints.make("cannot connect", &error),
                         None => {}
                     }
                 }
@@ -108,23 +105,11 @@ impl Door {
     /// Records a handshake that came to nothing.
     pub(super) fn fail(&mut self, peer: SocketAddr, refusal: &Refusal) {
         if !self.terms.listens && matches!(refusal, Refusal::Broken(_) | Refusal::HungUp) {
-            return self.complain("waiting for the peer", refusal);
+            return self.complaints.make("waiting for the peer", refusal);
         }
         self.refusals += 1;
         self.next_call = Instant::now() + REDIAL_REFUSED;
-        self.complain(format_args!("refused {peer}"), refusal);
-    }
-
-    /// Logs what happened and why, unless the same reason was given lately.
-    pub(super) fn complain(&mut self, what: impl Display, why: &impl Display) {
-        let why = why.to_string();
-        self.complaints.retain(|(_, when)| when.elapsed() < QUIET);
-        if self.complaints.len() < MOST_COMPLAINTS
-            && self.complaints.iter().all(|(known, _)| *known != why)
-        {
-            log::warn!("RDMA link at {}: {what}: {why}", self.address);
-            self.complaints.push((why, Instant::now()));
-        }
+        self.complaints.make(format_args!("refused {peer}"), refusal);
     }
 
     /// Ends our own call, whose offer is of queue pairs that are gone.

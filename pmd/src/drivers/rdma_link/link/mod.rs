@@ -109,7 +109,7 @@ impl Link {
             if session.has_peer() || self.adapter.is_lost() {
                 return Err(down);
             }
-            self.door.complain("cannot connect", &down);
+            self.door.complaints.make("cannot connect", &down);
         }
         session.tend()?;
         if session.is_up && !was_up {
@@ -143,7 +143,7 @@ impl Link {
     fn look_after(&mut self, running: &mut Running) -> Health {
         if running.renew_at.is_none() {
             let Err(cause) = self.tend(&mut running.session) else { return Health::Good };
-            self.door.complain("down", &cause);
+            self.door.complaints.make("down", &cause);
             running.session.abort();
         } else if running.renew_at > Some(Instant::now()) {
             return Health::Good;
@@ -156,7 +156,7 @@ impl Link {
                 Health::Restart
             }
             Err(error) => {
-                self.door.complain("cannot start again", &error);
+                self.door.complaints.make("cannot start again", &error);
                 Health::Good
             }
         }
@@ -184,7 +184,7 @@ impl Device for Link {
                 "this transport carries frames of up to {} bytes here",
                 session.longest_frame
             );
-            self.door.complain("the MTU is lower than was asked for", &limit);
+            self.door.complaints.make("the MTU is lower than was asked for", &limit);
         }
         self.door.terms.pairs = pairs(port);
         self.backlogs.resize_with(halves.len(), || Lender::new(VecDeque::new()));

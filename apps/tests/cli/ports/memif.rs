@@ -1,0 +1,121 @@
+//! memif with another process at the far end.
+
+use std::path::Path;
+
+use pollmode_testbed::frames::{mixed, sequence};
+use pollmode_testbed::hand::Hand;
+use pollmode_testbed::host::{self, Holdings};
+use pollmode_testbed::network::socket_name;
+use pollmode_testbed::{eventually, extra, require};
+
+use crate::against_dpdk::dpdk;
+use crate::process::{Folder, TESTPMD};
+
+fn device(socket: &str, arguments: &str) -> String {
+    format!("net_memif0,socket={socket},id=7,secret=sesame,{arguments}")
+}
+
+#[test]
+fn frames_cross_to_dpdk_and_back_in_both_roles_with_and_without_zero_copy() {
+    let dpdk = require!(dpdk());
+    for (ours, theirs) in [
+        ("role=server", "role=client"),
+        ("role=server", "zero-copy=yes --single-file-segments"),
+        ("role=client", "role=server"),
+        ("zero-copy=yes", "role=server"),
+    ] {
+        let (folder, socket) = (Folder::new(), socket_name());
+        let mut port = Hand::new(&device(&socket, ours));
+        let peer = folder.reflector(&dpdk, &device(&socket, theirs), "");
+        port.until_link(true);
+        port.expect_echo(&mixed(5000, 1514), 100);
+        port.expect_echo(&mixed(1000, 9000), 20);
+        let stats = port.port.stats();
+        assert_eq!(
+            (stats.rx.total_dropped(), stats.tx.total_dropped(), extra(&port.port, "connections")),
+            (0, 0, 1)
+        );
+        drop(peer);
+        port.finish();
+    }
+}
+
+#[test]
+fn a_dpdk_server_with_fewer_queues_gets_fewer_rings_and_wakes_us() {
+    let (dpdk, folder, socket) = (require!(dpdk()), Folder::new(), socket_name());
+    let _peer = folder.reflector(&dpdk, &device(&socket, "role=server"), "");
+    let mut port = Hand::with(&device(&socket, "role=client"), |port| {
+        (port.rx_queues, port.tx_queues) = (3, 2)
+    })
+    .unwrap();
+    port.until_link(true);
+    let (mut sleeper, frames) = (pollmode::Sleeper::default(), sequence(1, 60));
+    for queue in [0, 1] {
+        // Only after a while does it rely on interrupts alone.
+        for _ in 0..3 {
+            port.rx[0].arm(&mut sleeper);
+            sleeper.sleep(std::time::Duration::from_millis(1));
+        }
+        port.rx[0].arm(&mut sleeper);
+        port.send(queue, &frames);
+        let start = std::time::Instant::now();
+        sleeper.sleep(pollmode_testbed::PATIENCE);
+        assert!(start.elapsed() < pollmode_testbed::PATIENCE && port.receive(1) == frames);
+    }
+}
+
+fn outlives(peer: &Path, kills: u64, ours: &str, theirs: &str) {
+    let (folder, socket) = (Folder::new(), socket_name());
+    let mut port = Hand::new(&device(&socket, ours));
+    let (alone, frames) = (Holdings::now(), mixed(200, 1514));
+    for _ in 0..kills {
+        let peer = folder.reflector(peer, &device(&socket, theirs), "");
+        port.until_link(true);
+        port.poll();
+        port.expect_echo(&frames, 100);
+        assert_ne!(Holdings::now(), alone);
+        port.send(0, &frames);
+        drop(peer);
+        eventually("all of the link is gone", || {
+            port.offer(0, &frames[0]);
+            assert!(port.poll().iter().all(|frame| frames.contains(frame)));
+            !port.port.info().link_up && Holdings::now() == alone
+        });
+    }
+    assert_eq!([extra(&port.port, "connections"), extra(&port.port, "peer_faults")], [kills, 0]);
+    port.finish();
+}
+
+macro_rules! outlives {
+    ($($name:ident: $ours:literal, $theirs:literal;)*) => {$(
+        #[test]
+        fn $name() {
+            require!(host::alone());
+            outlives(Path::new(TESTPMD), 50, $ours, $theirs);
+            outlives(&require!(dpdk()), 3, $ours, $theirs);
+        }
+    )*};
+}
+
+outlives! {
+    a_server_outlives_fifty_clients: "role=server", "role=client";
+    a_client_outlives_fifty_servers: "role=client", "role=server";
+    a_zero_copy_client_outlives_fifty_servers: "zero-copy=yes", "role=server";
+}
+
+#[test]
+fn ends_that_do_not_meet_say_where_they_looked_and_why_they_were_refused() {
+    let (folder, socket) = (Folder::new(), socket_name());
+    let start =
+        |arguments: &str| folder.spawn(&format!("--vdev net_memif0,socket={socket},{arguments}"));
+    let server = start("role=server,secret=right").until_it_prints("Press enter");
+    start("socket-abstract=no")
+        .until_it_complains(&format!("the socket file `{socket}`: waiting for the server"))
+        .until_it_complains("turn `socket-abstract` on");
+    start("id=3").until_it_complains(&format!(
+        "memif 3 on the abstract socket `{socket}`: no link: the peer says \"no port has id 3\""
+    ));
+    start("secret=wrong").until_it_complains("the secret is wrong");
+    start("role=server").wait().failed(1, &["is in use", "be its client"]);
+    server.until_it_complains("no port has id 3").until_it_complains("the secret is wrong");
+}

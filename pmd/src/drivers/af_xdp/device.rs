@@ -1,0 +1,314 @@
+//! All the XDP sockets of one port on one interface.
+
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use super::bpf::Mode;
+use super::redirect::{Claim, Redirect};
+use super::rx::Receiver;
+use super::socket::{Berth, COUNTERS, Rings, Socket, Umem};
+use super::tx::Sender;
+use super::{LEAST_DEPTH, Options, advice, depth};
+use crate::driver::{
+    Device, DeviceCounters, FilterBy, FlowTable, Health, Host, Queues, Setup, Status,
+};
+use crate::header::{Ethernet, Header, Vlan};
+use crate::transport::frame::Mtu;
+use crate::transport::growth::Watch;
+use crate::transport::interface::{Conditions, Interface, Snapshot};
+use crate::transport::packet::Admission;
+use crate::{MacFilter, Pool, Result};
+
+/// What the ports of one runtime can share.
+#[derive(Default)]
+struct Commons {
+    /// By interface index.
+    redirects: HashMap<i32, Weak<Redirect>>,
+    sockets: Vec<Weak<Socket>>,
+}
+
+pub(super) struct XdpDevice {
+    running: Option<Running>,
+    interface: Interface,
+    options: Options,
+    commons: Arc<Mutex<Commons>>,
+    seen: Snapshot,
+    is_removed: bool,
+    node: Option<u32>,
+    admission: Admission,
+    is_isolated: bool,
+    has_warned: bool,
+    datapath: Option<&'static str>,
+    /// What sockets that are closed had counted.
+    past: [u64; COUNTERS.len()],
+    ethtool: Watch,
+}
+
+struct Running {
+    /// Those of a port that only sends, which fill their rings once.
+    unread: Vec<Receiver>,
+    sockets: Vec<Arc<Socket>>,
+    claim: Claim,
+    umem: Umem,
+    index: i32,
+    port_mtu: Option<u16>,
+    conditions: Arc<Conditions>,
+}
+
+impl XdpDevice {
+    pub(super) fn open(name: &str, options: Options, host: &mut Host) -> Result<Self> {
+        let (interface, seen) = Interface::open(name)?;
+        super::socket::open()?;
+        let mut ethtool = Watch::default();
+        ethtool.read(Some(&interface), &[""]);
+        Ok(Self {
+            running: None,
+            node: interface.node(),
+            interface,
+            options,
+            commons: Arc::clone(host.shared()),
+            seen,
+            is_removed: false,
+            admission: Admission::new()?,
+            is_isolated: false,
+            has_warned: false,
+            datapath: None,
+            past: [0; _],
+            ethtool,
+        })
+    }
+
+    fn berth(&self, queue: u32, [rx_depth, tx_depth]: [u32; 2]) -> Berth<'_> {
+        let (index, busy_budget) = (self.seen.index.cast_unsigned(), self.options.busy_budget);
+        Berth { interface: &self.interface, index, queue, rx_depth, tx_depth, busy_budget }
+    }
+
+    fn needs_fragments(&self, pool: &Pool) -> bool {
+        self.seen.mtu as usize + Ethernet::LEN + 2 * Vlan::LEN > pool.config().data_room()
+    }
+
+    fn redirect(&self, commons: &mut Commons, takes_fragments: bool) -> Result<Arc<Redirect>> {
+        commons.redirects.retain(|_, redirect| redirect.strong_count() > 0);
+        if let Some(redirect) = commons.redirects.get(&self.seen.index).and_then(Weak::upgrade) {
+            return Ok(redirect);
+        }
+        let redirect =
+            Arc::new(Redirect::new(&self.interface, &self.seen, &self.options, takes_fragments)?);
+        commons.redirects.insert(self.seen.index, Arc::downgrade(&redirect));
+        Ok(redirect)
+    }
+
+    fn bind_all(
+        &self,
+        commons: &mut Commons,
+        umem: &Umem,
+        depths: [u32; 2],
+    ) -> Result<Vec<(Arc<Socket>, Rings)>> {
+        commons.sockets.retain(|socket| socket.strong_count() > 0);
+        let others = commons.sockets.iter().filter(|_| self.options.shares_umem);
+        let stranger = others.filter_map(Weak::upgrade).find(|socket| socket.umem == *umem);
+        let mut bound: Vec<(Arc<Socket>, _)> = Vec::new();
+        for berth in self.options.queues.clone().map(|queue| self.berth(queue, depths)) {
+            let (socket, rings) = match (bound.first(), &stranger) {
+                (Some((first, _)), _) => Socket::bind(berth, umem, Some(first))?,
+                // A socket inherits its sibling's zero-copy, which this card may lack.
+                (None, Some(stranger)) => {
+                    Socket::bind(berth, umem, Some(stranger)).or_else(|error| {
+                        if stranger.is_zero_copy {
+                            Socket::bind(berth, umem, None)
+                        } else {
+                            Err(error)
+                        }
+                    })?
+                }
+                (None, None) => Socket::bind(berth, umem, None)?,
+            };
+            bound.push((Arc::new(socket), rings));
+        }
+        if self.options.shares_umem {
+            commons.sockets.extend(bound.first().map(|(socket, _)| Arc::downgrade(socket)));
+        }
+        Ok(bound)
+    }
+
+    fn socket_counters(&self) -> [u64; COUNTERS.len()] {
+        let each = self
+            .running
+            .iter()
+            .flat_map(|running| &running.sockets)
+            .filter_map(|socket| socket.counters());
+        each.fold(self.past, |total, counts| std::array::from_fn(|nth| total[nth] + counts[nth]))
+    }
+
+    /// A card lets go of its buffers some time after its socket is closed, and then the queue can be bound.
+    fn has_released(&self, umem: Umem) -> bool {
+        let umem = Umem { force_copy: true, ..umem };
+        let is_free =
+            |queue| Socket::bind(self.berth(queue, [LEAST_DEPTH; 2]), &umem, None).is_ok();
+        self.is_removed || self.options.queues.clone().all(is_free)
+    }
+}
+
+impl Device for XdpDevice {
+    fn status(&mut self) -> Status {
+        Status {
+            node: self.node,
+            removed: self.is_removed,
+            datapath: self.datapath,
+            ..self.seen.status()
+        }
+    }
+
+    fn start(&mut self, Setup { port, needs, pool, .. }: Setup<'_>) -> Result<Queues> {
+        if let Some(mtu) = port.mtu {
+            self.interface.raise_mtu(mtu.into())?;
+        }
+        self.seen = self.interface.snapshot()?;
+        advice::check_queues(&self.interface, &self.options.queues)?;
+        let commons = Arc::clone(&self.commons);
+        let mut commons = commons.lock().unwrap_or_else(PoisonError::into_inner);
+        let takes_fragments = self.needs_fragments(pool);
+        // Even a port that only sends has a program, without which a card does no zero-copy.
+        let redirect = self.redirect(&mut commons, takes_fragments)?;
+        let is_generic = redirect.mode == Mode::Generic;
+        let umem = Umem {
+            pool: pool.clone(),
+            force_copy: self.options.force_copy || is_generic,
+            takes_fragments,
+        };
+        let bound =
+            self.bind_all(&mut commons, &umem, [port.rx_depth, port.tx_depth].map(depth))?;
+        let is_zero_copy = bound.iter().all(|(socket, _)| socket.is_zero_copy);
+
+        let mut claim = Claim::new(redirect, self.options.queues.clone());
+        claim.isolate(self.is_isolated)?;
+        let (mut queues, conditions) = (Queues::default(), Arc::<Conditions>::default());
+        conditions.publish(&self.seen, port.mtu);
+        let (mut unread, mut sockets) = (Vec::new(), Vec::new());
+        for (socket, Rings { fill, rx, tx, completion }) in bound {
+            let receiver = Receiver::new(
+                Arc::clone(&socket),
+                (rx, fill),
+                Arc::clone(&claim.entries),
+                Mtu(port.mtu),
+            );
+            if needs.rx_queues > 0 {
+                queues.rx.push(Box::new(receiver));
+            } else {
+                unread.push(receiver);
+            }
+            if queues.tx.len() < needs.tx_queues.into() {
+                queues.tx.push(Box::new(Sender::new(
+                    Arc::clone(&socket),
+                    (tx, completion),
+                    Arc::clone(&conditions),
+                )));
+            }
+            sockets.push(socket);
+        }
+        let mut entries = self.options.queues.clone().zip(&sockets).take(needs.rx_queues.into());
+        let entered =
+            entries.try_for_each(|(queue, socket)| claim.entries.insert(queue, socket.as_fd()));
+        self.running = Some(Running {
+            unread,
+            sockets,
+            claim,
+            umem,
+            index: self.seen.index,
+            port_mtu: port.mtu,
+            conditions,
+        });
+        if let Err(error) = entered {
+            drop(queues);
+            self.stop();
+            return Err(error);
+        }
+        self.datapath = Some(if is_zero_copy {
+            "zero-copy"
+        } else if is_generic {
+            "generic"
+        } else {
+            "native"
+        });
+        if needs.rx_queues > 0 && !std::mem::replace(&mut self.has_warned, true) {
+            advice::warnings(&self.interface, &self.options.queues)
+                .iter()
+                .for_each(|warning| log::warn!("{warning}"));
+        }
+        Ok(queues)
+    }
+
+    fn stop(&mut self) {
+        self.past = self.socket_counters();
+        let Some(Running { unread, sockets, claim, umem, .. }) = self.running.take() else {
+            return;
+        };
+        drop(unread);
+        let is_zero_copy = sockets.iter().any(|socket| socket.is_zero_copy);
+        let buffers: Vec<_> = sockets.iter().flat_map(|socket| socket.take_remains()).collect();
+        // While this is held, no other port has one of our sockets in hand.
+        let commons = self.commons.lock().unwrap_or_else(PoisonError::into_inner);
+        drop((sockets, claim, commons));
+        if is_zero_copy && !self.has_released(umem) {
+            log::warn!(
+                "`{}` may still be using some buffers, so they stay out of the pool",
+                self.interface.name()
+            );
+            std::mem::forget(buffers);
+        }
+    }
+
+    fn set_filter(&mut self, filter: &MacFilter) -> Result<FilterBy> {
+        let isolate = |running: &mut Option<Running>, is_on| {
+            running.as_mut().map_or(Ok(()), |running| running.claim.isolate(is_on))
+        };
+        isolate(&mut self.running, filter.isolated)?;
+        // The program does the isolating, so the card lets in what it would without.
+        let mut wider = filter.clone();
+        wider.isolated = false;
+        self.admission
+            .admit(&self.interface, &wider)
+            .inspect_err(|_| drop(isolate(&mut self.running, self.is_isolated)))?;
+        self.is_isolated = filter.isolated;
+        Ok(FilterBy::Software)
+    }
+
+    fn flow_table(&mut self) -> Option<&mut dyn FlowTable> {
+        self.running.as_mut().map(|running| &mut running.claim as _)
+    }
+
+    fn counters(&mut self) -> DeviceCounters {
+        let counts @ [dropped, ring_full, ..] = self.socket_counters();
+        let sockets = COUNTERS.into_iter().map(str::to_owned).zip(counts);
+        let driver = self.ethtool.read(Some(&self.interface), &[""]).into_iter();
+        let extra =
+            sockets.chain(driver.map(|(name, count)| (format!("ethtool_{name}"), count))).collect();
+        DeviceCounters { missed: Some(dropped + ring_full), extra }
+    }
+
+    /// Follows the interface as it goes down and up, changes its MTU, or is deleted and made anew.
+    fn service(&mut self) -> Result<Health> {
+        let seen = self.interface.snapshot();
+        (self.is_removed, self.seen) = (seen.is_err(), seen.unwrap_or(self.seen.gone()));
+        let Some(running) = &self.running else { return Ok(Health::Good) };
+        running.conditions.publish(&self.seen, running.port_mtu);
+        // An interface that comes back from another namespace has its old index, but has unbound our sockets.
+        let is_unbound = running
+            .sockets
+            .iter()
+            .any(|socket| rustix::net::sockopt::socket_error(socket) != Ok(Ok(())));
+        let is_outgrown = self.needs_fragments(&running.umem.pool) && !running.umem.takes_fragments;
+        Ok(if is_unbound || is_outgrown || self.seen.index != running.index {
+            Health::Restart
+        } else {
+            Health::Good
+        })
+    }
+}
+
+impl Drop for XdpDevice {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

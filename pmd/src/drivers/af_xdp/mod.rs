@@ -1,0 +1,182 @@
+//! `net_af_xdp`: any card with a Linux driver, whose frames an XDP program turns straight into our pool.
+//!
+//! Each queue of the card has a `socket` with four `ring`s. The `redirect` holds the map of the sockets and
+//! the link to the `program`, which is put together at run time.
+
+mod advice;
+mod assembler;
+mod bpf;
+mod device;
+mod program;
+mod redirect;
+mod ring;
+mod rx;
+mod socket;
+mod tx;
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use crate::driver::{Arg, ArgKind, Args, BufferNeeds, Device, Driver, Host, Needs};
+use crate::transport::interface;
+use crate::{Error, PortConfig, Result};
+use bpf::Mode;
+use device::XdpDevice;
+
+/// What the kernel leaves free at the start of each chunk.
+const HEADROOM: u16 = 256;
+const SMALL_CHUNK: u32 = 2048;
+const LARGE_CHUNK: u32 = 4096;
+const DEFAULT_DEPTH: u32 = 2048;
+/// Room for the longest chain, and for a driver's batch.
+const LEAST_DEPTH: u32 = 64;
+const QUEUE_LIMIT: u32 = 1024;
+
+const IFACE: Arg = Arg::new("iface", ArgKind::Text("NAME"), "the interface").required();
+const START_QUEUE: Arg =
+    Arg::new("start_queue", ArgKind::Number(0, QUEUE_LIMIT - 1), "the first of its queues to take")
+        .or("0");
+const QUEUE_COUNT: Arg =
+    Arg::new("queue_count", ArgKind::Number(1, 256), "how many to take").or("1").counting_queues();
+const SHARED_UMEM: Arg =
+    Arg::new("shared_umem", ArgKind::Switch, "register a pool once for all the ports that say so")
+        .or("0");
+const BUSY_BUDGET: Arg = Arg::new(
+    "busy_budget",
+    ArgKind::Number(0, 65535),
+    "packets for each busy poll; 0 leaves it to interrupts",
+)
+.or("64");
+const FORCE_COPY: Arg = Arg::new("force_copy", ArgKind::Switch, "do not try zero-copy").or("0");
+const MODE: Arg = Arg::new(
+    "mode",
+    ArgKind::Choice(&["drv", "skb", "hw"]),
+    "native or generic XDP; by default, the first that works",
+);
+const USE_PINNED_MAP: Arg =
+    Arg::new("use_pinned_map", ArgKind::Switch, "join the map of a program that is there already")
+        .or("0");
+const DP_PATH: Arg =
+    Arg::new("dp_path", ArgKind::Text("PATH"), "that map; by default /tmp/afxdp_dp/IFACE/xsks_map");
+const XDP_PROG: Arg = Arg::new(
+    "xdp_prog",
+    ArgKind::Refused(
+        "load it with `bpftool` or `xdp-loader`, pin its map, and give `use_pinned_map=1,dp_path=PATH`",
+    ),
+    "",
+);
+const USE_CNI: Arg = Arg::new(
+    "use_cni",
+    ArgKind::Refused("turn on the plugin's `bpfMapPinningEnable`, and give `use_pinned_map=1`"),
+    "",
+);
+
+pub(super) struct AfXdp;
+
+impl Driver for AfXdp {
+    fn name(&self) -> &'static str {
+        "af_xdp"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        &[
+            IFACE,
+            START_QUEUE,
+            QUEUE_COUNT,
+            SHARED_UMEM,
+            BUSY_BUDGET,
+            FORCE_COPY,
+            MODE,
+            USE_PINNED_MAP,
+            DP_PATH,
+            XDP_PROG,
+            USE_CNI,
+        ]
+    }
+
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
+        let sockets = Options::new(args)?.queues.len();
+        let tx_queues = port.tx_queues.min(sockets as u16);
+        let is_small = port.longest_frame() <= (SMALL_CHUNK - u32::from(HEADROOM)) as usize;
+        let stride = Some(if is_small { SMALL_CHUNK } else { LARGE_CHUNK });
+        Ok(Needs {
+            // Some drivers send only if they could receive.
+            rx_packets: sockets * depth(port.rx_depth) as usize,
+            tx_packets: usize::from(tx_queues) * depth(port.tx_depth) as usize,
+            buffers: BufferNeeds { stride, headroom: HEADROOM, ..BufferNeeds::default() },
+            ..Needs::queues(if port.rx_queues > 0 { sockets as u16 } else { 0 }, tx_queues)
+        })
+    }
+
+    fn node(&self, args: &Args) -> Option<u32> {
+        interface::node(args.text(&IFACE)?)
+    }
+
+    fn check_host(&self) -> Result<()> {
+        socket::open().and_then(|_| redirect::check_host())
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        Ok(Box::new(XdpDevice::open(
+            args.text(&IFACE).unwrap_or_default(),
+            Options::new(args)?,
+            host,
+        )?))
+    }
+}
+
+fn depth(asked: Option<u32>) -> u32 {
+    asked.unwrap_or(DEFAULT_DEPTH).max(LEAST_DEPTH).next_power_of_two()
+}
+
+struct Options {
+    queues: Range<u32>,
+    shares_umem: bool,
+    busy_budget: u16,
+    force_copy: bool,
+    mode: Option<Mode>,
+    pinned_map: Option<PathBuf>,
+}
+
+impl Options {
+    fn new(args: &Args) -> Result<Self> {
+        let wrong = |cause: &str, remedy: &str| Err(Error::config(cause).with_remedy(remedy));
+        let first = args.number(&START_QUEUE).unwrap_or(0);
+        let queues = first..first + args.number(&QUEUE_COUNT).unwrap_or(1);
+        if queues.end > QUEUE_LIMIT {
+            return wrong(&format!("there is no queue {}", queues.end - 1), "lower `start_queue`");
+        }
+        let mode = match args.text(&MODE) {
+            Some("hw") => {
+                return wrong("a program on the card cannot reach a socket", "use `mode=drv`");
+            }
+            Some("drv") => Some(Mode::Native),
+            mode => mode.map(|_| Mode::Generic),
+        };
+        let pinned_map = match (args.is_on(&USE_PINNED_MAP), args.text(&DP_PATH)) {
+            (true, _) if mode.is_some() => {
+                return wrong("a pinned map's program has its mode already", "leave out `mode`");
+            }
+            (true, Some(path)) => Some(path.into()),
+            (true, None) => Some(
+                format!("/tmp/afxdp_dp/{}/xsks_map", args.text(&IFACE).unwrap_or_default()).into(),
+            ),
+            (false, Some(_)) => {
+                return wrong("`dp_path` names a pinned map", "turn `use_pinned_map` on too");
+            }
+            (false, None) => None,
+        };
+        Ok(Self {
+            queues,
+            shares_umem: args.is_on(&SHARED_UMEM),
+            busy_budget: args.number(&BUSY_BUDGET).unwrap_or(0) as u16,
+            force_copy: args.is_on(&FORCE_COPY),
+            mode,
+            pinned_map,
+        })
+    }
+}

@@ -1,0 +1,216 @@
+//! An XDP socket, bound to one queue of an interface, with a pool as its memory.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::xdp::{
+    SocketAddrXdp, SocketAddrXdpFlags as BindFlags, SocketAddrXdpWithSharedUmem, XDP_PGOFF_RX_RING,
+    XDP_PGOFF_TX_RING, XDP_UMEM_PGOFF_COMPLETION_RING, XDP_UMEM_PGOFF_FILL_RING, XdpOptionsFlags,
+    XdpUmemReg, XdpUmemRegFlags,
+};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+use super::advice;
+use super::ring::Ring;
+use crate::error::Attempt;
+use crate::transport::interface::Interface;
+use crate::transport::socket_option;
+use crate::{Pool, Result};
+
+/// The kernel lets go of a queue, a program and locked memory some time after they are closed.
+const RELEASE: Duration = Duration::from_secs(2);
+const BUSY_POLL_MICROSECONDS: i32 = 20;
+
+pub(super) const COUNTERS: [&str; 5] = [
+    "xsk_rx_dropped",
+    "xsk_rx_ring_full",
+    "xsk_rx_fill_ring_empty",
+    "xsk_rx_invalid",
+    "xsk_tx_invalid",
+];
+
+pub(super) fn open() -> Result<OwnedFd> {
+    net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)
+        .map_err(advice::no_socket)
+}
+
+pub(super) fn while_busy<T>(attempt: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
+    persist(Errno::BUSY, attempt)
+}
+
+fn persist<T>(passing: Errno, attempt: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
+    let deadline = Instant::now() + RELEASE;
+    loop {
+        match attempt() {
+            Err(error) if error == passing && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            result => return result,
+        }
+    }
+}
+
+/// What the sockets that share a registration have in common.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Umem {
+    pub(super) pool: Pool,
+    pub(super) force_copy: bool,
+    pub(super) takes_fragments: bool,
+}
+
+/// Where a socket goes, and how deep its rings are.
+#[derive(Clone, Copy)]
+pub(super) struct Berth<'a> {
+    pub(super) interface: &'a Interface,
+    pub(super) index: u32,
+    pub(super) queue: u32,
+    pub(super) rx_depth: u32,
+    pub(super) tx_depth: u32,
+    pub(super) busy_budget: u16,
+}
+
+pub(super) struct Rings {
+    pub(super) fill: Ring<1>,
+    pub(super) rx: Ring<2>,
+    pub(super) tx: Ring<2>,
+    pub(super) completion: Ring<1>,
+}
+
+pub(super) struct Socket {
+    descriptor: OwnedFd,
+    pub(super) umem: Umem,
+    pub(super) is_zero_copy: bool,
+    pub(super) busy_polls: bool,
+    /// Buffers that the kernel may use until the descriptor is closed.
+    remains: Mutex<Vec<Box<dyn Send>>>,
+}
+
+impl Socket {
+    /// Registers the pool, unless `sibling` has done that.
+    pub(super) fn bind(
+        berth: Berth<'_>,
+        umem: &Umem,
+        sibling: Option<&Self>,
+    ) -> Result<(Self, Rings)> {
+        let descriptor = open()?;
+        if sibling.is_none() {
+            register(&descriptor, &umem.pool)?;
+        }
+        let rings =
+            map_rings(descriptor.as_fd(), berth).or_cannot("make the rings of an XDP socket")?;
+        let address = |flags| SocketAddrXdp::new(flags, berth.index, berth.queue);
+        // Told nothing, the kernel tries zero-copy first.
+        let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
+        flags.set(BindFlags::XDP_COPY, umem.force_copy);
+        flags.set(BindFlags::XDP_USE_SG, umem.takes_fragments);
+        while_busy(|| match sibling.map(AsFd::as_fd) {
+            Some(shared_umem_fd) => {
+                let addr = address(BindFlags::XDP_SHARED_UMEM);
+                net::bind(&descriptor, &SocketAddrXdpWithSharedUmem { addr, shared_umem_fd })
+            }
+            None => net::bind(&descriptor, &address(flags)),
+        })
+        .map_err(|error| {
+            advice::cannot_bind(berth.interface, berth.queue, error, umem.takes_fragments)
+        })?;
+
+        let options = sockopt::xdp_options(&descriptor).or_cannot("query an XDP socket")?;
+        let socket = Self {
+            is_zero_copy: options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY),
+            busy_polls: berth.busy_budget > 0
+                && prefer_busy_polling(descriptor.as_fd(), berth.busy_budget),
+            descriptor,
+            umem: umem.clone(),
+            remains: Mutex::default(),
+        };
+        Ok((socket, rings))
+    }
+
+    /// Has the kernel send what is in the ring.
+    #[inline]
+    pub(super) fn push(&self) -> Result<(), Errno> {
+        net::send(self, &[], SendFlags::DONTWAIT).map(drop)
+    }
+
+    /// Has the driver look for frames, and for buffers to put them in.
+    #[inline]
+    pub(super) fn pull(&self) {
+        // If the interface is down there is nothing to find.
+        let _ = net::recv(self, &mut [0_u8; 0], RecvFlags::DONTWAIT);
+    }
+
+    /// In the order of [`COUNTERS`].
+    pub(super) fn counters(&self) -> Option<[u64; 5]> {
+        let all = sockopt::xdp_statistics(self).ok()?;
+        Some([
+            all.rx_dropped,
+            all.rx_ring_full?,
+            all.rx_fill_ring_empty_descs?,
+            all.rx_invalid_descs,
+            all.tx_invalid_descs,
+        ])
+    }
+
+    /// Keeps `buffers` from their pool for as long as the socket is open.
+    pub(super) fn keep(&self, buffers: impl Send + 'static) {
+        self.remains.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(buffers));
+    }
+
+    pub(super) fn take_remains(&self) -> Vec<Box<dyn Send>> {
+        std::mem::take(&mut self.remains.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}
+
+fn register(socket: &OwnedFd, pool: &Pool) -> Result<()> {
+    let region = pool.region();
+    let umem = XdpUmemReg {
+        addr: region.base().as_ptr().expose_provenance() as u64,
+        len: region.size() as u64,
+        chunk_size: pool.config().stride() as u32,
+        headroom: 0,
+        flags: XdpUmemRegFlags::empty(),
+        tx_metadata_len: 0,
+    };
+    match persist(Errno::NOBUFS, || sockopt::set_xdp_umem_reg(socket, umem)) {
+        Err(Errno::NOBUFS) => Err(advice::locked_memory(region.size())),
+        result => result.or_cannot("register the pool with an XDP socket"),
+    }
+}
+
+fn map_rings(
+    socket: BorrowedFd<'_>,
+    Berth { rx_depth, tx_depth, .. }: Berth<'_>,
+) -> std::io::Result<Rings> {
+    sockopt::set_xdp_umem_fill_ring_size(socket, rx_depth)?;
+    sockopt::set_xdp_rx_ring_size(socket, rx_depth)?;
+    sockopt::set_xdp_tx_ring_size(socket, tx_depth)?;
+    sockopt::set_xdp_umem_completion_ring_size(socket, tx_depth)?;
+    let offsets = sockopt::xdp_mmap_offsets(socket)?;
+    Ok(Rings {
+        fill: Ring::map(socket, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, rx_depth)?,
+        rx: Ring::map(socket, XDP_PGOFF_RX_RING, offsets.rx, rx_depth)?,
+        tx: Ring::map(socket, XDP_PGOFF_TX_RING, offsets.tx, tx_depth)?,
+        completion: Ring::map(socket, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, tx_depth)?,
+    })
+}
+
+/// Returns whether the kernel agreed. That takes Linux 5.11 and `CAP_NET_ADMIN`.
+fn prefer_busy_polling(socket: BorrowedFd<'_>, budget: u16) -> bool {
+    let options = [
+        (libc::SO_BUSY_POLL_BUDGET, budget.into()),
+        (libc::SO_PREFER_BUSY_POLL, 1),
+        (libc::SO_BUSY_POLL, BUSY_POLL_MICROSECONDS),
+    ];
+    let outcome = options.iter().try_for_each(|(option, value)| {
+        socket_option::set(socket, libc::SOL_SOCKET, *option, value)
+    });
+    outcome.inspect_err(|error| log::info!("AF_XDP goes without busy polling: {error}")).is_ok()
+}

@@ -1,0 +1,192 @@
+//! Sending. A packet of our pool is lent to the kernel as it is, and is counted when it comes back.
+
+use std::sync::Arc;
+
+use pollmode_mbuf::device;
+use rustix::io::Errno;
+
+use super::ring::{Piece, Ring};
+use super::rx::Loans;
+use super::socket::Socket;
+use crate::driver::{Ledger, Transmit};
+use crate::header::{Ethernet, Header};
+use crate::transport::frame::exceeds_mtu;
+use crate::transport::interface::Conditions;
+use crate::{Burst, Caches, DropReason, Mbuf};
+
+/// As many as a socket buffer of the kernel's can have.
+const MOST_PIECES: usize = 17;
+/// What the kernel copies in one call.
+const KERNEL_BATCH: usize = 32;
+
+pub(super) struct Sender {
+    tx: Ring<2>,
+    completion: Ring<1>,
+    /// Each packet is under its last piece.
+    loans: Loans<Mbuf>,
+    pieces_out: usize,
+    conditions: Arc<Conditions>,
+    socket: Arc<Socket>,
+}
+
+impl Sender {
+    pub(super) fn new(
+        socket: Arc<Socket>,
+        (tx, completion): (Ring<2>, Ring<1>),
+        conditions: Arc<Conditions>,
+    ) -> Self {
+        Self {
+            tx,
+            completion,
+            loans: Loans::new(&socket.umem.pool),
+            pieces_out: 0,
+            conditions,
+            socket,
+        }
+    }
+
+    /// How many pieces `packet` takes, or why it can never be sent.
+    #[inline(always)]
+    fn measure(&self, packet: &Mbuf) -> Result<usize, DropReason> {
+        let (len, umem) = (packet.len(), &self.socket.umem);
+        let room = umem.pool.config().data_room();
+        let pieces = if len <= room { 1 } else { len.div_ceil(room) };
+        if len < Ethernet::LEN {
+            Err(DropReason::Malformed)
+        } else if exceeds_mtu(packet.data(), len, self.conditions.mtu())
+            || pieces > if umem.takes_fragments { MOST_PIECES } else { 1 }
+        {
+            Err(DropReason::Oversize)
+        } else if self.conditions.is_link_up() {
+            Ok(pieces)
+        } else {
+            Err(DropReason::LinkDown)
+        }
+    }
+
+    /// Whether the kernel can take `packet` as it is. Cards take only a few pieces, so a chain must be tight.
+    #[inline(always)]
+    fn can_lend(&self, packet: &Mbuf, pieces: usize) -> bool {
+        let is_ours = |bytes: &[u8]| {
+            !bytes.is_empty() && device::offset_in(&self.socket.umem.pool, bytes).is_some()
+        };
+        if packet.is_chained() {
+            packet.data().len() >= Ethernet::LEN
+                && packet.segments().count() <= pieces
+                && packet.segments().all(is_ours)
+        } else {
+            is_ours(packet.data())
+        }
+    }
+
+    #[inline(always)]
+    fn lend(&mut self, packet: Mbuf) {
+        let (mut left, mut address) = (packet.len(), 0);
+        for bytes in packet.segments() {
+            left -= bytes.len();
+            address = device::offset_in(&self.socket.umem.pool, bytes).unwrap_or_default() as u64;
+            self.tx.put(Piece { address, len: bytes.len() as u32, has_more: left > 0 });
+            self.pieces_out += 1;
+        }
+        self.loans.lend(address, packet);
+    }
+
+    /// Puts packets in the ring until it is full. Returns whether there were any.
+    #[inline(always)]
+    fn post(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) -> bool {
+        let before = self.pieces_out;
+        while let Some(packet) = burst.first() {
+            match self.measure(packet) {
+                Err(reason) => ledger.dropped_packet(reason, packet),
+                Ok(pieces) if self.pieces_out + pieces > self.tx.size() => break,
+                Ok(pieces) if self.can_lend(packet, pieces) => {
+                    burst.pop_front().into_iter().for_each(|packet| self.lend(packet));
+                    continue;
+                }
+                Ok(_) => {
+                    let Some(copy) = caches.of(&self.socket.umem.pool).alloc_clone(packet) else {
+                        ledger.alloc_failed();
+                        break;
+                    };
+                    self.lend(copy);
+                }
+            }
+            caches.free_front(burst, 1);
+        }
+        self.pieces_out > before
+    }
+
+    /// Wakes the kernel until it has looked at all that is in the ring, or can take no more.
+    #[inline]
+    fn drive(&mut self, caches: &mut Caches, ledger: &Ledger) {
+        if self.socket.is_zero_copy && !self.socket.busy_polls && !self.tx.needs_wakeup() {
+            return self.complete(caches, ledger, false);
+        }
+        let mut batches = self.pieces_out / KERNEL_BATCH;
+        while self.pieces_out > 0 {
+            let outcome = self.socket.push();
+            let was_refused = outcome == Err(Errno::BUSY) && !self.socket.is_zero_copy;
+            let before = self.pieces_out;
+            self.complete(caches, ledger, was_refused);
+            match outcome {
+                Err(Errno::AGAIN) if batches > 0 => batches -= 1,
+                _ if was_refused && self.pieces_out < before => {}
+                _ => return,
+            }
+        }
+    }
+
+    /// Frees what has come back. A frame that the interface refused does so at once, so it is the last.
+    #[inline]
+    fn complete(&mut self, caches: &mut Caches, ledger: &Ledger, was_refused: bool) {
+        let count = self.completion.waiting().min(self.pieces_out);
+        for left in (0..count).rev() {
+            let Some(packet) = self.loans.recall(self.completion.take()) else { continue };
+            if was_refused && left == 0 {
+                let reason = if self.conditions.is_link_up() {
+                    DropReason::DeviceError
+                } else {
+                    DropReason::LinkDown
+                };
+                ledger.dropped_packet(reason, &packet);
+            } else {
+                ledger.passed(1, packet.len());
+            }
+            caches.free_one(packet);
+        }
+        if count > 0 {
+            self.pieces_out -= count;
+            self.completion.release();
+        }
+    }
+}
+
+impl Transmit for Sender {
+    fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        if self.post(burst, caches, ledger) {
+            self.tx.submit();
+        }
+        self.drive(caches, ledger);
+    }
+
+    fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
+        if self.pieces_out > 0 {
+            self.drive(caches, ledger);
+        }
+        // What an interface that is down has left in the ring must not keep a worker awake.
+        self.pieces_out > 0 && self.conditions.is_link_up()
+    }
+
+    fn close(&mut self, ledger: &Ledger) {
+        self.complete(&mut Caches::default(), ledger, false);
+        let unsent = self.loans.take_all();
+        ledger.dropped_packets(DropReason::Stopped, &unsent);
+        self.socket.keep(unsent);
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        self.socket.keep(self.loans.take_all());
+    }
+}

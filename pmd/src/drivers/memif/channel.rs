@@ -1,0 +1,142 @@
+//! The conversation with one peer. It never waits for long, since the control thread has other ports.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use super::message::{self, Message};
+use crate::Error;
+use crate::transport::unix::Stream;
+
+/// A peer that is awake answers within this, which saves waiting for the control thread's next round.
+const PROMPT_ANSWER: Duration = Duration::from_millis(2);
+const HANDSHAKE: Duration = Duration::from_secs(10);
+
+/// Why a conversation is over.
+pub(super) enum Ending {
+    HungUp,
+    /// The peer ended it, with this reason.
+    Dismissed(String),
+    /// We end it, for this reason.
+    Refused(String),
+}
+
+impl Ending {
+    pub(super) fn unexpected() -> Self {
+        "a message came out of turn".into()
+    }
+}
+
+impl From<&str> for Ending {
+    fn from(reason: &str) -> Self {
+        Self::Refused(reason.to_owned())
+    }
+}
+
+impl From<Error> for Ending {
+    fn from(error: Error) -> Self {
+        Self::Refused(error.to_string())
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::HungUp => f.write_str("the peer hung up"),
+            Self::Dismissed(reason) => write!(f, "the peer says \"{reason}\""),
+            Self::Refused(reason) => write!(f, "the peer was turned away: {reason}"),
+        }
+    }
+}
+
+pub(super) type Received = (Message, Option<OwnedFd>);
+
+pub(super) struct Channel {
+    stream: Stream,
+    outbox: VecDeque<([u8; message::LEN], Option<OwnedFd>)>,
+    began: Instant,
+}
+
+impl Channel {
+    pub(super) fn new(stream: Stream) -> Self {
+        Self { stream, outbox: VecDeque::new(), began: Instant::now() }
+    }
+
+    /// Gives the handshake its full time from now.
+    pub(super) fn begin_again(&mut self) {
+        self.began = Instant::now();
+    }
+
+    pub(super) fn send(&mut self, message: &Message) {
+        self.outbox.push_back((message.encode(), None));
+        self.flush();
+    }
+
+    pub(super) fn send_with(
+        &mut self,
+        message: &Message,
+        file: BorrowedFd<'_>,
+    ) -> Result<(), Ending> {
+        let file = file.try_clone_to_owned().map_err(|error| Ending::Refused(error.to_string()))?;
+        self.outbox.push_back((message.encode(), Some(file)));
+        self.flush();
+        Ok(())
+    }
+
+    /// If the peer has gone, receiving finds that out, and its last words too.
+    fn flush(&mut self) {
+        while let Some((bytes, file)) = self.outbox.front()
+            && self.stream.send(bytes, file.as_ref().map(AsFd::as_fd).as_slice()).is_ok()
+        {
+            self.outbox.pop_front();
+        }
+    }
+
+    /// The next message, if it is there.
+    pub(super) fn receive(&mut self) -> Result<Option<Received>, Ending> {
+        self.flush();
+        let (mut bytes, mut files) = ([0; message::LEN + 1], Vec::new());
+        let len = match self.stream.receive(&mut bytes, &mut files) {
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+            Ok(0) | Err(_) => return Err(Ending::HungUp),
+            Ok(len) => len,
+        };
+        let bytes = bytes[..len].try_into().map_err(|_| "a message does not have 128 bytes")?;
+        match Message::decode(bytes).ok_or("a message is of an unknown type")? {
+            Message::Disconnect(reason) => Err(Ending::Dismissed(reason)),
+            message if files.len() == usize::from(message.has_descriptor()) => {
+                Ok(Some((message, files.pop())))
+            }
+            _ => Err("a message has the wrong number of descriptors".into()),
+        }
+    }
+
+    /// Likewise during the handshake, which has a deadline.
+    pub(super) fn receive_in_time(&mut self) -> Result<Option<Received>, Ending> {
+        match self.receive()? {
+            None if self.began.elapsed() > HANDSHAKE => Err("the handshake took too long".into()),
+            received => Ok(received),
+        }
+    }
+
+    /// Likewise, after waiting a moment for it.
+    pub(super) fn await_answer(&mut self) -> Result<Option<Received>, Ending> {
+        self.stream.wait(PROMPT_ANSWER);
+        self.receive_in_time()
+    }
+
+    /// Tells the peer, if it does not know.
+    pub(super) fn end(&mut self, ending: &Ending) {
+        self.outbox.clear();
+        if let Ending::Refused(reason) = ending {
+            self.send(&Message::Disconnect(reason.clone()));
+        }
+    }
+
+    pub(super) fn has_hung_up(&mut self) -> bool {
+        matches!(self.receive(), Err(Ending::HungUp))
+    }
+}

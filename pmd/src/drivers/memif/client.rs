@@ -1,0 +1,204 @@
+//! A client's side of the handshake: making the memory, and describing it.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+
+use super::Options;
+use super::channel::{Channel, Ending};
+use super::ends::{Ends, Inbound, Outbound, Terms};
+use super::lending::{LendingReader, LendingWriter, POOL_REGION};
+use super::message::{ETHERNET, Hello, Message, RingPlace, VERSION, Way};
+use super::reader::{Buffers, CopyingReader};
+use super::ring::{Ring, Role};
+use super::writer::{Arena, CopyingWriter, LINE};
+use crate::transport::interrupt::Interrupt;
+use crate::transport::shared::Memory;
+use crate::{Error, Result};
+
+/// The plan of region 0: the rings, an arena for each that we send on, then buffers for the others.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    /// How many, for each [`Way`].
+    pub(super) rings: [u16; 2],
+    pub(super) log2_size: u8,
+    pub(super) buffer_size: u32,
+    pub(super) zero_copy: bool,
+}
+
+impl Shape {
+    pub(super) fn check(&self) -> Result<()> {
+        if u32::try_from(self.bytes()).is_ok() {
+            return Ok(());
+        }
+        let large = Error::config(format!(
+            "the rings need {} MiB, and memif can address 4096",
+            self.bytes() >> 20
+        ));
+        Err(large.with_remedy("lower `rsize`, `bsize` or the number of queues"))
+    }
+
+    fn ring_at(&self, nth: u16) -> u64 {
+        u64::from(nth) * Ring::bytes(self.log2_size).next_multiple_of(2 * LINE as usize) as u64
+    }
+
+    fn arena_at(&self, nth: u16) -> u64 {
+        let each =
+            if self.zero_copy { 0 } else { Arena::bytes(1 << self.log2_size, self.buffer_size) };
+        self.ring_at(self.rings[0] + self.rings[1]) + u64::from(nth) * each
+    }
+
+    fn buffers_at(&self, nth: u16) -> u64 {
+        let each = if self.zero_copy { 0 } else { u64::from(self.stride()) << self.log2_size };
+        self.arena_at(self.rings[0]) + u64::from(nth) * each
+    }
+
+    /// An odd number of lines, so that short frames spread over all the sets of a cache.
+    fn stride(&self) -> u32 {
+        (self.buffer_size.div_ceil(LINE) | 1) * LINE
+    }
+
+    fn bytes(&self) -> u64 {
+        self.buffers_at(self.rings[1])
+    }
+
+    fn within(self, hello: &Hello) -> Result<Self, Ending> {
+        if !(hello.versions[0]..=hello.versions[1]).contains(&VERSION) {
+            return Err("only version 2.0 of memif is spoken".into());
+        } else if self.zero_copy && hello.last_region < POOL_REGION {
+            return Err("zero-copy needs two regions".into());
+        }
+        let rings = [0, 1].map(|way| self.rings[way].min(hello.last_rings[way].saturating_add(1)));
+        Ok(Self { rings, log2_size: self.log2_size.min(hello.largest_log2), ..self })
+    }
+}
+
+pub(super) struct Call {
+    shape: Shape,
+    stage: Stage,
+}
+
+enum Stage {
+    Called,
+    Introduced,
+    /// All is said, and the answers to these messages are awaited.
+    Described {
+        memory: Memory,
+        rings: Vec<Ring>,
+        unanswered: VecDeque<Message>,
+    },
+}
+
+impl Call {
+    pub(super) fn new(shape: Shape) -> Self {
+        Self { shape, stage: Stage::Called }
+    }
+
+    pub(super) fn hear(
+        &mut self,
+        message: &Message,
+        channel: &mut Channel,
+        (options, terms): (&Options, &Terms),
+    ) -> Result<Option<Ends>, Ending> {
+        match (&mut self.stage, message) {
+            (Stage::Called, Message::Hello(hello)) => {
+                (self.shape, self.stage) = (self.shape.within(hello)?, Stage::Introduced);
+                let secret = options.secret.clone();
+                channel.send(&Message::Init {
+                    version: VERSION,
+                    id: options.id,
+                    mode: ETHERNET,
+                    secret,
+                });
+            }
+            (Stage::Introduced, Message::Ack) => self.stage = self.describe(channel, terms)?,
+            (Stage::Described { unanswered, .. }, Message::Ack) if !unanswered.is_empty() => {
+                unanswered.pop_front();
+            }
+            (Stage::Described { memory, rings, .. }, Message::Connected) => {
+                return Ok(Some(ends(&self.shape, memory, std::mem::take(rings), terms)));
+            }
+            _ => return Err(Ending::unexpected()),
+        }
+        Ok(None)
+    }
+
+    /// The shape to try next, if the server balked at one ring too many. DPDK promises more than it takes.
+    pub(super) fn smaller_shape(&self) -> Option<Shape> {
+        let Stage::Described { unanswered, .. } = &self.stage else { return None };
+        let &Message::AddRing(RingPlace { way, index: index @ 1.., .. }) = unanswered.front()?
+        else {
+            return None;
+        };
+        let mut shape = self.shape;
+        shape.rings[way as usize] = index;
+        Some(shape)
+    }
+
+    fn describe(&self, channel: &mut Channel, terms: &Terms) -> Result<Stage, Ending> {
+        let (shape, pool) = (&self.shape, terms.pool.region());
+        let memory = Memory::create(shape.bytes() as usize)?;
+        let (mut rings, mut unanswered) = (Vec::new(), VecDeque::new());
+        let regions = [(memory.descriptor(), memory.len()), (pool.descriptor(), pool.size())];
+        for (index, (file, size)) in (0..=shape.zero_copy.into()).zip(regions) {
+            let message = Message::AddRegion { index, size: size as u64 };
+            channel.send_with(&message, file.ok_or("the memory cannot be shared")?)?;
+            unanswered.push_back(message);
+        }
+        for way in [Way::ToServer, Way::ToClient] {
+            for index in 0..shape.rings[way as usize] {
+                let (offset, log2_size) =
+                    (shape.ring_at(rings.len() as u16) as u32, shape.log2_size);
+                let ring = Ring::at(
+                    &memory,
+                    (offset as usize, log2_size),
+                    Role::Client,
+                    Interrupt::new()?,
+                )?;
+                let message = Message::AddRing(RingPlace {
+                    way,
+                    index,
+                    region: 0,
+                    offset,
+                    log2_size,
+                    private_header: 0,
+                });
+                channel.send_with(&message, ring.interrupt.as_fd())?;
+                unanswered.push_back(message);
+                rings.push(ring);
+            }
+        }
+        channel.send(&Message::Connect);
+        Ok(Stage::Described { memory, rings, unanswered })
+    }
+}
+
+/// The rings are first used here, since DPDK's server resets them when it connects.
+fn ends(shape: &Shape, memory: &Memory, mut rings: Vec<Ring>, terms: &Terms) -> Ends {
+    let (&Terms { ref pool, mtu, receives }, regions) = (terms, std::slice::from_ref(memory));
+    let interrupts = rings.iter().map(|ring| ring.interrupt.clone()).collect();
+    let inbound = rings.split_off(shape.rings[0].into());
+    let reader = |(nth, ring)| {
+        if shape.zero_copy {
+            return Inbound::Lending(LendingReader::new(ring, pool, mtu));
+        }
+        let buffers = Buffers {
+            start: shape.buffers_at(nth) as u32,
+            stride: shape.stride(),
+            size: shape.buffer_size,
+        };
+        Inbound::Copying(CopyingReader::new(ring, regions, Some(buffers), pool, mtu))
+    };
+    let writer = |(nth, ring): (u16, Ring)| {
+        if shape.zero_copy {
+            return Outbound::Lending(LendingWriter::new(ring, pool, mtu, shape.buffer_size));
+        }
+        let arena = Arena::new(shape.arena_at(nth) as u32, ring.size(), shape.buffer_size);
+        Outbound::Copying(CopyingWriter::new(ring, regions, Some(arena), mtu))
+    };
+    Ends {
+        readers: (0..).zip(inbound).filter(|_| receives).map(reader).collect(),
+        writers: (0..).zip(rings).map(writer).collect(),
+        interrupts,
+        frames_outlast_peer: true,
+    }
+}

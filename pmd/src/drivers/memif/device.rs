@@ -1,0 +1,313 @@
+//! A memif port's life: meeting a peer, watching it, and parting, again and again.
+
+use std::time::{Duration, Instant};
+
+use rustix::net::SocketType;
+
+use super::Options;
+use super::channel::{Channel, Ending};
+use super::client::{Call, Shape};
+use super::ends::{Ends, Inbound, Outbound, Terms};
+use super::lobby::Seat;
+use super::ring::Role;
+use super::server::Answer;
+use crate::driver::{Device, DeviceCounters, Health, Host, Queues, Setup, Status};
+use crate::header::MacAddr;
+use crate::transport::complaint::Complaints;
+use crate::transport::frame::Mtu;
+use crate::transport::interrupt::Interrupt;
+use crate::transport::plug::{Alarm, Plugs};
+use crate::transport::unix::Address;
+use crate::{Error, Result};
+
+/// How long a client waits to call again after a refusal.
+const REDIAL_REFUSED: Duration = Duration::from_secs(1);
+/// How long we have to read a peer's last frames, and it has to let go of our buffers.
+const PARTING: Duration = Duration::from_secs(1);
+
+pub(super) struct MemifDevice {
+    options: Options,
+    mac: MacAddr,
+    /// A client has none.
+    seat: Option<Seat>,
+    started: Option<Started>,
+    state: State,
+    complaints: Complaints,
+    counts: Counts,
+}
+
+struct Started {
+    plugs: Plugs<Inbound, Outbound>,
+    terms: Terms,
+    wanted: Shape,
+    /// What to offer next instead, since the server takes fewer rings.
+    fallback: Option<Shape>,
+}
+
+enum State {
+    /// A client calls from this moment on.
+    Alone(Instant),
+    Greeting(Channel, Greeting),
+    Up(Connection),
+    Parting(Parting),
+}
+
+enum Greeting {
+    Call(Call),
+    Answer(Answer),
+}
+
+struct Connection {
+    channel: Channel,
+    alarm: Alarm,
+    interrupts: Vec<Interrupt>,
+    frames_outlast_peer: bool,
+}
+
+struct Parting {
+    channel: Channel,
+    until: Instant,
+    /// They may hold buffers that the server is still using.
+    _ends: (Vec<Inbound>, Vec<Outbound>),
+}
+
+#[derive(Default)]
+struct Counts {
+    connections: u64,
+    peer_faults: u64,
+    unsealed_regions: u64,
+    left_in_rings: u64,
+}
+
+impl MemifDevice {
+    pub(super) fn open(options: Options, host: &mut Host) -> Result<Self> {
+        Ok(Self {
+            mac: options.mac.unwrap_or(host.spare_mac()),
+            seat: (options.role == Role::Server).then(|| Seat::take(&options, host)).transpose()?,
+            started: None,
+            state: State::Alone(Instant::now()),
+            complaints: Complaints::about(format!("memif {} on {}", options.id, options.address)),
+            counts: Counts::default(),
+            options,
+        })
+    }
+
+    /// Goes as far as it can without waiting for the peer.
+    fn advance(&mut self) {
+        self.step(|device, state| match state {
+            State::Up(connection) => device.watch(connection),
+            other => other,
+        });
+        self.step(|device, state| match state {
+            State::Parting(parting) => device.part(parting),
+            other => other,
+        });
+        self.seat.iter().for_each(Seat::attend);
+        self.step(|device, state| match state {
+            State::Alone(next_call) => device.meet(next_call),
+            other => other,
+        });
+        self.step(|device, state| match state {
+            State::Greeting(channel, greeting) => device.greet(channel, greeting),
+            other => other,
+        });
+    }
+
+    fn step(&mut self, next: impl FnOnce(&mut Self, State) -> State) {
+        let state = std::mem::replace(&mut self.state, State::Alone(Instant::now()));
+        self.state = next(self, state);
+    }
+
+    fn meet(&mut self, next_call: Instant) -> State {
+        let (alone, address) = (State::Alone(next_call), &self.options.address);
+        let Some(started) = self.started.as_mut().filter(|_| Instant::now() >= next_call) else {
+            return alone;
+        };
+        if let Some(seat) = &self.seat {
+            return seat.next_client().map_or(alone, |mut channel| {
+                let answer = Answer::begin(&mut channel);
+                State::Greeting(channel, Greeting::Answer(answer))
+            });
+        }
+        match address.connect(SocketType::SEQPACKET) {
+            Ok(stream) => {
+                let call = Call::new(started.fallback.take().unwrap_or(started.wanted));
+                State::Greeting(Channel::new(stream), Greeting::Call(call))
+            }
+            Err(error) => {
+                let other = match address {
+                    Address::Abstract(_) => "turn `socket-abstract` off if it listens on a file",
+                    Address::File(_) => "turn `socket-abstract` on if it has no file",
+                };
+                let why = format!("{error}; one end must have `role=server`; {other}");
+                self.complaints.make("waiting for the server", &why);
+                alone
+            }
+        }
+    }
+
+    fn greet(&mut self, mut channel: Channel, mut greeting: Greeting) -> State {
+        let Some(started) = &mut self.started else { return State::Alone(Instant::now()) };
+        let context = (&self.options, &started.terms);
+        // Each message moves the handshake on or ends it, so there are only so many.
+        let mut converse = || loop {
+            let Some(received) = channel.await_answer()? else { return Ok(None) };
+            let ends = match &mut greeting {
+                Greeting::Call(call) => call.hear(&received.0, &mut channel, context)?,
+                Greeting::Answer(answer) => answer.hear(received, &mut channel, context)?,
+            };
+            if ends.is_some() {
+                return Ok(ends);
+            }
+        };
+        let ending = match converse() {
+            Ok(None) => return State::Greeting(channel, greeting),
+            Ok(Some(ends)) => return self.connect(channel, ends, &greeting),
+            Err(ending) => ending,
+        };
+        if let (Greeting::Call(call), Ending::Dismissed(_)) = (&greeting, &ending) {
+            started.fallback = call.smaller_shape();
+        }
+        let is_refused =
+            self.seat.is_none() && started.fallback.is_none() && !matches!(ending, Ending::HungUp);
+        if started.fallback.is_some() {
+            self.complaints.make("trying fewer rings", &ending);
+        } else {
+            self.end(&mut channel, &ending, "no link");
+        }
+        State::Alone(Instant::now() + if is_refused { REDIAL_REFUSED } else { Duration::ZERO })
+    }
+
+    fn connect(&mut self, channel: Channel, ends: Ends, greeting: &Greeting) -> State {
+        let (Ends { readers, writers, interrupts, frames_outlast_peer }, alarm) =
+            (ends, Alarm::default());
+        if let &Greeting::Answer(Answer { unsealed_regions: count @ 1.., .. }) = greeting {
+            self.counts.unsealed_regions += count;
+            self.complaints.make(
+                "the client's memory is not sealed",
+                &"it could end this process by shrinking it; `require_sealed=1` refuses such a client",
+            );
+        }
+        if let Some(Started { plugs, .. }) = &self.started {
+            plugs.plug_readers(readers, &alarm);
+            plugs.plug_writers(writers, &alarm);
+        }
+        self.counts.connections += 1;
+        State::Up(Connection { channel, alarm, interrupts, frames_outlast_peer })
+    }
+
+    fn watch(&mut self, mut connection: Connection) -> State {
+        let Err(ending) = connection.check() else {
+            if let Some(mut second) = self.seat.as_ref().and_then(Seat::next_client) {
+                let ending =
+                    Ending::Refused(format!("id {} has a client already", self.options.id));
+                second.end(&ending);
+                self.complaints.make("no second link", &ending);
+            }
+            return State::Up(connection);
+        };
+        self.end(&mut connection.channel, &ending, "the link is down");
+        let reads_on = connection.frames_outlast_peer && !matches!(ending, Ending::Refused(_));
+        self.unplug(connection.channel, |plugs| {
+            if reads_on { Vec::new() } else { plugs.unplug_readers(true) }
+        })
+    }
+
+    fn end(&mut self, channel: &mut Channel, ending: &Ending, what: &str) {
+        channel.end(ending);
+        self.counts.peer_faults += u64::from(matches!(ending, Ending::Refused(_)));
+        self.complaints.make(what, ending);
+    }
+
+    fn unplug(
+        &mut self,
+        channel: Channel,
+        readers: impl FnOnce(&Plugs<Inbound, Outbound>) -> Vec<Inbound>,
+    ) -> State {
+        let plugs = self.started.as_ref().map(|started| &started.plugs);
+        let ends = plugs.map(|plugs| (readers(plugs), plugs.unplug_writers())).unwrap_or_default();
+        self.counts.left_in_rings +=
+            ends.1.iter().map(|writer| u64::from(writer.ring().untaken())).sum::<u64>();
+        State::Parting(Parting { channel, until: Instant::now() + PARTING, _ends: ends })
+    }
+
+    fn part(&mut self, mut parting: Parting) -> State {
+        let plugs = self.started.as_ref().map(|started| &started.plugs);
+        let is_busy = plugs.is_some_and(Plugs::has_unread)
+            || (self.options.zero_copy && !parting.channel.has_hung_up());
+        if is_busy && Instant::now() < parting.until {
+            return State::Parting(parting);
+        }
+        drop(plugs.map(|plugs| plugs.unplug_readers(true)));
+        State::Alone(Instant::now())
+    }
+}
+
+impl Connection {
+    fn check(&mut self) -> Result<(), Ending> {
+        self.alarm.fault().map_or(Ok(()), Err)?;
+        self.interrupts.iter().try_for_each(Interrupt::check)?;
+        self.channel.receive()?.map_or(Ok(()), |_| Err(Ending::unexpected()))
+    }
+}
+
+impl Device for MemifDevice {
+    fn status(&mut self) -> Status {
+        Status {
+            link_up: matches!(self.state, State::Up(_)),
+            datapath: Some(if self.options.zero_copy { "zero-copy" } else { "copy" }),
+            ..Status::up(self.mac)
+        }
+    }
+
+    fn start(&mut self, Setup { port, needs, pool, .. }: Setup<'_>) -> Result<Queues> {
+        if self.options.zero_copy && u32::try_from(pool.region().size()).is_err() {
+            let large =
+                Error::config("zero-copy shares the pool, and memif can address only 4 GiB");
+            return Err(large.with_remedy("use fewer or smaller buffers"));
+        }
+        let (plugs, queues) = Plugs::new(needs.rx_queues, needs.tx_queues)?;
+        let terms = Terms { pool: pool.clone(), mtu: Mtu(port.mtu), receives: needs.rx_queues > 0 };
+        self.started =
+            Some(Started { plugs, terms, wanted: self.options.shape(port), fallback: None });
+        self.advance();
+        Ok(queues)
+    }
+
+    fn stop(&mut self) {
+        let ending = Ending::from("the port is stopped");
+        self.step(|device, state| match state {
+            State::Up(mut connection) => {
+                connection.channel.end(&ending);
+                // Closing the queues has counted what was unread.
+                match device.unplug(connection.channel, |plugs| plugs.unplug_readers(false)) {
+                    parting if device.options.zero_copy => parting,
+                    _ => State::Alone(Instant::now()),
+                }
+            }
+            State::Greeting(..) => State::Alone(Instant::now()),
+            other => other,
+        });
+        self.started = None;
+    }
+
+    fn counters(&mut self) -> DeviceCounters {
+        let Counts { connections, peer_faults, unsealed_regions, left_in_rings } = self.counts;
+        let extra = [
+            ("connections", connections),
+            ("peer_faults", peer_faults),
+            ("unsealed_regions", unsealed_regions),
+            ("tx_left_in_rings", left_in_rings),
+        ];
+        // A full ring is the sender's to count.
+        DeviceCounters {
+            missed: Some(0),
+            extra: extra.map(|(name, count)| (name.to_owned(), count)).into(),
+        }
+    }
+
+    fn service(&mut self) -> Result<Health> {
+        self.advance();
+        Ok(Health::Good)
+    }
+}

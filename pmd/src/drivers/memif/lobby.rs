@@ -1,0 +1,162 @@
+//! A server's socket, which the ports with different ids share. Callers wait here until their port takes them.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use rustix::net::SocketType;
+
+use super::Options;
+use super::channel::{Channel, Ending};
+use super::message::{ETHERNET, Hello, Message, VERSION};
+use super::ring::{LARGEST_LOG2, MOST_REGIONS, MOST_RINGS};
+use crate::driver::Host;
+use crate::error::Attempt;
+use crate::transport::complaint::Complaints;
+use crate::transport::unix::{Address, Listener};
+use crate::{Error, Result};
+
+/// One more pushes out the one that has been silent longest.
+const MOST_CALLERS: usize = 64;
+
+const HELLO: Message = Message::Hello(Hello {
+    versions: [VERSION; 2],
+    last_region: MOST_REGIONS - 1,
+    last_rings: [MOST_RINGS - 1; 2],
+    largest_log2: LARGEST_LOG2,
+});
+
+#[derive(Default)]
+struct Lobbies(HashMap<Address, Weak<Mutex<Lobby>>>);
+
+struct Lobby {
+    listener: Listener,
+    /// Those who have yet to say which id they want.
+    callers: Vec<Channel>,
+    desks: HashMap<u32, Desk>,
+    complaints: Complaints,
+}
+
+struct Desk {
+    secret: Vec<u8>,
+    waiting: Option<Channel>,
+}
+
+/// One port's place in a lobby.
+pub(super) struct Seat {
+    lobby: Arc<Mutex<Lobby>>,
+    id: u32,
+}
+
+impl Seat {
+    pub(super) fn take(options: &Options, host: &mut Host) -> Result<Self> {
+        let (lobbies, address, id) =
+            (&mut host.shared::<Lobbies>().0, &options.address, options.id);
+        let lobby = match lobbies.get(address).and_then(Weak::upgrade) {
+            Some(lobby) => lobby,
+            None => Arc::new(Mutex::new(Lobby::open(address)?)),
+        };
+        lobbies.retain(|_, lobby| lobby.strong_count() > 0);
+        lobbies.insert(address.clone(), Arc::downgrade(&lobby));
+        if lock(&lobby).desks.contains_key(&id) {
+            let taken = Error::config(format!("another port has id {id} on {address}"));
+            return Err(taken.with_remedy("give each its own `id`"));
+        }
+        if let (Address::File(path), [user, group]) = (address, options.owner)
+            && user.or(group).is_some()
+        {
+            std::os::unix::fs::lchown(path, user, group)
+                .or_cannot(format!("change the owner of {address}"))?;
+        }
+        lock(&lobby).desks.insert(id, Desk { secret: options.secret.clone(), waiting: None });
+        Ok(Self { lobby, id })
+    }
+
+    /// Greets whoever has called, for any id.
+    pub(super) fn attend(&self) {
+        lock(&self.lobby).attend();
+    }
+
+    /// A client that has asked for this id, and knows the secret.
+    pub(super) fn next_client(&self) -> Option<Channel> {
+        lock(&self.lobby).desks.get_mut(&self.id)?.waiting.take()
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        lock(&self.lobby).desks.remove(&self.id);
+    }
+}
+
+fn lock(lobby: &Mutex<Lobby>) -> MutexGuard<'_, Lobby> {
+    lobby.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Lobby {
+    fn open(address: &Address) -> Result<Self> {
+        Ok(Self {
+            listener: Listener::bind(address, SocketType::SEQPACKET)?,
+            callers: Vec::new(),
+            desks: HashMap::new(),
+            complaints: Complaints::about(format!("memif on {address}")),
+        })
+    }
+
+    fn attend(&mut self) {
+        let known = self.callers.len();
+        for stream in std::iter::from_fn(|| self.listener.accept()).take(MOST_CALLERS / 2) {
+            let mut caller = Channel::new(stream);
+            caller.send(&HELLO);
+            self.callers.push(caller);
+        }
+        let newest = self.callers.len().checked_sub(1).filter(|&newest| newest >= known);
+        let surplus = self.callers.len().saturating_sub(MOST_CALLERS);
+        for (nth, mut caller) in std::mem::take(&mut self.callers).into_iter().enumerate() {
+            let received =
+                if Some(nth) == newest { caller.await_answer() } else { caller.receive_in_time() };
+            let ending = match received {
+                Ok(None) if nth < surplus => "too many callers are silent".into(),
+                Ok(None) => {
+                    self.callers.push(caller);
+                    continue;
+                }
+                Ok(Some((message, _))) => match self.desk_for(&message) {
+                    Ok(desk) => {
+                        desk.waiting = Some(caller);
+                        continue;
+                    }
+                    Err(ending) => ending,
+                },
+                Err(ending) => ending,
+            };
+            caller.end(&ending);
+            self.complaints.make("no link", &ending);
+        }
+    }
+
+    fn desk_for(&mut self, message: &Message) -> Result<&mut Desk, Ending> {
+        let &Message::Init { version, id, mode, ref secret } = message else {
+            return Err(Ending::unexpected());
+        };
+        if version != VERSION {
+            return Err("only version 2.0 of memif is spoken".into());
+        }
+        let desk = self
+            .desks
+            .get_mut(&id)
+            .ok_or_else(|| Ending::Refused(format!("no port has id {id}")))?;
+        if mode != ETHERNET {
+            Err("only Ethernet mode is supported".into())
+        } else if desk.secret.is_empty() || is_same(&desk.secret, secret) {
+            Ok(desk)
+        } else {
+            Err(if secret.is_empty() { "a secret is required" } else { "the secret is wrong" }
+                .into())
+        }
+    }
+}
+
+/// Takes as long wherever they differ.
+fn is_same(one: &[u8], other: &[u8]) -> bool {
+    one.iter().zip(other).fold(one.len() ^ other.len(), |any, (a, b)| any | usize::from(a ^ b)) == 0
+}

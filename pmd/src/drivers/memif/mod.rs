@@ -1,0 +1,187 @@
+//! `net_memif`: rings in memory that a client shares with a server, as VPP, DPDK and libmemif have them.
+//!
+//! The two meet on a Unix socket (`lobby`, `channel`), where the `client` describes its memory to the
+//! `server`. Frames are then copied (`reader`, `writer`), or a client lends its own buffers (`lending`).
+
+mod channel;
+mod client;
+mod device;
+mod ends;
+mod lending;
+mod lobby;
+mod message;
+mod reader;
+mod ring;
+mod server;
+mod writer;
+
+use crate::driver::{Arg, ArgKind, Args, Backing, Device, Driver, Host, Needs};
+use crate::header::MacAddr;
+use crate::transport::frame::LONGEST_FRAME;
+use crate::transport::unix::Address;
+use crate::{Error, PortConfig, Result};
+use device::MemifDevice;
+use message::LONGEST_SECRET;
+use ring::{LARGEST_LOG2, MOST_RINGS, Role};
+
+const DEFAULT_LOG2: u8 = 10;
+
+const ROLE: Arg = Arg::new(
+    "role",
+    ArgKind::Choice(&["client", "server", "slave", "master"]),
+    "a server listens; a client calls, and owns the memory",
+)
+.or("client");
+const ID: Arg =
+    Arg::new("id", ArgKind::Number(0, u32::MAX), "tells the links on one socket apart").or("0");
+const SOCKET: Arg =
+    Arg::new("socket", ArgKind::Text("NAME"), "where the two ends meet").or("/run/memif.sock");
+const SOCKET_ABSTRACT: Arg = Arg::new(
+    "socket-abstract",
+    ArgKind::Switch,
+    "the name is in the network namespace, and not a file",
+)
+.or("1");
+const BUFFER_SIZE: Arg =
+    Arg::new("bsize", ArgKind::Number(64, 65535), "bytes in each of a client's buffers").or("2048");
+const RING_SIZE: Arg = Arg::new(
+    "rsize",
+    ArgKind::Number(1, LARGEST_LOG2 as u32),
+    "a client's rings have 2 to this power of slots; by default 1024, or the queue's depth",
+);
+const MAC: Arg = Arg::new("mac", ArgKind::Text("MAC"), "the port's address");
+const SECRET: Arg = Arg::new("secret", ArgKind::Secret, "what a client must know");
+const ZERO_COPY: Arg =
+    Arg::new("zero-copy", ArgKind::Switch, "a client shares the port's own pool").or("0");
+const OWNER_UID: Arg = Arg::new(
+    "owner-uid",
+    ArgKind::Number(0, u32::MAX - 1),
+    "the user that gets a server's socket file",
+);
+const OWNER_GID: Arg = Arg::new("owner-gid", ArgKind::Number(0, u32::MAX - 1), "and its group");
+const REQUIRE_SEALED: Arg =
+    Arg::new("require_sealed", ArgKind::Switch, "refuse a client's memory if it could shrink")
+        .or("0");
+
+pub(super) struct Memif;
+
+impl Driver for Memif {
+    fn name(&self) -> &'static str {
+        "memif"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        &[
+            ROLE,
+            ID,
+            SOCKET,
+            SOCKET_ABSTRACT,
+            BUFFER_SIZE,
+            RING_SIZE,
+            MAC,
+            SECRET,
+            ZERO_COPY,
+            OWNER_UID,
+            OWNER_GID,
+            REQUIRE_SEALED,
+        ]
+    }
+
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
+        let options = Options::new(args)?;
+        let [rx, tx] = [port.rx_queues, port.tx_queues].map(|queues| queues.min(MOST_RINGS));
+        let mut needs = Needs { longest_frame: LONGEST_FRAME, ..Needs::queues(rx, tx) };
+        match options.role {
+            Role::Server => needs.rx_descriptors = MOST_RINGS.into(),
+            Role::Client => {
+                let shape = options.shape(port);
+                shape.check()?;
+                needs.rx_descriptors = rx.into();
+                if options.zero_copy {
+                    [needs.rx_packets, needs.tx_packets] =
+                        [rx, tx].map(|queues| usize::from(queues) << shape.log2_size);
+                    needs.buffers.backing = Backing::Shared;
+                }
+            }
+        }
+        Ok(needs)
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        Ok(Box::new(MemifDevice::open(Options::new(args)?, host)?))
+    }
+}
+
+struct Options {
+    role: Role,
+    id: u32,
+    address: Address,
+    buffer_size: u32,
+    log2_size: Option<u8>,
+    mac: Option<MacAddr>,
+    secret: Vec<u8>,
+    zero_copy: bool,
+    owner: [Option<u32>; 2],
+    require_sealed: bool,
+}
+
+impl Options {
+    fn new(args: &Args) -> Result<Self> {
+        let options = Self {
+            role: match args.text(&ROLE) {
+                Some("server" | "master") => Role::Server,
+                _ => Role::Client,
+            },
+            id: args.number(&ID).unwrap_or_default(),
+            address: Address::new(
+                args.text(&SOCKET).unwrap_or_default(),
+                args.is_on(&SOCKET_ABSTRACT),
+            )?,
+            buffer_size: args.number(&BUFFER_SIZE).unwrap_or_default(),
+            log2_size: args.number(&RING_SIZE).map(|log2| log2 as u8),
+            mac: args.mac(&MAC)?,
+            secret: args.text(&SECRET).unwrap_or_default().into(),
+            zero_copy: args.is_on(&ZERO_COPY),
+            owner: [args.number(&OWNER_UID), args.number(&OWNER_GID)],
+            require_sealed: args.is_on(&REQUIRE_SEALED),
+        };
+        let wrong = |cause: &str, remedy: &str| Err(Error::config(cause).with_remedy(remedy));
+        if options.secret.len() > LONGEST_SECRET || options.secret.contains(&0) {
+            wrong(
+                "memif cannot carry this secret",
+                &format!("use at most {LONGEST_SECRET} bytes of text"),
+            )
+        } else if options.zero_copy && options.role == Role::Server {
+            wrong(
+                "a server has no memory to share",
+                "leave out `zero-copy`, or make this end the client",
+            )
+        } else if options.owner != [None; 2] && matches!(options.address, Address::Abstract(_)) {
+            wrong(
+                "an abstract socket has no owner",
+                "turn `socket-abstract` off, to make it a file",
+            )
+        } else {
+            Ok(options)
+        }
+    }
+
+    /// What a client would like to make for `port`.
+    fn shape(&self, port: &PortConfig) -> client::Shape {
+        let log2 = |depth: u32| (depth.next_power_of_two().ilog2() as u8).clamp(1, LARGEST_LOG2);
+        client::Shape {
+            // Peers expect a ring each way.
+            rings: [port.tx_queues, port.rx_queues].map(|queues| queues.clamp(1, MOST_RINGS)),
+            log2_size: self
+                .log2_size
+                .or(port.rx_depth.max(port.tx_depth).map(log2))
+                .unwrap_or(DEFAULT_LOG2),
+            buffer_size: self.buffer_size,
+            zero_copy: self.zero_copy,
+        }
+    }
+}

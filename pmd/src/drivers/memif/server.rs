@@ -1,0 +1,117 @@
+//! A server's side of the handshake: checking and mapping what a client describes.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use super::Options;
+use super::channel::{Channel, Ending, Received};
+use super::ends::{Ends, Inbound, Outbound, Terms};
+use super::message::{Message, RingPlace};
+use super::reader::CopyingReader;
+use super::ring::{MOST_REGIONS, MOST_RINGS, Ring, Role};
+use super::writer::CopyingWriter;
+use crate::transport::interrupt::Interrupt;
+use crate::transport::shared::{Memory, Sealing};
+
+#[derive(Default)]
+pub(super) struct Answer {
+    regions: Vec<Memory>,
+    /// For each way. They are looked at only when the client has said that it is ready.
+    rings: [Vec<(RingPlace, Interrupt)>; 2],
+    pub(super) unsealed_regions: u64,
+}
+
+impl Answer {
+    /// Goes on with a client whose introduction the lobby has checked.
+    pub(super) fn begin(channel: &mut Channel) -> Self {
+        channel.begin_again();
+        channel.send(&Message::Ack);
+        Self::default()
+    }
+
+    pub(super) fn hear(
+        &mut self,
+        received: Received,
+        channel: &mut Channel,
+        (options, terms): (&Options, &Terms),
+    ) -> Result<Option<Ends>, Ending> {
+        match received {
+            (Message::AddRegion { index, size }, Some(file)) => {
+                self.add_region(index, size, &file, options)?;
+            }
+            (Message::AddRing(place), Some(event)) => self.add_ring(place, event)?,
+            (Message::Connect, _) => {
+                let ends = self.ends(terms)?;
+                channel.send(&Message::Connected);
+                return Ok(Some(ends));
+            }
+            _ => return Err(Ending::unexpected()),
+        }
+        channel.send(&Message::Ack);
+        Ok(None)
+    }
+
+    fn add_region(
+        &mut self,
+        index: u16,
+        size: u64,
+        file: &OwnedFd,
+        options: &Options,
+    ) -> Result<(), Ending> {
+        if usize::from(index) != self.regions.len() || index >= MOST_REGIONS {
+            return Err("a region's index is out of order".into());
+        }
+        let (memory, sealing) = Memory::of_peer(file.as_fd(), 0, size)?;
+        if sealing == Sealing::Unsealed && options.require_sealed {
+            return Err(
+                "a region is not sealed against shrinking, which `require_sealed` demands".into()
+            );
+        }
+        self.unsealed_regions += u64::from(sealing == Sealing::Unsealed);
+        self.regions.push(memory);
+        Ok(())
+    }
+
+    fn add_ring(&mut self, place: RingPlace, event: OwnedFd) -> Result<(), Ending> {
+        let rings = &mut self.rings[place.way as usize];
+        if usize::from(place.index) != rings.len() || place.index >= MOST_RINGS {
+            return Err("a ring's index is out of order".into());
+        } else if place.private_header != 0 {
+            return Err("private headers are not supported".into());
+        }
+        rings.push((place, Interrupt::of_peer(event)?));
+        Ok(())
+    }
+
+    fn ends(&self, &Terms { ref pool, mtu, .. }: &Terms) -> Result<Ends, Ending> {
+        let ring = |(place, interrupt): &(RingPlace, Interrupt)| {
+            let memory = self
+                .regions
+                .get(usize::from(place.region))
+                .ok_or("a ring is in an unknown region")?;
+            Ring::at(
+                memory,
+                (place.offset as usize, place.log2_size),
+                Role::Server,
+                interrupt.clone(),
+            )
+        };
+        let reader =
+            |ring| Inbound::Copying(CopyingReader::new(ring, &self.regions, None, pool, mtu));
+        let writer = |ring| Outbound::Copying(CopyingWriter::new(ring, &self.regions, None, mtu));
+        if self.rings.iter().all(Vec::is_empty) {
+            return Err("the client has no ring".into());
+        }
+        let [inbound, outbound] = self.rings.each_ref().map(|rings| rings.iter().map(ring));
+        Ok(Ends {
+            readers: inbound.map(|ring| ring.map(reader)).collect::<Result<_, _>>()?,
+            writers: outbound.map(|ring| ring.map(writer)).collect::<Result<_, _>>()?,
+            interrupts: self
+                .rings
+                .iter()
+                .flatten()
+                .map(|(_, interrupt)| interrupt.clone())
+                .collect(),
+            frames_outlast_peer: self.regions.len() == 1,
+        })
+    }
+}

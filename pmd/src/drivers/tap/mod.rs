@@ -1,0 +1,82 @@
+//! `net_tap`: a way into the kernel's network stack, through an interface that the port makes.
+
+mod device;
+mod home;
+mod queues;
+mod tun;
+
+use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::header::MacAddr;
+use crate::transport::frame::LONGEST_FRAME;
+use crate::{Error, PortConfig, Result};
+use device::TapDevice;
+
+/// As many as the kernel allows.
+const MOST_QUEUES: u16 = 256;
+
+const IFACE: Arg =
+    Arg::new("iface", ArgKind::Text("NAME"), "the interface; by default, the first free dtapN");
+const MAC: Arg = Arg::new(
+    "mac",
+    ArgKind::Text("MAC|fixed"),
+    "the interface's address; by default, a random one",
+);
+const PERSIST: Arg = Arg::new("persist", ArgKind::Switch, "leave the interface behind").or("0");
+const REMOTE: Arg = Arg::new(
+    "remote",
+    ArgKind::Refused("open that interface itself, with `net_af_xdp` or `net_af_packet`"),
+    "",
+);
+
+pub(super) struct Tap;
+
+impl Driver for Tap {
+    fn name(&self) -> &'static str {
+        "tap"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        &[IFACE, MAC, PERSIST, REMOTE]
+    }
+
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
+        args.text(&IFACE).map(check_name).transpose()?;
+        mac(args, 0)?;
+        let queues =
+            Needs::queues(port.rx_queues.min(MOST_QUEUES), port.tx_queues.min(MOST_QUEUES));
+        Ok(Needs { longest_frame: LONGEST_FRAME, ..queues })
+    }
+
+    fn check_host(&self) -> Result<()> {
+        tun::check_host()
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        Ok(Box::new(TapDevice::open(
+            args.text(&IFACE),
+            mac(args, host.port as u8)?,
+            args.is_on(&PERSIST),
+        )?))
+    }
+}
+
+fn mac(args: &Args, port: u8) -> Result<Option<MacAddr>> {
+    match args.text(&MAC) {
+        Some("fixed") => Ok(Some(MacAddr([0x02, b'd', b't', b'a', b'p', port]))),
+        _ => args.mac(&MAC),
+    }
+}
+
+/// The kernel would cut a long name short, and put a number in place of `%d`.
+fn check_name(name: &str) -> Result<()> {
+    let is_odd = |byte: u8| byte.is_ascii_whitespace() || b"/:%\0\x0b\xa0".contains(&byte);
+    if name.len() < libc::IFNAMSIZ && !name.bytes().any(is_odd) && !matches!(name, "." | "..") {
+        return Ok(());
+    }
+    Err(Error::config(format!("`{name}` cannot be the name of an interface"))
+        .with_remedy("use at most 15 bytes, with no space, `/`, `:` or `%`"))
+}

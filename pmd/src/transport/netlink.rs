@@ -1,0 +1,130 @@
+//! What `ip -details link` knows of an interface, and no ioctl does.
+
+use std::io;
+
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+const HEADER_LEN: usize = size_of::<libc::nlmsghdr>();
+const LINK_LEN: usize = 16;
+const TX_DROPPED: usize = 7;
+
+const TUN_TYPE: u16 = 3;
+const TUN_PERSIST: u16 = 6;
+const TUN_MULTI_QUEUE: u16 = 7;
+const TUN_NUM_QUEUES: u16 = 8;
+const XDP_ATTACHED: u16 = 2;
+const XDP_ATTACHED_GENERIC: u64 = 2;
+const XDP_PROGRAM: u16 = 4;
+
+/// The kernel's description of an interface.
+pub(crate) struct Details(Vec<u8>);
+
+/// That of a TAP.
+pub(crate) struct TapDetails {
+    pub(crate) is_persistent: bool,
+    /// How many are open, if it can have several.
+    pub(crate) queues: Option<u64>,
+}
+
+impl Details {
+    /// Asks about the interface `name` of this thread's namespace.
+    pub(crate) fn of(name: &str) -> io::Result<Self> {
+        let len = 4 + name.len() + 1;
+        let total = HEADER_LEN + LINK_LEN + len.next_multiple_of(4);
+        let mut request = [
+            &(total as u32).to_ne_bytes()[..],
+            &libc::RTM_GETLINK.to_ne_bytes(),
+            &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
+            &[0; 8 + LINK_LEN],
+            &(len as u16).to_ne_bytes(),
+            &libc::IFLA_IFNAME.to_ne_bytes(),
+            name.as_bytes(),
+        ]
+        .concat();
+        request.resize(total, 0);
+
+        let socket =
+            net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+        net::send(&socket, &request, SendFlags::empty())?;
+        let mut reply = vec![0; 1 << 15];
+        let (len, _) = net::recv(&socket, &mut reply[..], RecvFlags::DONTWAIT)?;
+        reply.truncate(len);
+        match (reply.get(4..6).map(number), reply.get(HEADER_LEN..HEADER_LEN + 4).map(number)) {
+            (Some(kind), _)
+                if kind == u64::from(libc::RTM_NEWLINK) && len >= HEADER_LEN + LINK_LEN =>
+            {
+                Ok(Self(reply.split_off(HEADER_LEN + LINK_LEN)))
+            }
+            (_, Some(error)) => Err(io::Error::from_raw_os_error((error as i32).wrapping_neg())),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
+    /// Whether it is of this virtual kind, such as `veth`.
+    pub(crate) fn is(&self, kind: &str) -> bool {
+        let name = self.get(&[libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND]);
+        name.and_then(|name| name.strip_suffix(&[0])) == Some(kind.as_bytes())
+    }
+
+    /// The index of a veth's other end, if that is in the same namespace.
+    pub(crate) fn peer(&self) -> Option<u32> {
+        let index = self.number(&[libc::IFLA_LINK])?;
+        self.get(&[libc::IFLA_LINK_NETNSID]).is_none().then_some(index as u32)
+    }
+
+    pub(crate) fn tap(&self) -> Option<TapDetails> {
+        let get = |kind| self.number(&[libc::IFLA_LINKINFO, libc::IFLA_INFO_DATA, kind]);
+        (self.is("tun") && get(TUN_TYPE)? == libc::IFF_TAP as u64).then(|| TapDetails {
+            is_persistent: get(TUN_PERSIST) == Some(1),
+            queues: get(TUN_NUM_QUEUES).filter(|_| get(TUN_MULTI_QUEUE) == Some(1)),
+        })
+    }
+
+    pub(crate) fn queue_length(&self) -> Option<u32> {
+        self.number(&[libc::IFLA_TXQLEN]).map(|packets| packets as u32)
+    }
+
+    pub(crate) fn tx_dropped(&self) -> Option<u64> {
+        self.get(&[libc::IFLA_STATS64])?
+            .as_chunks()
+            .0
+            .get(TX_DROPPED)
+            .copied()
+            .map(u64::from_ne_bytes)
+    }
+
+    /// The id of the XDP program that is attached, and whether it runs in generic mode.
+    pub(crate) fn xdp_program(&self) -> Option<(u64, bool)> {
+        let is_generic = self.number(&[libc::IFLA_XDP, XDP_ATTACHED])? == XDP_ATTACHED_GENERIC;
+        Some((self.number(&[libc::IFLA_XDP, XDP_PROGRAM])?, is_generic))
+    }
+
+    fn number(&self, path: &[u16]) -> Option<u64> {
+        self.get(path).map(number)
+    }
+
+    fn get(&self, path: &[u16]) -> Option<&[u8]> {
+        path.iter().try_fold(&self.0[..], |attributes, &kind| find(attributes, kind))
+    }
+}
+
+fn find(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
+    loop {
+        let (len, kind) =
+            (number(attributes.get(..2)?) as usize, number(attributes.get(2..4)?) as u16);
+        let value = attributes.get(4..len)?;
+        if kind & libc::NLA_TYPE_MASK.cast_unsigned() as u16 == wanted {
+            return Some(value);
+        }
+        attributes = attributes.get(len.next_multiple_of(4)..)?;
+    }
+}
+
+fn number(bytes: &[u8]) -> u64 {
+    match *bytes {
+        [byte] => byte.into(),
+        [a, b] => u16::from_ne_bytes([a, b]).into(),
+        [a, b, c, d] => u32::from_ne_bytes([a, b, c, d]).into(),
+        _ => 0,
+    }
+}

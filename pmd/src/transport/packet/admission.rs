@@ -1,0 +1,45 @@
+//! Promiscuous mode and addresses on an interface. The kernel undoes them when the socket that asked
+//! for them closes, even after SIGKILL.
+
+use std::ffi::c_int;
+
+use super::socket::{Membership, Socket};
+use crate::error::Attempt;
+use crate::transport::interface::Interface;
+use crate::{MacFilter, Result};
+
+pub(crate) struct Admission {
+    socket: Socket,
+    /// The interface and the filter that the socket is for.
+    admitted: Option<(c_int, MacFilter)>,
+}
+
+impl Admission {
+    /// Fails unless we may open packet sockets. One that is bound to nothing sees nothing.
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self { socket: Socket::open()?, admitted: None })
+    }
+
+    /// Has `interface` let in at least what `filter` admits.
+    pub(crate) fn admit(&mut self, interface: &Interface, filter: &MacFilter) -> Result<()> {
+        let wanted = (interface.snapshot()?.index, filter.clone());
+        if self.admitted.as_ref() == Some(&wanted) {
+            return Ok(());
+        }
+        // The new set is complete before the old one goes, so a failure changes nothing.
+        let socket = Socket::open()?;
+        let modes = [
+            (filter.admits_everything(), Membership::Everything),
+            (filter.all_multicast, Membership::AllMulticast),
+        ];
+        let modes = modes.into_iter().filter_map(|(on, membership)| on.then_some(membership));
+        let addresses = filter.addresses.iter().chain(&filter.own);
+        for membership in modes.chain(addresses.copied().map(Membership::Address)) {
+            socket
+                .add_membership(wanted.0, membership)
+                .or_cannot(format!("set the filter of `{}`", interface.name()))?;
+        }
+        (self.socket, self.admitted) = (socket, Some(wanted));
+        Ok(())
+    }
+}

@@ -1,0 +1,12 @@
+//! What is particular to `net_af_xdp`, `net_tap` and `net_memif`.
+
+mod af_xdp;
+mod af_xdp_isolation;
+mod memif;
+mod memif_mock;
+mod tap;
+
+#[track_caller]
+fn assert_says(text: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| text.contains(part)), "{parts:?}: {text}");
+}
