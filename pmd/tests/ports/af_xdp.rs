@@ -117,7 +117,7 @@ fn every_queue_of_every_port_works_on_one_umem_in_any_order_of_closing() {
     let device = |name| format!("net_af_xdp_{name},iface={name},queue_count=3,shared_umem=1");
     for first in [0, 1] {
         let mut wire = Wire::new(&Rig::new(&device("a"), &device("b")), |port| {
-            (port.rx_queues, port.tx_queues) = (3, 3)
+            (port.rx_queues, port.tx_queues) = (3, 3);
         });
         for queue in [1, 2] {
             let mut burst = wire.burst(&sequence(queue, 60));

@@ -13,7 +13,7 @@ use crate::assert_says;
 
 fn end(socket: &str, arguments: &str, [rx, tx]: [u16; 2]) -> Hand {
     Hand::with(&format!("net_memif,socket={socket},{arguments}"), |port| {
-        (port.rx_queues, port.tx_queues) = (rx, tx)
+        (port.rx_queues, port.tx_queues) = (rx, tx);
     })
     .unwrap()
 }

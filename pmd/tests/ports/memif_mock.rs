@@ -384,7 +384,7 @@ fn serve(listener: &OwnedFd, client: &Hand) -> (Mock, Vec<u32>) {
                 mock.memory = if index == 0 { file } else { mock.memory };
             }
             (bytes @ [5, ..], _) => {
-                rings.push(u32::from_le_bytes(bytes[8..12].try_into().unwrap()))
+                rings.push(u32::from_le_bytes(bytes[8..12].try_into().unwrap()));
             }
             ([6, ..], _) => break,
             _ => {}

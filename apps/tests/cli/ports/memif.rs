@@ -45,7 +45,7 @@ fn a_dpdk_server_with_fewer_queues_gets_fewer_rings_and_wakes_us() {
     let (dpdk, folder, socket) = (require!(dpdk()), Folder::new(), socket_name());
     let _peer = folder.reflector(&dpdk, &device(&socket, "role=server"), "");
     let mut port = Hand::with(&device(&socket, "role=client"), |port| {
-        (port.rx_queues, port.tx_queues) = (3, 2)
+        (port.rx_queues, port.tx_queues) = (3, 2);
     })
     .unwrap();
     port.until_link(true);
