@@ -139,7 +139,7 @@ fn devices_that_we_do_not_drive_get_the_line_to_use_instead() {
     );
     std::fs::write(folder.path("run.sh"), script).unwrap();
     let ended = folder.spawn_program("unshare", "--mount sh run.sh").wait();
-    ended.failed(2, &["vendor 0x8086", "--vdev net_af_packet0,iface=ens3"]);
+    ended.failed(2, &["vendor 0x8086", "--vdev net_af_xdp0,iface=ens3"]);
 }
 
 #[cfg(not(feature = "verbs"))]

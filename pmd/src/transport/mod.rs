@@ -1,6 +1,7 @@
 //! What several drivers share.
 
 pub(crate) mod complaint;
+pub(crate) mod ending;
 pub(crate) mod ethtool;
 pub(crate) mod frame;
 pub(crate) mod growth;

@@ -4,7 +4,7 @@ use pollmode::flow::Rule;
 use pollmode_testbed::frames::{Frame, ethernet, numbered, tagged};
 use pollmode_testbed::hand::Hand;
 use pollmode_testbed::host::run;
-use pollmode_testbed::network::{Neighbour, isolate, veth};
+use pollmode_testbed::network::{Neighbour, isolate, veth, veth_with_queues};
 use pollmode_testbed::{eventually, require};
 
 use crate::assert_says;
@@ -162,4 +162,19 @@ fn the_program_takes_its_fill_of_the_widest_patterns_and_then_refuses() {
         &["cannot express", "256 are taken", "jumps"],
     );
     port.port.remove_rule(ids[0]).and_then(|()| port.port.add_rule(rule("eth"))).unwrap();
+}
+
+#[test]
+fn isolation_ends_although_another_port_keeps_the_program() {
+    require!(isolate());
+    veth_with_queues("a", "b", 2);
+    let mut port = Hand::new("net_af_xdp0,iface=a net_af_xdp1,iface=a,start_queue=1");
+    let mut far = Hand::new("net_af_xdp,iface=b");
+    for is_isolated in [true, false] {
+        port.port.stop();
+        let mut config = port.port.info().config;
+        config.filter.isolated = is_isolated;
+        port.port.configure(config).and_then(|()| port.port.start()).unwrap();
+    }
+    far.expect_to_reach(&mut port, &[numbered(0, 60)], 1);
 }

@@ -295,6 +295,18 @@ fn a_bad_ring_costs_its_own_link_and_no_other() {
 }
 
 #[test]
+fn no_more_of_a_region_is_mapped_than_a_descriptor_can_reach() {
+    let (_server, name) = server("");
+    let mock = Mock::call(&name);
+    mock.memory.set_len(1 << 46).unwrap();
+    assert_eq!(mock.introduce().hear().0[0], 1);
+    // Whole, the second would not fit the address space.
+    for index in 0..4 {
+        assert_eq!(mock.say(&region(index, 1 << 46), &[mock.memory.as_fd()]).hear().0[0], 1);
+    }
+}
+
+#[test]
 fn a_chain_that_ends_early_and_a_runt_are_dropped_and_the_link_stays() {
     let (mut server, name) = server("");
     let (mock, frame) = (Mock::call(&name), numbered(1, 100));

@@ -59,7 +59,8 @@ pub(super) fn foreign_program(interface: &Interface, present: Option<(u64, bool)
     let id = present.map(|(id, _)| format!(", with id {id}")).unwrap_or_default();
     let hook = if present.is_some_and(|(_, is_generic)| is_generic) { "xdpgeneric" } else { "xdp" };
     Error::runtime(format!("`{name}` has somebody else's XDP program{id}")).with_remedy(format!(
-        "stop its owner, remove it with `ip link set dev {name} {hook} off`, or join its map with `use_pinned_map=1`"
+        "stop its owner (`bpftool link` shows one), or if it has none run `ip link set dev {name} {hook} off`; \
+         or join its map with `use_pinned_map=1`"
     ))
 }
 
@@ -172,11 +173,12 @@ pub(super) fn warnings(interface: &Interface, queues: &Range<u32>) -> Vec<String
     if let Some(Channels { count, kind, .. }) =
         ethtool.channels().filter(|all| all.count as usize > queues.len())
     {
+        let shrink = format!(", or run `ethtool -L {name} {kind} {}`", queues.end);
         warnings.push(format!(
-            "`{name}` has {count} receive queues and the port takes {}, so the others' frames go to the kernel; \
-             take them all with `queue_count={count}` (`queues` in a file), or run `ethtool -L {name} {kind} {}`",
+            "`{name}` has {count} receive queues and the port takes {}, so the others' frames go to the kernel \
+             unless another port has them; take them all with `queue_count={count}` (`queues` in a file){}",
             queues.len(),
-            queues.end
+            if queues.start == 0 { &shrink } else { " and `start_queue=0`" }
         ));
     }
     let veth = Details::of(name).ok().filter(|details| details.is("veth"));

@@ -107,6 +107,8 @@ impl Redirect {
             .collect();
         Program::load(&program::assemble(&self.map, &isolations), self.takes_fragments)
             .and_then(|program| link.replace(&program))
+            // The interface is gone, and the program with it.
+            .or_else(|error| if error == rustix::io::Errno::NOLINK { Ok(()) } else { Err(error) })
             .or_cannot("load the program that isolates the port")
             .map_err(|error| {
                 error.with_remedy("that needs Linux 5.18; if this is one, use fewer rules")
@@ -214,8 +216,11 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        // With no sockets in the map, what it wanted makes no difference to any frame.
-        self.redirect.isolated().remove(&self.queues.start);
+        // The program may live on for another port, and the queues may be taken again.
+        if let Err(error) = self.isolate(false) {
+            log::warn!("the queues stay isolated: {error}");
+            self.redirect.isolated().remove(&self.queues.start);
+        }
     }
 }
 

@@ -1,56 +1,18 @@
 //! The conversation with one peer. It never waits for long, since the control thread has other ports.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
 use super::message::{self, Message};
-use crate::Error;
+use crate::transport::ending::Ending;
 use crate::transport::unix::Stream;
 
 /// A peer that is awake answers within this, which saves waiting for the control thread's next round.
 const PROMPT_ANSWER: Duration = Duration::from_millis(2);
 const HANDSHAKE: Duration = Duration::from_secs(10);
-
-/// Why a conversation is over.
-pub(super) enum Ending {
-    HungUp,
-    /// The peer ended it, with this reason.
-    Dismissed(String),
-    /// We end it, for this reason.
-    Refused(String),
-}
-
-impl Ending {
-    pub(super) fn unexpected() -> Self {
-        "a message came out of turn".into()
-    }
-}
-
-impl From<&str> for Ending {
-    fn from(reason: &str) -> Self {
-        Self::Refused(reason.to_owned())
-    }
-}
-
-impl From<Error> for Ending {
-    fn from(error: Error) -> Self {
-        Self::Refused(error.to_string())
-    }
-}
-
-impl fmt::Display for Ending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::HungUp => f.write_str("the peer hung up"),
-            Self::Dismissed(reason) => write!(f, "the peer says \"{reason}\""),
-            Self::Refused(reason) => write!(f, "the peer was turned away: {reason}"),
-        }
-    }
-}
 
 pub(super) type Received = (Message, Option<OwnedFd>);
 

@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 use std::os::fd::AsFd;
 
 use super::Options;
-use super::channel::{Channel, Ending};
+use super::channel::Channel;
 use super::ends::{Ends, Inbound, Outbound, Terms};
 use super::lending::{LendingReader, LendingWriter, POOL_REGION};
 use super::message::{ETHERNET, Hello, Message, RingPlace, VERSION, Way};
 use super::reader::{Buffers, CopyingReader};
 use super::ring::{Ring, Role};
 use super::writer::{Arena, CopyingWriter, LINE};
-use crate::transport::interrupt::Interrupt;
+use crate::transport::ending::Ending;
+use crate::transport::interrupt::Interrupts;
 use crate::transport::shared::Memory;
 use crate::{Error, Result};
 
@@ -84,6 +85,7 @@ enum Stage {
     Described {
         memory: Memory,
         rings: Vec<Ring>,
+        interrupts: Interrupts,
         unanswered: VecDeque<Message>,
     },
 }
@@ -114,8 +116,9 @@ impl Call {
             (Stage::Described { unanswered, .. }, Message::Ack) if !unanswered.is_empty() => {
                 unanswered.pop_front();
             }
-            (Stage::Described { memory, rings, .. }, Message::Connected) => {
-                return Ok(Some(ends(&self.shape, memory, std::mem::take(rings), terms)));
+            (Stage::Described { memory, rings, interrupts, .. }, Message::Connected) => {
+                let taken = (std::mem::take(rings), std::mem::take(interrupts));
+                return Ok(Some(ends(&self.shape, memory, taken, terms)));
             }
             _ => return Err(Ending::unexpected()),
         }
@@ -138,6 +141,7 @@ impl Call {
         let (shape, pool) = (&self.shape, terms.pool.region());
         let memory = Memory::create(shape.bytes() as usize)?;
         let (mut rings, mut unanswered) = (Vec::new(), VecDeque::new());
+        let mut interrupts = Interrupts::default();
         let regions = [(memory.descriptor(), memory.len()), (pool.descriptor(), pool.size())];
         for (index, (file, size)) in (0..=shape.zero_copy.into()).zip(regions) {
             let message = Message::AddRegion { index, size: size as u64 };
@@ -152,7 +156,7 @@ impl Call {
                     &memory,
                     (offset as usize, log2_size),
                     Role::Client,
-                    Interrupt::new()?,
+                    interrupts.create()?,
                 )?;
                 let message = Message::AddRing(RingPlace {
                     way,
@@ -168,14 +172,18 @@ impl Call {
             }
         }
         channel.send(&Message::Connect);
-        Ok(Stage::Described { memory, rings, unanswered })
+        Ok(Stage::Described { memory, rings, interrupts, unanswered })
     }
 }
 
 /// The rings are first used here, since DPDK's server resets them when it connects.
-fn ends(shape: &Shape, memory: &Memory, mut rings: Vec<Ring>, terms: &Terms) -> Ends {
+fn ends(
+    shape: &Shape,
+    memory: &Memory,
+    (mut rings, interrupts): (Vec<Ring>, Interrupts),
+    terms: &Terms,
+) -> Ends {
     let (&Terms { ref pool, mtu, receives }, regions) = (terms, std::slice::from_ref(memory));
-    let interrupts = rings.iter().map(|ring| ring.interrupt.clone()).collect();
     let inbound = rings.split_off(shape.rings[0].into());
     let reader = |(nth, ring)| {
         if shape.zero_copy {

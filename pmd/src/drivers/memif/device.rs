@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rustix::net::SocketType;
 
 use super::Options;
-use super::channel::{Channel, Ending};
+use super::channel::Channel;
 use super::client::{Call, Shape};
 use super::ends::{Ends, Inbound, Outbound, Terms};
 use super::lobby::Seat;
@@ -14,9 +14,11 @@ use super::server::Answer;
 use crate::driver::{Device, DeviceCounters, Health, Host, Queues, Setup, Status};
 use crate::header::MacAddr;
 use crate::transport::complaint::Complaints;
+use crate::transport::ending::Ending;
 use crate::transport::frame::Mtu;
-use crate::transport::interrupt::Interrupt;
+use crate::transport::interrupt::Interrupts;
 use crate::transport::plug::{Alarm, Plugs};
+use crate::transport::shared::Sealing;
 use crate::transport::unix::Address;
 use crate::{Error, Result};
 
@@ -60,7 +62,7 @@ enum Greeting {
 struct Connection {
     channel: Channel,
     alarm: Alarm,
-    interrupts: Vec<Interrupt>,
+    interrupts: Interrupts,
     frames_outlast_peer: bool,
 }
 
@@ -183,10 +185,7 @@ impl MemifDevice {
             (ends, Alarm::default());
         if let &Greeting::Answer(Answer { unsealed_regions: count @ 1.., .. }) = greeting {
             self.counts.unsealed_regions += count;
-            self.complaints.make(
-                "the client's memory is not sealed",
-                &"it could end this process by shrinking it; `require_sealed=1` refuses such a client",
-            );
+            Sealing::complain(&mut self.complaints);
         }
         if let Some(Started { plugs, .. }) = &self.started {
             plugs.plug_readers(readers, &alarm);
@@ -245,8 +244,8 @@ impl MemifDevice {
 
 impl Connection {
     fn check(&mut self) -> Result<(), Ending> {
+        self.interrupts.check()?;
         self.alarm.fault().map_or(Ok(()), Err)?;
-        self.interrupts.iter().try_for_each(Interrupt::check)?;
         self.channel.receive()?.map_or(Ok(()), |_| Err(Ending::unexpected()))
     }
 }

@@ -6,7 +6,7 @@ use super::ring::Ring;
 use super::writer::CopyingWriter;
 use crate::driver::Ledger;
 use crate::transport::frame::Mtu;
-use crate::transport::interrupt::Interrupt;
+use crate::transport::interrupt::Interrupts;
 use crate::transport::plug::{Fault, Reader, Writer};
 use crate::{Burst, Caches, Pool, Sleeper};
 
@@ -21,7 +21,7 @@ pub(super) struct Terms {
 pub(super) struct Ends {
     pub(super) readers: Vec<Inbound>,
     pub(super) writers: Vec<Outbound>,
-    pub(super) interrupts: Vec<Interrupt>,
+    pub(super) interrupts: Interrupts,
     /// Whether frames stay as they are after the peer has left. A zero-copy client reuses its buffers.
     pub(super) frames_outlast_peer: bool,
 }

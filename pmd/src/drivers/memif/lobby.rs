@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use rustix::net::SocketType;
 
 use super::Options;
-use super::channel::{Channel, Ending};
+use super::channel::Channel;
 use super::message::{ETHERNET, Hello, Message, VERSION};
 use super::ring::{LARGEST_LOG2, MOST_REGIONS, MOST_RINGS};
 use crate::driver::Host;
 use crate::error::Attempt;
 use crate::transport::complaint::Complaints;
+use crate::transport::ending::Ending;
 use crate::transport::unix::{Address, Listener};
 use crate::{Error, Result};
 

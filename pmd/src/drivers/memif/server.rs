@@ -3,20 +3,25 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use super::Options;
-use super::channel::{Channel, Ending, Received};
+use super::channel::{Channel, Received};
 use super::ends::{Ends, Inbound, Outbound, Terms};
 use super::message::{Message, RingPlace};
 use super::reader::CopyingReader;
 use super::ring::{MOST_REGIONS, MOST_RINGS, Ring, Role};
 use super::writer::CopyingWriter;
-use crate::transport::interrupt::Interrupt;
+use crate::transport::ending::Ending;
+use crate::transport::interrupt::{Interrupt, Interrupts};
 use crate::transport::shared::{Memory, Sealing};
+
+/// How much of a region a descriptor's offset can reach. To map more would let a client use up our address space.
+const REACH: u64 = 1 << 32;
 
 #[derive(Default)]
 pub(super) struct Answer {
     regions: Vec<Memory>,
     /// For each way. They are looked at only when the client has said that it is ready.
     rings: [Vec<(RingPlace, Interrupt)>; 2],
+    interrupts: Interrupts,
     pub(super) unsealed_regions: u64,
 }
 
@@ -60,12 +65,8 @@ impl Answer {
         if usize::from(index) != self.regions.len() || index >= MOST_REGIONS {
             return Err("a region's index is out of order".into());
         }
-        let (memory, sealing) = Memory::of_peer(file.as_fd(), 0, size)?;
-        if sealing == Sealing::Unsealed && options.require_sealed {
-            return Err(
-                "a region is not sealed against shrinking, which `require_sealed` demands".into()
-            );
-        }
+        let (memory, sealing) = Memory::of_peer(file.as_fd(), 0, size.min(REACH))?;
+        sealing.check(options.require_sealed)?;
         self.unsealed_regions += u64::from(sealing == Sealing::Unsealed);
         self.regions.push(memory);
         Ok(())
@@ -78,11 +79,11 @@ impl Answer {
         } else if place.private_header != 0 {
             return Err("private headers are not supported".into());
         }
-        rings.push((place, Interrupt::of_peer(event)?));
+        rings.push((place, self.interrupts.adopt(event)?));
         Ok(())
     }
 
-    fn ends(&self, &Terms { ref pool, mtu, .. }: &Terms) -> Result<Ends, Ending> {
+    fn ends(&mut self, &Terms { ref pool, mtu, .. }: &Terms) -> Result<Ends, Ending> {
         let ring = |(place, interrupt): &(RingPlace, Interrupt)| {
             let memory = self
                 .regions
@@ -105,12 +106,7 @@ impl Answer {
         Ok(Ends {
             readers: inbound.map(|ring| ring.map(reader)).collect::<Result<_, _>>()?,
             writers: outbound.map(|ring| ring.map(writer)).collect::<Result<_, _>>()?,
-            interrupts: self
-                .rings
-                .iter()
-                .flatten()
-                .map(|(_, interrupt)| interrupt.clone())
-                .collect(),
+            interrupts: std::mem::take(&mut self.interrupts),
             frames_outlast_peer: self.regions.len() == 1,
         })
     }

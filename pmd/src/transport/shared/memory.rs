@@ -14,6 +14,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::Span;
 use crate::error::Attempt;
+use crate::transport::complaint::Complaints;
 use crate::{Error, Result};
 
 /// A shared mapping, which stays until its last clone and window are gone.
@@ -43,6 +44,24 @@ unsafe impl Sync for Owner {}
 pub(crate) enum Sealing {
     Sealed,
     Unsealed,
+}
+
+impl Sealing {
+    pub(crate) fn check(self, is_required: bool) -> Result<()> {
+        if self == Self::Unsealed && is_required {
+            return Err(Error::runtime(
+                "a region is not sealed against shrinking, which `require_sealed` demands",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Says that unsealed memory was accepted.
+    pub(crate) fn complain(complaints: &mut Complaints) {
+        let danger =
+            "it could end this process by shrinking it; `require_sealed=1` refuses such a peer";
+        complaints.make("the peer's memory is not sealed", &danger);
+    }
 }
 
 impl Memory {

@@ -1,0 +1,41 @@
+//! Why a conversation with a peer is over.
+
+use std::fmt;
+
+use crate::Error;
+
+pub(crate) enum Ending {
+    HungUp,
+    /// The peer ended it, with this reason.
+    Dismissed(String),
+    /// We end it, for this reason.
+    Refused(String),
+}
+
+impl Ending {
+    pub(crate) fn unexpected() -> Self {
+        "a message came out of turn".into()
+    }
+}
+
+impl From<&str> for Ending {
+    fn from(reason: &str) -> Self {
+        Self::Refused(reason.to_owned())
+    }
+}
+
+impl From<Error> for Ending {
+    fn from(error: Error) -> Self {
+        Self::Refused(error.to_string())
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::HungUp => f.write_str("the peer hung up"),
+            Self::Dismissed(reason) => write!(f, "the peer says \"{reason}\""),
+            Self::Refused(reason) => write!(f, "the peer was turned away: {reason}"),
+        }
+    }
+}
