@@ -1,9 +1,9 @@
 //! The conformance suite, on every driver that carries frames from one port to another.
 
-use pollmode_testbed::conformance;
 use pollmode_testbed::conformance::Rig;
 use pollmode_testbed::host::{self, Requirement};
 use pollmode_testbed::network::{isolate, joined_taps, socket_name, veth};
+use pollmode_testbed::{conformance, guest};
 
 fn over_veth(device: &str, arguments: &str) -> Requirement<Rig> {
     isolate()?;
@@ -35,6 +35,25 @@ fn memif(sender: &str, receiver: &str) -> Rig {
     )
 }
 
+fn virtio_cards() -> Requirement<Rig> {
+    guest::with_two_cards("disable-legacy=on,iommu_platform=on,packed=on", "")?;
+    let [sender, receiver] =
+        [0, 1].map(|nth| format!("net_virtio_pci{nth},dev={}", guest::CARDS[nth]));
+    Ok(Rig::new(&sender, &receiver))
+}
+
+/// A back end, and a front end with these arguments, as a sender and a receiver or the other way round.
+fn virtio(arguments: &str, is_to_back_end: bool) -> Rig {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("socket").display().to_string();
+    let (back, front) =
+        (format!("net_vhost0,iface={path}"), format!("net_virtio_user0,path={path},{arguments}"));
+    Rig {
+        folder: Some(folder),
+        ..if is_to_back_end { Rig::new(&front, &back) } else { Rig::new(&back, &front) }
+    }
+}
+
 conformance!(
     ring,
     Requirement::Ok(Rig::new("net_ring1,nodeaction=r:0:ATTACH", "net_ring0,nodeaction=r:0:CREATE"))
@@ -49,3 +68,11 @@ conformance!(memif_to_server, Requirement::Ok(memif("role=client", "role=server"
 conformance!(memif_to_client, Requirement::Ok(memif("role=server", "role=client")));
 conformance!(memif_from_zero_copy, Requirement::Ok(memif("zero-copy=yes", "role=server")));
 conformance!(memif_to_zero_copy, Requirement::Ok(memif("role=server", "zero-copy=yes")));
+conformance!(split_to_vhost, Requirement::Ok(virtio("in_order=0", true)));
+conformance!(split_to_virtio_user, Requirement::Ok(virtio("", false)));
+conformance!(packed_to_vhost, Requirement::Ok(virtio("packed_vq=1", true)));
+conformance!(
+    packed_to_virtio_user,
+    Requirement::Ok(virtio("packed_vq=1,in_order=0,mrg_rxbuf=0", false))
+);
+conformance!(virtio_pci, virtio_cards());

@@ -18,12 +18,14 @@ fn hardware(host: &Host, folder: &str) -> String {
         .unwrap_or("virtual".to_owned())
 }
 
+pub fn is_up(host: &Host, interface: &str) -> bool {
+    let flags = host.text(format!("sys/class/net/{interface}/flags"));
+    u32::from_str_radix(flags.trim_start_matches("0x"), 16).is_ok_and(|flags| flags & IFF_UP != 0)
+}
+
 pub fn interfaces(host: &Host) -> Vec<Finding> {
     let judge = |name: &String| {
         let folder = format!("sys/class/net/{name}");
-        let flags =
-            u32::from_str_radix(host.text(format!("{folder}/flags")).trim_start_matches("0x"), 16)
-                .unwrap_or(0);
         let fact = |state| {
             format!(
                 "{name} ({}), MTU {}: {state}",
@@ -33,7 +35,7 @@ pub fn interfaces(host: &Host) -> Vec<Finding> {
         };
         (host.read(format!("{folder}/type")) == Some(ETHERNET)).then(|| {
             match host.read(format!("{folder}/carrier")) {
-                _ if flags & IFF_UP == 0 => {
+                _ if !is_up(host, name) => {
                     Finding::judged(fact("down"), false, format!("sudo ip link set dev {name} up"))
                 }
                 Some(1) => Finding::good(fact("up")),
@@ -83,6 +85,6 @@ pub fn drivers() -> Vec<Finding> {
     Drivers::default().iter().map(judge).collect()
 }
 
-fn or_none(findings: Vec<Finding>, fact: &str) -> Vec<Finding> {
+pub fn or_none(findings: Vec<Finding>, fact: &str) -> Vec<Finding> {
     if findings.is_empty() { vec![Finding::good(fact)] } else { findings }
 }

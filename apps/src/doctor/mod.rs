@@ -4,6 +4,7 @@ mod cpus;
 mod devices;
 mod memory;
 mod privileges;
+mod vfio;
 
 use std::fmt::Display;
 use std::fs;
@@ -75,6 +76,7 @@ pub fn run() {
         ("CPUs", cpus::findings(&host, &allowed, pollmode::limits::cpu_quota())),
         ("Interfaces", devices::interfaces(&host)),
         ("RDMA devices", devices::rdma(&host)),
+        ("Cards for VFIO", vfio::cards(&host)),
         ("Drivers", devices::drivers()),
     ];
     for (title, findings) in sections {

@@ -1,16 +1,14 @@
-//! Running a test in the QEMU guest, which has Linux's own Soft-RoCE.
+//! Running a test in the QEMU guest, which has Linux's own Soft-RoCE, and an IOMMU.
 
+use std::fs;
 use std::process::Command;
 
 use crate::host::{self, Requirement, Unmet};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../guest");
 
-/// A process of the test's own in the guest, where `rxe0` is on the interface `v0`.
-pub fn inside() -> Requirement {
-    if std::env::var_os("POLLMODE_GUEST").is_some() {
-        return Ok(());
-    }
+/// What runs its arguments in a guest that has these further QEMU options.
+pub fn launcher(options: &str) -> Requirement<Command> {
     host::program("rdma")?;
     let prepared = Command::new(format!("{FOLDER}/prepare")).output().unwrap();
     if !prepared.status.success() {
@@ -18,6 +16,45 @@ pub fn inside() -> Requirement {
             format!("the guest ({})", String::from_utf8_lossy(&prepared.stderr).trim()).into()
         );
     }
-    host::run_again_under(Command::new(format!("{FOLDER}/run")));
+    let mut launcher = Command::new(format!("{FOLDER}/run"));
+    launcher.env("POLLMODE_GUEST_QEMU", options.replace('\n', " "));
+    Ok(launcher)
+}
+
+/// A process of the test's own in the guest, where `rxe0` is on the interface `v0`.
+pub fn inside() -> Requirement {
+    inside_with("", "")
+}
+
+/// Likewise, with further options for QEMU and for the kernel.
+pub fn inside_with(options: &str, kernel_options: &str) -> Requirement {
+    if std::env::var_os("POLLMODE_GUEST").is_some() {
+        return Ok(());
+    }
+    let mut launcher = launcher(options)?;
+    launcher.env("POLLMODE_GUEST_KERNEL", kernel_options);
+    host::run_again_under(launcher);
     Err(Unmet::PassedElsewhere)
+}
+
+/// The addresses of the cards that [`with_two_cards`] has.
+pub const CARDS: [&str; 2] = ["0000:00:10.0", "0000:00:11.0"];
+
+/// Likewise, with two virtio cards that are cabled to each other and bound to vfio-pci.
+pub fn with_two_cards(properties: &str, kernel_options: &str) -> Requirement {
+    let card = |nth| {
+        format!(
+            "-netdev hubport,id=n{nth},hubid=0 -device virtio-net-pci,netdev=n{nth},addr=0x1{nth},{properties} "
+        )
+    };
+    inside_with(&(card(0) + &card(1)), kernel_options)?;
+    if kernel_options.contains("intel_iommu=off") {
+        fs::write("/sys/module/vfio/parameters/enable_unsafe_noiommu_mode", "1").unwrap();
+    }
+    for address in CARDS {
+        fs::write(format!("/sys/bus/pci/devices/{address}/driver_override"), "vfio-pci").unwrap();
+        fs::write(format!("/sys/bus/pci/devices/{address}/driver/unbind"), address).unwrap();
+        fs::write("/sys/bus/pci/drivers_probe", address).unwrap();
+    }
+    Ok(())
 }

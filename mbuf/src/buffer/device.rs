@@ -87,6 +87,14 @@ impl Blank {
         self.0.meta().buffer.as_ptr().expose_provenance()
     }
 
+    /// Its bytes, which are whatever was last written there.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the buffer is initialised, and this owns it.
+        unsafe {
+            slice::from_raw_parts(self.0.meta().buffer.as_ptr(), self.0.meta().buffer_size.into())
+        }
+    }
+
     /// The packet that the device has put at `offset`.
     ///
     /// # Safety

@@ -34,6 +34,7 @@ impl Drivers {
     /// The driver of `device`.
     ///
     /// A name is a PCI address, or `net_` (or the older `eth_`), the driver's name, and any suffix.
+    /// As in DPDK, a `virtio_` name needs no `net_`.
     pub fn find(&self, device: &DeviceSpec) -> Result<Arc<dyn Driver>> {
         let (name, address) = (device.name(), device.pci_address());
         if let Some(driver) =
@@ -44,8 +45,8 @@ impl Drivers {
         if let Some(advice) = crate::drivers::elsewhere::advice(device) {
             return Err(advice);
         }
-        let rest =
-            name.strip_prefix("net_").or_else(|| name.strip_prefix("eth_")).unwrap_or_default();
+        let rest = name.strip_prefix("net_").or_else(|| name.strip_prefix("eth_"));
+        let rest = rest.or(name.starts_with("virtio_").then_some(name)).unwrap_or_default();
         let matching = self.0.iter().filter(|driver| rest.starts_with(driver.name()));
         matching.max_by_key(|driver| driver.name().len()).cloned().ok_or_else(|| {
             let known: Vec<_> =

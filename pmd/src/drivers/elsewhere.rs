@@ -1,7 +1,6 @@
 //! Devices that DPDK drives and we do not, each with what to write instead.
 
-use std::fs;
-
+use crate::transport::pci::Function;
 use crate::{DeviceSpec, Error};
 
 /// The advice for `device`, if it is one of those.
@@ -19,20 +18,14 @@ pub(crate) fn advice(device: &DeviceSpec) -> Option<Error> {
 }
 
 fn for_pci(address: &str) -> Error {
-    let folder = format!("/sys/bus/pci/devices/{address}");
-    let Ok(vendor) = fs::read_to_string(format!("{folder}/vendor")) else {
+    let function = Function(address.to_owned());
+    let Some(vendor) = function.vendor() else {
         return Error::runtime(format!("there is no PCI device {address}"))
             .with_remedy("`lspci -D` lists them");
     };
-    let interface = fs::read_dir(format!("{folder}/net"))
-        .ok()
-        .and_then(|mut entries| entries.next()?.ok()?.file_name().into_string().ok());
-    Error::config(format!(
-        "there is no driver for the PCI device {address}, of vendor {}",
-        vendor.trim()
-    ))
+    Error::config(format!("there is no driver for {function}, of vendor {vendor:#06x}"))
     .with_remedy(format!(
         "leave it with the kernel's, and use `--vdev net_af_xdp0,iface={}`, or `net_af_packet0`",
-        interface.as_deref().unwrap_or("NAME")
+        function.interface().as_deref().unwrap_or("NAME")
     ))
 }

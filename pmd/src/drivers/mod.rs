@@ -11,6 +11,9 @@ mod rdma_link;
 mod ring;
 mod tap;
 mod verbs;
+mod vhost;
+mod virtio_pci;
+mod virtio_user;
 
 use std::sync::Arc;
 
@@ -25,6 +28,9 @@ pub(crate) fn built_in() -> Vec<Arc<dyn Driver>> {
         Arc::new(af_xdp::AfXdp),
         Arc::new(tap::Tap),
         Arc::new(memif::Memif),
+        Arc::new(vhost::Vhost),
+        Arc::new(virtio_user::VirtioUser),
+        Arc::new(virtio_pci::VirtioPci),
         Arc::new(verbs::Verbs),
         Arc::new(rdma_link::RdmaLink),
         Arc::new(mlx5_loop::Mlx5Loop),

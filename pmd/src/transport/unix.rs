@@ -19,7 +19,7 @@ use crate::error::Attempt;
 use crate::{Error, Result};
 
 /// The most descriptors that a message can carry. The kernel closes any more.
-const MOST_DESCRIPTORS: usize = 8;
+pub(crate) const MOST_DESCRIPTORS: usize = 8;
 const LONGEST_NAME: usize = 107;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 

@@ -1,10 +1,11 @@
-//! What is particular to `net_af_xdp`, `net_tap` and `net_memif`.
+//! What is particular to `net_af_xdp`, `net_tap`, `net_memif` and the two ends of vhost-user.
 
 mod af_xdp;
 mod af_xdp_isolation;
 mod memif;
 mod memif_mock;
 mod tap;
+mod virtio;
 
 #[track_caller]
 fn assert_says(text: &str, parts: &[&str]) {

@@ -4,10 +4,11 @@ use std::path::Path;
 
 use pollmode_testbed::frames::{mixed, sequence};
 use pollmode_testbed::hand::Hand;
-use pollmode_testbed::host::{self, Holdings};
+use pollmode_testbed::host;
 use pollmode_testbed::network::socket_name;
-use pollmode_testbed::{eventually, extra, require};
+use pollmode_testbed::{extra, require};
 
+use super::outlives;
 use crate::against_dpdk::dpdk;
 use crate::process::{Folder, TESTPMD};
 
@@ -64,35 +65,15 @@ fn a_dpdk_server_with_fewer_queues_gets_fewer_rings_and_wakes_us() {
     }
 }
 
-fn outlives(peer: &Path, kills: u64, ours: &str, theirs: &str) {
-    let (folder, socket) = (Folder::new(), socket_name());
-    let mut port = Hand::new(&device(&socket, ours));
-    let (alone, frames) = (Holdings::now(), mixed(200, 1514));
-    for _ in 0..kills {
-        let peer = folder.reflector(peer, &device(&socket, theirs), "");
-        port.until_link(true);
-        port.poll();
-        port.expect_echo(&frames, 100);
-        assert_ne!(Holdings::now(), alone);
-        port.send(0, &frames);
-        drop(peer);
-        eventually("all of the link is gone", || {
-            port.offer(0, &frames[0]);
-            assert!(port.poll().iter().all(|frame| frames.contains(frame)));
-            !port.port.info().link_up && Holdings::now() == alone
-        });
-    }
-    assert_eq!([extra(&port.port, "connections"), extra(&port.port, "peer_faults")], [kills, 0]);
-    port.finish();
-}
-
 macro_rules! outlives {
     ($($name:ident: $ours:literal, $theirs:literal;)*) => {$(
         #[test]
         fn $name() {
             require!(host::alone());
-            outlives(Path::new(TESTPMD), 50, $ours, $theirs);
-            outlives(&require!(dpdk()), 3, $ours, $theirs);
+            let (folder, socket) = (Folder::new(), socket_name());
+            let (ours, theirs) = (device(&socket, $ours), device(&socket, $theirs));
+            outlives(&folder, Path::new(TESTPMD), 50, &ours, &theirs);
+            outlives(&folder, &require!(dpdk()), 3, &ours, &theirs);
         }
     )*};
 }

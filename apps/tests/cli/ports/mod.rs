@@ -1,10 +1,17 @@
-//! `net_af_xdp`, `net_tap` and `net_memif` against other processes: `dpdk-testpmd`, ourselves, and the kernel's TCP.
+//! Drivers against other processes: `dpdk-testpmd`, ourselves, the kernel's TCP, and QEMU.
 
 mod af_xdp;
+mod guest;
 mod memif;
 mod tap;
+mod vhost;
 
 use std::path::Path;
+
+use pollmode_testbed::frames::mixed;
+use pollmode_testbed::hand::Hand;
+use pollmode_testbed::host::Holdings;
+use pollmode_testbed::{eventually, extra};
 
 use crate::against_dpdk::eal;
 use crate::process::{Folder, Running};
@@ -21,4 +28,26 @@ impl Folder {
         );
         self.spawn_program("stdbuf", &line).until_it_prints("Press enter")
     }
+}
+
+/// Kills a reflecting `peer` under traffic so many times. Each time the link returns, and nothing of the last is left.
+fn outlives(folder: &Folder, peer: &Path, kills: u64, ours: &str, theirs: &str) {
+    let mut port = Hand::new(ours);
+    let (alone, frames) = (Holdings::now(), mixed(200, 1514));
+    for _ in 0..kills {
+        let peer = folder.reflector(peer, theirs, "");
+        port.until_link(true);
+        port.poll();
+        port.expect_echo(&frames, 100);
+        assert_ne!(Holdings::now(), alone);
+        port.send(0, &frames);
+        drop(peer);
+        eventually("all of the link is gone", || {
+            port.offer(0, &frames[0]);
+            assert!(port.poll().iter().all(|frame| frames.contains(frame)));
+            !port.port.info().link_up && Holdings::now() == alone
+        });
+    }
+    assert_eq!([extra(&port.port, "connections"), extra(&port.port, "peer_faults")], [kills, 0]);
+    port.finish();
 }

@@ -56,7 +56,11 @@ pub struct Wire {
 impl Wire {
     /// Starts `rig`, with `change` made to both ports' settings.
     pub fn new(rig: &Rig, change: impl FnOnce(&mut PortConfig)) -> Self {
-        let runtime = Runtime::start(Plan::new(rig.config(change)).unwrap()).unwrap();
+        Self::of(Runtime::start(Plan::new(rig.config(change)).unwrap()).unwrap())
+    }
+
+    /// Takes a runtime that was started from a rig's configuration.
+    pub fn of(runtime: Runtime) -> Self {
         let [receiver, sender] = [0, 1].map(|port| runtime.ports()[port].clone());
         let mut foreign = PoolConfig::new(4096);
         foreign.placement.hugepages = Hugepages::Never;

@@ -139,7 +139,7 @@ impl Call {
 
     fn describe(&self, channel: &mut Channel, terms: &Terms) -> Result<Stage, Ending> {
         let (shape, pool) = (&self.shape, terms.pool.region());
-        let memory = Memory::create(shape.bytes() as usize)?;
+        let memory = Memory::create(shape.bytes() as usize, crate::Hugepages::Never)?;
         let (mut rings, mut unanswered) = (Vec::new(), VecDeque::new());
         let mut interrupts = Interrupts::default();
         let regions = [(memory.descriptor(), memory.len()), (pool.descriptor(), pool.size())];
@@ -187,21 +187,21 @@ fn ends(
     let inbound = rings.split_off(shape.rings[0].into());
     let reader = |(nth, ring)| {
         if shape.zero_copy {
-            return Inbound::Lending(LendingReader::new(ring, pool, mtu));
+            return Inbound::Second(LendingReader::new(ring, pool, mtu));
         }
         let buffers = Buffers {
             start: shape.buffers_at(nth) as u32,
             stride: shape.stride(),
             size: shape.buffer_size,
         };
-        Inbound::Copying(CopyingReader::new(ring, regions, Some(buffers), pool, mtu))
+        Inbound::First(CopyingReader::new(ring, regions, Some(buffers), pool, mtu))
     };
     let writer = |(nth, ring): (u16, Ring)| {
         if shape.zero_copy {
-            return Outbound::Lending(LendingWriter::new(ring, pool, mtu, shape.buffer_size));
+            return Outbound::Second(LendingWriter::new(ring, pool, mtu, shape.buffer_size));
         }
         let arena = Arena::new(shape.arena_at(nth) as u32, ring.size(), shape.buffer_size);
-        Outbound::Copying(CopyingWriter::new(ring, regions, Some(arena), mtu))
+        Outbound::First(CopyingWriter::new(ring, regions, Some(arena), mtu))
     };
     Ends {
         readers: (0..).zip(inbound).filter(|_| receives).map(reader).collect(),

@@ -17,7 +17,7 @@ use crate::transport::complaint::Complaints;
 use crate::transport::ending::Ending;
 use crate::transport::frame::Mtu;
 use crate::transport::interrupt::Interrupts;
-use crate::transport::plug::{Alarm, Plugs};
+use crate::transport::plug::{Alarm, Plugs, Writer};
 use crate::transport::shared::Sealing;
 use crate::transport::unix::Address;
 use crate::{Error, Result};
@@ -224,9 +224,9 @@ impl MemifDevice {
         readers: impl FnOnce(&Plugs<Inbound, Outbound>) -> Vec<Inbound>,
     ) -> State {
         let plugs = self.started.as_ref().map(|started| &started.plugs);
-        let ends = plugs.map(|plugs| (readers(plugs), plugs.unplug_writers())).unwrap_or_default();
-        self.counts.left_in_rings +=
-            ends.1.iter().map(|writer| u64::from(writer.ring().untaken())).sum::<u64>();
+        let mut ends =
+            plugs.map(|plugs| (readers(plugs), plugs.unplug_writers())).unwrap_or_default();
+        self.counts.left_in_rings += ends.1.iter_mut().map(Writer::untaken).sum::<usize>() as u64;
         State::Parting(Parting { channel, until: Instant::now() + PARTING, _ends: ends })
     }
 

@@ -123,13 +123,17 @@ impl Reader for LendingReader {
         }
     }
 
-    fn unread(&self) -> usize {
+    fn has_unread(&mut self) -> bool {
+        self.ring.frames_from(self.next) > 0
+    }
+
+    fn abandon(&mut self) -> usize {
         self.ring.frames_from(self.next)
     }
 }
 
 pub(super) struct LendingWriter {
-    pub(super) ring: Ring,
+    ring: Ring,
     /// Each packet is in the slot of its last descriptor.
     loans: Box<[Option<Mbuf>]>,
     pool: Pool,
@@ -218,5 +222,9 @@ impl Writer for LendingWriter {
             }
         }
         Ok(self.ring.own.wrapping_sub(self.ring.far))
+    }
+
+    fn untaken(&mut self) -> usize {
+        self.ring.untaken().into()
     }
 }

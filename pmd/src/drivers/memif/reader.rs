@@ -167,7 +167,11 @@ impl Reader for CopyingReader {
         self.ring.arm(self.next, sleeper);
     }
 
-    fn unread(&self) -> usize {
+    fn has_unread(&mut self) -> bool {
+        self.ring.frames_from(self.next) > 0
+    }
+
+    fn abandon(&mut self) -> usize {
         self.ring.frames_from(self.next)
     }
 }

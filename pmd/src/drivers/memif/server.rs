@@ -97,8 +97,8 @@ impl Answer {
             )
         };
         let reader =
-            |ring| Inbound::Copying(CopyingReader::new(ring, &self.regions, None, pool, mtu));
-        let writer = |ring| Outbound::Copying(CopyingWriter::new(ring, &self.regions, None, mtu));
+            |ring| Inbound::First(CopyingReader::new(ring, &self.regions, None, pool, mtu));
+        let writer = |ring| Outbound::First(CopyingWriter::new(ring, &self.regions, None, mtu));
         if self.rings.iter().all(Vec::is_empty) {
             return Err("the client has no ring".into());
         }

@@ -53,7 +53,7 @@ enum Outcome {
 }
 
 pub(super) struct CopyingWriter {
-    pub(super) ring: Ring,
+    ring: Ring,
     regions: Box<[Memory]>,
     /// A server has none, and uses the buffers that the client posts.
     arena: Option<Arena>,
@@ -197,5 +197,9 @@ impl Writer for CopyingWriter {
         }
         self.ring.look()?;
         Ok(self.ring.own.wrapping_sub(self.ring.far))
+    }
+
+    fn untaken(&mut self) -> usize {
+        self.ring.untaken().into()
     }
 }

@@ -4,9 +4,8 @@
 #[cfg(feature = "verbs")]
 mod connectx;
 
-use std::fs;
-
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::transport::pci::Function;
 use crate::transport::rdma;
 use crate::{DeviceSpec, Error, PortConfig, Result};
 
@@ -37,7 +36,7 @@ const ARGUMENTS: &[Arg] = &with_ignored![DEV, PORT, DATAPATH, TIMESTAMPS;
     "lacp_by_user" "delay_drop" "allow_duplicate_pattern" "max_dump_files_num" "lro_timeout_usec" "hp_buf_log_sz"
 ];
 
-const MELLANOX: &str = "0x15b3";
+const MELLANOX: u16 = 0x15b3;
 
 pub(super) struct Verbs;
 
@@ -64,8 +63,9 @@ impl Driver for Verbs {
     }
 
     fn claims_pci(&self, address: &str) -> bool {
-        let vendor = fs::read_to_string(format!("/sys/bus/pci/devices/{address}/vendor"));
-        vendor.map_or_else(|_| ports_at(address).is_some(), |vendor| vendor.trim() == MELLANOX)
+        Function(address.to_owned())
+            .vendor()
+            .map_or_else(|| ports_at(address).is_some(), |vendor| vendor == MELLANOX)
     }
 
     /// One ConnectX-3 address has two ports. DPDK takes both unless `port` picks some, from 0.

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use pollmode_mbuf::{Backing, Hugepages, Placement, Region};
 use rustix::fs::{FileType, SealFlags};
@@ -66,12 +66,8 @@ impl Sealing {
 
 impl Memory {
     /// Zeroed memory to share, which is sealed against resizing.
-    pub(crate) fn create(len: usize) -> Result<Self> {
-        let placement = Placement {
-            hugepages: Hugepages::Never,
-            backing: Backing::Shared,
-            ..Placement::default()
-        };
+    pub(crate) fn create(len: usize, hugepages: Hugepages) -> Result<Self> {
+        let placement = Placement { hugepages, backing: Backing::Shared, ..Placement::default() };
         let region = Region::new(len, placement).map_err(Error::runtime)?;
         Ok(Self { base: region.base(), len: region.size(), owner: Arc::new(Owner::Ours(region)) })
     }
@@ -118,12 +114,17 @@ impl Memory {
         self.len
     }
 
-    /// What to send to a peer, if the memory is ours.
-    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    /// Its pages, if they are ours.
+    pub(crate) fn region(&self) -> Option<&Region> {
         match &*self.owner {
-            Owner::Ours(region) => region.descriptor(),
+            Owner::Ours(region) => Some(region),
             Owner::Theirs { .. } => None,
         }
+    }
+
+    /// What to send to a peer, likewise.
+    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.region()?.descriptor()
     }
 
     /// `len` bytes from `offset` on, if they are all inside.
@@ -160,6 +161,8 @@ impl Drop for Owner {
 pub(crate) unsafe trait Atomic: Sync {}
 
 // SAFETY: it is an atomic integer.
+unsafe impl Atomic for AtomicU8 {}
+// SAFETY: likewise.
 unsafe impl Atomic for AtomicU16 {}
 // SAFETY: likewise.
 unsafe impl Atomic for AtomicU32 {}
@@ -197,7 +200,7 @@ mod tests {
 
     #[test]
     fn nothing_outside_a_peers_region_can_be_named() {
-        let ours = Memory::create(3 << 12).unwrap();
+        let ours = Memory::create(3 << 12, Hugepages::Never).unwrap();
         let (size, file) = (ours.len() as u64, ours.descriptor().unwrap());
         let (theirs, sealing) = Memory::of_peer(file, 100, 5000).unwrap();
         assert_eq!(sealing, Sealing::Sealed);

@@ -86,6 +86,12 @@ impl Span<'_> {
     }
 }
 
+/// Starts fetching the first cache line of bytes that a peer has written and let go of.
+#[inline(always)]
+pub(crate) fn prefetch(bytes: &[u8]) {
+    Span { start: NonNull::from(bytes).cast(), ..Span::EMPTY }.prefetch();
+}
+
 /// For the shortest frames, a call to `memcpy` costs more than the copy.
 ///
 /// # Safety

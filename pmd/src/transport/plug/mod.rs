@@ -1,6 +1,8 @@
 //! Queues whose rings come and go with a peer, while a worker polls them.
 
-use std::sync::{Arc, OnceLock};
+mod ring;
+
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pollmode_mbuf::Token;
@@ -10,56 +12,7 @@ use crate::driver::{Ledger, Queues, Receive, Transmit};
 use crate::error::Attempt;
 use crate::queue::biased::{Biased, Owner};
 use crate::{Burst, Caches, DropReason, Result, Sleeper};
-
-/// What a peer did wrong. It is fixed text, since the poll loop finds it.
-pub(crate) type Fault = &'static str;
-
-/// Where the poll loop leaves a connection's first fault, for the control thread.
-#[derive(Clone, Default)]
-pub(crate) struct Alarm(Arc<OnceLock<Fault>>);
-
-impl Alarm {
-    #[cold]
-    pub(crate) fn raise(&self, fault: Fault) {
-        self.0.get_or_init(|| fault);
-    }
-
-    #[inline]
-    pub(crate) fn fault(&self) -> Option<Fault> {
-        self.0.get().copied()
-    }
-}
-
-/// A ring that a peer fills.
-pub(crate) trait Reader: Send + 'static {
-    /// As [`Receive::receive`]. After a fault it is never read again.
-    fn read(
-        &mut self,
-        burst: &mut Burst,
-        caches: &mut Caches,
-        ledger: &Ledger,
-    ) -> Result<(), Fault>;
-
-    /// As [`Receive::arm`].
-    fn arm(&mut self, sleeper: &mut Sleeper);
-
-    /// The packets that wait in it.
-    fn unread(&self) -> usize;
-}
-
-/// A ring that a peer empties.
-pub(crate) trait Writer: Send + 'static {
-    /// As [`Transmit::transmit`]. After a fault it is never written again.
-    fn write(
-        &mut self,
-        burst: &mut Burst,
-        caches: &mut Caches,
-        ledger: &Ledger,
-    ) -> Result<(), Fault>;
-
-    /// Frees what is done. Returns how many entries the peer has yet to take.
-    fn reap(&mut self, caches: &mut Caches) -> Result<u16, Fault>;
-}
+pub(crate) use ring::{Alarm, Either, Fault, Reader, Writer};
 
 /// How long a peer that takes nothing keeps a worker from sleeping, and a port from stopping.
 const STALL: Duration = Duration::from_millis(200);
@@ -152,7 +105,7 @@ impl<R: Reader, W: Writer> Plugs<R, W> {
     pub(crate) fn unplug_readers(&self, for_good: bool) -> Vec<R> {
         self.with_inlets(|inlets| {
             let take = |inlet: &mut Inlet<R>| {
-                inlet.lost += if for_good { inlet.unread() } else { 0 };
+                inlet.lost += if for_good { inlet.abandon() } else { 0 };
                 inlet.turn = 0;
                 std::mem::take(&mut inlet.rings)
             };
@@ -172,7 +125,7 @@ impl<R: Reader, W: Writer> Plugs<R, W> {
     }
 
     pub(crate) fn has_unread(&self) -> bool {
-        self.with_inlets(|inlets| inlets.iter().any(|inlet| inlet.unread() > 0))
+        self.with_inlets(|inlets| inlets.iter_mut().any(|inlet| inlet.trusted().any(R::has_unread)))
     }
 
     fn with_inlets<T>(&self, visit: impl FnOnce(&mut [&mut Inlet<R>]) -> T) -> T {
@@ -189,9 +142,13 @@ impl<R: Reader, W: Writer> Plugs<R, W> {
 }
 
 impl<R: Reader> Inlet<R> {
-    /// A peer that is at fault cannot be believed about that either.
-    fn unread(&self) -> usize {
-        if self.alarm.fault().is_some() { 0 } else { self.rings.iter().map(R::unread).sum() }
+    /// A peer that is at fault cannot be believed about what it sent either.
+    fn trusted(&mut self) -> impl Iterator<Item = &mut R> {
+        self.rings.iter_mut().filter(|_| self.alarm.fault().is_none())
+    }
+
+    fn abandon(&mut self) -> usize {
+        self.trusted().map(R::abandon).sum()
     }
 
     #[inline(always)]
@@ -237,7 +194,7 @@ impl<R: Reader> Receive for Rx<R> {
 
     fn close(&mut self, ledger: &Ledger) {
         self.inlet.enter(|inlet| {
-            ledger.dropped(DropReason::Stopped, std::mem::take(&mut inlet.lost) + inlet.unread());
+            ledger.dropped(DropReason::Stopped, std::mem::take(&mut inlet.lost) + inlet.abandon());
         });
     }
 }

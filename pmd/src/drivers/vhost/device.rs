@@ -1,0 +1,192 @@
+//! A back end's life: meeting a front end, serving it, and losing it, again and again.
+//!
+//! The connection outlasts a stop of the port, since QEMU calls again only if it was told to.
+
+use std::time::{Duration, Instant};
+
+use super::Options;
+use super::session::{Effect, Inbound, Outbound, Session};
+use crate::driver::{Device, DeviceCounters, Health, Host, Queues, Setup, Status};
+use crate::header::MacAddr;
+use crate::transport::ending::Ending;
+use crate::transport::frame::Mtu;
+use crate::transport::offload::CutTotals;
+use crate::transport::plug::{Alarm, Plugs};
+use crate::transport::shared::Sealing;
+use crate::transport::vhost_user::{Channel, Door};
+use crate::{Pool, Result};
+
+/// How long one talkative front end may keep the control thread from other ports.
+const LONGEST_TURN: Duration = Duration::from_millis(25);
+
+pub(super) struct VhostDevice {
+    options: Options,
+    mac: MacAddr,
+    /// Before the peer, which must not hear that we have left while a queue is still in its memory.
+    started: Option<Started>,
+    peer: Option<Peer>,
+    door: Door,
+    connections: u64,
+    unsealed_regions: u64,
+    cuts: CutTotals,
+}
+
+struct Started {
+    plugs: Plugs<Inbound, Outbound>,
+    pool: Pool,
+    mtu: Mtu,
+}
+
+struct Peer {
+    channel: Channel,
+    session: Session,
+    alarm: Alarm,
+    /// Whether the queues are not what the session says.
+    is_outdated: bool,
+    has_been_up: bool,
+}
+
+impl VhostDevice {
+    pub(super) fn open(options: Options, host: &Host) -> Result<Self> {
+        Ok(Self {
+            door: Door::open("vhost", options.address.clone(), options.is_server)?,
+            mac: host.spare_mac(),
+            started: None,
+            peer: None,
+            connections: 0,
+            unsealed_regions: 0,
+            cuts: CutTotals::default(),
+            options,
+        })
+    }
+
+    fn advance(&mut self) {
+        if let Some(peer) = self.peer.take() {
+            self.peer = self.attend(peer);
+        }
+        if self.peer.is_some() {
+            self.door.refuse_others();
+        } else if let Some(channel) = self.door.meet() {
+            let (session, alarm) = (Session::default(), Alarm::default());
+            self.peer = self.attend(Peer {
+                channel,
+                session,
+                alarm,
+                is_outdated: false,
+                has_been_up: false,
+            });
+        }
+    }
+
+    /// Returns the peer, unless it is gone.
+    fn attend(&mut self, mut peer: Peer) -> Option<Peer> {
+        let outcome = self.serve(&mut peer);
+        if let count @ 1.. = std::mem::take(&mut peer.session.unsealed_regions) {
+            self.unsealed_regions += count;
+            Sealing::complain(&mut self.door.complaints);
+        }
+        let Err(ending) = outcome else { return Some(peer) };
+        self.unplug(true);
+        self.door.note(if peer.has_been_up { "the link is down" } else { "no link" }, &ending);
+        None
+    }
+
+    fn serve(&mut self, peer: &mut Peer) -> Result<(), Ending> {
+        peer.session.interrupts.check()?;
+        peer.alarm.fault().map_or(Ok(()), Err)?;
+        let until = Instant::now() + LONGEST_TURN;
+        loop {
+            let mut has_spoken = false;
+            while Instant::now() < until
+                && let Some(mut message) = peer.channel.receive()?
+            {
+                let request = message.request()?;
+                let effect = Effect::of(&request);
+                if effect == Effect::NeedsQuiet {
+                    self.unplug(false);
+                }
+                (has_spoken, peer.is_outdated) = (true, peer.is_outdated || effect != Effect::None);
+                if let Some(answer) = peer
+                    .session
+                    .obey(request, &self.options)?
+                    .or(message.needs_reply().then_some(0))
+                {
+                    peer.channel.answer(&message, answer);
+                }
+            }
+            // An answer promises that all before it is in force.
+            self.replug(peer)?;
+            peer.channel.flush()?;
+            if !has_spoken || !peer.channel.wait() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn replug(&mut self, peer: &mut Peer) -> Result<(), Ending> {
+        if self.started.is_some() && std::mem::take(&mut peer.is_outdated) {
+            self.unplug(false);
+            if let Some(Started { plugs, pool, mtu }) = &self.started {
+                let (readers, writers) = peer.session.ends(pool, *mtu, &mut self.cuts)?;
+                plugs.plug_readers(readers, &peer.alarm);
+                plugs.plug_writers(writers, &peer.alarm);
+            }
+        }
+        if peer.session.is_up() && !std::mem::replace(&mut peer.has_been_up, true) {
+            self.connections += 1;
+        }
+        Ok(())
+    }
+
+    /// Returns when no worker is in the front end's memory any more.
+    fn unplug(&self, for_good: bool) {
+        if let Some(Started { plugs, .. }) = &self.started {
+            drop((plugs.unplug_readers(for_good), plugs.unplug_writers()));
+        }
+    }
+}
+
+impl Device for VhostDevice {
+    fn status(&mut self) -> Status {
+        let session =
+            self.peer.as_ref().map(|peer| &peer.session).filter(|session| session.is_up());
+        Status {
+            link_up: session.is_some(),
+            datapath: session.map(|session| session.features.datapath()),
+            ..Status::up(self.mac)
+        }
+    }
+
+    fn start(&mut self, Setup { port, needs, pool, .. }: Setup<'_>) -> Result<Queues> {
+        let (plugs, queues) = Plugs::new(needs.rx_queues, needs.tx_queues)?;
+        self.started = Some(Started { plugs, pool: pool.clone(), mtu: Mtu(port.mtu) });
+        self.peer.iter_mut().for_each(|peer| peer.is_outdated = true);
+        self.advance();
+        Ok(queues)
+    }
+
+    fn stop(&mut self) {
+        // Closing the queues has counted what was unread.
+        self.unplug(false);
+        self.started = None;
+    }
+
+    fn counters(&mut self) -> DeviceCounters {
+        let own = [
+            ("connections", self.connections),
+            ("peer_faults", self.door.faults),
+            ("unsealed_regions", self.unsealed_regions),
+        ];
+        let extra = own
+            .map(|(name, count)| (name.to_owned(), count))
+            .into_iter()
+            .chain(self.cuts.counters());
+        // A full ring is the sender's to count.
+        DeviceCounters { missed: Some(0), extra: extra.collect() }
+    }
+
+    fn service(&mut self) -> Result<Health> {
+        self.advance();
+        Ok(Health::Good)
+    }
+}

@@ -1,0 +1,113 @@
+//! `net_vhost`: the back end of a virtio network device, for QEMU or any other vhost-user front end.
+//!
+//! The front end describes its memory and rings (`session`). Frames are copied out of them (`reader`) and
+//! into them (`writer`), along chains that were checked first (`queue`).
+
+mod device;
+mod queue;
+mod reader;
+mod session;
+mod writer;
+
+use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::transport::frame::LONGEST_FRAME;
+use crate::transport::unix::Address;
+use crate::transport::vhost_user::MOST_PAIRS;
+use crate::transport::virtio::Features;
+use crate::{Error, PortConfig, Result};
+use device::VhostDevice;
+
+const IFACE: Arg = Arg::new("iface", ArgKind::Text("PATH"), "the socket's file").required();
+const QUEUES: Arg = Arg::new(
+    "queues",
+    ArgKind::Number(1, MOST_PAIRS as u32),
+    "the queue pairs to offer; by default the most",
+)
+.counting_queues();
+const CLIENT: Arg = Arg::new("client", ArgKind::Switch, "call a front end that listens").or("0");
+const TSO: Arg =
+    Arg::new("tso", ArgKind::Switch, "let the front end leave TCP segmentation to us").or("0");
+const REQUIRE_SEALED: Arg =
+    Arg::new("require_sealed", ArgKind::Switch, "refuse a front end's memory if it could shrink")
+        .or("0");
+const IOMMU: Arg = Arg::new("iommu-support", ArgKind::Switch, "must be off");
+const POSTCOPY: Arg = Arg::new("postcopy-support", ArgKind::Switch, "must be off");
+
+const ARGUMENTS: &[Arg] = &[
+    IFACE,
+    QUEUES,
+    CLIENT,
+    TSO,
+    REQUIRE_SEALED,
+    IOMMU,
+    POSTCOPY,
+    Arg::new("linear-buffer", ArgKind::Ignored, ""),
+    Arg::new("ext-buffer", ArgKind::Ignored, ""),
+    Arg::new("legacy-ol-flags", ArgKind::Ignored, ""),
+];
+
+pub(super) struct Vhost;
+
+impl Driver for Vhost {
+    fn name(&self) -> &'static str {
+        "vhost"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        ARGUMENTS
+    }
+
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
+        Options::new(args)?;
+        let [rx, tx] = [port.rx_queues, port.tx_queues].map(|queues| queues.min(MOST_PAIRS));
+        Ok(Needs {
+            longest_frame: LONGEST_FRAME,
+            rx_descriptors: MOST_PAIRS.into(),
+            ..Needs::queues(rx, tx)
+        })
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        Ok(Box::new(VhostDevice::open(Options::new(args)?, host)?))
+    }
+}
+
+struct Options {
+    address: Address,
+    is_server: bool,
+    pairs: u16,
+    /// What is offered.
+    features: Features,
+    require_sealed: bool,
+}
+
+impl Options {
+    fn new(args: &Args) -> Result<Self> {
+        let lacking = [
+            (IOMMU, "take `iommu_platform=on` off the guest's device"),
+            (POSTCOPY, "a guest on this port cannot migrate"),
+        ];
+        if let Some((arg, why)) = lacking.iter().find(|(arg, _)| args.is_on(arg)) {
+            return Err(Error::config(format!("`{}` is not supported", arg.name))
+                .with_remedy(format!("turn it off; {why}")));
+        }
+        let mut features = Features::RINGS
+            | Features::ANY_LAYOUT
+            | Features::PROTOCOL_FEATURES
+            | Features::MQ
+            | Features::CSUM;
+        features
+            .set(Features::HOST_TSO4 | Features::HOST_TSO6 | Features::HOST_ECN, args.is_on(&TSO));
+        Ok(Self {
+            address: Address::new(args.text(&IFACE).unwrap_or_default(), false)?,
+            is_server: !args.is_on(&CLIENT),
+            pairs: args.number(&QUEUES).map_or(MOST_PAIRS, |pairs| pairs as u16),
+            features,
+            require_sealed: args.is_on(&REQUIRE_SEALED),
+        })
+    }
+}

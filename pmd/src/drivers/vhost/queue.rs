@@ -1,0 +1,95 @@
+//! One of a front end's rings, with the memory that it points into.
+
+use super::reader::Arrival;
+use crate::driver::Lease;
+use crate::transport::plug::Fault;
+use crate::transport::shared::Span;
+use crate::transport::virtio::{Buffer, Chain, DeviceRing, Features, Head, MemoryMap};
+
+/// This many frames are fetched from the peer's cache side by side, before the first is copied.
+pub(super) const BATCH: usize = 32;
+/// The most buffers that one chain may have, which is QEMU's limit too.
+pub(super) const LONGEST_CHAIN: usize = 1024;
+
+/// What outlasts a change to a ring's memory or eventfds.
+#[derive(Default)]
+pub(super) struct Progress {
+    pub(super) base: u16,
+    pub(super) arrival: Option<Arrival>,
+}
+
+pub(super) struct Queue<R: DeviceRing> {
+    pub(super) ring: R,
+    pub(super) memory: MemoryMap,
+    pub(super) features: Features,
+    pub(super) progress: Lease<Progress>,
+    /// The address and length of each part of the frame in hand. Each lies in one region.
+    pub(super) parts: Vec<(u64, usize)>,
+}
+
+impl<R: DeviceRing> Queue<R> {
+    pub(super) fn new(
+        mut ring: R,
+        memory: &MemoryMap,
+        features: Features,
+        progress: Lease<Progress>,
+    ) -> Self {
+        // The last wake-up may have gone to an old eventfd, or died with another back end.
+        ring.notices().ring();
+        Self {
+            ring,
+            memory: memory.clone(),
+            features,
+            progress,
+            parts: Vec::with_capacity(2 * LONGEST_CHAIN),
+        }
+    }
+
+    /// Checks a chain whose buffers must all have `flags`, and adds its parts. Returns it with its length.
+    pub(super) fn survey(
+        &mut self,
+        start: (u16, Head),
+        flags: u16,
+    ) -> Result<(Chain, usize), Fault> {
+        let (most, mut len) = (self.parts.len() + LONGEST_CHAIN, 0);
+        let mut add = |address, len| {
+            (self.parts.len() < most)
+                .then(|| self.parts.push((address, len)))
+                .ok_or("a chain of descriptors is too long")
+        };
+        let chain = self.ring.walk(start, &self.memory, |buffer: Buffer| {
+            len += buffer.len as usize;
+            if buffer.flags & flags != flags {
+                Err("a buffer for receiving may not be written")
+            } else if buffer.len == 0 {
+                add(0, 0)
+            } else {
+                self.memory.divide((buffer.address, buffer.len as usize), &mut add)
+            }
+        })?;
+        if len < self.features.header_len() {
+            Err("a chain is too short for a header")
+        } else {
+            Ok((chain, len))
+        }
+    }
+}
+
+/// `parts`, without their first `skipped` bytes.
+pub(super) fn spans<'a>(
+    memory: &'a MemoryMap,
+    parts: &'a [(u64, usize)],
+    mut skipped: usize,
+) -> impl Iterator<Item = Span<'a>> {
+    parts.iter().filter_map(|&(address, len)| memory.span(address, len)).map(move |span| {
+        let rest = span.skip(skipped);
+        skipped -= span.len() - rest.len();
+        rest
+    })
+}
+
+impl<R: DeviceRing> Drop for Queue<R> {
+    fn drop(&mut self) {
+        self.progress.base = self.ring.base();
+    }
+}

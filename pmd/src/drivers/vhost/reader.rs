@@ -1,0 +1,200 @@
+//! Receiving what a front end transmits, and finishing what it left for a NIC to do.
+
+use super::queue::{self, BATCH, Queue};
+use crate::driver::Ledger;
+use crate::transport::frame::{LONGEST_FRAME, Mtu, PlainLengths};
+use crate::transport::offload::{self, Finisher, Setback, Unfinished};
+use crate::transport::plug::{self, Fault};
+use crate::transport::shared::{self, Span};
+use crate::transport::virtio::{Buffer, Chain, DeviceRing, Features};
+use crate::{Burst, Cache, Caches, Pool, Sleeper};
+
+/// Our own copy of a packet that needs finishing. Its chain stays in the ring until all of it is delivered.
+pub(super) struct Arrival {
+    bytes: Box<[u8]>,
+    held: Option<(usize, Unfinished)>,
+    finisher: Finisher,
+}
+
+impl Arrival {
+    pub(super) fn new(finisher: Finisher) -> Self {
+        Self { bytes: vec![0; LONGEST_FRAME].into(), held: None, finisher }
+    }
+}
+
+pub(super) struct Reader<R: DeviceRing> {
+    queue: Queue<R>,
+    pool: Pool,
+    mtu: Mtu,
+    plain: PlainLengths,
+}
+
+/// Reads as much of `spans` as fits `out`, and returns that.
+fn read_into<'a, 'b>(spans: impl Iterator<Item = Span<'a>>, out: &'b mut [u8]) -> &'b [u8] {
+    let len = spans.fold(0, |filled, span| filled + span.read(&mut out[filled..]));
+    &out[..len]
+}
+
+fn unfinished<'a>(spans: impl Iterator<Item = Span<'a>>) -> Unfinished {
+    let mut header = [0; offload::HEADER_LEN];
+    read_into(spans, &mut header);
+    Unfinished::read(&header)
+}
+
+impl<R: DeviceRing> Reader<R> {
+    pub(super) fn new(queue: Queue<R>, pool: &Pool, mtu: Mtu) -> Self {
+        Self { queue, pool: pool.clone(), mtu, plain: mtu.plain(pool.config().data_room()) }
+    }
+
+    /// Takes the finished frames at the front that fit one descriptor and one buffer. Returns how many.
+    #[inline(always)]
+    fn take_plain(&mut self, burst: &mut Burst, cache: &mut Cache) -> Result<usize, Fault> {
+        let Queue { ring, memory, features, .. } = &mut self.queue;
+        let (header_len, mut place, mut count) = (features.header_len(), ring.next(), 0);
+        let (mut chains, mut frames) = ([(0, Span::EMPTY); BATCH], [Span::EMPTY; BATCH]);
+        for (chain, frame) in chains.iter_mut().zip(&mut frames).take(burst.room()) {
+            let Some(head) = ring.head(place)? else { break };
+            let (Buffer { address, flags, .. }, len) = (head.buffer, head.buffer.len as usize);
+            let is_plain = flags == 0 && self.plain.contains(len.wrapping_sub(header_len));
+            let Some(span) = memory.span(address, len).filter(|_| is_plain) else { break };
+            (*chain, *frame) = ((head.id, span), span.skip(header_len));
+            frame.prefetch();
+            (place, count) = (ring.after(place, 1), count + 1);
+        }
+        if features.contains(Features::CSUM) {
+            let is_finished = |(_, span): &&(u16, Span<'_>)| {
+                matches!(unfinished(std::iter::once(*span)), Unfinished::Nothing)
+            };
+            count = chains[..count].iter().take_while(is_finished).count();
+        }
+        if !shared::deliver(&frames[..count], cache, burst) {
+            return Ok(0);
+        }
+        chains[..count].iter().for_each(|&(id, _)| ring.complete(Chain { id, width: 1 }, None));
+        Ok(count)
+    }
+
+    /// The next chain, whose parts are then in hand, and the length of its frame.
+    fn survey(&mut self) -> Result<Option<(Chain, usize)>, Fault> {
+        let (place, queue) = (self.queue.ring.next(), &mut self.queue);
+        let Some(head) = queue.ring.head(place)? else { return Ok(None) };
+        queue.parts.clear();
+        // DPDK marks the entries of a packed ring's tables for writing, whichever way they go.
+        let (chain, len) = queue.survey((place, head), 0)?;
+        let len = len - queue.features.header_len();
+        if len > LONGEST_FRAME {
+            Err("a chain is longer than any frame")
+        } else {
+            Ok(Some((chain, len)))
+        }
+    }
+
+    /// Takes or drops the first frame. Returns false if there is none, or it must wait.
+    #[inline(never)]
+    fn take_any(
+        &mut self,
+        burst: &mut Burst,
+        cache: &mut Cache,
+        ledger: &Ledger,
+    ) -> Result<bool, Fault> {
+        let Some((chain, len)) = self.survey()? else { return Ok(false) };
+        let Queue { ring, memory, features, progress, parts } = &mut self.queue;
+        let frame = || queue::spans(memory, parts, features.header_len());
+        let arrival = progress.arrival.as_mut().and_then(|Arrival { bytes, held, finisher }| {
+            let work = unfinished(queue::spans(memory, parts, 0));
+            if held.is_none() && !matches!(work, Unfinished::Nothing) {
+                *held = Some((read_into(frame(), bytes).len(), work));
+            }
+            held.map(|(len, work)| (&bytes[..len], work, held, finisher))
+        });
+        // Enough to count the tags.
+        let mut start = [0; 64];
+        let start = read_into(frame(), &mut start);
+        let outcome = if let Some((bytes, work, held, finisher)) = arrival {
+            let outcome = finisher.deliver((bytes, work), burst, cache, |_| Ok(()));
+            held.take_if(|_| matches!(outcome, Ok(()) | Err(Setback::Lost(_))));
+            outcome
+        } else if let Some(reason) = self.mtu.objection(start, len) {
+            Err(Setback::Lost(reason))
+        } else {
+            cache.alloc(len).ok_or(Setback::NoBuffer).and_then(|mut packet| {
+                shared::gather(frame(), &mut packet);
+                burst.push(packet).map_err(|_| Setback::NoRoom)
+            })
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(Setback::Lost(reason)) => ledger.dropped_frame(reason, start),
+            Err(Setback::NoRoom) => return Ok(false),
+            Err(Setback::NoBuffer) => {
+                ledger.alloc_failed();
+                return Ok(false);
+            }
+        }
+        ring.complete(chain, None);
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn take_all(
+        &mut self,
+        burst: &mut Burst,
+        cache: &mut Cache,
+        ledger: &Ledger,
+    ) -> Result<(), Fault> {
+        // Bounded by rounds as well as by room, so that unusable frames cannot hold the worker.
+        for _ in 0..burst.room() {
+            let has_taken =
+                self.take_plain(burst, cache)? > 0 || self.take_any(burst, cache, ledger)?;
+            if !has_taken || burst.room() == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<R: DeviceRing> plug::Reader for Reader<R> {
+    #[inline(always)]
+    fn read(
+        &mut self,
+        burst: &mut Burst,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) -> Result<(), Fault> {
+        if !self.has_unread() {
+            return Ok(());
+        }
+        self.queue.ring.stop_listening();
+        let result = self.take_all(burst, caches.of(&self.pool), ledger);
+        self.queue.ring.publish();
+        result
+    }
+
+    fn arm(&mut self, sleeper: &mut Sleeper) {
+        self.queue.ring.listen(sleeper);
+        if self.has_unread() {
+            sleeper.stay_awake();
+        }
+    }
+
+    #[inline(always)]
+    fn has_unread(&mut self) -> bool {
+        let place = self.queue.ring.next();
+        !matches!(self.queue.ring.head(place), Ok(None))
+    }
+
+    /// The front end gets the chains back, or the next start would deliver what was counted as lost.
+    fn abandon(&mut self) -> usize {
+        let mut pieces =
+            self.queue.progress.arrival.take().map(|mut arrival| arrival.finisher.abandon());
+        let mut frames = 0;
+        for _ in 0..self.queue.ring.size() {
+            let Ok(Some((chain, _))) = self.survey() else { break };
+            self.queue.ring.complete(chain, None);
+            frames += pieces.take().unwrap_or(1);
+        }
+        self.queue.ring.publish();
+        frames
+    }
+}

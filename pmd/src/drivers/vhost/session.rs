@@ -1,0 +1,235 @@
+//! What one front end has said about its memory and its rings.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+
+use super::Options;
+use super::queue::{Progress, Queue};
+use super::reader::{Arrival, Reader};
+use super::writer::Writer;
+use crate::Pool;
+use crate::driver::Lender;
+use crate::transport::ending::Ending;
+use crate::transport::frame::Mtu;
+use crate::transport::interrupt::{Interrupt, Interrupts};
+use crate::transport::offload::CutTotals;
+use crate::transport::plug::Either;
+use crate::transport::shared::{Memory, Sealing};
+use crate::transport::vhost_user::{MOST_PAIRS, Protocol, RegionLayout, Request};
+use crate::transport::virtio::{
+    DeviceRing, Features, LARGEST_RING, Lines, MemoryMap, PackedDevice, Region, Site, SplitDevice,
+};
+
+/// More than any guest has, and little of our address space.
+const MOST_MEMORY: u64 = 4 << 40;
+
+pub(super) type Inbound = Either<Reader<SplitDevice>, Reader<PackedDevice>>;
+pub(super) type Outbound = Either<Writer<SplitDevice>, Writer<PackedDevice>>;
+
+#[derive(Default)]
+pub(super) struct Session {
+    pub(super) features: Features,
+    memory: MemoryMap,
+    /// The even ones are those that the front end receives on.
+    rings: BTreeMap<u32, Ring>,
+    pub(super) interrupts: Interrupts,
+    pub(super) unsealed_regions: u64,
+}
+
+struct Ring {
+    size: u16,
+    areas: [u64; 3],
+    kick: Option<Interrupt>,
+    call: Option<Interrupt>,
+    is_started: bool,
+    is_enabled: bool,
+    progress: Lender<Progress>,
+}
+
+/// What a request does to the queues that are running.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    None,
+    /// They must be made again, and can run until then.
+    Outdates,
+    /// They must be gone first.
+    NeedsQuiet,
+}
+
+impl Effect {
+    pub(super) fn of<F>(request: &Request<F>) -> Self {
+        match request {
+            Request::GetFeatures
+            | Request::GetProtocol
+            | Request::GetPairs
+            | Request::SetOwner
+            | Request::SetProtocol(_)
+            | Request::SetError { .. } => Self::None,
+            Request::GetBase { .. } | Request::SetBase { .. } | Request::ResetOwner => {
+                Self::NeedsQuiet
+            }
+            _ => Self::Outdates,
+        }
+    }
+}
+
+impl Session {
+    /// Does what is asked. Returns the answer, if the request has one.
+    pub(super) fn obey(
+        &mut self,
+        request: Request<OwnedFd>,
+        options: &Options,
+    ) -> Result<Option<u64>, Ending> {
+        let not_offered = |kind, bits: u64| {
+            Err(Ending::Refused(format!("it asks for {kind} that were not offered: {bits:#x}")))
+        };
+        match request {
+            Request::GetFeatures => return Ok(Some(options.features.bits())),
+            Request::GetProtocol => return Ok(Some(Protocol::all().bits())),
+            Request::GetPairs => return Ok(Some(options.pairs.into())),
+            Request::GetBase { ring } => return self.stop(ring).map(Some),
+            Request::SetFeatures(bits) => match bits & !options.features.bits() {
+                0 => self.features = Features::from_bits_truncate(bits),
+                unknown => return not_offered("features", unknown),
+            },
+            Request::SetProtocol(bits) => match bits & !Protocol::all().bits() {
+                0 => {}
+                unknown => return not_offered("protocol features", unknown),
+            },
+            Request::SetOwner | Request::SetError { .. } => {}
+            Request::ResetOwner => self.rings.clear(),
+            Request::SetMemory(regions) => self.map(&regions, options)?,
+            Request::SetSize { ring, size } => {
+                let size =
+                    u16::try_from(size).ok().filter(|size| (1..=LARGEST_RING).contains(size));
+                self.ring(ring)?.size = size.ok_or("a ring's size is out of range")?;
+            }
+            Request::SetAreas { ring, areas } => self.ring(ring)?.areas = areas,
+            Request::SetBase { ring, base } => {
+                *self.ring(ring)?.progress.lend()? = Progress { base: base as u16, arrival: None };
+            }
+            Request::SetKick { ring, event } => {
+                let kick = event.map(|event| self.interrupts.adopt(event)).transpose()?;
+                let ring = self.ring(ring)?;
+                (ring.kick, ring.is_started) = (kick, true);
+            }
+            Request::SetCall { ring, event } => {
+                self.ring(ring)?.call =
+                    event.map(|event| self.interrupts.adopt(event)).transpose()?;
+            }
+            Request::Enable { ring, is_on } => self.ring(ring)?.is_enabled = is_on,
+        }
+        Ok(None)
+    }
+
+    fn ring(&mut self, number: u32) -> Result<&mut Ring, Ending> {
+        if number >= 2 * u32::from(MOST_PAIRS) {
+            return Err("a ring's number is out of range".into());
+        }
+        Ok(self.rings.entry(number).or_insert_with(|| Ring {
+            size: 0,
+            areas: [0; 3],
+            kick: None,
+            call: None,
+            is_started: false,
+            is_enabled: false,
+            progress: Lender::new(Progress::default()),
+        }))
+    }
+
+    /// Returns the ring's number and its base, as the front end reads them.
+    fn stop(&mut self, number: u32) -> Result<u64, Ending> {
+        let is_packed = self.features.contains(Features::RING_PACKED);
+        let ring = self.ring(number)?;
+        (ring.is_started, ring.kick) = (false, None);
+        let mut progress = ring.progress.lend()?;
+        progress.arrival = None;
+        // A packed ring has the used place too, which is the same since we hold no chain.
+        let base = u32::from(progress.base) * if is_packed { 0x1_0001 } else { 1 };
+        Ok(zerocopy::transmute!([number, base]))
+    }
+
+    fn map(
+        &mut self,
+        layouts: &[(RegionLayout, OwnedFd)],
+        options: &Options,
+    ) -> Result<(), Ending> {
+        if layouts.iter().fold(0, |total, (layout, _)| layout.len.saturating_add(total))
+            > MOST_MEMORY
+        {
+            return Err("its regions are too large".into());
+        }
+        let mut regions = Vec::new();
+        for &(RegionLayout { guest_address, len, user_address, file_offset }, ref file) in layouts {
+            let (memory, sealing) = Memory::of_peer(file.as_fd(), file_offset, len)?;
+            sealing.check(options.require_sealed)?;
+            self.unsealed_regions += u64::from(sealing == Sealing::Unsealed);
+            regions.push(Region { guest_address, user_address, memory });
+        }
+        self.memory = MemoryMap::new(regions);
+        Ok(())
+    }
+
+    /// Without the protocol's extensions, no message can enable a ring.
+    fn running(&self) -> impl Iterator<Item = (u32, &Ring)> {
+        let is_always_enabled = !self.features.contains(Features::PROTOCOL_FEATURES);
+        let rings = self.rings.iter().map(|(&number, ring)| (number, ring));
+        rings.filter(move |(_, ring)| ring.is_started && (ring.is_enabled || is_always_enabled))
+    }
+
+    /// Whether frames can go both ways.
+    pub(super) fn is_up(&self) -> bool {
+        [0, 1].iter().all(|&way| self.running().any(|(number, _)| number % 2 == way))
+    }
+
+    /// Our ends of the rings that are running. The last ones must be gone.
+    pub(super) fn ends(
+        &self,
+        pool: &Pool,
+        mtu: Mtu,
+        cuts: &mut CutTotals,
+    ) -> Result<(Vec<Inbound>, Vec<Outbound>), Ending> {
+        let (mut readers, mut writers) = (Vec::new(), Vec::new());
+        let is_packed = self.features.contains(Features::RING_PACKED);
+        for (number, ring) in self.running() {
+            if number % 2 == 0 {
+                writers.push(if is_packed {
+                    Either::Second(Writer::new(self.queue(ring)?, mtu))
+                } else {
+                    Either::First(Writer::new(self.queue(ring)?, mtu))
+                });
+                continue;
+            }
+            let mut progress = ring.progress.lend()?;
+            progress.arrival = (self.features.contains(Features::CSUM)).then(|| {
+                progress.arrival.take().unwrap_or_else(|| Arrival::new(cuts.finisher(mtu)))
+            });
+            drop(progress);
+            readers.push(if is_packed {
+                Either::Second(Reader::new(self.queue(ring)?, pool, mtu))
+            } else {
+                Either::First(Reader::new(self.queue(ring)?, pool, mtu))
+            });
+        }
+        Ok((readers, writers))
+    }
+
+    fn queue<R: DeviceRing>(&self, ring: &Ring) -> Result<Queue<R>, Ending> {
+        let [Some(descriptors), Some(driver), Some(device)] =
+            ring.areas.map(|address| self.memory.locate(address))
+        else {
+            return Err("a ring is outside the shared memory".into());
+        };
+        let (progress, lines) =
+            (ring.progress.lend()?, Lines::of_events(ring.call.clone(), ring.kick.clone()));
+        let site = Site {
+            areas: [descriptors, driver, device],
+            size: ring.size,
+            features: self.features,
+            lines,
+        };
+        let ring = R::new(site, progress.base)
+            .ok_or("a ring has a wrong size, base or alignment, or overruns its region")?;
+        Ok(Queue::new(ring, &self.memory, self.features, progress))
+    }
+}

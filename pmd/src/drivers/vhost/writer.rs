@@ -1,0 +1,160 @@
+//! Sending into the buffers that a front end offers for receiving.
+
+use super::queue::{self, BATCH, LONGEST_CHAIN, Queue};
+use crate::driver::Ledger;
+use crate::transport::frame::{LONGEST_FRAME, Mtu, PlainLengths};
+use crate::transport::plug::{self, Fault};
+use crate::transport::shared::{self, Span};
+use crate::transport::virtio::{Buffer, Chain, DeviceRing, Features, HEADER_LEN};
+use crate::{Burst, Caches, DropReason, Mbuf};
+
+/// What became of a frame that needed a closer look.
+enum Outcome {
+    Sent,
+    Dropped(DropReason),
+    NoRoom,
+}
+
+pub(super) struct Writer<R: DeviceRing> {
+    queue: Queue<R>,
+    mtu: Mtu,
+    plain: PlainLengths,
+    /// Those that the frame in hand takes, each with its share of the bytes.
+    chains: Vec<(Chain, u32)>,
+}
+
+/// The header of a finished frame in so many chains.
+#[inline(always)]
+fn header(chains: u16) -> [u8; HEADER_LEN] {
+    let mut header = [0; HEADER_LEN];
+    header[HEADER_LEN - 2..].copy_from_slice(&chains.to_le_bytes());
+    header
+}
+
+impl<R: DeviceRing> Writer<R> {
+    pub(super) fn new(queue: Queue<R>, mtu: Mtu) -> Self {
+        Self {
+            queue,
+            mtu,
+            plain: mtu.plain(LONGEST_FRAME),
+            chains: Vec::with_capacity(LONGEST_CHAIN),
+        }
+    }
+
+    /// Sends those at the front that fit one descriptor each. Returns their number and their bytes.
+    #[inline(always)]
+    fn send_plain(&mut self, packets: &[Mbuf]) -> Result<(usize, usize), Fault> {
+        let Queue { ring, memory, features, .. } = &mut self.queue;
+        if features.header_len() != HEADER_LEN {
+            return Ok((0, 0));
+        }
+        let (mut buffers, mut place, mut count) = ([(0, Span::EMPTY); BATCH], ring.next(), 0);
+        for (packet, buffer) in packets.iter().zip(&mut buffers) {
+            let Some(head) = ring.head(place)? else { break };
+            let len = packet.data().len();
+            let is_plain = head.buffer.flags == Buffer::WRITE
+                && head.buffer.len as usize >= HEADER_LEN + len
+                && self.plain.contains(len)
+                && !packet.is_chained();
+            let Some(span) =
+                memory.span(head.buffer.address, head.buffer.len as usize).filter(|_| is_plain)
+            else {
+                break;
+            };
+            span.skip(HEADER_LEN).claim();
+            span.prefetch();
+            *buffer = (head.id, span);
+            (place, count) = (ring.after(place, 1), count + 1);
+        }
+        let mut bytes = 0;
+        for (packet, &(id, span)) in packets.iter().zip(&buffers[..count]) {
+            // A buffer mostly has the same header as last time, often on a cache line of its own.
+            let mut present = [0; HEADER_LEN];
+            span.read(&mut present);
+            if present != header(1) {
+                span.write(&header(1));
+            }
+            let len = span.skip(HEADER_LEN).write(packet.data());
+            ring.complete(Chain { id, width: 1 }, Some((HEADER_LEN + len) as u32));
+            bytes += len;
+        }
+        Ok((count, bytes))
+    }
+
+    #[inline(never)]
+    fn send_any(&mut self, packet: &Mbuf) -> Result<Outcome, Fault> {
+        if let Some(reason) = self.mtu.objection(packet.data(), packet.len()) {
+            return Ok(Outcome::Dropped(reason));
+        }
+        let (header_len, queue) = (self.queue.features.header_len(), &mut self.queue);
+        let (mut left, mut place, mut width) = (header_len + packet.len(), queue.ring.next(), 0);
+        self.chains.clear();
+        queue.parts.clear();
+        while left > 0 {
+            let may_go_on = self.chains.is_empty() || queue.features.contains(Features::MRG_RXBUF);
+            if !may_go_on || width >= queue.ring.size() || queue.parts.len() >= LONGEST_CHAIN {
+                return Ok(Outcome::Dropped(DropReason::Oversize));
+            }
+            let Some(head) = queue.ring.head(place)? else { return Ok(Outcome::NoRoom) };
+            let (chain, len) = queue.survey((place, head), Buffer::WRITE)?;
+            self.chains.push((chain, len.min(left) as u32));
+            (left, place, width) = (
+                left.saturating_sub(len),
+                queue.ring.after(place, chain.width),
+                width + chain.width,
+            );
+        }
+        let header = header(self.chains.len() as u16);
+        shared::scatter(
+            std::iter::once(&header[..header_len]).chain(packet.segments()),
+            queue::spans(&queue.memory, &queue.parts, 0),
+        );
+        self.chains.iter().for_each(|&(chain, len)| queue.ring.complete(chain, Some(len)));
+        Ok(Outcome::Sent)
+    }
+
+    #[inline(always)]
+    fn send_all(
+        &mut self,
+        burst: &mut Burst,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) -> Result<(), Fault> {
+        while !burst.is_empty() {
+            let (count, bytes) = self.send_plain(burst)?;
+            ledger.passed(count, bytes);
+            if count == 0 {
+                match self.send_any(&burst[0])? {
+                    Outcome::Sent => ledger.passed(1, burst[0].len()),
+                    Outcome::Dropped(reason) => ledger.dropped_packet(reason, &burst[0]),
+                    Outcome::NoRoom => break,
+                }
+            }
+            caches.free_front(burst, count.max(1));
+        }
+        Ok(())
+    }
+}
+
+impl<R: DeviceRing> plug::Writer for Writer<R> {
+    #[inline(always)]
+    fn write(
+        &mut self,
+        burst: &mut Burst,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) -> Result<(), Fault> {
+        let result = self.send_all(burst, caches, ledger);
+        self.queue.ring.publish();
+        result
+    }
+
+    /// A back end cannot tell a driver that is slow to read from one that is slow to offer buffers.
+    fn reap(&mut self, _: &mut Caches) -> Result<u16, Fault> {
+        Ok(0)
+    }
+
+    fn untaken(&mut self) -> usize {
+        0
+    }
+}

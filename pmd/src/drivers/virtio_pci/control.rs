@@ -1,0 +1,132 @@
+//! The control queue, on which a device is told its addresses, modes and queue count (section 5.1.6.5).
+
+use super::registers::await_device;
+use crate::header::MacAddr;
+use crate::transport::plug::{Either, Fault};
+use crate::transport::shared::{Memory, Span};
+use crate::transport::vfio::{Dma, PciDevice};
+use crate::transport::virtio::{
+    Bed, Bell, Buffer, DriverRing, Features, Lines, Loans, PackedDriver, SplitDriver,
+};
+use crate::{Error, Hugepages, MacFilter, Result};
+
+/// A command and its verdict are one chain, and only one is out at a time.
+pub(super) const RING_SIZE: u16 = 2;
+/// The verdict is the first byte of this, and the command follows.
+const MAILBOX_LEN: usize = 1024;
+const OK: u8 = 0;
+
+/// A class and a command in it.
+#[derive(Clone, Copy)]
+struct Command([u8; 2], &'static str);
+
+const PROMISCUOUS: Command = Command([0, 0], "promiscuous mode");
+const ALL_MULTICAST: Command = Command([0, 1], "all-multicast mode");
+const ADDRESS_TABLE: Command = Command([1, 0], "a table of addresses");
+const OWN_ADDRESS: Command = Command([1, 1], "another address");
+const PAIRS: Command = Command([4, 0], "that many queues");
+
+/// The memory of a control queue.
+pub(super) struct Desk {
+    bed: Bed,
+    bed_dma: Dma,
+    mailbox: Memory,
+    mailbox_dma: Dma,
+}
+
+impl Desk {
+    pub(super) fn new(device: &PciDevice, hugepages: Hugepages) -> Result<Self> {
+        let (bed, mailbox) =
+            (Bed::new(1, RING_SIZE, hugepages)?, Memory::create(MAILBOX_LEN, hugepages)?);
+        Ok(Self {
+            bed_dma: device.share(bed.memory())?,
+            mailbox_dma: device.share(&mailbox)?,
+            bed,
+            mailbox,
+        })
+    }
+
+    pub(super) fn areas(&self) -> [u64; 3] {
+        self.bed.areas(0).map(|offset| self.bed_dma.addresses.of(offset))
+    }
+}
+
+pub(super) struct Control {
+    loans: Either<Loans<SplitDriver>, Loans<PackedDriver>>,
+    features: Features,
+    desk: Desk,
+}
+
+impl Control {
+    pub(super) fn new(desk: Desk, features: Features, bell: Bell) -> Result<Self> {
+        let lines = Lines { outgoing: Some(bell), incoming: None };
+        let loans = if features.contains(Features::RING_PACKED) {
+            Either::Second(Loans::new(desk.bed.ring(0, features, lines)?, features))
+        } else {
+            Either::First(Loans::new(desk.bed.ring(0, features, lines)?, features))
+        };
+        Ok(Self { loans, features, desk })
+    }
+
+    pub(super) fn use_pairs(&mut self, pairs: u16) -> Result<()> {
+        self.tell(PAIRS, &pairs.to_le_bytes())
+    }
+
+    /// Has the device admit at least what `filter` does, for a port whose address is `own`.
+    pub(super) fn admit(&mut self, filter: &MacFilter, own: MacAddr) -> Result<()> {
+        // A host may forbid another address. The table below has it in any case.
+        if self.features.contains(Features::CTRL_MAC_ADDR)
+            && let Err(error) = self.tell(OWN_ADDRESS, &own.0)
+        {
+            log::warn!("{error}");
+        }
+        if !self.features.contains(Features::CTRL_RX) {
+            return Ok(());
+        }
+        let mut tables = Vec::new();
+        for is_multicast in [false, true] {
+            let addresses = filter
+                .addresses
+                .iter()
+                .chain([&own])
+                .filter(|address| address.is_multicast() == is_multicast);
+            tables.extend((addresses.clone().count() as u32).to_le_bytes());
+            tables.extend(addresses.flat_map(|address| address.0));
+        }
+        self.tell(ADDRESS_TABLE, &tables)?;
+        self.tell(ALL_MULTICAST, &[filter.all_multicast.into()])?;
+        self.tell(PROMISCUOUS, &[(filter.promiscuous || filter.isolated).into()])
+    }
+
+    fn tell(&mut self, Command(code, what): Command, data: &[u8]) -> Result<()> {
+        let (mailbox, address) = (
+            self.desk.mailbox.span(0, MAILBOX_LEN).unwrap_or(Span::EMPTY),
+            self.desk.mailbox_dma.addresses.of(0),
+        );
+        let len = mailbox.write(&[&[!OK], &code[..], data].concat()) as u32;
+        let chain = [
+            Buffer { address: address + 1, len: len - 1, flags: 0 },
+            Buffer { address, len: 1, flags: Buffer::WRITE },
+        ];
+        match &mut self.loans {
+            Either::First(loans) => exchange(loans, chain),
+            Either::Second(loans) => exchange(loans, chain),
+        }?
+        .map_err(Error::runtime)?;
+        let mut verdict = [!OK];
+        mailbox.read(&mut verdict);
+        if verdict == [OK] {
+            Ok(())
+        } else {
+            Err(Error::runtime(format!("the device refuses {what}"))
+                .with_remedy("have its host allow that"))
+        }
+    }
+}
+
+fn exchange<R: DriverRing>(loans: &mut Loans<R>, chain: [Buffer; 2]) -> Result<Result<(), Fault>> {
+    loans.lend(0, chain);
+    loans.ring.publish();
+    await_device("answer a command", || loans.take_back().transpose())
+        .map(|returned| returned.map(drop))
+}

@@ -1,0 +1,158 @@
+//! A card's life: it is reset and brought up at each start, and reset before its memory is taken away.
+
+use super::registers::Registers;
+use super::running::{Card, Running};
+use crate::driver::{Device, DeviceCounters, FilterBy, Health, Host, Queues, Setup, Status};
+use crate::header::MacAddr;
+use crate::transport::complaint::Complaints;
+use crate::transport::pci::Function;
+use crate::transport::vfio::{PciDevice, Protection};
+use crate::transport::virtio::Features;
+use crate::{Error, Hugepages, MacFilter, Result};
+
+/// On x86, the fences between CPUs order a real device's accesses too.
+const ORDERING: Features =
+    if cfg!(target_arch = "x86_64") { Features::ORDER_PLATFORM } else { Features::empty() };
+const WANTED: Features = Features::RINGS
+    .union(Features::MTU)
+    .union(Features::MAC)
+    .union(Features::STATUS)
+    .union(Features::CTRL_VQ)
+    .union(Features::CTRL_RX)
+    .union(Features::CTRL_MAC_ADDR)
+    .union(Features::MQ)
+    .union(Features::ACCESS_PLATFORM)
+    .union(ORDERING);
+
+pub(super) struct VirtioPciDevice {
+    running: Option<Running>,
+    registers: Registers,
+    pci: PciDevice,
+    protection: Protection,
+    features: Features,
+    mac: MacAddr,
+    node: Option<u32>,
+    filter: MacFilter,
+    complaints: Complaints,
+    faults: u64,
+    /// Received, and to be sent.
+    left_in_rings: [u64; 2],
+}
+
+impl VirtioPciDevice {
+    pub(super) fn open(
+        function: &Function,
+        protection: Protection,
+        host: &mut Host,
+    ) -> Result<Self> {
+        let pci = PciDevice::open(function, protection, host)?;
+        let registers = Registers::find(&pci)?;
+        let mut features = registers.negotiate(WANTED)?;
+        if !features.contains(Features::CTRL_VQ) {
+            features -= Features::MQ | Features::CTRL_RX | Features::CTRL_MAC_ADDR;
+        }
+        if protection == Protection::Iommu && !features.contains(Features::ACCESS_PLATFORM) {
+            // It would take our addresses for physical ones, and write there.
+            let bypass = Error::runtime(format!("{function} goes round the IOMMU"));
+            return Err(bypass.with_remedy("give it `iommu_platform=on,disable-legacy=on` in QEMU"));
+        }
+        Ok(Self {
+            running: None,
+            mac: registers.mac(features).unwrap_or(host.spare_mac()),
+            registers,
+            pci,
+            protection,
+            features,
+            node: function.node(),
+            filter: MacFilter::default(),
+            complaints: Complaints::about(function.to_string()),
+            faults: 0,
+            left_in_rings: [0; 2],
+        })
+    }
+
+    fn bring_up(&mut self, setup: Setup<'_>) -> Result<Queues> {
+        self.features = self.registers.negotiate(self.features)?;
+        let hugepages =
+            if self.protection == Protection::None { Hugepages::Require } else { Hugepages::Never };
+        let (running, queues) = Running::new(setup)?;
+        let card =
+            Card { pci: &self.pci, registers: &self.registers, features: self.features, hugepages };
+        self.running.insert(running).bring_up(&card, setup)?;
+        self.admit(&self.filter.clone())?;
+        Ok(queues)
+    }
+
+    fn admit(&mut self, filter: &MacFilter) -> Result<()> {
+        let control = self.running.as_mut().and_then(|running| running.control.as_mut());
+        control.map_or(Ok(()), |control| control.admit(filter, filter.own.unwrap_or(self.mac)))
+    }
+}
+
+impl Device for VirtioPciDevice {
+    fn status(&mut self) -> Status {
+        Status {
+            link_up: self.running.is_some() && self.registers.is_link_up(self.features),
+            mtu: self.registers.mtu(self.features),
+            node: self.node,
+            datapath: Some(self.features.datapath()),
+            ..Status::up(self.mac)
+        }
+    }
+
+    fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
+        self.bring_up(setup).inspect_err(|_| self.stop())
+    }
+
+    fn stop(&mut self) {
+        let Some(running) = self.running.take() else { return };
+        // Either alone keeps it from our memory.
+        if let (Err(error), Err(_)) = (self.registers.reset(), self.pci.allow_dma(false)) {
+            self.complaints.make("its buffers are given up, since it may still use them", &error);
+            return std::mem::forget(running);
+        }
+        let _ = self.pci.interrupts(0);
+        for (total, left) in self.left_in_rings.iter_mut().zip(running.dismantle()) {
+            *total += left as u64;
+        }
+    }
+
+    fn set_filter(&mut self, filter: &MacFilter) -> Result<FilterBy> {
+        if let Err(error) = self.admit(filter) {
+            let _ = self.admit(&self.filter.clone());
+            return Err(error);
+        }
+        self.filter = filter.clone();
+        // The specification lets a device pass more than it was asked to.
+        Ok(FilterBy::Software)
+    }
+
+    fn counters(&mut self) -> DeviceCounters {
+        let [rx, tx] = self.left_in_rings;
+        let extra =
+            [("device_faults", self.faults), ("rx_left_in_rings", rx), ("tx_left_in_rings", tx)];
+        // What it has no room for is counted only by its host.
+        DeviceCounters {
+            missed: None,
+            extra: extra.map(|(name, count)| (name.to_owned(), count)).into(),
+        }
+    }
+
+    fn service(&mut self) -> Result<Health> {
+        let Some(running) = &self.running else { return Ok(Health::Good) };
+        let fault = running
+            .alarm
+            .fault()
+            .or_else(|| self.registers.needs_reset().then_some("it asks for a reset"));
+        let Some(fault) = fault else { return Ok(Health::Good) };
+        self.complaints.make("restarting it", &fault);
+        self.faults += 1;
+        Ok(Health::Restart)
+    }
+}
+
+impl Drop for VirtioPciDevice {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

@@ -1,0 +1,106 @@
+//! `net_virtio_pci`: a virtio network card, as a guest has one, over VFIO.
+//!
+//! It is set up through its `registers` and its `control` queue. The rings are every virtio driver's.
+
+mod control;
+mod device;
+mod registers;
+mod running;
+
+use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::transport::pci::Function;
+use crate::transport::vfio::Protection;
+use crate::transport::virtio::{Features, Shape};
+use crate::{DeviceSpec, Error, PoolConfig, PortConfig, Result};
+use device::VirtioPciDevice;
+
+const VENDOR: u16 = 0x1af4;
+/// The transitional network device, and the modern one.
+const MODELS: [u16; 2] = [0x1000, 0x1041];
+
+const USUAL_SIZE: u16 = 1024;
+/// A ring of this size still fits one hugepage, with its tables.
+const LARGEST_SIZE: u16 = 8192;
+
+const DEV: Arg = Arg::new("dev", ArgKind::Text("ADDRESS"), "the device's PCI address").required();
+const NO_IOMMU: Arg =
+    Arg::new("noiommu", ArgKind::Switch, "accept that no IOMMU keeps the device from other memory")
+        .or("0");
+
+const ARGUMENTS: &[Arg] = &[
+    DEV,
+    NO_IOMMU,
+    Arg::new("vdpa", ArgKind::Refused("give the device to QEMU with the kernel's vhost-vdpa"), ""),
+    Arg::new("vectorized", ArgKind::Ignored, ""),
+    Arg::new("speed", ArgKind::Ignored, ""),
+];
+
+pub(super) struct VirtioPci;
+
+fn function(args: &Args) -> Result<Function> {
+    let text = args.text(&DEV).unwrap_or_default();
+    DeviceSpec::new(text).pci_address().map(Function).ok_or_else(|| {
+        Error::config(format!("`dev={text}` is not a PCI address"))
+            .with_remedy("write it like 0000:03:00.0")
+    })
+}
+
+fn is_ours(function: &Function) -> bool {
+    function.vendor() == Some(VENDOR)
+        && function.model().is_some_and(|model| MODELS.contains(&model))
+}
+
+/// The device allows as much of this as it can.
+fn shape(port: &PortConfig) -> Shape {
+    let shape = Shape::of(port, USUAL_SIZE);
+    Shape { size: shape.size.min(LARGEST_SIZE), ..shape }
+}
+
+impl Driver for VirtioPci {
+    fn name(&self) -> &'static str {
+        "virtio_pci"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        ARGUMENTS
+    }
+
+    fn claims_pci(&self, address: &str) -> bool {
+        is_ours(&Function(address.to_owned()))
+    }
+
+    fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
+        let Some(address) = device.pci_address() else { return vec![device] };
+        let spec = DeviceSpec::new(format!("net_virtio_pci_{address}")).with(DEV.name, address);
+        vec![device.args().fold(spec, |spec, (key, value)| spec.with(key, value.unwrap_or("1")))]
+    }
+
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
+        function(args)?;
+        let mut needs = shape(port).needs(port, Features::RINGS);
+        if args.is_on(&NO_IOMMU) {
+            // Then no buffer spans two hugepages.
+            needs.buffers.stride =
+                Some(u32::from(PoolConfig::new(1).buffer_size).next_power_of_two());
+        }
+        Ok(needs)
+    }
+
+    fn node(&self, args: &Args) -> Option<u32> {
+        function(args).ok()?.node()
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        let function = function(args)?;
+        if !is_ours(&function) {
+            return Err(Error::runtime(format!("{function} is not a virtio network device"))
+                .with_remedy("`pollmode doctor` lists those"));
+        }
+        let protection = if args.is_on(&NO_IOMMU) { Protection::None } else { Protection::Iommu };
+        Ok(Box::new(VirtioPciDevice::open(&function, protection, host)?))
+    }
+}

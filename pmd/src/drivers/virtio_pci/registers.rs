@@ -1,0 +1,231 @@
+//! A modern virtio device's registers, which its PCI capabilities point to (section 4.1.4).
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32};
+use std::time::{Duration, Instant};
+
+use zerocopy::FromBytes;
+use zerocopy::little_endian::U32;
+
+use crate::header::MacAddr;
+use crate::transport::pci;
+use crate::transport::shared::{Atomic, Memory, Register};
+use crate::transport::vfio::PciDevice;
+use crate::transport::virtio::{Bell, Features};
+use crate::{Error, Result};
+
+const VENDOR_CAPABILITY: u8 = 9;
+const COMMON: u8 = 1;
+const NOTIFY: u8 = 2;
+const NETWORK: u8 = 4;
+
+const ACKNOWLEDGE: u8 = 1;
+const DRIVER: u8 = 2;
+const DRIVER_OK: u8 = 4;
+const FEATURES_OK: u8 = 8;
+const NEEDS_RESET: u8 = 0x40;
+const NO_VECTOR: u16 = 0xffff;
+
+/// How long the device has to do as it is told.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Asks until `poll` has an answer, or the device has had its time.
+pub(super) fn await_device<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> Result<T> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(answer) = poll() {
+            return Ok(answer);
+        } else if Instant::now() > deadline {
+            return Err(Error::runtime(format!("the device does not {what}"))
+                .with_remedy("look at its host's log, or plug it in again"));
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Capability {
+    _head: [u8; 3],
+    kind: u8,
+    bar: u8,
+    _padding: [u8; 3],
+    offset: U32,
+    len: U32,
+}
+
+/// The part of a BAR that a capability names.
+struct Area {
+    bar: Memory,
+    offset: usize,
+    len: usize,
+}
+
+impl Area {
+    /// The first of its kind, and what follows in its capability.
+    fn find<'a>(
+        device: &PciDevice,
+        config: &'a [u8; pci::CONFIG_LEN],
+        kind: u8,
+    ) -> Result<(Self, &'a [u8])> {
+        let own = pci::capabilities(config).filter(|&(id, _)| id == VENDOR_CAPABILITY);
+        let (capability, rest) = (own.flat_map(|(_, bytes)| Capability::read_from_prefix(bytes)))
+            .find(|(capability, _)| capability.kind == kind && capability.bar <= 5)
+            .ok_or_else(|| {
+                Error::runtime("the device has only the legacy interface")
+                    .with_remedy("give it `disable-modern=off` in QEMU")
+            })?;
+        let (offset, len) = (capability.offset.get() as usize, capability.len.get() as usize);
+        Ok((Self { bar: device.map_bar(capability.bar)?, offset, len }, rest))
+    }
+
+    fn register<T: Atomic>(&self, offset: usize) -> Result<Register<T>> {
+        let register = Register::at(&self.bar, self.offset + offset)
+            .filter(|_| offset + size_of::<T>() <= self.len);
+        register.ok_or_else(|| Error::runtime("one of the device's registers is outside its BAR"))
+    }
+}
+
+pub(super) struct Registers {
+    /// Each is a selector, and the 32 features that it selects.
+    offered: [Register<AtomicU32>; 2],
+    accepted: [Register<AtomicU32>; 2],
+    status: Register<AtomicU8>,
+    /// It selects the queue that those after it are about.
+    queue: Register<AtomicU16>,
+    queue_size: Register<AtomicU16>,
+    queue_vector: Register<AtomicU16>,
+    queue_enable: Register<AtomicU16>,
+    queue_bell: Register<AtomicU16>,
+    queue_areas: Vec<Register<AtomicU32>>,
+    bells: Area,
+    bell_spacing: usize,
+    network: Area,
+}
+
+impl Registers {
+    pub(super) fn find(device: &PciDevice) -> Result<Self> {
+        let config = device.config()?;
+        let (common, (bells, rest)) =
+            (Area::find(device, &config, COMMON)?.0, Area::find(device, &config, NOTIFY)?);
+        Ok(Self {
+            offered: [common.register(0)?, common.register(4)?],
+            accepted: [common.register(8)?, common.register(12)?],
+            status: common.register(20)?,
+            queue: common.register(22)?,
+            queue_size: common.register(24)?,
+            queue_vector: common.register(26)?,
+            queue_enable: common.register(28)?,
+            queue_bell: common.register(30)?,
+            queue_areas: (32..56)
+                .step_by(4)
+                .map(|offset| common.register(offset))
+                .collect::<Result<_>>()?,
+            bells,
+            bell_spacing: rest
+                .first_chunk()
+                .map_or(0, |&spacing| u32::from_le_bytes(spacing) as usize),
+            network: Area::find(device, &config, NETWORK)?.0,
+        })
+    }
+
+    /// After this the device touches no ring and no buffer.
+    pub(super) fn reset(&self) -> Result<()> {
+        self.status.set(0);
+        await_device("finish its reset", || (self.status.get() == 0).then_some(()))
+    }
+
+    /// Resets the device, and agrees on those of `wanted` that it has.
+    pub(super) fn negotiate(&self, wanted: Features) -> Result<Features> {
+        self.reset()?;
+        self.status.set(ACKNOWLEDGE);
+        self.status.set(ACKNOWLEDGE | DRIVER);
+        let mut agreed = 0;
+        for half in [0, 1] {
+            self.offered[0].set(half);
+            let bits = self.offered[1].get() & (wanted.bits() >> (32 * half)) as u32;
+            self.accepted[0].set(half);
+            self.accepted[1].set(bits);
+            agreed |= u64::from(bits) << (32 * half);
+        }
+        self.status.set(ACKNOWLEDGE | DRIVER | FEATURES_OK);
+        let agreed = Features::from_bits_truncate(agreed);
+        if self.status.get() & FEATURES_OK == 0 || !agreed.contains(Features::VERSION_1) {
+            let refused = Error::runtime(format!(
+                "the device does not work with the features {:#x}",
+                agreed.bits()
+            ));
+            return Err(refused.with_remedy("leave it with the kernel, and use `net_af_xdp`"));
+        }
+        Ok(agreed)
+    }
+
+    /// The most descriptors that a queue can have, as a power of two.
+    pub(super) fn largest_ring(&self, queue: u16) -> Result<u16> {
+        self.queue.set(queue);
+        let log2 = self.queue_size.get().checked_ilog2().filter(|&log2| log2 > 0);
+        log2.map(|log2| 1 << log2)
+            .ok_or_else(|| Error::runtime(format!("the device has no queue {queue}")))
+    }
+
+    /// Sets a queue up. Returns its bell, and whether it will raise the interrupt `vector`.
+    pub(super) fn enable(
+        &self,
+        queue: u16,
+        size: u16,
+        areas: [u64; 3],
+        vector: Option<u16>,
+    ) -> Result<(Bell, bool)> {
+        self.queue.set(queue);
+        self.queue_size.set(size);
+        let halves = areas.into_iter().flat_map(|address| [address as u32, (address >> 32) as u32]);
+        self.queue_areas.iter().zip(halves).for_each(|(register, half)| register.set(half));
+        self.queue_vector.set(vector.unwrap_or(NO_VECTOR));
+        let has_vector = Some(self.queue_vector.get()) == vector;
+        let bell = self
+            .bells
+            .register::<AtomicU16>(usize::from(self.queue_bell.get()) * self.bell_spacing)?;
+        self.queue_enable.set(1);
+        Ok((Arc::new(move || bell.set(queue)), has_vector))
+    }
+
+    /// From now on, bells may be rung.
+    pub(super) fn go(&self) {
+        self.status.set(ACKNOWLEDGE | DRIVER | FEATURES_OK | DRIVER_OK);
+    }
+
+    pub(super) fn needs_reset(&self) -> bool {
+        self.status.get() & NEEDS_RESET != 0
+    }
+
+    pub(super) fn mac(&self, features: Features) -> Option<MacAddr> {
+        let byte =
+            |offset| self.network.register::<AtomicU8>(offset).ok().map(|register| register.get());
+        let bytes: Vec<_> =
+            (0..6).filter(|_| features.contains(Features::MAC)).map_while(byte).collect();
+        bytes.try_into().ok().map(MacAddr)
+    }
+
+    pub(super) fn is_link_up(&self, features: Features) -> bool {
+        self.setting(6, features, Features::STATUS).is_none_or(|status| status & 1 != 0)
+    }
+
+    pub(super) fn most_pairs(&self, features: Features) -> u16 {
+        self.setting(8, features, Features::MQ).map_or(1, |pairs| pairs.clamp(1, u16::MAX / 2))
+    }
+
+    pub(super) fn mtu(&self, features: Features) -> Option<u16> {
+        self.setting(10, features, Features::MTU)
+    }
+
+    /// A field of the network device's own, which is there only with its `feature`.
+    fn setting(&self, offset: usize, features: Features, feature: Features) -> Option<u16> {
+        Some(
+            self.network
+                .register::<AtomicU16>(offset)
+                .ok()
+                .filter(|_| features.contains(feature))?
+                .get(),
+        )
+    }
+}

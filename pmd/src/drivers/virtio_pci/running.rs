@@ -1,0 +1,120 @@
+//! Bringing a device up, and all that it may reach while it runs.
+
+use super::control::{self, Control, Desk};
+use super::registers::Registers;
+use crate::driver::{Queues, Setup};
+use crate::transport::frame::Mtu;
+use crate::transport::plug::{Alarm, Plugs, Reader, Writer};
+use crate::transport::vfio::{Dma, PciDevice};
+use crate::transport::virtio::{Bed, Features, Front, Inbound, Lines, Outbound, Shape};
+use crate::{Error, Hugepages, Result};
+
+/// It is filled in step by step, so that after a failure too, nothing is freed before the device is reset.
+pub(super) struct Running {
+    plugs: Plugs<Inbound, Outbound>,
+    readers: Vec<Inbound>,
+    writers: Vec<Outbound>,
+    pub(super) alarm: Alarm,
+    pub(super) control: Option<Control>,
+    dma: Vec<Dma>,
+}
+
+/// The device, with what was agreed on.
+pub(super) struct Card<'a> {
+    pub(super) pci: &'a PciDevice,
+    pub(super) registers: &'a Registers,
+    pub(super) features: Features,
+    /// What rings need.
+    pub(super) hugepages: Hugepages,
+}
+
+impl Running {
+    pub(super) fn new(Setup { needs, .. }: Setup<'_>) -> Result<(Self, Queues)> {
+        let (plugs, queues) = Plugs::new(needs.rx_queues, needs.tx_queues)?;
+        let (readers, writers, dma) = Default::default();
+        Ok((Self { plugs, readers, writers, alarm: Alarm::default(), control: None, dma }, queues))
+    }
+
+    pub(super) fn bring_up(
+        &mut self,
+        card: &Card<'_>,
+        Setup { port, pool, .. }: Setup<'_>,
+    ) -> Result<()> {
+        let &Card { pci, registers, features, hugepages } = card;
+        let (most_pairs, Shape { pairs, mut size }) =
+            (registers.most_pairs(features), super::shape(port));
+        let pairs = pairs.min(most_pairs);
+        for queue in 0..2 * pairs {
+            size = size.min(registers.largest_ring(queue)?);
+        }
+        if !features.contains(Features::MRG_RXBUF)
+            && port.longest_frame() > pool.config().data_room()
+        {
+            let small = Error::config(format!(
+                "the device cannot spread a frame of {} bytes over buffers",
+                port.longest_frame()
+            ));
+            return Err(small.with_remedy(
+                "use larger buffers or a smaller MTU, or give it `mrg_rxbuf=on` in QEMU",
+            ));
+        }
+        let bed = Bed::new(2 * pairs, size, hugepages)?;
+        self.dma = vec![pci.share(bed.memory())?, pci.share_pool(pool)?];
+        let front = Front {
+            bed: &bed,
+            bed_addresses: self.dma[0].addresses.clone(),
+            pool,
+            pool_addresses: self.dma[1].addresses.clone(),
+            features,
+            mtu: Mtu(port.mtu.into_iter().chain(registers.mtu(features)).min()),
+        };
+
+        let interrupts = pci.interrupts(pairs)?;
+        let mut all_lines = Vec::new();
+        for queue in 0..2 * pairs {
+            let interrupt = interrupts.get(usize::from(queue / 2)).filter(|_| queue % 2 == 0);
+            let areas = bed.areas(queue).map(|offset| front.bed_addresses.of(offset));
+            let (bell, has_vector) =
+                registers.enable(queue, size, areas, interrupt.map(|_| queue / 2))?;
+            all_lines.push(Lines {
+                outgoing: Some(bell),
+                incoming: interrupt.filter(|_| has_vector).cloned(),
+            });
+        }
+        if features.contains(Features::CTRL_VQ) {
+            let desk = Desk::new(pci, hugepages)?;
+            let (bell, _) =
+                registers.enable(2 * most_pairs, control::RING_SIZE, desk.areas(), None)?;
+            self.control = Some(Control::new(desk, features, bell)?);
+        }
+        pci.allow_dma(true)?;
+        registers.go();
+
+        for (queue, lines) in (0..).zip(all_lines) {
+            if queue % 2 == 1 {
+                self.writers.push(front.sender(queue, lines)?);
+            } else if port.rx_queues > 0 {
+                self.readers.push(front.receiver(queue, lines)?);
+            }
+        }
+        if let Some(control) = self.control.as_mut().filter(|_| pairs > 1) {
+            control.use_pairs(pairs)?;
+        }
+        self.plugs.plug_readers(std::mem::take(&mut self.readers), &self.alarm);
+        self.plugs.plug_writers(std::mem::take(&mut self.writers), &self.alarm);
+        Ok(())
+    }
+
+    /// Frees all, once the device is reset. Returns the frames that were left in the rings, in and out.
+    pub(super) fn dismantle(self) -> [usize; 2] {
+        let (mut readers, mut writers) =
+            (self.plugs.unplug_readers(false), self.plugs.unplug_writers());
+        if self.alarm.fault().is_some() {
+            return [0; 2];
+        }
+        [
+            readers.iter_mut().map(Reader::abandon).sum(),
+            writers.iter_mut().map(Writer::untaken).sum(),
+        ]
+    }
+}

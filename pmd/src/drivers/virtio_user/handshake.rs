@@ -1,0 +1,175 @@
+//! Asking a back end what it can do, and handing it our memory and rings.
+
+use std::os::fd::AsFd;
+
+use crate::transport::ending::Ending;
+use crate::transport::frame::Mtu;
+use crate::transport::interrupt::Interrupts;
+use crate::transport::shared::BusAddresses;
+use crate::transport::vhost_user::{Channel, Message, Protocol, RegionLayout, Request};
+use crate::transport::virtio::{Bed, Features, Front, Inbound, Lines, Outbound, Shape};
+use crate::{Hugepages, Pool};
+
+/// Where the back end is told that our two regions are. The true addresses are none of its business.
+const BED_ADDRESS: u64 = 1 << 32;
+const POOL_ADDRESS: u64 = 1 << 40;
+/// The base of a packed ring that begins its first lap.
+const PACKED_START: u32 = 0x8000_8000;
+
+/// What the started port brings to a handshake.
+pub(super) struct Terms {
+    pub(super) pool: Pool,
+    pub(super) mtu: Mtu,
+    pub(super) shape: Shape,
+    pub(super) features: Features,
+    pub(super) receives: bool,
+}
+
+/// What a handshake yields.
+#[derive(Default)]
+pub(super) struct Ends {
+    pub(super) readers: Vec<Inbound>,
+    pub(super) writers: Vec<Outbound>,
+    pub(super) interrupts: Interrupts,
+    pub(super) features: Features,
+}
+
+/// The answer that is awaited.
+#[derive(Clone, Copy)]
+enum Stage {
+    Features,
+    Protocol,
+    Pairs,
+    /// Any answer shows that all before it was done.
+    Confirmation,
+}
+
+impl Stage {
+    fn question(self) -> Request<()> {
+        match self {
+            Self::Features | Self::Confirmation => Request::GetFeatures,
+            Self::Protocol => Request::GetProtocol,
+            Self::Pairs => Request::GetPairs,
+        }
+    }
+}
+
+pub(super) struct Handshake {
+    stage: Stage,
+    /// From the moment that the rings are described, the back end may use the buffers in them.
+    pub(super) ends: Ends,
+}
+
+impl Handshake {
+    pub(super) fn begin(channel: &mut Channel) -> Result<Self, Ending> {
+        channel.tell(Request::SetOwner)?;
+        channel.ask(Stage::Features.question())?;
+        Ok(Self { stage: Stage::Features, ends: Ends::default() })
+    }
+
+    /// Returns whether the link is up.
+    pub(super) fn hear(
+        &mut self,
+        message: &Message,
+        channel: &mut Channel,
+        terms: &Terms,
+    ) -> Result<bool, Ending> {
+        let answer = message.answer_to(&self.stage.question())?;
+        let features = &mut self.ends.features;
+        self.stage = match self.stage {
+            Stage::Features => {
+                *features = Features::from_bits_truncate(answer) & terms.features;
+                if !features.contains(Features::VERSION_1) {
+                    return Err("it has only the legacy interface, from before virtio 1".into());
+                } else if features.contains(Features::PROTOCOL_FEATURES) {
+                    Stage::Protocol
+                } else {
+                    self.describe(1, channel, terms)?
+                }
+            }
+            Stage::Protocol => {
+                let protocol = Protocol::from_bits_truncate(answer) & Protocol::MQ;
+                channel.tell(Request::SetProtocol(protocol.bits()))?;
+                let may_have_more = !protocol.is_empty() && features.contains(Features::MQ);
+                if may_have_more && terms.shape.pairs > 1 {
+                    Stage::Pairs
+                } else {
+                    self.describe(1, channel, terms)?
+                }
+            }
+            Stage::Pairs => {
+                self.describe(answer.clamp(1, terms.shape.pairs.into()) as u16, channel, terms)?
+            }
+            Stage::Confirmation => return Ok(true),
+        };
+        channel.ask(self.stage.question()).map(|()| false)
+    }
+
+    /// Each link has new rings, so nothing of the last back end's is left in them.
+    fn describe(
+        &mut self,
+        pairs: u16,
+        channel: &mut Channel,
+        terms: &Terms,
+    ) -> Result<Stage, Ending> {
+        let Ends { readers, writers, interrupts, features } = &mut self.ends;
+        features.set(Features::MQ, pairs > 1);
+        let (bed, pool) =
+            (Bed::new(2 * pairs, terms.shape.size, Hugepages::Never)?, terms.pool.region());
+        let regions = [
+            (POOL_ADDRESS, pool.size(), pool.descriptor()),
+            (BED_ADDRESS, bed.memory().len(), bed.memory().descriptor()),
+        ];
+        let region = |(address, len, file): (u64, usize, Option<_>)| {
+            Some((
+                RegionLayout {
+                    guest_address: address,
+                    len: len as u64,
+                    user_address: address,
+                    file_offset: 0,
+                },
+                file?,
+            ))
+        };
+        let regions = regions
+            .into_iter()
+            .map(region)
+            .collect::<Option<_>>()
+            .ok_or("the memory cannot be shared")?;
+        channel.tell(Request::SetFeatures(features.bits()))?;
+        channel.tell(Request::SetMemory(regions))?;
+
+        let front = Front {
+            bed: &bed,
+            bed_addresses: BusAddresses::starting_at(BED_ADDRESS),
+            pool: &terms.pool,
+            pool_addresses: BusAddresses::starting_at(POOL_ADDRESS),
+            features: *features,
+            mtu: terms.mtu,
+        };
+        let base = if features.contains(Features::RING_PACKED) { PACKED_START } else { 0 };
+        for number in 0..2 * pairs {
+            let (kick, call, ring) = (interrupts.create()?, interrupts.create()?, number.into());
+            let lines = Lines::of_events(Some(kick.clone()), Some(call.clone()));
+            if number % 2 == 1 {
+                writers.push(front.sender(number, lines)?);
+            } else if terms.receives {
+                readers.push(front.receiver(number, lines)?);
+            }
+            channel.tell(Request::SetCall { ring, event: Some(call.as_fd()) })?;
+            channel.tell(Request::SetSize { ring, size: bed.size().into() })?;
+            channel.tell(Request::SetBase { ring, base })?;
+            channel.tell(Request::SetAreas {
+                ring,
+                areas: bed.areas(number).map(|offset| BED_ADDRESS + offset as u64),
+            })?;
+            channel.tell(Request::SetKick { ring, event: Some(kick.as_fd()) })?;
+        }
+        if features.contains(Features::PROTOCOL_FEATURES) {
+            (0..2 * pairs).try_for_each(|number| {
+                channel.tell(Request::Enable { ring: number.into(), is_on: true })
+            })?;
+        }
+        Ok(Stage::Confirmation)
+    }
+}

@@ -1,0 +1,125 @@
+//! `net_virtio_user`: the front end of a virtio network device, for Open vSwitch or any other vhost-user back end.
+//!
+//! The port has a pool of its own, which the back end maps, so nothing is copied at this end.
+
+mod device;
+mod handshake;
+
+use crate::driver::{Arg, ArgKind, Args, Backing, Device, Driver, Host, Needs};
+use crate::header::MacAddr;
+use crate::transport::unix::Address;
+use crate::transport::vhost_user::MOST_PAIRS;
+use crate::transport::virtio::{Features, LARGEST_RING, Shape};
+use crate::{Error, PortConfig, Result};
+use device::VirtioUserDevice;
+
+const USUAL_SIZE: u16 = 256;
+
+const PATH: Arg = Arg::new("path", ArgKind::Text("PATH"), "the socket's file").required();
+const QUEUES: Arg = Arg::new(
+    "queues",
+    ArgKind::Number(1, MOST_PAIRS as u32),
+    "the most queue pairs to use; by default one for each queue",
+)
+.counting_queues();
+const QUEUE_SIZE: Arg = Arg::new(
+    "queue_size",
+    ArgKind::Number(2, LARGEST_RING as u32),
+    "descriptors in each ring, a power of two; by default 256, or the queue's depth",
+);
+const SERVER: Arg = Arg::new("server", ArgKind::Switch, "listen for a back end that calls").or("0");
+const MAC: Arg = Arg::new("mac", ArgKind::Text("MAC"), "the port's address");
+const MERGEABLE: Arg =
+    Arg::new("mrg_rxbuf", ArgKind::Switch, "let a received frame take several buffers").or("1");
+const IN_ORDER: Arg =
+    Arg::new("in_order", ArgKind::Switch, "ask for buffers to be used in order").or("1");
+const PACKED: Arg = Arg::new("packed_vq", ArgKind::Switch, "ask for packed rings").or("0");
+
+const USE_TAP: &str = "to reach the kernel, use `net_tap0,iface=NAME`";
+
+const ARGUMENTS: &[Arg] = &[
+    PATH,
+    QUEUES,
+    QUEUE_SIZE,
+    SERVER,
+    MAC,
+    MERGEABLE,
+    IN_ORDER,
+    PACKED,
+    Arg::new("iface", ArgKind::Refused(USE_TAP), ""),
+    Arg::new("cq", ArgKind::Ignored, ""),
+    Arg::new("vectorized", ArgKind::Ignored, ""),
+    Arg::new("speed", ArgKind::Ignored, ""),
+];
+
+pub(super) struct VirtioUser;
+
+impl Driver for VirtioUser {
+    fn name(&self) -> &'static str {
+        "virtio_user"
+    }
+
+    fn arguments(&self) -> &'static [Arg] {
+        ARGUMENTS
+    }
+
+    fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
+        let options = Options::new(args)?;
+        let mut needs = options.shape(port).needs(port, options.features);
+        needs.buffers.backing = Backing::Shared;
+        Ok(needs)
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        Ok(Box::new(VirtioUserDevice::open(Options::new(args)?, host)?))
+    }
+}
+
+struct Options {
+    address: Address,
+    is_server: bool,
+    mac: Option<MacAddr>,
+    most_pairs: u16,
+    size: Option<u16>,
+    /// What to take, if it is offered.
+    features: Features,
+}
+
+impl Options {
+    fn new(args: &Args) -> Result<Self> {
+        let (path, size) = (
+            args.text(&PATH).unwrap_or_default(),
+            args.number(&QUEUE_SIZE).map(|size| size as u16),
+        );
+        if path.starts_with("/dev/vhost-") {
+            return Err(Error::config(format!(
+                "`{path}` is not supported, only a back end on a socket"
+            ))
+            .with_remedy(USE_TAP));
+        } else if let Some(size) = size.filter(|size| !size.is_power_of_two()) {
+            let wrong = Error::config(format!("`queue_size={size}` is not a power of two"));
+            return Err(wrong.with_remedy(format!("try {}", size.next_power_of_two())));
+        }
+        let mut features = Features::RINGS | Features::PROTOCOL_FEATURES | Features::MQ;
+        features.set(Features::MRG_RXBUF, args.is_on(&MERGEABLE));
+        features.set(Features::IN_ORDER, args.is_on(&IN_ORDER));
+        features.set(Features::RING_PACKED, args.is_on(&PACKED));
+        Ok(Self {
+            address: Address::new(path, false)?,
+            is_server: args.is_on(&SERVER),
+            mac: args.mac(&MAC)?,
+            most_pairs: args.number(&QUEUES).map_or(MOST_PAIRS, |pairs| pairs as u16),
+            size,
+            features,
+        })
+    }
+
+    fn shape(&self, port: &PortConfig) -> Shape {
+        let Shape { pairs, size } = Shape::of(port, USUAL_SIZE);
+        Shape { pairs: pairs.min(self.most_pairs), size: self.size.unwrap_or(size) }
+    }
+}

@@ -1,0 +1,28 @@
+//! The addresses at which a device finds our memory.
+
+use std::sync::Arc;
+
+/// The device's address for each offset in one mapping.
+#[derive(Clone)]
+pub(crate) struct BusAddresses {
+    pages: Arc<[u64]>,
+    page_shift: u32,
+}
+
+impl BusAddresses {
+    /// For memory that the device sees in one piece.
+    pub(crate) fn starting_at(address: u64) -> Self {
+        Self { pages: [address].into(), page_shift: usize::BITS - 1 }
+    }
+
+    /// For memory whose pages lie anywhere. Nothing that is handed over may span two.
+    pub(crate) fn of_pages(pages: Vec<u64>, page_size: usize) -> Self {
+        Self { pages: pages.into(), page_shift: page_size.ilog2() }
+    }
+
+    /// `offset` must be within the mapping.
+    #[inline(always)]
+    pub(crate) fn of(&self, offset: usize) -> u64 {
+        self.pages[offset >> self.page_shift] + (offset & ((1 << self.page_shift) - 1)) as u64
+    }
+}
