@@ -75,4 +75,4 @@ conformance!(
     packed_to_virtio_user,
     Requirement::Ok(virtio("packed_vq=1,in_order=0,mrg_rxbuf=0", false))
 );
-conformance!(virtio_pci, virtio_cards());
+conformance!(virtio_pci, virtio_cards(), in_turn);

@@ -42,9 +42,14 @@ pub const CARDS: [&str; 2] = ["0000:00:10.0", "0000:00:11.0"];
 
 /// Likewise, with two virtio cards that are cabled to each other and bound to vfio-pci.
 pub fn with_two_cards(properties: &str, kernel_options: &str) -> Requirement {
-    let card = |nth| {
+    // QEMU's hub reorders frames when a ring is full, so they are joined by sockets.
+    let folder = tempfile::tempdir().unwrap();
+    let card = |nth: usize| {
+        let [near, far] =
+            [nth, 1 - nth].map(|end| folder.path().join(end.to_string()).display().to_string());
         format!(
-            "-netdev hubport,id=n{nth},hubid=0 -device virtio-net-pci,netdev=n{nth},addr=0x1{nth},{properties} "
+            "-netdev dgram,id=n{nth},local.type=unix,local.path={near},remote.type=unix,remote.path={far}
+             -device virtio-net-pci,netdev=n{nth},addr=0x1{nth},{properties} "
         )
     };
     inside_with(&(card(0) + &card(1)), kernel_options)?;

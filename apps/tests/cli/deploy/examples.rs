@@ -53,11 +53,12 @@ jsonschema.validate(tomllib.loads(sys.stdin.read()), schema)";
         "capture-splitter",
         "connectx-rss",
         "container-uplink",
+        "guest-uplink",
         "rdma-link",
         "tap-aggregator",
     ];
     let texts = examples.map(|name| fs::read_to_string(format!("{CONFIGS}/{name}.toml")).unwrap());
-    assert_eq!(texts.each_ref().map(|text| status(text)), [0; 6]);
+    assert_eq!(texts.each_ref().map(|text| status(text)), [0; 7]);
     assert_eq!(
         [("iface", "ifcae"), ("= true", "= 1"), ("af_packet", "pcap2")]
             .map(|(from, to)| status(&texts[0].replace(from, to))),
@@ -119,6 +120,25 @@ fn the_uplink_gives_the_container_its_port_and_no_other() {
     cables.send(0, &[tcp_to(22), numbered(1, 60)]);
     assert!(app.receive(1) == [numbered(1, 60)]);
     assert_eq!(folder.count("/ports/0/rx/packets"), 1);
+    running.terminate();
+}
+
+#[test]
+fn the_guest_reaches_the_host_and_a_front_end_from_a_file_wakes_for_it() {
+    require!(isolate());
+    let (folder, guest) = (Folder::new(), Folder::new());
+    let running = start(&folder, "guest-uplink", "SOCKET=vm0.sock");
+    let reflector = guest.deploy(&format!(
+        "ports.card = {{ driver = 'virtio_user', path = '{}', packed_vq = true }}
+         forward = [{{ from = 'card', to = 'card' }}]
+         workers = {{ idle = 'sleep' }}",
+        folder.path("vm0.sock").display()
+    ));
+    let mut kernel = Hand::new("net_af_packet,iface=vm0");
+    eventually("the guest is there", || folder.count("/ports/0/extra/connections") == 1);
+    kernel.until_link(true);
+    kernel.expect_echo(&sequence(10, 60), 1);
+    reflector.terminate();
     running.terminate();
 }
 

@@ -40,8 +40,8 @@ impl<'a> Guest<'a> {
     }
 
     #[track_caller]
-    fn until_it_prints(&self, text: &str) {
-        eventually(text, || self.0.as_ref().unwrap().stdout().contains(text));
+    fn until_it_prints(&self, text: &str, times: usize) {
+        eventually(text, || self.0.as_ref().unwrap().stdout().matches(text).count() == times);
     }
 
     #[track_caller]
@@ -67,12 +67,13 @@ impl Drop for Guest<'_> {
 fn linux_pings_and_copies_over_our_back_end_and_carries_on_when_that_is_killed() {
     const LEN: usize = 8 << 20;
     require!(isolate());
+    // Without KVM, QEMU 7.2 crashes when a card on any vhost-user back end turns MSI-X on.
     let launcher = require!(guest::launcher(
         "-object memory-backend-memfd,id=ram,size=1536M,share=on -machine memory-backend=ram
          -chardev socket,id=c0,path=socket0,reconnect=1 -netdev vhost-user,id=n0,chardev=c0,queues=2
-         -device virtio-net-pci,netdev=n0,mq=on,vectors=6,addr=0x10
+         -device virtio-net-pci,netdev=n0,mq=on,vectors=0,addr=0x10
          -chardev socket,id=c1,path=socket1,server=on -netdev vhost-user,id=n1,chardev=c1
-         -device virtio-net-pci,netdev=n1,packed=on,disable-legacy=on,addr=0x11"
+         -device virtio-net-pci,netdev=n1,packed=on,vectors=0,disable-legacy=on,addr=0x11"
     ));
     let folder = Folder::new();
     folder.write("sent", noise(1, LEN));
@@ -189,7 +190,7 @@ fn testpmd_forwards_over_vfio_once_the_card_is_bound_as_the_doctor_says() {
     let filter = || ask_qemu(&folder, &json!({ "execute": "query-rx-filter" }))[0].clone();
 
     guest.until_it_reaches("forwarding");
-    guest.until_it_prints("nb forwarding cores");
+    guest.until_it_prints("nb forwarding cores", 1);
     let (mut port, frames) = (Hand::new("net_af_packet,iface=t"), mixed(2000, 9014));
     for sent in frames.chunks(10) {
         port.send(0, sent);
@@ -207,18 +208,18 @@ fn testpmd_forwards_over_vfio_once_the_card_is_bound_as_the_doctor_says() {
         (&filter["promiscuous"], &filter["main-mac"], &filter["multicast-table"])
             == (&json!(false), &json!("02:00:00:00:00:77"), &json!(["01:00:5e:00:00:09"]))
     });
-    for (is_up, news) in [(false, "link is down"), (true, "link is up")] {
+    for (is_up, events) in [(false, 1), (true, 2)] {
         ask_qemu(
             &folder,
             &json!({ "execute": "set_link", "arguments": { "name": "card", "up": is_up } }),
         );
-        guest.until_it_prints(news);
+        guest.until_it_prints("link state change event", events);
     }
     guest.let_on("filtering");
 
     // Its worker sleeps, so every frame depends on an interrupt.
     guest.until_it_reaches("deployed");
-    guest.until_it_prints("Forwarding");
+    guest.until_it_prints("\nForwarding", 1);
     port.expect_echo(&mixed(50, 1514), 1);
     guest.let_on("deployed");
     guest.finish(&[

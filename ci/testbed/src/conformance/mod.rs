@@ -16,13 +16,18 @@ use crate::host::Holdings;
 use crate::{PATIENCE, allocations, eventually};
 
 /// Makes the module `$name`, with a test for each rule. `$rig` gives a `Requirement<Rig>`.
+///
+/// With `in_turn`, it has one test for all, which suits a rig that is slow to make and can be used again.
 #[macro_export]
 macro_rules! conformance {
     ($name:ident, $rig:expr) => {
+        $crate::conformance!($name, $rig, each);
+    };
+    ($name:ident, $rig:expr, $manner:ident) => {
         mod $name {
             use super::*;
 
-            $crate::conformance!(@each $rig;
+            $crate::conformance!(@$manner $rig;
                 frames_arrive_byte_exact_up_to_the_mtu,
                 any_burst_size_works_and_a_lone_packet_leaves_at_once,
                 long_frames_are_chained,
@@ -39,20 +44,31 @@ macro_rules! conformance {
                 clearing_makes_everything_read_zero,
                 a_sleeping_receiver_wakes_for_traffic
             );
-
-            #[test]
-            fn nothing_leaks() {
-                $crate::require!($crate::host::alone());
-                $crate::conformance::nothing_leaks(&$crate::require!($rig));
-            }
         }
     };
-    (@each $rig:expr; $($rule:ident),*) => {$(
+    (@each $rig:expr; $($rule:ident),*) => {
+        $(
+            #[test]
+            fn $rule() {
+                $crate::conformance::$rule(&$crate::require!($rig));
+            }
+        )*
+
         #[test]
-        fn $rule() {
-            $crate::conformance::$rule(&$crate::require!($rig));
+        fn nothing_leaks() {
+            $crate::require!($crate::host::alone());
+            $crate::conformance::nothing_leaks(&$crate::require!($rig));
         }
-    )*};
+    };
+    (@in_turn $rig:expr; $($rule:ident),*) => {
+        #[test]
+        fn follows_every_rule() {
+            let rig = $crate::require!($rig);
+            $crate::require!($crate::host::alone());
+            $($crate::conformance::$rule(&rig);)*
+            $crate::conformance::nothing_leaks(&rig);
+        }
+    };
 }
 
 /// An MTU of 1500 passes 1514 bytes, and 1518 with a tag. Tags survive whole.

@@ -39,3 +39,37 @@ pub(super) fn addresses(region: &Region) -> Result<BusAddresses> {
         huge,
     ))
 }
+
+#[cfg(test)]
+mod tests {
+    use pollmode_mbuf::{Hugepages, Placement};
+    use pollmode_testbed::{host, require};
+
+    use super::*;
+
+    #[test]
+    fn each_address_is_in_a_hugepage_of_its_own_as_the_kernel_sees_it() {
+        const HEAD: u64 = 1 << 15;
+        const HUGE: u64 = 1 << 17;
+        let region = |hugepages| {
+            Region::new(6 << 20, Placement { hugepages, ..Placement::default() }).unwrap()
+        };
+        assert!(addresses(&region(Hugepages::Never)).is_err());
+
+        require!(host::root().and(host::hugepages()));
+        let (region, all_flags) =
+            (region(Hugepages::Require), File::open("/proc/kpageflags").unwrap());
+        let found = addresses(&region).unwrap();
+        let flags = |offset| {
+            let mut flags = [0; 8];
+            all_flags
+                .read_exact_at(&mut flags, found.of(offset) / rustix::param::page_size() as u64 * 8)
+                .unwrap();
+            u64::from_ne_bytes(flags) & (HEAD | HUGE)
+        };
+        for start in [0, 2 << 20, 4 << 20] {
+            assert_eq!([flags(start), flags(start + (2 << 20) - 1)], [HEAD | HUGE, HUGE]);
+        }
+        assert!(found.of(0) != found.of(2 << 20) && found.of(2 << 20) != found.of(4 << 20));
+    }
+}

@@ -40,6 +40,7 @@ fn a_card_with_few_features_works_and_is_held_once() {
 }
 
 #[test]
+#[ignore = "Debian's kernel is built without CONFIG_VFIO_NOIOMMU"]
 fn without_an_iommu_it_runs_only_when_asked_and_on_hugepages() {
     require!(guest::with_two_cards("disable-legacy=off", "intel_iommu=off hugepages=128"));
     assert_says(&Hand::refusal(&card(0, "")), &["could overwrite any memory", "`noiommu=1`"]);
