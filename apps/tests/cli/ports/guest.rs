@@ -184,7 +184,7 @@ fn testpmd_forwards_over_vfio_once_the_card_is_bound_as_the_doctor_says() {
             echo 'set promisc 0 off'; echo 'mac_addr set 0 02:00:00:00:00:77'; echo 'mcast_addr add 0 01:00:5e:00:00:09'
             reach filtering; echo quit
         }} | {TESTPMD} -a 00:10.0 -- -i -a --rxq=2 --txq=2 --max-pkt-len=9018 2>&1
-        {POLLMODE} run card.toml & reach deployed; kill $!; wait $!"#
+        POLLMODE_RUNTIME_DIR=/run/card {POLLMODE} run card.toml & reach deployed; kill $!; wait $!"#
     );
     let mut guest = Guest::start(&folder, launcher, &script);
     let filter = || ask_qemu(&folder, &json!({ "execute": "query-rx-filter" }))[0].clone();
