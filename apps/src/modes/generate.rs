@@ -1,5 +1,5 @@
-//! `txonly` and `flowgen`: making UDP frames. Every byte of every frame is written, so that nothing
-//! that a buffer held before can leave with it.
+//! `txonly` and `flowgen`: making UDP frames. The headers of every frame are written, and its
+//! payload is zeros, so that nothing that a buffer held before can leave with it.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -11,6 +11,7 @@ use super::Surroundings;
 
 const IP: usize = Ethernet::LEN;
 const UDP: usize = IP + Ipv4::LEN;
+const LINE: usize = 64;
 
 /// The frames that the generators make.
 #[derive(Clone, Debug)]
@@ -93,8 +94,14 @@ impl Template {
                 vary(frame);
             });
         } else {
+            let start = &self.bytes[..self.bytes.len().min(LINE)];
             burst.edit_headers(|frame| {
-                frame.copy_from_slice(&self.bytes);
+                let (front, rest) = frame.split_at_mut(start.len());
+                front.copy_from_slice(start);
+                // Writing zeros over zeros would take their cache lines from a device that has read them.
+                if rest.iter().fold(0, |any, byte| any | byte) != 0 {
+                    rest.fill(0);
+                }
                 vary(frame);
             });
         }

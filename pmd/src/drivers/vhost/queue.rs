@@ -6,8 +6,6 @@ use crate::transport::plug::Fault;
 use crate::transport::shared::Span;
 use crate::transport::virtio::{Buffer, Chain, DeviceRing, Features, Head, MemoryMap};
 
-/// This many frames are fetched from the peer's cache side by side, before the first is copied.
-pub(super) const BATCH: usize = 32;
 /// The most buffers that one chain may have, which is QEMU's limit too.
 pub(super) const LONGEST_CHAIN: usize = 1024;
 

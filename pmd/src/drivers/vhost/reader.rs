@@ -1,12 +1,12 @@
 //! Receiving what a front end transmits, and finishing what it left for a NIC to do.
 
-use super::queue::{self, BATCH, Queue};
+use super::queue::{self, Queue};
 use crate::driver::Ledger;
 use crate::transport::frame::{LONGEST_FRAME, Mtu, PlainLengths};
 use crate::transport::offload::{self, Finisher, Setback, Unfinished};
 use crate::transport::plug::{self, Fault};
 use crate::transport::shared::{self, Span};
-use crate::transport::virtio::{Buffer, Chain, DeviceRing, Features};
+use crate::transport::virtio::{BATCH, Buffer, Chain, DeviceRing, Features};
 use crate::{Burst, Cache, Caches, Pool, Sleeper};
 
 /// Our own copy of a packet that needs finishing. Its chain stays in the ring until all of it is delivered.
@@ -52,7 +52,9 @@ impl<R: DeviceRing> Reader<R> {
         let Queue { ring, memory, features, .. } = &mut self.queue;
         let (header_len, mut place, mut count) = (features.header_len(), ring.next(), 0);
         let (mut chains, mut frames) = ([(0, Span::EMPTY); BATCH], [Span::EMPTY; BATCH]);
-        for (chain, frame) in chains.iter_mut().zip(&mut frames).take(burst.room()) {
+        for (chain, frame) in
+            chains.iter_mut().zip(&mut frames).take(burst.room().min(ring.size().into()))
+        {
             let Some(head) = ring.head(place)? else { break };
             let (Buffer { address, flags, .. }, len) = (head.buffer, head.buffer.len as usize);
             let is_plain = flags == 0 && self.plain.contains(len.wrapping_sub(header_len));
@@ -62,15 +64,16 @@ impl<R: DeviceRing> Reader<R> {
             (place, count) = (ring.after(place, 1), count + 1);
         }
         if features.contains(Features::CSUM) {
-            let is_finished = |(_, span): &&(u16, Span<'_>)| {
-                matches!(unfinished(std::iter::once(*span)), Unfinished::Nothing)
-            };
-            count = chains[..count].iter().take_while(is_finished).count();
+            let work = chains[..count]
+                .iter()
+                .map_while(|(_, span)| span.first_chunk())
+                .map(|header| Unfinished::read(&header));
+            count = work.take_while(|work| matches!(work, Unfinished::Nothing)).count();
         }
         if !shared::deliver(&frames[..count], cache, burst) {
             return Ok(0);
         }
-        chains[..count].iter().for_each(|&(id, _)| ring.complete(Chain { id, width: 1 }, None));
+        ring.complete_read(chains[..count].iter().map(|&(id, _)| Chain { id, width: 1 }));
         Ok(count)
     }
 
@@ -131,7 +134,7 @@ impl<R: DeviceRing> Reader<R> {
                 return Ok(false);
             }
         }
-        ring.complete(chain, None);
+        ring.complete_read(std::iter::once(chain));
         Ok(true)
     }
 
@@ -191,7 +194,7 @@ impl<R: DeviceRing> plug::Reader for Reader<R> {
         let mut frames = 0;
         for _ in 0..self.queue.ring.size() {
             let Ok(Some((chain, _))) = self.survey() else { break };
-            self.queue.ring.complete(chain, None);
+            self.queue.ring.complete_read(std::iter::once(chain));
             frames += pieces.take().unwrap_or(1);
         }
         self.queue.ring.publish();

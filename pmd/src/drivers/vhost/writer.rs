@@ -1,11 +1,11 @@
 //! Sending into the buffers that a front end offers for receiving.
 
-use super::queue::{self, BATCH, LONGEST_CHAIN, Queue};
+use super::queue::{self, LONGEST_CHAIN, Queue};
 use crate::driver::Ledger;
 use crate::transport::frame::{LONGEST_FRAME, Mtu, PlainLengths};
 use crate::transport::plug::{self, Fault};
 use crate::transport::shared::{self, Span};
-use crate::transport::virtio::{Buffer, Chain, DeviceRing, Features, HEADER_LEN};
+use crate::transport::virtio::{BATCH, Buffer, Chain, DeviceRing, Features, HEADER_LEN};
 use crate::{Burst, Caches, DropReason, Mbuf};
 
 /// What became of a frame that needed a closer look.
@@ -66,18 +66,20 @@ impl<R: DeviceRing> Writer<R> {
             *buffer = (head.id, span);
             (place, count) = (ring.after(place, 1), count + 1);
         }
+        let sent = || packets.iter().map(Mbuf::data).zip(&buffers[..count]);
         let mut bytes = 0;
-        for (packet, &(id, span)) in packets.iter().zip(&buffers[..count]) {
+        for (frame, (_, span)) in sent() {
             // A buffer mostly has the same header as last time, often on a cache line of its own.
-            let mut present = [0; HEADER_LEN];
-            span.read(&mut present);
-            if present != header(1) {
+            if span.first_chunk() != Some(header(1)) {
                 span.write(&header(1));
             }
-            let len = span.skip(HEADER_LEN).write(packet.data());
-            ring.complete(Chain { id, width: 1 }, Some((HEADER_LEN + len) as u32));
-            bytes += len;
+            bytes += span.skip(HEADER_LEN).write(frame);
         }
+        ring.complete_written(
+            sent().map(|(frame, &(id, _))| {
+                (Chain { id, width: 1 }, (HEADER_LEN + frame.len()) as u32)
+            }),
+        );
         Ok((count, bytes))
     }
 
@@ -109,7 +111,7 @@ impl<R: DeviceRing> Writer<R> {
             std::iter::once(&header[..header_len]).chain(packet.segments()),
             queue::spans(&queue.memory, &queue.parts, 0),
         );
-        self.chains.iter().for_each(|&(chain, len)| queue.ring.complete(chain, Some(len)));
+        queue.ring.complete_written(self.chains.iter().copied());
         Ok(Outcome::Sent)
     }
 

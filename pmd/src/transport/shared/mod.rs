@@ -11,4 +11,4 @@ mod span;
 pub(crate) use bus::BusAddresses;
 pub(crate) use memory::{Atomic, Memory, Sealing, Window};
 pub(crate) use register::Register;
-pub(crate) use span::{Span, deliver, gather, prefetch, scatter};
+pub(crate) use span::{Span, deliver, gather, scatter};

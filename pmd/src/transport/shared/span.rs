@@ -54,7 +54,14 @@ impl Span<'_> {
         len
     }
 
-    /// Likewise, the other way.
+    /// Its first bytes, if it has that many. They stay in registers, where those that are read go through memory.
+    #[inline(always)]
+    pub(crate) fn first_chunk<const N: usize>(self) -> Option<[u8; N]> {
+        // SAFETY: it has them, and any bytes are an array's.
+        (self.len >= N).then(|| unsafe { self.start.cast().read_unaligned() })
+    }
+
+    /// Copies in as much as both have, and returns how much that is.
     #[inline(always)]
     pub(crate) fn write(self, bytes: &[u8]) -> usize {
         let len = self.len.min(bytes.len());
@@ -84,12 +91,6 @@ impl Span<'_> {
             std::arch::asm!("prefetchw [{}]", in(reg) self.start.as_ptr(), options(nostack, preserves_flags, readonly));
         }
     }
-}
-
-/// Starts fetching the first cache line of bytes that a peer has written and let go of.
-#[inline(always)]
-pub(crate) fn prefetch(bytes: &[u8]) {
-    Span { start: NonNull::from(bytes).cast(), ..Span::EMPTY }.prefetch();
 }
 
 /// For the shortest frames, a call to `memcpy` costs more than the copy.

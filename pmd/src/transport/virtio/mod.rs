@@ -25,3 +25,6 @@ pub(crate) use notices::{Bell, Lines};
 pub(crate) use packed::{PackedDevice, PackedDriver};
 pub(crate) use ring::{Buffer, Chain, DeviceRing, DriverRing, Head, LARGEST_RING, Site};
 pub(crate) use split::{SplitDevice, SplitDriver};
+
+/// This many descriptors are gone through side by side, so that their cache misses overlap.
+pub(crate) const BATCH: usize = 32;

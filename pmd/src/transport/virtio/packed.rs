@@ -3,7 +3,9 @@
 //! The first descriptor of a batch is written last, so the peer sees all of the batch or none.
 
 use super::notices::{Notices, Wishes};
-use super::ring::{Buffer, Chain, DeviceRing, DriverRing, Head, Ring, Site, Slot, Used, Words};
+use super::ring::{
+    Buffer, Chain, DeviceRing, DriverRing, Head, Offer, Ring, Site, Slot, Used, Words,
+};
 use super::{Features, MemoryMap};
 use crate::transport::plug::Fault;
 use crate::transport::shared::Window;
@@ -103,25 +105,31 @@ impl<const SIDE: usize> Packed<SIDE> {
     }
 
     #[inline(always)]
-    fn store(&self, place: u16, words: Words) {
+    fn store(words: Words, slot: &Slot) {
         if SIDE == DRIVER {
-            words.store(self.slot(place));
+            words.store(slot);
         } else {
-            words.store_without_address(self.slot(place));
+            words.store_without_address(slot);
         }
     }
 
-    /// Writes at our own place, and moves `width` on.
+    /// Writes descriptors from our own place on. Each comes with its id, and how far the next one is.
     #[inline(always)]
-    fn hand_over(&mut self, buffer: Buffer, id: u16, width: u16) {
-        let words =
-            encode(Buffer { flags: buffer.flags | self.laps.marks(SIDE, self.own), ..buffer }, id);
-        if self.own == self.published {
-            self.first = words;
-        } else {
-            self.store(self.own, words);
+    fn hand_over(&mut self, mut descriptors: impl Iterator<Item = (Buffer, u16, u16)>) {
+        let (slots, laps, mut place) = (&*self.slots, self.laps, self.own);
+        let mut advance = |(buffer, id, width): (Buffer, u16, u16)| {
+            let (index, flags) =
+                (usize::from(laps.index(place)), buffer.flags | laps.marks(SIDE, place));
+            place = laps.after(place, width);
+            (encode(Buffer { flags, ..buffer }, id), index)
+        };
+        if self.own == self.published
+            && let Some(first) = descriptors.next()
+        {
+            self.first = advance(first).0;
         }
-        self.own = self.laps.after(self.own, width);
+        descriptors.map(advance).for_each(|(words, index)| Self::store(words, &slots[index]));
+        self.own = place;
     }
 }
 
@@ -139,7 +147,7 @@ impl<const SIDE: usize> Ring for Packed<SIDE> {
     #[inline(always)]
     fn publish(&mut self) {
         if self.published != self.own {
-            self.store(self.published, self.first);
+            Self::store(self.first, self.slot(self.published));
             self.notices.tell(std::mem::replace(&mut self.published, self.own), self.own);
         }
     }
@@ -166,8 +174,8 @@ impl DriverRing for PackedDriver {
     }
 
     #[inline(always)]
-    fn offer(&mut self, id: u16, _: u16, buffer: Buffer) {
-        self.hand_over(buffer, id, 1);
+    fn offer(&mut self, descriptors: impl Iterator<Item = Offer>) {
+        self.hand_over(descriptors.map(|Offer { id, buffer, .. }| (buffer, id, 1)));
     }
 
     fn table_entry(_: u16, buffer: Buffer) -> Words {
@@ -175,12 +183,14 @@ impl DriverRing for PackedDriver {
     }
 
     #[inline(always)]
-    fn used(&mut self) -> Result<Option<Used>, Fault> {
-        Ok(self.handed_over(self.next).map(|(buffer, id)| Used { id: id.into(), len: buffer.len }))
+    fn used(&mut self, ahead: u16) -> Result<Option<Used>, Fault> {
+        Ok(self
+            .handed_over(self.laps.after(self.next, ahead))
+            .map(|(buffer, id)| Used { id: id.into(), len: buffer.len }))
     }
 
     #[inline(always)]
-    fn pass(&mut self, width: u16) -> Result<(), Fault> {
+    fn pass(&mut self, _: u16, width: u16) -> Result<(), Fault> {
         if self.laps.distance(self.next, self.published) < width {
             return Err("more was used than was offered");
         }
@@ -231,16 +241,22 @@ impl DeviceRing for PackedDevice {
     }
 
     #[inline(always)]
-    fn complete(&mut self, Chain { id, width }: Chain, written: Option<u32>) {
-        if self.is_in_order && written.is_none() && self.own != self.published {
-            // The last id stands for all before it, which saves taking their cache lines from the driver.
-            self.first.halves[0] = id;
-            self.own = self.laps.after(self.own, width);
-        } else {
-            let flags = if written.is_some() { Buffer::WRITE } else { 0 };
-            self.hand_over(Buffer { address: 0, len: written.unwrap_or(0), flags }, id, width);
-        }
+    fn complete_written(&mut self, chains: impl Iterator<Item = (Chain, u32)>) {
+        let used = |len| Buffer { address: 0, len, flags: if len > 0 { Buffer::WRITE } else { 0 } };
+        self.hand_over(chains.map(|(Chain { id, width }, len)| (used(len), id, width)));
         self.next = self.own;
+    }
+
+    /// In order, the last id stands for all before it, which saves taking their cache lines from the driver.
+    #[inline(always)]
+    fn complete_read(&mut self, chains: impl Iterator<Item = Chain>) {
+        if self.is_in_order {
+            let whole = chains
+                .reduce(|before, last| Chain { id: last.id, width: before.width + last.width });
+            self.complete_written(whole.into_iter().map(|chain| (chain, 0)));
+        } else {
+            self.complete_written(chains.map(|chain| (chain, 0)));
+        }
     }
 }
 

@@ -2,14 +2,16 @@
 //!
 //! Each buffer that comes back is replaced at once under the same id, so the ring is always full.
 
+use std::ops::Range;
+
 use pollmode_mbuf::device::{self, Blank};
 
 use super::loans::{Loans, Returned};
-use super::{Buffer, DriverRing, Features, Front, HEADER_LEN};
+use super::{BATCH, Buffer, DriverRing, Features, Front, HEADER_LEN};
 use crate::driver::Ledger;
-use crate::transport::frame::{LONGEST_FRAME, Mtu};
+use crate::transport::frame::{LONGEST_FRAME, Mtu, PlainLengths};
 use crate::transport::plug::{Fault, Reader};
-use crate::transport::shared::{self, BusAddresses};
+use crate::transport::shared::BusAddresses;
 use crate::{Burst, Cache, Caches, Mbuf, Pool, Sleeper};
 
 pub(crate) struct Receiver<R> {
@@ -25,6 +27,8 @@ pub(crate) struct Receiver<R> {
     start: usize,
     capacity: usize,
     mtu: Mtu,
+    /// A frame that fills its buffer is not among them, since it may go on.
+    plain: PlainLengths,
 }
 
 impl<R: DriverRing> Receiver<R> {
@@ -39,6 +43,7 @@ impl<R: DriverRing> Receiver<R> {
             start: usize::from(front.pool.config().headroom) - HEADER_LEN,
             capacity: HEADER_LEN + front.pool.config().data_room(),
             mtu: front.mtu,
+            plain: front.mtu.plain(front.pool.config().data_room() - 1),
         };
         receiver.fill(Caches::default().of(front.pool));
         receiver
@@ -54,25 +59,48 @@ impl<R: DriverRing> Receiver<R> {
         while !self.is_full()
             && let Some(blank) = Blank::take(cache)
         {
-            self.lend(self.blanks.len() as u16, &blank);
             self.blanks.push(blank);
+            self.lend(self.blanks.len() - 1..self.blanks.len());
         }
         self.loans.ring.publish();
     }
 
     #[inline(always)]
-    fn lend(&mut self, id: u16, blank: &Blank) {
-        let offset = blank.address() - self.pool.region().base().addr().get() + self.start;
-        let buffer = Buffer {
-            address: self.addresses.of(offset),
-            len: self.capacity as u32,
+    fn lend(&mut self, ids: Range<usize>) {
+        let (base, len) =
+            (self.pool.region().base().addr().get() - self.start, self.capacity as u32);
+        let buffer = |blank: &Blank| Buffer {
+            address: self.addresses.of(blank.address() - base),
+            len,
             flags: Buffer::WRITE,
         };
-        self.loans.lend(id, [buffer]);
+        self.loans.lend_run(ids.clone(), self.blanks[ids].iter().map(buffer));
+    }
+
+    /// Takes the frames at the front that fit one buffer each and came back in order. Returns whether any did.
+    #[inline(always)]
+    fn take_plain(&mut self, burst: &mut Burst, cache: &mut Cache) -> Result<bool, Fault> {
+        let mut lens = [0; BATCH];
+        let mut spare = lens.iter_mut().take(if self.partial.is_some() { 0 } else { burst.room() });
+        let ids = self.loans.survey_run(|len| {
+            let len = (len as usize).wrapping_sub(HEADER_LEN);
+            self.plain.contains(len) && spare.next().map(|slot| *slot = len).is_some()
+        })?;
+        let headroom = self.start + HEADER_LEN;
+        let swap = |(slot, &len): (&mut Blank, _), fresh| {
+            std::mem::replace(slot, fresh).holding(headroom, len)
+        };
+        if ids.is_empty()
+            || !device::exchange(cache, burst, self.blanks[ids.clone()].iter_mut().zip(&lens), swap)
+        {
+            return Ok(false);
+        }
+        self.loans.take_back_run(ids.clone())?;
+        self.lend(ids);
+        Ok(true)
     }
 
     /// How many buffers the frame has that begins with `len` bytes of `first`.
-    #[inline(always)]
     fn count_buffers(&self, first: &Mbuf, len: usize) -> Result<u16, Fault> {
         // All but the last must be filled, so a short one needs no look at its header.
         if !self.is_mergeable || len < self.capacity {
@@ -88,7 +116,6 @@ impl<R: DriverRing> Receiver<R> {
     }
 
     /// Adds what the device wrote into `filled` to its frame. Returns the frame if that is all of it.
-    #[inline(always)]
     fn assemble(&mut self, filled: Blank, len: Option<u32>) -> Result<Option<Mbuf>, Fault> {
         const OVERRUN: Fault = "a used length is more than the buffer has";
         let len = len.map_or(self.capacity, |len| len as usize);
@@ -110,30 +137,28 @@ impl<R: DriverRing> Receiver<R> {
         Ok(Some(packet))
     }
 
-    #[inline(always)]
-    fn take_all(
+    /// Takes the first buffer that has come back. Returns false if there is none, or it must wait.
+    #[inline(never)]
+    fn take_any(
         &mut self,
         burst: &mut Burst,
         cache: &mut Cache,
         ledger: &Ledger,
-    ) -> Result<(), Fault> {
-        // Nothing is published meanwhile, so at most a ring's worth can come back.
-        while burst.room() > 0 && self.loans.has_news() {
-            let Some(fresh) = Blank::take(cache) else {
-                ledger.alloc_failed();
-                break;
-            };
-            let Some(Returned { id, len }) = self.loans.take_back()? else { break };
-            self.lend(id, &fresh);
-            let filled = std::mem::replace(&mut self.blanks[usize::from(id)], fresh);
-            let Some(packet) = self.assemble(filled, len)? else { continue };
-            shared::prefetch(packet.data());
+    ) -> Result<bool, Fault> {
+        let Some(fresh) = Blank::take(cache) else {
+            ledger.alloc_failed();
+            return Ok(false);
+        };
+        let Some(Returned { id, len }) = self.loans.take_back()? else { return Ok(false) };
+        let filled = std::mem::replace(&mut self.blanks[usize::from(id)], fresh);
+        self.lend(id.into()..usize::from(id) + 1);
+        if let Some(packet) = self.assemble(filled, len)? {
             match self.mtu.objection(packet.data(), packet.len()) {
                 None => drop(burst.push(packet)),
                 Some(reason) => ledger.dropped_packet(reason, &packet),
             }
         }
-        Ok(())
+        Ok(true)
     }
 }
 
@@ -154,7 +179,13 @@ impl<R: DriverRing> Reader for Receiver<R> {
         }
         if self.loans.has_news() {
             self.loans.ring.stop_listening();
-            self.take_all(burst, caches.of(&self.pool), ledger)?;
+            let cache = caches.of(&self.pool);
+            // Nothing is published meanwhile, so at most a ring's worth can come back.
+            while burst.room() > 0
+                && self.loans.has_news()
+                && (self.take_plain(burst, cache)? || self.take_any(burst, cache, ledger)?)
+            {
+            }
             self.loans.ring.publish();
         }
         Ok(())

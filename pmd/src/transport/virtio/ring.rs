@@ -1,6 +1,7 @@
 //! What each side does to a ring, whatever its layout.
 //!
-//! A *place* is a position in a ring that tells one lap from the next.
+//! A *place* is a position in a ring that tells one lap from the next. Whatever writes takes a whole
+//! batch, so that its place stays in a register: on some CPUs, a load waits for every earlier store's address.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -144,22 +145,29 @@ pub(crate) struct Used {
     pub(super) len: u32,
 }
 
+/// A descriptor to offer. Its chain's `id` is the `number` of the first, and the others' count on from that.
+#[derive(Clone, Copy)]
+pub(crate) struct Offer {
+    pub(super) id: u16,
+    pub(super) number: u16,
+    pub(super) buffer: Buffer,
+}
+
 /// The driver's side of a ring.
 pub(crate) trait DriverRing: Ring {
     /// Fails if the ring does not fit its areas, which must be zeros.
     fn new(site: Site<'_>) -> Option<Self>;
 
-    /// Offers descriptor `nth` of the chain `id`. A chain has `id` and the numbers after it to itself.
-    fn offer(&mut self, id: u16, nth: u16, buffer: Buffer);
+    fn offer(&mut self, descriptors: impl Iterator<Item = Offer>);
 
     /// Entry `nth` of an indirect table.
     fn table_entry(nth: u16, buffer: Buffer) -> Words;
 
-    /// What the device has put at the next place, if anything.
-    fn used(&mut self) -> Result<Option<Used>, Fault>;
+    /// What the device has put `ahead` of the next place, if anything. That is less than a lap.
+    fn used(&mut self, ahead: u16) -> Result<Option<Used>, Fault>;
 
-    /// Moves past a chain of `width` descriptors.
-    fn pass(&mut self, width: u16) -> Result<(), Fault>;
+    /// Moves past `chains` that have `width` descriptors in all.
+    fn pass(&mut self, chains: u16, width: u16) -> Result<(), Fault>;
 }
 
 /// The first descriptor of a chain.
@@ -201,6 +209,12 @@ pub(crate) trait DeviceRing: Ring {
         visit: impl FnMut(Buffer) -> Result<(), Fault>,
     ) -> Result<Chain, Fault>;
 
-    /// Gives back the chain at the next place, with the bytes that were `written`, if it was for writing.
-    fn complete(&mut self, chain: Chain, written: Option<u32>);
+    /// Gives back the chains from the next place on, each with the bytes that were written into it.
+    fn complete_written(&mut self, chains: impl Iterator<Item = (Chain, u32)>);
+
+    /// Likewise for chains that were only read.
+    #[inline(always)]
+    fn complete_read(&mut self, chains: impl Iterator<Item = Chain>) {
+        self.complete_written(chains.map(|chain| (chain, 0)));
+    }
 }

@@ -5,12 +5,12 @@ use pollmode_mbuf::device;
 use super::bed::TABLE_LEN;
 use super::loans::{Loans, linked};
 use super::ring::{SLOT_LEN, Slot};
-use super::{Buffer, DriverRing, Front, HEADER_LEN};
+use super::{BATCH, Buffer, DriverRing, Front, HEADER_LEN};
 use crate::driver::Ledger;
 use crate::transport::frame::{Mtu, PlainLengths};
 use crate::transport::plug::{Fault, Writer};
 use crate::transport::shared::{BusAddresses, Window};
-use crate::{Burst, Caches, DropReason, Mbuf, Pool};
+use crate::{Burst, Caches, DropReason, MAX_BURST, Mbuf, Pool};
 
 /// More segments than this are joined first. Back ends take 256, or 1024.
 const LONGEST_CHAIN: usize = 128;
@@ -50,8 +50,12 @@ impl Locator {
 
 pub(crate) struct Sender<R> {
     loans: Loans<R>,
-    /// By id: the packet, until it comes back, and the ids that it takes.
-    packets: Box<[(Option<Mbuf>, u16)]>,
+    /// By id. Those that a chain takes after its first have none.
+    packets: Box<[Option<Mbuf>]>,
+    /// By id, how many more its chain takes.
+    further: Box<[u16]>,
+    /// Where packets gather to be freed together.
+    done: Box<Burst>,
     /// Ids are taken and freed in the ring's order, however they come back. These count them.
     taken: u16,
     freed: u16,
@@ -69,7 +73,9 @@ impl<R: DriverRing> Sender<R> {
         front: &Front<'_>,
     ) -> Self {
         Self {
-            packets: (0..ring.size()).map(|_| (None, 0)).collect(),
+            packets: (0..ring.size()).map(|_| None).collect(),
+            further: vec![0; ring.size().into()].into(),
+            done: Box::new(Burst::new(MAX_BURST)),
             loans: Loans::new(ring, front.features),
             taken: 0,
             freed: 0,
@@ -90,27 +96,63 @@ impl<R: DriverRing> Sender<R> {
         (self.loans.ring.size() - self.taken.wrapping_sub(self.freed)).into()
     }
 
-    #[inline(always)]
-    fn keep(&mut self, packet: Option<Mbuf>, width: u16) {
-        self.packets[usize::from(self.id(self.taken))] = (packet, width);
-        self.taken = self.taken.wrapping_add(width);
-    }
-
     /// Sends those at the front that are one buffer of the pool. Returns their number and their bytes.
     #[inline(always)]
     fn send_plain(&mut self, burst: &mut Burst) -> (usize, usize) {
-        let (mut count, mut bytes) = (0, 0);
-        for packet in burst.iter_mut().take(self.room()) {
+        let first = usize::from(self.id(self.taken));
+        let (mut places, mut count, mut bytes) = ([(0, 0); BATCH], 0, 0);
+        for (packet, place) in
+            burst.iter_mut().zip(&mut places).take(self.room().min(self.packets.len() - first))
+        {
             let len = packet.data().len();
             let Some(buffer) = self.locator.describe(packet.data(), HEADER_LEN) else { break };
             if packet.is_chained() || !self.plain.contains(len) || !clear_header(packet) {
                 break;
             }
-            self.loans.lend(self.id(self.taken.wrapping_add(count)), [buffer]);
-            (count, bytes) = (count + 1, bytes + len);
+            (*place, count, bytes) = ((buffer.address, buffer.len), count + 1, bytes + len);
         }
-        device::take_front(burst, count.into(), |packet| self.keep(Some(packet), 1));
-        (count.into(), bytes)
+        self.loans.lend_run(
+            first..first + count,
+            places.iter().map(|&(address, len)| Buffer { address, len, flags: 0 }),
+        );
+        let mut id = first;
+        device::take_front(burst, count, |packet| (self.packets[id], id) = (Some(packet), id + 1));
+        self.taken = self.taken.wrapping_add(count as u16);
+        (count, bytes)
+    }
+
+    /// Frees the oldest packets, if they have come back in order and took one descriptor each.
+    #[inline(always)]
+    fn free_plain(&mut self, caches: &mut Caches) -> Result<bool, Fault> {
+        let mut ids = self.loans.survey_run(|_| true)?;
+        if ids.is_empty() {
+            ids = self.loans.survey_batch()?;
+        }
+        if ids.start != usize::from(self.id(self.freed)) || !self.loans.are_single(&ids) {
+            return Ok(false);
+        }
+        self.loans.take_back_run(ids.clone())?;
+        self.freed = self.freed.wrapping_add(ids.len() as u16);
+        for packets in self.packets[ids].chunks_mut(MAX_BURST) {
+            device::extend(&mut self.done, packets.iter_mut().map_while(Option::take));
+            // They are written next, and the device's CPU has their first lines. One small store to each takes
+            // many of those back at once, which neither whole headers nor a prefetch do.
+            self.done.edit_headers(|frame| frame.iter_mut().take(1).for_each(|byte| *byte = 0));
+            caches.free(&mut self.done);
+        }
+        self.pass_finished();
+        Ok(true)
+    }
+
+    /// Frees the ids of the oldest chains that have come back.
+    #[inline(always)]
+    fn pass_finished(&mut self) {
+        while let id = usize::from(self.id(self.freed))
+            && self.freed != self.taken
+            && self.packets[id].is_none()
+        {
+            self.freed = self.freed.wrapping_add(1 + std::mem::take(&mut self.further[id]));
+        }
     }
 
     /// Sends the first packet, or a copy of it in the pool.
@@ -152,7 +194,9 @@ impl<R: DriverRing> Sender<R> {
         } else {
             self.loans.lend(id, buffers);
         }
-        self.keep(burst.pop_front(), width as u16);
+        (self.packets[usize::from(id)], self.further[usize::from(id)]) =
+            (burst.pop_front(), width as u16 - 1);
+        self.taken = self.taken.wrapping_add(width as u16);
         Outcome::Sent
     }
 }
@@ -161,7 +205,7 @@ impl<R: DriverRing> Sender<R> {
 /// already, and then the device's CPU can keep its copy of them.
 #[inline(always)]
 fn clear_header(packet: &mut Mbuf) -> bool {
-    device::headroom(packet).ends_with(&[0; HEADER_LEN])
+    device::headroom(packet).last_chunk() == Some(&[0; HEADER_LEN])
         || (packet.prepend(HEADER_LEN).is_ok() && packet.advance(HEADER_LEN).is_ok())
 }
 
@@ -173,14 +217,18 @@ impl<R: DriverRing> Writer for Sender<R> {
         caches: &mut Caches,
         ledger: &Ledger,
     ) -> Result<(), Fault> {
-        if self.room() < burst.len() {
+        // Waiting until the ring is full would leave the device idle meanwhile.
+        if self.room() < burst.len().max(self.packets.len() / 2) {
             self.reap(caches)?;
         }
         let mut is_cramped = false;
         while !burst.is_empty() && self.room() > 0 && !is_cramped {
             let (count, bytes) = self.send_plain(burst);
             ledger.passed(count, bytes);
-            let Some(len) = burst.first().filter(|_| self.room() > 0).map(Mbuf::len) else { break };
+            if count > 0 {
+                continue;
+            }
+            let len = burst[0].len();
             match self.send_any(burst, caches) {
                 Outcome::Sent => ledger.passed(1, len),
                 Outcome::Dropped(reason) => {
@@ -199,21 +247,22 @@ impl<R: DriverRing> Writer for Sender<R> {
     }
 
     fn reap(&mut self, caches: &mut Caches) -> Result<u16, Fault> {
-        while let Some(returned) = self.loans.take_back()? {
-            if let Some(packet) = self.packets[usize::from(returned.id)].0.take() {
-                caches.free_one(packet);
+        while self.loans.has_news() {
+            if !self.free_plain(caches)?
+                && let Some(returned) = self.loans.take_back()?
+            {
+                self.packets[usize::from(returned.id)]
+                    .take()
+                    .into_iter()
+                    .for_each(|packet| caches.free_one(packet));
+                self.pass_finished();
             }
-        }
-        while self.freed != self.taken
-            && let (None, width) = self.packets[usize::from(self.id(self.freed))]
-        {
-            self.freed = self.freed.wrapping_add(width);
         }
         Ok(self.taken.wrapping_sub(self.freed))
     }
 
     fn untaken(&mut self) -> usize {
         let _ = self.reap(&mut Caches::default());
-        self.packets.iter().filter(|(packet, _)| packet.is_some()).count()
+        self.packets.iter().flatten().count()
     }
 }

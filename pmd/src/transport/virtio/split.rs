@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32};
 
 use super::notices::{Notices, Wishes};
-use super::ring::{Buffer, Chain, DeviceRing, DriverRing, Head, Ring, Site, Slot, Used, Words};
+use super::ring::{
+    Buffer, Chain, DeviceRing, DriverRing, Head, Offer, Ring, Site, Slot, Used, Words,
+};
 use super::{Features, MemoryMap};
 use crate::transport::plug::Fault;
 use crate::transport::shared::Window;
@@ -71,17 +73,17 @@ impl<const SIDE: usize> Split<SIDE> {
         (place & self.mask).into()
     }
 
-    /// Whether the peer has filled `place`. It cannot have gone back, or beyond `limit`.
+    /// Whether the peer has filled the place `ahead` of the next. It cannot have gone back, or beyond `limit`.
     #[inline(always)]
-    fn is_filled(&mut self, place: u16, limit: u16, fault: Fault) -> Result<bool, Fault> {
-        if place == self.far {
+    fn is_filled(&mut self, ahead: u16, limit: u16, fault: Fault) -> Result<bool, Fault> {
+        if ahead >= self.far.wrapping_sub(self.next) {
             let far = u16::from_le(self.far_index[0].load(Acquire));
-            if far.wrapping_sub(place) > limit.wrapping_sub(place) {
+            if far.wrapping_sub(self.far) > limit.wrapping_sub(self.far) {
                 return Err(fault);
             }
             self.far = far;
         }
-        Ok(place != self.far)
+        Ok(ahead < self.far.wrapping_sub(self.next))
     }
 }
 
@@ -126,16 +128,19 @@ impl DriverRing for SplitDriver {
     }
 
     #[inline(always)]
-    fn offer(&mut self, id: u16, nth: u16, buffer: Buffer) {
-        let number = id.wrapping_add(nth);
-        encode(buffer, number.wrapping_add(1) & self.mask).store(&self.table[self.index(number)]);
-        if nth == 0 {
-            let entry = &self.offered[self.index(self.own)];
-            if entry.load(Relaxed) != id.to_le() {
-                entry.store(id.to_le(), Relaxed);
+    fn offer(&mut self, descriptors: impl Iterator<Item = Offer>) {
+        let (table, offered, mask, mut own) = (&*self.table, &*self.offered, self.mask, self.own);
+        for Offer { id, number, buffer } in descriptors {
+            encode(buffer, number.wrapping_add(1) & mask).store(&table[usize::from(number & mask)]);
+            if number == id {
+                let entry = &offered[usize::from(own & mask)];
+                if entry.load(Relaxed) != id.to_le() {
+                    entry.store(id.to_le(), Relaxed);
+                }
+                own = own.wrapping_add(1);
             }
-            self.own = self.own.wrapping_add(1);
         }
+        self.own = own;
     }
 
     fn table_entry(nth: u16, buffer: Buffer) -> Words {
@@ -143,23 +148,21 @@ impl DriverRing for SplitDriver {
     }
 
     #[inline(always)]
-    fn used(&mut self) -> Result<Option<Used>, Fault> {
+    fn used(&mut self, ahead: u16) -> Result<Option<Used>, Fault> {
         let is_filled =
-            self.is_filled(self.next, self.published, "the used index is beyond what was offered")?;
+            self.is_filled(ahead, self.published, "the used index is beyond what was offered")?;
         Ok(is_filled.then(|| {
-            let [id, len] = self.used[self.index(self.next)]
-                .each_ref()
-                .map(|word| u32::from_le(word.load(Relaxed)));
-            Used { id, len }
+            let [id, len] = &self.used[self.index(self.next.wrapping_add(ahead))];
+            Used { id: u32::from_le(id.load(Relaxed)), len: u32::from_le(len.load(Relaxed)) }
         }))
     }
 
     #[inline(always)]
-    fn pass(&mut self, _: u16) -> Result<(), Fault> {
-        if self.next == self.far {
+    fn pass(&mut self, chains: u16, _: u16) -> Result<(), Fault> {
+        if chains > self.far.wrapping_sub(self.next) {
             return Err("a used id is beyond the used index");
         }
-        self.next = self.next.wrapping_add(1);
+        self.next = self.next.wrapping_add(chains);
         Ok(())
     }
 }
@@ -177,7 +180,11 @@ impl DeviceRing for SplitDevice {
     #[inline(always)]
     fn head(&mut self, place: u16) -> Result<Option<Head>, Fault> {
         let limit = self.published.wrapping_add(self.size());
-        if !self.is_filled(place, limit, "the available index is more than a ring ahead")? {
+        if !self.is_filled(
+            place.wrapping_sub(self.next),
+            limit,
+            "the available index is more than a ring ahead",
+        )? {
             return Ok(None);
         }
         let id = u16::from_le(self.offered[self.index(place)].load(Relaxed));
@@ -222,15 +229,17 @@ impl DeviceRing for SplitDevice {
     }
 
     #[inline(always)]
-    fn complete(&mut self, chain: Chain, written: Option<u32>) {
-        for (word, value) in
-            self.used[self.index(self.next)].iter().zip([chain.id.into(), written.unwrap_or(0)])
-        {
-            if word.load(Relaxed) != value.to_le() {
-                word.store(value.to_le(), Relaxed);
+    fn complete_written(&mut self, chains: impl Iterator<Item = (Chain, u32)>) {
+        let (used, mask, mut place) = (&*self.used, self.mask, self.next);
+        for (chain, written) in chains {
+            let ([id, len], entry) =
+                (&used[usize::from(place & mask)], [chain.id.into(), written].map(u32::to_le));
+            if id.load(Relaxed) != entry[0] || len.load(Relaxed) != entry[1] {
+                id.store(entry[0], Relaxed);
+                len.store(entry[1], Relaxed);
             }
+            place = place.wrapping_add(1);
         }
-        self.next = self.next.wrapping_add(1);
-        self.own = self.next;
+        (self.next, self.own) = (place, place);
     }
 }
