@@ -58,6 +58,7 @@ enum Command {
 /// Runs `pollmode`, given its whole command line.
 #[doc(hidden)]
 pub fn pollmode(command_line: &[OsString]) -> ExitCode {
+    raise_descriptor_limit();
     // testpmd's command line has two halves, which its own parser must see untouched.
     if let [_, command, rest @ ..] = command_line
         && command == "testpmd"
@@ -93,7 +94,16 @@ fn with_log<T>(run: impl FnOnce() -> T) -> T {
 /// Runs `pollmode testpmd`, given the arguments after that.
 #[doc(hidden)]
 pub fn testpmd(arguments: &[OsString]) -> ExitCode {
+    raise_descriptor_limit();
     exit_status(testpmd::run(arguments))
+}
+
+/// The soft limit is low only for the sake of `select`, and each ring of a peer takes descriptors.
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 /// Why a command ended early.

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use rustix::io::Errno;
+
 use crate::Error;
 
 pub(crate) enum Ending {
@@ -13,6 +15,16 @@ pub(crate) enum Ending {
 }
 
 impl Ending {
+    /// Why receiving failed, for good.
+    pub(crate) fn of_socket(error: Errno) -> Self {
+        match error {
+            Errno::MFILE => {
+                "we have no room for its descriptors; raise `ulimit -n`, or use fewer queues".into()
+            }
+            _ => Self::HungUp,
+        }
+    }
+
     pub(crate) fn unexpected() -> Self {
         "a message came out of turn".into()
     }

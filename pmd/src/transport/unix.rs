@@ -4,15 +4,15 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fmt, fs};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
 use crate::error::Attempt;
@@ -55,7 +55,7 @@ impl Address {
     fn is_stale(&self) -> bool {
         let Self::File(path) = self else { return false };
         // A live listener refuses the wrong type with another error, and never hears of it.
-        fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
+        is_socket(path)
             && self.connect(SocketType::DGRAM).is_err_and(|error| error == Errno::CONNREFUSED)
     }
 }
@@ -90,6 +90,10 @@ impl Listener {
             fs::remove_file(path).or_cannot(format!("replace {address}"))?;
         }
         match address.raw().and_then(|raw| net::bind(&socket, &raw)) {
+            Err(Errno::ADDRINUSE) if path.as_deref().is_some_and(|path| !is_socket(path)) => {
+                let other = Error::runtime(format!("{address} exists, and is not a socket"));
+                return Err(other.with_remedy("remove it, or choose another name"));
+            }
             Err(Errno::ADDRINUSE) => {
                 let taken = Error::runtime(format!("{address} is in use"));
                 return Err(
@@ -120,7 +124,11 @@ impl Drop for Listener {
     }
 }
 
-fn identity(path: &std::path::Path) -> Option<(u64, u64)> {
+fn is_socket(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
     fs::symlink_metadata(path).ok().map(|file| (file.dev(), file.ino()))
 }
 
@@ -157,12 +165,15 @@ impl Stream {
         // A peer that closed without reading everything causes an error first, and its last words follow.
         let received = attempt()
             .or_else(|error| if error == Errno::CONNRESET { attempt() } else { Err(error) })?;
+        let before = files.len();
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(sent) = message {
                 files.extend(sent);
             }
         }
-        Ok(received.bytes)
+        let is_short =
+            received.flags.contains(ReturnFlags::CTRUNC) && files.len() - before < MOST_DESCRIPTORS;
+        if is_short { Err(Errno::MFILE) } else { Ok(received.bytes) }
     }
 
     /// Waits until there is something to receive, and says whether there is.

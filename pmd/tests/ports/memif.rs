@@ -153,7 +153,7 @@ fn a_stale_socket_file_is_replaced_and_a_live_one_or_another_file_is_not() {
     let device =
         |role| format!("net_memif,socket={},socket-abstract=no,role={role}", path.display());
     std::fs::write(&path, "notes").unwrap();
-    assert_says(&Hand::refusal(&device("server")), &["the socket file", "is in use"]);
+    assert_says(&Hand::refusal(&device("server")), &["the socket file", "is not a socket"]);
     assert_eq!(std::fs::read(&path).unwrap(), b"notes");
 
     std::fs::remove_file(&path).unwrap();

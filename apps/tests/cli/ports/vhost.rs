@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
+use pollmode::DropReason;
 use pollmode_testbed::frames::{mixed, numbered};
 use pollmode_testbed::hand::Hand;
 use pollmode_testbed::{extra, host, require};
+use rustix::process::Signal;
 
 use super::outlives;
 use crate::against_dpdk::dpdk;
@@ -99,6 +101,21 @@ fn either_end_may_have_fewer_queues_than_dpdk_has_at_the_other() {
 }
 
 #[test]
+fn what_a_dpdk_front_end_leaves_unread_is_counted_however_it_ends() {
+    let dpdk = require!(dpdk());
+    for signal in [Signal::INT, Signal::KILL] {
+        let folder = Folder::new();
+        let mut port = Hand::new(&vhost(&folder, ""));
+        let peer = folder.reflector(&dpdk, &virtio_user(&folder, ""), "--tx-first");
+        port.until_link(true);
+        peer.signal(signal);
+        peer.wait();
+        port.until_link(false);
+        assert_eq!((port.poll().len(), port.port.stats().rx.dropped(DropReason::Stopped)), (0, 32));
+    }
+}
+
+#[test]
 fn a_dpdk_front_end_that_listens_outlives_our_back_ends() {
     let dpdk = require!(dpdk());
     for arguments in [",server=1", ",server=1,packed_vq=1"] {
@@ -126,19 +143,22 @@ fn a_dpdk_front_end_that_listens_outlives_our_back_ends() {
 }
 
 macro_rules! outlives {
-    ($($name:ident: $ours:ident $our_arguments:literal, $theirs:ident $their_arguments:literal;)*) => {$(
+    ($($name:ident: $ours:ident $our_arguments:literal, $theirs:ident $their_arguments:literal, $dpdk_kills:literal;)*) => {$(
         #[test]
         fn $name() {
             require!(host::alone());
             let folder = Folder::new();
             let (ours, theirs) = ($ours(&folder, $our_arguments), $theirs(&folder, $their_arguments));
+            outlives(&folder, &require!(dpdk()), $dpdk_kills, &ours, &theirs);
             outlives(&folder, Path::new(TESTPMD), 50, &ours, &theirs);
-            outlives(&folder, &require!(dpdk()), 3, &ours, &theirs);
         }
     )*};
 }
 
+// DPDK cannot listen where it was killed.
 outlives! {
-    a_back_end_outlives_fifty_front_ends: vhost "", virtio_user ",packed_vq=1";
-    a_front_end_outlives_fifty_back_ends: virtio_user ",server=1", vhost ",client=1";
+    a_back_end_outlives_fifty_callers: vhost "", virtio_user ",packed_vq=1", 3;
+    a_back_end_outlives_fifty_listeners: vhost ",client=1", virtio_user ",server=1", 1;
+    a_front_end_outlives_fifty_callers: virtio_user ",server=1", vhost ",client=1", 3;
+    a_front_end_outlives_fifty_listeners: virtio_user ",packed_vq=1", vhost "", 1;
 }

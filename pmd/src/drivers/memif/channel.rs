@@ -63,7 +63,8 @@ impl Channel {
         let (mut bytes, mut files) = ([0; message::LEN + 1], Vec::new());
         let len = match self.stream.receive(&mut bytes, &mut files) {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
-            Ok(0) | Err(_) => return Err(Ending::HungUp),
+            Ok(0) => return Err(Ending::HungUp),
+            Err(error) => return Err(Ending::of_socket(error)),
             Ok(len) => len,
         };
         let bytes = bytes[..len].try_into().map_err(|_| "a message does not have 128 bytes")?;

@@ -4,7 +4,7 @@ use super::reader::BATCH;
 use super::ring::{Descriptor, LONGEST_CHAIN, Ring};
 use crate::driver::Ledger;
 use crate::transport::frame::{Mtu, PlainLengths};
-use crate::transport::plug::{Fault, Writer};
+use crate::transport::plug::{Copier, Fault, Outcome, Writer};
 use crate::transport::shared::{self, Memory, Span};
 use crate::{Burst, Caches, DropReason, Mbuf};
 
@@ -45,13 +45,6 @@ impl Arena {
     }
 }
 
-/// What became of a frame that needed a closer look.
-enum Outcome {
-    Sent,
-    Dropped(DropReason),
-    NoRoom,
-}
-
 pub(super) struct CopyingWriter {
     ring: Ring,
     regions: Box<[Memory]>,
@@ -73,8 +66,14 @@ impl CopyingWriter {
             plain: mtu.plain(arena.map_or(u16::MAX.into(), |arena| arena.buffer_size as usize)),
         }
     }
+}
 
-    /// Sends those at the front that fit one descriptor each. Returns their number and their bytes.
+impl Copier for CopyingWriter {
+    #[inline(always)]
+    fn may_have_room(&self) -> bool {
+        self.ring.room() > 0
+    }
+
     #[inline(always)]
     fn send_plain(&mut self, packets: &[Mbuf]) -> Result<(usize, usize), Fault> {
         let (slots, plain) = (self.ring.run(self.ring.own, self.ring.room()), self.plain);
@@ -150,31 +149,6 @@ impl CopyingWriter {
         }
         Ok(Outcome::Sent)
     }
-
-    #[inline(always)]
-    fn send_all(
-        &mut self,
-        burst: &mut Burst,
-        caches: &mut Caches,
-        ledger: &Ledger,
-    ) -> Result<(), Fault> {
-        if self.ring.room() < burst.len() {
-            self.ring.look()?;
-        }
-        while !burst.is_empty() && self.ring.room() > 0 {
-            let (count, bytes) = self.send_plain(burst)?;
-            ledger.passed(count, bytes);
-            if count == 0 {
-                match self.send_any(&burst[0])? {
-                    Outcome::Sent => ledger.passed(1, burst[0].len()),
-                    Outcome::Dropped(reason) => ledger.dropped_packet(reason, &burst[0]),
-                    Outcome::NoRoom => break,
-                }
-            }
-            caches.free_front(burst, count.max(1));
-        }
-        Ok(())
-    }
 }
 
 impl Writer for CopyingWriter {
@@ -185,6 +159,9 @@ impl Writer for CopyingWriter {
         caches: &mut Caches,
         ledger: &Ledger,
     ) -> Result<(), Fault> {
+        if self.ring.room() < burst.len() {
+            self.ring.look()?;
+        }
         let result = self.send_all(burst, caches, ledger);
         self.ring.submit();
         result

@@ -13,7 +13,7 @@ use crate::transport::frame::Mtu;
 use crate::transport::offload::CutTotals;
 use crate::transport::plug::{Alarm, Plugs};
 use crate::transport::shared::Sealing;
-use crate::transport::vhost_user::{Channel, Door};
+use crate::transport::vhost_user::{Channel, Door, Request};
 use crate::{Pool, Result};
 
 /// How long one talkative front end may keep the control thread from other ports.
@@ -86,7 +86,8 @@ impl VhostDevice {
             Sealing::complain(&mut self.door.complaints);
         }
         let Err(ending) = outcome else { return Some(peer) };
-        self.unplug(true);
+        self.unplug();
+        self.abandon(&peer, |_| true);
         self.door.note(if peer.has_been_up { "the link is down" } else { "no link" }, &ending);
         None
     }
@@ -103,7 +104,11 @@ impl VhostDevice {
                 let request = message.request()?;
                 let effect = Effect::of(&request);
                 if effect == Effect::NeedsQuiet {
-                    self.unplug(false);
+                    self.unplug();
+                    self.abandon(peer, |number| match request {
+                        Request::GetBase { ring } => ring == number,
+                        _ => matches!(request, Request::ResetOwner),
+                    });
                 }
                 (has_spoken, peer.is_outdated) = (true, peer.is_outdated || effect != Effect::None);
                 if let Some(answer) = peer
@@ -125,7 +130,7 @@ impl VhostDevice {
 
     fn replug(&mut self, peer: &mut Peer) -> Result<(), Ending> {
         if self.started.is_some() && std::mem::take(&mut peer.is_outdated) {
-            self.unplug(false);
+            self.unplug();
             if let Some(Started { plugs, pool, mtu }) = &self.started {
                 let (readers, writers) = peer.session.ends(pool, *mtu, &mut self.cuts)?;
                 plugs.plug_readers(readers, &peer.alarm);
@@ -138,10 +143,17 @@ impl VhostDevice {
         Ok(())
     }
 
+    /// Counts what waits in rings that end, which are unplugged. A stopped port leaves that to the sender.
+    fn abandon(&self, peer: &Peer, is_meant: impl Fn(u32) -> bool) {
+        if let Some(started) = self.started.as_ref().filter(|_| peer.alarm.fault().is_none()) {
+            started.plugs.count_lost(peer.session.abandon(is_meant));
+        }
+    }
+
     /// Returns when no worker is in the front end's memory any more.
-    fn unplug(&self, for_good: bool) {
+    fn unplug(&self) {
         if let Some(Started { plugs, .. }) = &self.started {
-            drop((plugs.unplug_readers(for_good), plugs.unplug_writers()));
+            drop((plugs.unplug_readers(false), plugs.unplug_writers()));
         }
     }
 }
@@ -167,7 +179,7 @@ impl Device for VhostDevice {
 
     fn stop(&mut self) {
         // Closing the queues has counted what was unread.
-        self.unplug(false);
+        self.unplug();
         self.started = None;
     }
 

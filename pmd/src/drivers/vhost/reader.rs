@@ -22,6 +22,36 @@ impl Arrival {
     }
 }
 
+impl<R: DeviceRing> Queue<R> {
+    /// The next chain, whose parts are then in hand, and the length of its frame.
+    fn next_frame(&mut self) -> Result<Option<(Chain, usize)>, Fault> {
+        let place = self.ring.next();
+        let Some(head) = self.ring.head(place)? else { return Ok(None) };
+        self.parts.clear();
+        // DPDK marks the entries of a packed ring's tables for writing, whichever way they go.
+        let (chain, len) = self.survey((place, head), 0)?;
+        let len = len - self.features.header_len();
+        if len > LONGEST_FRAME {
+            Err("a chain is longer than any frame")
+        } else {
+            Ok(Some((chain, len)))
+        }
+    }
+
+    /// Counts the unread frames, and gives their chains back, so that they are never delivered after all.
+    pub(super) fn abandon(&mut self) -> usize {
+        let mut pieces = self.progress.arrival.take().map(|mut arrival| arrival.finisher.abandon());
+        let mut frames = 0;
+        for _ in 0..self.ring.size() {
+            let Ok(Some((chain, _))) = self.next_frame() else { break };
+            self.ring.complete_read(std::iter::once(chain));
+            frames += pieces.take().unwrap_or(1);
+        }
+        self.ring.publish();
+        frames
+    }
+}
+
 pub(super) struct Reader<R: DeviceRing> {
     queue: Queue<R>,
     pool: Pool,
@@ -77,21 +107,6 @@ impl<R: DeviceRing> Reader<R> {
         Ok(count)
     }
 
-    /// The next chain, whose parts are then in hand, and the length of its frame.
-    fn survey(&mut self) -> Result<Option<(Chain, usize)>, Fault> {
-        let (place, queue) = (self.queue.ring.next(), &mut self.queue);
-        let Some(head) = queue.ring.head(place)? else { return Ok(None) };
-        queue.parts.clear();
-        // DPDK marks the entries of a packed ring's tables for writing, whichever way they go.
-        let (chain, len) = queue.survey((place, head), 0)?;
-        let len = len - queue.features.header_len();
-        if len > LONGEST_FRAME {
-            Err("a chain is longer than any frame")
-        } else {
-            Ok(Some((chain, len)))
-        }
-    }
-
     /// Takes or drops the first frame. Returns false if there is none, or it must wait.
     #[inline(never)]
     fn take_any(
@@ -100,7 +115,7 @@ impl<R: DeviceRing> Reader<R> {
         cache: &mut Cache,
         ledger: &Ledger,
     ) -> Result<bool, Fault> {
-        let Some((chain, len)) = self.survey()? else { return Ok(false) };
+        let Some((chain, len)) = self.queue.next_frame()? else { return Ok(false) };
         let Queue { ring, memory, features, progress, parts } = &mut self.queue;
         let frame = || queue::spans(memory, parts, features.header_len());
         let arrival = progress.arrival.as_mut().and_then(|Arrival { bytes, held, finisher }| {
@@ -187,17 +202,7 @@ impl<R: DeviceRing> plug::Reader for Reader<R> {
         !matches!(self.queue.ring.head(place), Ok(None))
     }
 
-    /// The front end gets the chains back, or the next start would deliver what was counted as lost.
     fn abandon(&mut self) -> usize {
-        let mut pieces =
-            self.queue.progress.arrival.take().map(|mut arrival| arrival.finisher.abandon());
-        let mut frames = 0;
-        for _ in 0..self.queue.ring.size() {
-            let Ok(Some((chain, _))) = self.survey() else { break };
-            self.queue.ring.complete_read(std::iter::once(chain));
-            frames += pieces.take().unwrap_or(1);
-        }
-        self.queue.ring.publish();
-        frames
+        self.queue.abandon()
     }
 }

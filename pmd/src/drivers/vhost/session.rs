@@ -109,17 +109,29 @@ impl Session {
                 *self.ring(ring)?.progress.lend()? = Progress { base: base as u16, arrival: None };
             }
             Request::SetKick { ring, event } => {
-                let kick = event.map(|event| self.interrupts.adopt(event)).transpose()?;
+                let kick = self.adopt(ring, event, options)?;
                 let ring = self.ring(ring)?;
                 (ring.kick, ring.is_started) = (kick, true);
             }
             Request::SetCall { ring, event } => {
-                self.ring(ring)?.call =
-                    event.map(|event| self.interrupts.adopt(event)).transpose()?;
+                self.ring(ring)?.call = self.adopt(ring, event, options)?;
             }
             Request::Enable { ring, is_on } => self.ring(ring)?.is_enabled = is_on,
         }
         Ok(None)
+    }
+
+    /// DPDK takes rings that were not offered. It polls, so they are served without costing us descriptors.
+    fn adopt(
+        &mut self,
+        ring: u32,
+        event: Option<OwnedFd>,
+        options: &Options,
+    ) -> crate::Result<Option<Interrupt>> {
+        event
+            .filter(|_| ring / 2 < options.pairs.into())
+            .map(|event| self.interrupts.adopt(event))
+            .transpose()
     }
 
     fn ring(&mut self, number: u32) -> Result<&mut Ring, Ending> {
@@ -175,6 +187,22 @@ impl Session {
         let is_always_enabled = !self.features.contains(Features::PROTOCOL_FEATURES);
         let rings = self.rings.iter().map(|(&number, ring)| (number, ring));
         rings.filter(move |(_, ring)| ring.is_started && (ring.is_enabled || is_always_enabled))
+    }
+
+    /// Gives up the frames that wait in the started rings that `is_meant` picks, enabled or not. Returns how many.
+    pub(super) fn abandon(&self, is_meant: impl Fn(u32) -> bool) -> usize {
+        let rings = self
+            .rings
+            .iter()
+            .filter(|&(&number, ring)| number % 2 == 1 && ring.is_started && is_meant(number));
+        let abandon = |(_, ring)| {
+            if self.features.contains(Features::RING_PACKED) {
+                self.queue::<PackedDevice>(ring).map(|mut queue| queue.abandon())
+            } else {
+                self.queue::<SplitDevice>(ring).map(|mut queue| queue.abandon())
+            }
+        };
+        rings.flat_map(abandon).sum()
     }
 
     /// Whether frames can go both ways.

@@ -3,17 +3,10 @@
 use super::queue::{self, LONGEST_CHAIN, Queue};
 use crate::driver::Ledger;
 use crate::transport::frame::{LONGEST_FRAME, Mtu, PlainLengths};
-use crate::transport::plug::{self, Fault};
+use crate::transport::plug::{self, Copier, Fault, Outcome};
 use crate::transport::shared::{self, Span};
 use crate::transport::virtio::{BATCH, Buffer, Chain, DeviceRing, Features, HEADER_LEN};
 use crate::{Burst, Caches, DropReason, Mbuf};
-
-/// What became of a frame that needed a closer look.
-enum Outcome {
-    Sent,
-    Dropped(DropReason),
-    NoRoom,
-}
 
 pub(super) struct Writer<R: DeviceRing> {
     queue: Queue<R>,
@@ -40,8 +33,9 @@ impl<R: DeviceRing> Writer<R> {
             chains: Vec::with_capacity(LONGEST_CHAIN),
         }
     }
+}
 
-    /// Sends those at the front that fit one descriptor each. Returns their number and their bytes.
+impl<R: DeviceRing> Copier for Writer<R> {
     #[inline(always)]
     fn send_plain(&mut self, packets: &[Mbuf]) -> Result<(usize, usize), Fault> {
         let Queue { ring, memory, features, .. } = &mut self.queue;
@@ -113,28 +107,6 @@ impl<R: DeviceRing> Writer<R> {
         );
         queue.ring.complete_written(self.chains.iter().copied());
         Ok(Outcome::Sent)
-    }
-
-    #[inline(always)]
-    fn send_all(
-        &mut self,
-        burst: &mut Burst,
-        caches: &mut Caches,
-        ledger: &Ledger,
-    ) -> Result<(), Fault> {
-        while !burst.is_empty() {
-            let (count, bytes) = self.send_plain(burst)?;
-            ledger.passed(count, bytes);
-            if count == 0 {
-                match self.send_any(&burst[0])? {
-                    Outcome::Sent => ledger.passed(1, burst[0].len()),
-                    Outcome::Dropped(reason) => ledger.dropped_packet(reason, &burst[0]),
-                    Outcome::NoRoom => break,
-                }
-            }
-            caches.free_front(burst, count.max(1));
-        }
-        Ok(())
     }
 }
 

@@ -55,6 +55,8 @@ pub(super) struct Control {
     loans: Either<Loans<SplitDriver>, Loans<PackedDriver>>,
     features: Features,
     desk: Desk,
+    /// Whether a command was never answered. The device may still be using its chain.
+    pub(super) is_stuck: bool,
 }
 
 impl Control {
@@ -65,7 +67,7 @@ impl Control {
         } else {
             Either::First(Loans::new(desk.bed.ring(0, features, lines)?, features))
         };
-        Ok(Self { loans, features, desk })
+        Ok(Self { loans, features, desk, is_stuck: false })
     }
 
     pub(super) fn use_pairs(&mut self, pairs: u16) -> Result<()> {
@@ -99,6 +101,10 @@ impl Control {
     }
 
     fn tell(&mut self, Command(code, what): Command, data: &[u8]) -> Result<()> {
+        if std::mem::replace(&mut self.is_stuck, true) {
+            return Err(Error::runtime("the device does not answer")
+                .with_remedy("try again when it has been restarted"));
+        }
         let (mailbox, address) = (
             self.desk.mailbox.span(0, MAILBOX_LEN).unwrap_or(Span::EMPTY),
             self.desk.mailbox_dma.addresses.of(0),
@@ -113,6 +119,7 @@ impl Control {
             Either::Second(loans) => exchange(loans, chain),
         }?
         .map_err(Error::runtime)?;
+        self.is_stuck = false;
         let mut verdict = [!OK];
         mailbox.read(&mut verdict);
         if verdict == [OK] {

@@ -140,11 +140,13 @@ impl Device for VirtioPciDevice {
 
     fn service(&mut self) -> Result<Health> {
         let Some(running) = &self.running else { return Ok(Health::Good) };
-        let fault = running
-            .alarm
-            .fault()
-            .or_else(|| self.registers.needs_reset().then_some("it asks for a reset"));
-        let Some(fault) = fault else { return Ok(Health::Good) };
+        let is_stuck = running.control.as_ref().is_some_and(|control| control.is_stuck);
+        let fault = match running.alarm.fault() {
+            Some(fault) => fault,
+            None if is_stuck => "its control queue is stuck",
+            None if self.registers.needs_reset() => "it asks for a reset",
+            None => return Ok(Health::Good),
+        };
         self.complaints.make("restarting it", &fault);
         self.faults += 1;
         Ok(Health::Restart)

@@ -6,8 +6,8 @@ use crate::driver::{Queues, Setup};
 use crate::transport::frame::Mtu;
 use crate::transport::plug::{Alarm, Plugs, Reader, Writer};
 use crate::transport::vfio::{Dma, PciDevice};
-use crate::transport::virtio::{Bed, Features, Front, Inbound, Lines, Outbound, Shape};
-use crate::{Error, Hugepages, Result};
+use crate::transport::virtio::{self, Bed, Features, Front, Inbound, Lines, Outbound, Shape};
+use crate::{Hugepages, Result};
 
 /// It is filled in step by step, so that after a failure too, nothing is freed before the device is reset.
 pub(super) struct Running {
@@ -47,17 +47,7 @@ impl Running {
         for queue in 0..2 * pairs {
             size = size.min(registers.largest_ring(queue)?);
         }
-        if !features.contains(Features::MRG_RXBUF)
-            && port.longest_frame() > pool.config().data_room()
-        {
-            let small = Error::config(format!(
-                "the device cannot spread a frame of {} bytes over buffers",
-                port.longest_frame()
-            ));
-            return Err(small.with_remedy(
-                "use larger buffers or a smaller MTU, or give it `mrg_rxbuf=on` in QEMU",
-            ));
-        }
+        virtio::check_buffers(port, pool, features)?;
         let bed = Bed::new(2 * pairs, size, hugepages)?;
         self.dma = vec![pci.share(bed.memory())?, pci.share_pool(pool)?];
         let front = Front {

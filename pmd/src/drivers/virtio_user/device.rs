@@ -11,7 +11,7 @@ use crate::transport::ending::Ending;
 use crate::transport::frame::Mtu;
 use crate::transport::plug::{Alarm, Plugs, Reader, Writer};
 use crate::transport::vhost_user::{Channel, Door};
-use crate::transport::virtio::{Inbound, Outbound};
+use crate::transport::virtio::{self, Inbound, Outbound};
 
 /// How long we have to read a back end's last frames, and it has to let go of our buffers.
 const PARTING: Duration = Duration::from_secs(1);
@@ -169,6 +169,7 @@ impl Device for VirtioUserDevice {
     }
 
     fn start(&mut self, Setup { port, needs, pool, .. }: Setup<'_>) -> Result<Queues> {
+        virtio::check_buffers(port, pool, self.options.features)?;
         let (plugs, queues) = Plugs::new(needs.rx_queues, needs.tx_queues)?;
         let terms = Terms {
             pool: pool.clone(),

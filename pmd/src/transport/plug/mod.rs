@@ -1,5 +1,6 @@
 //! Queues whose rings come and go with a peer, while a worker polls them.
 
+mod copier;
 mod ring;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use crate::driver::{Ledger, Queues, Receive, Transmit};
 use crate::error::Attempt;
 use crate::queue::biased::{Biased, Owner};
 use crate::{Burst, Caches, DropReason, Result, Sleeper};
+pub(crate) use copier::{Copier, Outcome};
 pub(crate) use ring::{Alarm, Either, Fault, Reader, Writer};
 
 /// How long a peer that takes nothing keeps a worker from sleeping, and a port from stopping.
@@ -122,6 +124,13 @@ impl<R: Reader, W: Writer> Plugs<R, W> {
             Share::Turns(ring) => Arc::into_inner(ring).map(Token::into_inner),
         };
         shares.into_iter().filter_map(whole).collect()
+    }
+
+    /// Counts packets that waited in rings that are gone.
+    pub(crate) fn count_lost(&self, packets: usize) {
+        self.with_inlets(|inlets| {
+            inlets.iter_mut().take(1).for_each(|inlet| inlet.lost += packets);
+        });
     }
 
     pub(crate) fn has_unread(&self) -> bool {

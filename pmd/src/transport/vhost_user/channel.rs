@@ -37,11 +37,15 @@ impl Channel {
             outbox: VecDeque::new(),
             bytes: Vec::new(),
             files: Vec::new(),
-            owing_since: Some(Instant::now()),
+            owing_since: None,
         }
     }
 
-    /// Queues a request, for [`flush`](Self::flush).
+    /// For a peer that called us. If it says nothing, it must not keep others out for ever.
+    pub(super) fn of_caller(stream: Stream) -> Self {
+        Self { owing_since: Some(Instant::now()), ..Self::new(stream) }
+    }
+
     pub(crate) fn tell(&mut self, request: Request<BorrowedFd<'_>>) -> Result<(), Ending> {
         let (bytes, files) = request.encode();
         let files = files.iter().map(BorrowedFd::try_clone_to_owned).collect::<Result<_, _>>();
@@ -111,7 +115,8 @@ impl Channel {
                     return Err("it has not answered, or not finished a message".into());
                 }
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
-                Ok(0) | Err(_) => return Err(Ending::HungUp),
+                Ok(0) => return Err(Ending::HungUp),
+                Err(error) => return Err(Ending::of_socket(error)),
                 Ok(len) => self.bytes.extend(&more[..len]),
             }
             self.owing_since.get_or_insert_with(Instant::now);

@@ -38,7 +38,7 @@ impl Door {
     /// A new peer, if there is one.
     pub(crate) fn meet(&mut self) -> Option<Channel> {
         if let Some(listener) = &self.listener {
-            return listener.accept().map(Channel::new);
+            return listener.accept().map(Channel::of_caller);
         } else if Instant::now() < self.next_call {
             return None;
         }

@@ -7,7 +7,7 @@ use crate::driver::Needs;
 use crate::transport::frame::{LONGEST_FRAME, Mtu};
 use crate::transport::plug::Either;
 use crate::transport::shared::BusAddresses;
-use crate::{Pool, PoolConfig, PortConfig, Result};
+use crate::{Error, Pool, PoolConfig, PortConfig, Result};
 
 pub(crate) type Inbound = Either<Receiver<SplitDriver>, Receiver<PackedDriver>>;
 pub(crate) type Outbound = Either<Sender<SplitDriver>, Sender<PackedDriver>>;
@@ -46,6 +46,18 @@ impl Shape {
         }
         needs
     }
+}
+
+/// Fails if a frame of `port` could not be received into the buffers of `pool`.
+pub(crate) fn check_buffers(port: &PortConfig, pool: &Pool, features: Features) -> Result<()> {
+    if features.contains(Features::MRG_RXBUF) || port.longest_frame() <= pool.config().data_room() {
+        return Ok(());
+    }
+    let small = Error::config(format!(
+        "the device cannot spread a frame of {} bytes over buffers",
+        port.longest_frame()
+    ));
+    Err(small.with_remedy("use larger buffers or a smaller MTU, or give the device `mrg_rxbuf=on`"))
 }
 
 /// All that the queues of one device have in common.

@@ -18,7 +18,7 @@ mod split;
 
 pub(crate) use bed::Bed;
 pub(crate) use features::{Features, HEADER_LEN};
-pub(crate) use front::{Front, Inbound, Outbound, Shape};
+pub(crate) use front::{Front, Inbound, Outbound, Shape, check_buffers};
 pub(crate) use loans::Loans;
 pub(crate) use memory_map::{MemoryMap, Region};
 pub(crate) use notices::{Bell, Lines};

@@ -1,6 +1,6 @@
 //! A driver's receive queue. The device writes into the pool's own buffers, its header into their headroom.
 //!
-//! Each buffer that comes back is replaced at once under the same id, so the ring is always full.
+//! Each buffer that comes back is replaced in the same call under the same id, so the ring is always full.
 
 use std::ops::Range;
 
@@ -18,6 +18,8 @@ pub(crate) struct Receiver<R> {
     loans: Loans<R>,
     /// By id. Until the pool has had enough for all, nothing is taken back.
     blanks: Vec<Blank>,
+    /// The ids that have come back in this call. They are lent again at its end, so none can come twice.
+    replaced: Vec<Range<usize>>,
     /// A frame that goes on in so many more buffers.
     partial: Option<(Mbuf, u16)>,
     is_mergeable: bool,
@@ -35,6 +37,7 @@ impl<R: DriverRing> Receiver<R> {
     pub(super) fn new(ring: R, front: &Front<'_>) -> Self {
         let mut receiver = Self {
             blanks: Vec::with_capacity(ring.size().into()),
+            replaced: Vec::with_capacity(ring.size().into()),
             loans: Loans::new(ring, front.features),
             partial: None,
             is_mergeable: front.features.contains(Features::MRG_RXBUF),
@@ -90,13 +93,13 @@ impl<R: DriverRing> Receiver<R> {
         let swap = |(slot, &len): (&mut Blank, _), fresh| {
             std::mem::replace(slot, fresh).holding(headroom, len)
         };
-        if ids.is_empty()
+        if !self.loans.are_single(&ids)
             || !device::exchange(cache, burst, self.blanks[ids.clone()].iter_mut().zip(&lens), swap)
         {
             return Ok(false);
         }
         self.loans.take_back_run(ids.clone())?;
-        self.lend(ids);
+        self.replaced.push(ids);
         Ok(true)
     }
 
@@ -151,7 +154,7 @@ impl<R: DriverRing> Receiver<R> {
         };
         let Some(Returned { id, len }) = self.loans.take_back()? else { return Ok(false) };
         let filled = std::mem::replace(&mut self.blanks[usize::from(id)], fresh);
-        self.lend(id.into()..usize::from(id) + 1);
+        self.replaced.push(id.into()..usize::from(id) + 1);
         if let Some(packet) = self.assemble(filled, len)? {
             match self.mtu.objection(packet.data(), packet.len()) {
                 None => drop(burst.push(packet)),
@@ -180,12 +183,16 @@ impl<R: DriverRing> Reader for Receiver<R> {
         if self.loans.has_news() {
             self.loans.ring.stop_listening();
             let cache = caches.of(&self.pool);
-            // Nothing is published meanwhile, so at most a ring's worth can come back.
+            // Nothing is lent meanwhile, so at most a ring's worth can come back.
             while burst.room() > 0
                 && self.loans.has_news()
                 && (self.take_plain(burst, cache)? || self.take_any(burst, cache, ledger)?)
             {
             }
+            for nth in 0..self.replaced.len() {
+                self.lend(self.replaced[nth].clone());
+            }
+            self.replaced.clear();
             self.loans.ring.publish();
         }
         Ok(())

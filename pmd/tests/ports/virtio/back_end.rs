@@ -141,7 +141,13 @@ fn memory_may_be_remapped_and_rings_disabled_under_traffic() {
     assert!(arrived == frames && port.port.stats().rx.total_dropped() == 0);
     enable(0);
     mock.send(0, BUFFERS, &plain(&frames[0]));
-    assert!(port.poll().is_empty() && mock.ask(11, &[TX]) == TX | 160 << 32);
+    assert!(port.poll().is_empty() && mock.half(device_area(TX) + 2) == 160);
+    assert!(mock.ask(11, &[TX]) == TX | 161 << 32 && port.poll().is_empty());
+    assert_eq!(
+        port.port.stats().rx.dropped(DropReason::Stopped),
+        1,
+        "a ring that stops has its frames counted"
+    );
 }
 
 #[test]
@@ -260,4 +266,14 @@ fn a_message_may_come_in_pieces_and_a_second_front_end_is_told_no() {
     FrontEnd::call(&socket).line.until_hung_up();
     socket.until_complaint(&mut port, "has a peer already");
     assert!(port.port.info().link_up);
+}
+
+#[test]
+fn rings_that_were_not_offered_cost_no_descriptor() {
+    pollmode_testbed::require!(pollmode_testbed::host::alone());
+    let (_port, mock, _socket) = linked("queues=1", MODERN, 8);
+    let before = pollmode_testbed::host::Holdings::now();
+    (2..256).for_each(|ring| _ = mock.tell(13, &[ring], &[mock.call.as_fd()]));
+    mock.settle();
+    assert_eq!(pollmode_testbed::host::Holdings::now(), before);
 }

@@ -55,6 +55,16 @@ fn a_bad_used_entry_costs_the_link_and_no_buffer() {
 }
 
 #[test]
+fn a_receive_buffer_cannot_come_back_twice() {
+    for features in [0, PACKED] {
+        let (mut port, mock, socket) = linked(features);
+        mock.mark(RX, 1, 3, 72).mark(RX, 0, 3, 72).publish(RX, 2);
+        socket.until_complaint(&mut port, "used id was not lent");
+        assert_eq!(port.port.stats().rx.packets, 1);
+    }
+}
+
+#[test]
 fn a_bad_answer_is_refused_with_its_reason() {
     let answers: [([u32; 2], &[u64], _); 4] = [
         ([1, 5], &[MERGEABLE], "only the legacy interface"),

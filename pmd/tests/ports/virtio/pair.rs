@@ -116,6 +116,13 @@ fn what_cannot_be_done_is_refused_with_what_to_do() {
         &["not a virtio network device"],
     );
 
+    assert_says(&Hand::refusal("net_vhost0,iface=/dev/null"), &["is not a socket", "another name"]);
+    let mut small = pollmode::Config::default();
+    small.memory.buffer_size = 1024;
+    small.add_port(socket.virtio_user("mrg_rxbuf=0").parse().unwrap(), PortConfig::default());
+    let refusal = pollmode::Runtime::start(pollmode::Plan::new(small).unwrap()).unwrap_err();
+    assert_says(&refusal.to_string(), &["cannot spread a frame", "larger buffers"]);
+
     let mut front = Hand::new(&socket.virtio_user(""));
     socket.until_complaint(&mut front, "one end must be the socket's server");
     let _back = Hand::new(&socket.vhost("iommu-support=0"));
