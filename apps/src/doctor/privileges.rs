@@ -33,7 +33,7 @@ pub fn limits(host: &Host) -> Vec<Finding> {
         Finding::judged(
             format!("{files} files may be open; a queue takes up to three"),
             files >= 4096,
-            "`ulimit -n 4096`, for hundreds of queues",
+            "for hundreds of queues, `ulimit -n 4096` as root, or LimitNOFILE=4096 in a unit",
         )
     });
     [locked].into_iter().chain(files).collect()
