@@ -39,6 +39,18 @@ fn an_empty_pool_gives_nothing_and_recovers() {
 }
 
 #[test]
+fn a_cache_that_overflows_keeps_to_the_same_few_buffers() {
+    let (pool, mut caches) = (pool_with(8192, |config| config.cache_size = 64), Caches::default());
+    let mut used = HashSet::new();
+    for _ in 0..200 {
+        let batch: Vec<_> = (0..256).map(|_| caches.of(&pool).alloc(60).unwrap()).collect();
+        used.extend(batch.iter().map(|packet| packet.data().as_ptr()));
+        batch.into_iter().for_each(|packet| caches.free_one(packet));
+    }
+    assert!(used.len() <= 1024, "it went through {} buffers", used.len());
+}
+
+#[test]
 fn a_chain_that_does_not_fit_takes_nothing() {
     let (pool, mut caches) = (pool(4), Caches::default());
     assert!(caches.of(&pool).alloc(4 * 2048 + 1).is_none());

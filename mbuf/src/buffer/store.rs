@@ -17,11 +17,16 @@ use crate::{Backing, Hugepages, MemoryError, Placement, Region};
 pub(super) const CHUNK: usize = 32;
 pub(super) type Chunk = [Mbuf; CHUNK];
 
+/// As many as a driver frees at once, and few enough to stay in a CPU's second cache.
+const WARM_CHUNKS: usize = 16;
+
 /// The return list's value once the pool is closed.
 const CLOSED: u64 = u64::MAX;
 
 pub(super) struct Store {
-    chunks: ArrayQueue<Chunk>,
+    /// Filled and emptied first. With one queue, a cache that often spills would go through the whole pool.
+    warm: ArrayQueue<Chunk>,
+    cold: ArrayQueue<Chunk>,
     /// Buffers that were dropped one by one: their number above bit 32, and the newest one's index
     /// below. Pushing one and taking all are the only operations, so there is no ABA problem.
     returned: CachePadded<AtomicU64>,
@@ -34,12 +39,12 @@ pub(super) struct Store {
 
 impl Store {
     pub(super) fn take_chunk(&self) -> Option<Chunk> {
-        self.chunks.pop()
+        self.warm.pop().or_else(|| self.cold.pop())
     }
 
     pub(super) fn put_chunk(&self, chunk: Chunk) {
-        // The queue can hold the whole pool. Were it ever to refuse, dropping returns them too.
-        drop(self.chunks.push(chunk));
+        // `cold` can hold the whole pool. Were it ever to refuse, dropping returns them too.
+        drop(self.warm.push(chunk).or_else(|chunk| self.cold.push(chunk)));
     }
 
     /// Takes every buffer off the return list.
@@ -59,7 +64,8 @@ impl Store {
 
     /// The free buffers that are in no cache.
     pub(super) fn available(&self) -> usize {
-        self.chunks.len() * CHUNK + (self.returned.load(Ordering::Relaxed) >> 32) as usize
+        (self.warm.len() + self.cold.len()) * CHUNK
+            + (self.returned.load(Ordering::Relaxed) >> 32) as usize
     }
 
     /// The addresses that this store's `Mbuf`s have.
@@ -139,7 +145,8 @@ impl Open {
 
         let store = Self(NonNull::from(Box::leak(Box::new(Store {
             metadata: Region::new(metadata_size, placement)?,
-            chunks: ArrayQueue::new(count / CHUNK + 1),
+            warm: ArrayQueue::new(WARM_CHUNKS),
+            cold: ArrayQueue::new(count / CHUNK + 1),
             returned: CachePadded::default(),
             unreleased: AtomicUsize::new(count + 1),
             count,
