@@ -94,12 +94,12 @@ impl Template {
                 vary(frame);
             });
         } else {
-            let start = &self.bytes[..self.bytes.len().min(LINE)];
+            let (start, zeros) = self.bytes.split_at(self.bytes.len().min(LINE));
             burst.edit_headers(|frame| {
                 let (front, rest) = frame.split_at_mut(start.len());
                 front.copy_from_slice(start);
                 // Writing zeros over zeros would take their cache lines from a device that has read them.
-                if rest.iter().fold(0, |any, byte| any | byte) != 0 {
+                if rest != zeros {
                     rest.fill(0);
                 }
                 vary(frame);

@@ -84,12 +84,8 @@ impl Span<'_> {
     /// Starts taking the first cache line from whoever read it last, to be written.
     #[inline(always)]
     pub(crate) fn claim(self) {
-        // The intrinsic asks only for a shared copy, unless the build is for a particular CPU.
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: as in `prefetch`. A CPU without the instruction ignores it.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) self.start.as_ptr(), options(nostack, preserves_flags, readonly));
-        }
+        claim(self.start.as_ptr());
     }
 }
 
@@ -111,32 +107,62 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// A string move overwrites whole cache lines without first fetching them from the peer's CPU. It is slow to
-/// start, and on some CPUs slow unless both sides are aligned alike.
+/// Whether a string move is the quickest way to overwrite cache lines that another CPU has read. On Zen it does
+/// not fetch them first. On Skylake it is a third slower than plain stores.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn prefers_string_moves() -> bool {
+    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+    const UNKNOWN: u8 = 2;
+    // Not a `LazyLock`, on which one worker could wait for another.
+    static ANSWER: AtomicU8 = AtomicU8::new(UNKNOWN);
+    if ANSWER.load(Relaxed) == UNKNOWN {
+        let vendor = std::arch::x86_64::__cpuid(0);
+        let name = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
+        let is_amd = name.as_flattened() == b"AuthenticAMD";
+        ANSWER.store((is_amd && is_x86_feature_detected!("ermsb")).into(), Relaxed);
+    }
+    ANSWER.load(Relaxed) == 1
+}
+
+/// Copies into cache lines that the peer's CPU holds.
 ///
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
 #[inline(always)]
 unsafe fn copy_for_peer(from: *const u8, to: *mut u8, len: usize) {
+    // A string move is slow to start, and slow unless both sides are aligned alike.
     #[cfg(target_arch = "x86_64")]
-    if len >= 8 * LINE
-        && (from.addr() ^ to.addr()).is_multiple_of(LINE)
-        && is_x86_feature_detected!("ermsb")
-    {
-        // SAFETY: the caller's promise. The direction flag is always clear in Rust code.
-        unsafe {
-            std::arch::asm!(
-                "rep movsb",
-                inout("rsi") from => _,
-                inout("rdi") to => _,
-                inout("rcx") len => _,
-                options(nostack, preserves_flags),
-            );
+    if len >= 8 * LINE {
+        if !prefers_string_moves() {
+            (0..len).step_by(LINE).for_each(|offset| claim(to.wrapping_add(offset)));
+        } else if (from.addr() ^ to.addr()).is_multiple_of(LINE) {
+            // SAFETY: the caller's promise. The direction flag is always clear in Rust code.
+            unsafe {
+                std::arch::asm!(
+                    "rep movsb",
+                    inout("rsi") from => _,
+                    inout("rdi") to => _,
+                    inout("rcx") len => _,
+                    options(nostack, preserves_flags),
+                );
+            }
+            return;
         }
-        return;
     }
     // SAFETY: the caller's promise.
     unsafe { copy(from, to, len) };
+}
+
+/// The intrinsic asks only for a shared copy of the line, unless the build is for a particular CPU.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn claim(line: *const u8) {
+    // SAFETY: a prefetch has no effect that a program can see. A CPU without the instruction ignores it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+    }
 }
 
 /// Appends a packet for each of `frames`, which fit one buffer each. Does nothing, and returns false,
