@@ -43,8 +43,10 @@ impl Store {
     }
 
     pub(super) fn put_chunk(&self, chunk: Chunk) {
-        // `cold` can hold the whole pool. Were it ever to refuse, dropping returns them too.
-        drop(self.warm.push(chunk).or_else(|chunk| self.cold.push(chunk)));
+        if let Err(chunk) = self.warm.push(chunk) {
+            // This can hold the whole pool. Were it ever to refuse, dropping returns them too.
+            drop(self.cold.push(chunk));
+        }
     }
 
     /// Takes every buffer off the return list.
