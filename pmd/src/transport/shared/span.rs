@@ -108,7 +108,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// Whether a string move is the quickest way to overwrite cache lines that another CPU has read. On Zen it does
-/// not fetch them first. On Skylake it is a third slower than plain stores.
+/// not fetch them first. On Skylake it is 30% slower than plain stores.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn prefers_string_moves() -> bool {
