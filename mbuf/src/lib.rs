@@ -11,7 +11,7 @@ mod clock;
 pub mod header;
 mod ledger;
 mod memory;
-mod token;
+pub mod sync;
 pub mod witness;
 
 pub use buffer::{
@@ -21,4 +21,3 @@ pub use buffer::{
 pub use clock::{Clock, cycles};
 pub use ledger::{Counter, Counts, DropReason, Ledger};
 pub use memory::{Backing, Hugepages, MemoryError, Pages, Placement, Region};
-pub use token::{Held, Token};

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
-use crate::{Burst, DropReason, Ledger, Mbuf, Token};
+use crate::sync::Token;
+use crate::{Burst, DropReason, Ledger, Mbuf};
 
 /// A frame, in a buffer or not yet.
 #[derive(Clone, Copy, Debug)]

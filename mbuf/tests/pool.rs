@@ -154,7 +154,9 @@ fn is_mapped(inode: u64) -> bool {
 
 fn shared_pool(count: u32) -> (Pool, u64) {
     let pool = pool_with(count, |config| config.placement.backing = Backing::Shared);
-    let inode = rustix::fs::fstat(pool.region().descriptor().unwrap()).unwrap().st_ino;
+    let inode = rustix::fs::fstat(pollmode_mbuf::device::descriptor(pool.region()).unwrap())
+        .unwrap()
+        .st_ino;
     (pool, inode)
 }
 
@@ -188,7 +190,7 @@ fn closing_may_race_with_returning_buffers() {
 fn shared_memory_cannot_be_shrunk_by_a_peer() {
     let (pool, _) = shared_pool(10);
     assert_eq!(
-        rustix::fs::ftruncate(pool.region().descriptor().unwrap(), 0),
+        rustix::fs::ftruncate(pollmode_mbuf::device::descriptor(pool.region()).unwrap(), 0),
         Err(rustix::io::Errno::PERM)
     );
 }

@@ -1,8 +1,7 @@
 //! Waking threads and tasks, at the cost of a fence while none waits.
 
-use std::sync::atomic::{AtomicUsize, Ordering, fence};
-
 use event_listener::{Event, EventListener, Listener};
+use pollmode_mbuf::sync::atomic::{AtomicUsize, Ordering, fence};
 
 /// A bare [`Event`] locks at every notification, and allocates at its first.
 #[derive(Default)]

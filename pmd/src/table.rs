@@ -1,9 +1,9 @@
 //! A read-only value that workers use while another thread replaces it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, PoisonError, Weak};
 
-use crossbeam::atomic::AtomicCell;
+use pollmode_mbuf::sync::atomic::{AtomicBool, Ordering};
+use pollmode_mbuf::sync::{AtomicCell, Mutex, MutexGuard};
 
 /// A read-only value, such as a routing table, that any thread can replace for all the others.
 ///
@@ -77,7 +77,7 @@ impl<T> Table<T> {
     }
 
     fn reader_of(shared: &Arc<Mutex<Board<T>>>) -> Self {
-        let mailbox = Arc::new(Mailbox { has_news: false.into(), news: None.into() });
+        let mailbox = Arc::new(Mailbox { has_news: false.into(), news: AtomicCell::new(None) });
         let mut board = lock(shared);
         mailbox.deliver(&board.newest);
         board.mailboxes.retain(|mailbox| mailbox.strong_count() > 0);
@@ -88,7 +88,10 @@ impl<T> Table<T> {
 
 impl<T> Mailbox<T> {
     fn deliver(&self, value: &Arc<T>) {
-        const { assert!(AtomicCell::<Option<Arc<T>>>::is_lock_free()) };
+        #[cfg(not(pollmode_loom))]
+        const {
+            assert!(AtomicCell::<Option<Arc<T>>>::is_lock_free());
+        };
         self.news.store(Some(Arc::clone(value)));
         self.has_news.store(true, Ordering::Release);
     }

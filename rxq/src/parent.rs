@@ -4,7 +4,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Mbuf, Token, ring};
+use pollmode_mbuf::sync::Token;
+use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Mbuf, ring};
 
 use crate::inspector::Inspector;
 use crate::source::Feed;

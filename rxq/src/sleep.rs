@@ -2,9 +2,9 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::time::Duration;
 
+use pollmode_mbuf::sync::atomic::{AtomicBool, Ordering, fence};
 use rustix::event::{EventfdFlags, eventfd};
 
 /// How long to sleep when some queue cannot say that packets have come.
@@ -49,12 +49,16 @@ impl Sleeper {
     }
 
     /// Sleeps as the armed queues allow, for at most `timeout`. Arm them again before the next sleep.
+    ///
+    /// Returns whether any of them may have packets, which is false if the time ran out.
     #[expect(
         unsafe_code,
         reason = "safe wrappers borrow their descriptors, and would allocate here"
     )]
-    pub fn sleep(&mut self, timeout: Duration) {
-        let timeout = timeout.min(std::mem::replace(&mut self.longest, Duration::MAX));
+    pub fn sleep(&mut self, timeout: Duration) -> bool {
+        let longest = std::mem::replace(&mut self.longest, Duration::MAX);
+        let (timeout, mut is_woken) =
+            (timeout.min(longest), longest < Duration::MAX || timeout.is_zero());
         if !timeout.is_zero() {
             let timeout = libc::timespec {
                 tv_sec: timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
@@ -63,9 +67,11 @@ impl Sleeper {
             let (watched, count) = (self.watched.as_mut_ptr(), self.watched.len() as libc::nfds_t);
             // SAFETY: the pointers are valid for the call. Polling a stale descriptor does no harm,
             // and any result, an error too, means only that it is time to look again.
-            unsafe { libc::ppoll(watched, count, &raw const timeout, std::ptr::null()) };
+            is_woken |=
+                unsafe { libc::ppoll(watched, count, &raw const timeout, std::ptr::null()) } != 0;
         }
         self.watched.clear();
+        is_woken
     }
 }
 

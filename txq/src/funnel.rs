@@ -4,7 +4,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pollmode_mbuf::{Burst, Caches, DropReason, Held, Ledger, Token, ring};
+use pollmode_mbuf::sync::{Held, Token};
+use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, ring};
 
 use crate::sink::{Route, Sink};
 use crate::{Outlet, STAGED_BURST};

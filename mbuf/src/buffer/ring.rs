@@ -5,11 +5,11 @@ use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crossbeam::utils::CachePadded;
 
 use super::{Burst, Cache, Flags, Mbuf, Tally};
+use crate::sync::atomic::{AtomicUsize, Ordering};
 
 /// There is one label for this many slots.
 const LABEL_SPAN: usize = 8;
@@ -83,7 +83,8 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        let (produced, consumed) = (*self.produced.get_mut(), *self.consumed.get_mut());
+        let [produced, consumed] =
+            [&self.produced, &self.consumed].map(|at| at.load(Ordering::Relaxed));
         for nth in 0..produced.wrapping_sub(consumed) {
             // SAFETY: these slots are initialised, and both ends are gone.
             unsafe { self.slot(consumed.wrapping_add(nth)).drop_in_place() };

@@ -4,13 +4,13 @@
 use std::mem;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use crossbeam::queue::ArrayQueue;
 use crossbeam::utils::CachePadded;
 
 use super::meta::Meta;
 use super::{Mbuf, PoolConfig};
+use crate::sync::ArrayQueue;
+use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use crate::{Backing, Hugepages, MemoryError, Placement, Region};
 
 /// Caches trade with the store this many buffers at a time.

@@ -151,8 +151,8 @@ impl Region {
         self.pages
     }
 
-    /// The descriptor to hand to a peer, if the region is [shared](Backing::Shared).
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    /// Not public, since writing to it would change bytes that a packet has lent out.
+    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.mapping.descriptor()
     }
 }

@@ -1,6 +1,5 @@
 //! Queue handles: stable shells around queues that a port may stop or replace at any time.
 
-pub(crate) mod biased;
 mod rx;
 mod tx;
 

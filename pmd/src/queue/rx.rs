@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use pollmode_mbuf::sync::{Biased, Owner};
 use pollmode_rxq::{QueueState, Source};
 
-use super::biased::{Biased, Owner};
 use crate::error::Attempt;
 use crate::{Burst, Caches, Result, Sleeper};
 

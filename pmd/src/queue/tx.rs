@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use pollmode_mbuf::Ledger;
+use pollmode_mbuf::sync::{Biased, Owner};
 use pollmode_txq::{Outlet, Sink, Transmit, funnel};
 
-use super::biased::{Biased, Owner};
 use crate::{Burst, Caches, Counts, DropReason, Flags, Mbuf, Pool};
 
 /// The port's side of a transmit queue. It is empty while the port is stopped.

@@ -99,12 +99,10 @@ fn reverse_each_word(words: __m128i) -> __m128i {
 
 #[inline]
 fn vector(words: [u32; 4]) -> __m128i {
-    // SAFETY: any 16 bytes are a vector.
-    unsafe { std::mem::transmute(words) }
+    zerocopy::transmute!(words)
 }
 
 #[inline]
 fn words(vector: __m128i) -> [u32; 4] {
-    // SAFETY: any 16 bytes are four words.
-    unsafe { std::mem::transmute(vector) }
+    zerocopy::transmute!(vector)
 }

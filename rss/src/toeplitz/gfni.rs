@@ -101,6 +101,5 @@ impl Engine for Multiplier {
 /// A vector from the value of each byte of each 64-bit lane.
 fn vector(byte: impl Fn(usize, usize) -> u8) -> __m512i {
     let bytes: [u8; 64] = std::array::from_fn(|index| byte(index / 8, index % 8));
-    // SAFETY: any 64 bytes are a vector.
-    unsafe { std::mem::transmute(bytes) }
+    zerocopy::transmute!(bytes)
 }

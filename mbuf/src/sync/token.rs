@@ -4,9 +4,10 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use crossbeam::utils::CachePadded;
+
+use super::atomic::{AtomicBool, Ordering};
 
 /// Guards a `T` for whoever gets there first. The others carry on with something else.
 #[derive(Default)]
@@ -46,7 +47,7 @@ impl<T> Token<T> {
             if let Some(held) = self.try_take() {
                 return held;
             }
-            std::thread::yield_now();
+            super::yield_now();
         }
     }
 }

@@ -7,18 +7,22 @@
 #![expect(unsafe_code, reason = "a lock would cost two atomic exchanges for each burst")]
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering, compiler_fence, fence};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::compiler_fence;
+use std::sync::{Arc, PoisonError};
 
 use rustix::thread::{MembarrierCommand, membarrier};
+
+use super::Mutex;
+use super::atomic::{AtomicBool, AtomicU8, Ordering, fence};
 
 const OPEN: u8 = 0;
 /// Open, where there is no `membarrier`, so that the owner must run its own fence.
 const OPEN_AFTER_FENCE: u8 = 1;
 const CLOSED: u8 = 2;
 
+/// A value with one [`Owner`] at a time, and any number of visitors.
 #[repr(C, align(128))]
-pub(crate) struct Biased<T> {
+pub struct Biased<T> {
     gate: AtomicU8,
     inside: AtomicBool,
     value: UnsafeCell<T>,
@@ -32,8 +36,11 @@ pub(crate) struct Biased<T> {
 unsafe impl<T: Send> Sync for Biased<T> {}
 
 impl<T> Biased<T> {
-    pub(crate) fn new(value: T) -> Arc<Self> {
-        let registered = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
+    /// Wraps `value`, which has no owner yet.
+    pub fn new(value: T) -> Arc<Self> {
+        // A model cannot see the kernel's fences.
+        let registered = cfg!(not(pollmode_loom))
+            && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
         Self::with_gate(value, if registered { OPEN } else { OPEN_AFTER_FENCE })
     }
 
@@ -43,23 +50,23 @@ impl<T> Biased<T> {
             inside: false.into(),
             value: value.into(),
             open,
-            owned: false.into(),
+            owned: Mutex::new(false),
         })
     }
 
     /// Becomes the owner, unless there is one.
-    pub(crate) fn own(self: &Arc<Self>) -> Option<Owner<T>> {
+    pub fn own(self: &Arc<Self>) -> Option<Owner<T>> {
         let mut owned = self.owned.lock().unwrap_or_else(PoisonError::into_inner);
         (!std::mem::replace(&mut *owned, true)).then(|| Owner(Arc::clone(self)))
     }
 
     /// Runs `visit` on the value, once the owner has finished the call that it is in.
-    pub(crate) fn visit<R>(&self, visit: impl FnOnce(&mut T) -> R) -> R {
+    pub fn visit<R>(&self, visit: impl FnOnce(&mut T) -> R) -> R {
         Self::visit_all(&[self], |mut values| visit(values.remove(0)))
     }
 
     /// Likewise on several values at one moment, for the price of one. No cell may be named twice.
-    pub(crate) fn visit_all<R>(cells: &[&Self], visit: impl FnOnce(Vec<&mut T>) -> R) -> R {
+    pub fn visit_all<R>(cells: &[&Self], visit: impl FnOnce(Vec<&mut T>) -> R) -> R {
         let locks: Vec<_> = cells
             .iter()
             .map(|cell| cell.owned.lock().unwrap_or_else(PoisonError::into_inner))
@@ -73,7 +80,7 @@ impl<T> Biased<T> {
         for cell in owned() {
             // Pairs with the release in `Leave::drop`.
             while cell.inside.load(Ordering::Acquire) {
-                std::thread::yield_now();
+                super::yield_now();
             }
         }
         // SAFETY: the locks keep out other visitors and new owners, and would not have been had for a
@@ -86,12 +93,12 @@ impl<T> Biased<T> {
 }
 
 /// The one party with cheap access.
-pub(crate) struct Owner<T>(Arc<Biased<T>>);
+pub struct Owner<T>(Arc<Biased<T>>);
 
 impl<T> Owner<T> {
     /// Runs `work` on the value, unless a visitor has it. This never waits.
     #[inline(always)]
-    pub(crate) fn enter<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+    pub fn enter<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let cell = &*self.0;
         cell.inside.store(true, Ordering::Relaxed);
         let _leave = Leave(&cell.inside);
