@@ -11,6 +11,11 @@ pub fn print(text: impl Display) -> bool {
 }
 
 fn write(text: impl Display) -> io::Result<()> {
+    if cfg!(test) {
+        // The harness holds back only what goes this way.
+        print!("{text}");
+        return Ok(());
+    }
     let mut out = io::stdout().lock();
     out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush())
 }

@@ -5,6 +5,8 @@ mod bench;
 mod console;
 mod deploy;
 mod doctor;
+#[cfg(test)]
+mod fuzz;
 mod generator;
 mod inside;
 mod manual;

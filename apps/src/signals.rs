@@ -14,6 +14,7 @@ use signal_hook::{flag, low_level};
 const ECHO: Duration = Duration::from_millis(100);
 
 /// Whether the user has asked the program to end.
+#[derive(Default)]
 pub struct Interruption(Arc<AtomicBool>);
 
 impl Interruption {

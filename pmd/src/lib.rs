@@ -49,6 +49,8 @@ pub mod driver;
 mod drivers;
 mod error;
 pub mod flow;
+#[cfg(test)]
+mod fuzz;
 pub mod limits;
 mod plan;
 mod port;

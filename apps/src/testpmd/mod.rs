@@ -4,6 +4,8 @@ pub mod cli;
 mod display;
 mod dump;
 mod forwarding;
+#[cfg(test)]
+pub mod fuzz;
 mod json;
 mod prompt;
 mod session;

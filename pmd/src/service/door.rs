@@ -44,10 +44,7 @@ impl Door {
             (Arc::new(listener), Arc::new(AtomicBool::new(false)), Arc::new(serve));
         let (socket, must_close) = (Arc::clone(&listener), Arc::clone(&is_closing));
         let admit = move |guests: &mut Vec<Weak<Guest>>| -> io::Result<()> {
-            let guest = Arc::new(Guest {
-                socket: accept_with(&*socket, SocketFlags::CLOEXEC)?,
-                stays: AtomicBool::new(false),
-            });
+            let guest = Arc::new(Guest::new(accept_with(&*socket, SocketFlags::CLOEXEC)?));
             [Timeout::Recv, Timeout::Send]
                 .into_iter()
                 .try_for_each(|side| set_socket_timeout(&guest.socket, side, Some(TIMEOUT)))?;
@@ -101,6 +98,10 @@ impl Drop for Door {
 }
 
 impl Guest {
+    pub(super) fn new(socket: OwnedFd) -> Self {
+        Self { socket, stays: AtomicBool::new(false) }
+    }
+
     /// Lets it stay for as long as it likes, and read as slowly.
     pub(super) fn let_stay(&self) -> io::Result<()> {
         self.stays.store(true, Ordering::Relaxed);

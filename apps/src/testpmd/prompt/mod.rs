@@ -10,6 +10,8 @@ mod unsupported;
 
 use std::time::Instant;
 
+#[cfg(test)]
+pub use commands::examples;
 use input::{Heard, Input, LONGEST_LINE};
 use pollmode::Result;
 use refusal::Refusal;

@@ -189,3 +189,31 @@ fn capture(mut guest: &Guest, service: &Shared, request: &CaptureRequest) -> io:
     }
     guest.write_all(&[capture.lost(), 0].map(u64::to_ne_bytes).concat())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Shutdown;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn fuzz_control_socket() {
+        let mut app = crate::App::new();
+        app.port("net_ring0").unwrap();
+        let (service, captures) = (app.start().unwrap(), Arc::new(()));
+        let mut capture = CaptureRequest::new("net_ring0");
+        capture.filter = "eth / ipv4 src is 10.0.0.1 / udp dst is 53 / end".into();
+        let requests = [Request::Stats, Request::Reload, Request::Capture(capture)];
+        let examples = requests.map(|request| serde_json::to_string(&request).unwrap() + "\n");
+        pollmode_fuzz::bytes(1000, examples, |bytes| {
+            let (mut client, server) = UnixStream::pair().unwrap();
+            client.write_all(bytes).and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
+            answer(&Guest::new(server.into()), &service.shared, &captures).unwrap();
+            protocol::receive::<Reply<serde_json::Value>>(&mut BufReader::new(client)).unwrap();
+            // What a client reads of a capture.
+            let _ = record::read(&mut &*bytes);
+        });
+        assert!(!service.shared.has_stopped());
+    }
+}

@@ -132,3 +132,33 @@ fn vlan_id(words: &Words<'_>) -> Result<Option<u16>, Refusal> {
         id => Ok(id.map(|id| id as u16)),
     }
 }
+
+/// A line for each command.
+#[cfg(test)]
+pub fn examples() -> Vec<String> {
+    let word = |place: &'static str| match place
+        .trim_matches(['[', ']', '.'])
+        .rsplit('|')
+        .next()
+        .unwrap()
+    {
+        "PORT" | "QUEUE" | "ID" | "LIST" => "0".to_owned(),
+        "LENGTH" | "LENGTHS" => "100".into(),
+        "MODE" => "txonly".into(),
+        "TYPE" => "udp".into(),
+        "MAC" => "02:00:00:00:00:09".into(),
+        "KEY" => "6d".repeat(40),
+        "ENTRIES" => "(0,1),(1,0)".into(),
+        "MASKS" => "(0xff,0xff)".into(),
+        "RULE" => {
+            "ingress pattern eth / ipv4 / udp dst is 9 / end actions count / queue index 1 / end"
+                .into()
+        }
+        value if value.chars().all(|letter| letter.is_ascii_uppercase()) => "1".into(),
+        keyword => keyword.into(),
+    };
+    COMMANDS
+        .iter()
+        .map(|command| command.syntax.split(' ').map(word).collect::<Vec<_>>().join(" "))
+        .collect()
+}

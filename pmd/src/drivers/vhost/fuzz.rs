@@ -1,0 +1,82 @@
+//! This back end and our front end, with a meddler between them.
+
+use pollmode_fuzz::Input;
+use rustix::net::SocketType;
+
+use super::Options;
+use super::session::Session;
+use crate::driver::Backing;
+use crate::drivers::virtio_user::handshake::{Ends, Handshake, Terms};
+use crate::transport::ending::Ending;
+use crate::transport::frame::Mtu;
+use crate::transport::meddler::{Meddler, Way};
+use crate::transport::offload::CutTotals;
+use crate::transport::unix::{Address, Stream};
+use crate::transport::vhost_user::Channel;
+use crate::transport::virtio::{Features, Shape};
+
+fn framing(stream: &Stream, files: &mut Vec<std::os::fd::OwnedFd>) -> Option<Vec<u8>> {
+    let mut header = [0; 12];
+    stream.receive(&mut header, files).ok().filter(|&len| len > 0)?;
+    let mut payload = vec![0; u32::from_ne_bytes(*header.last_chunk()?) as usize];
+    if !payload.is_empty() {
+        stream.receive(&mut payload, files).ok()?;
+    }
+    Some([&header, &payload[..]].concat())
+}
+
+fn shake_hands(
+    (meddler, sockets): (&mut Meddler, [Stream; 2]),
+    terms: &Terms,
+    input: &mut Input<'_>,
+) -> Result<(Ends, Session), Ending> {
+    let options = Options {
+        address: Address::Abstract(String::new()),
+        is_server: true,
+        pairs: 1,
+        features: Features::all(),
+        require_sealed: false,
+    };
+    let [mut front, mut back] = sockets.map(Channel::new);
+    let (mut handshake, mut session) = (Handshake::begin(&mut front)?, Session::default());
+    while meddler.relay(input) {
+        while let Some(mut message) = back.receive()? {
+            if let Some(answer) = session.obey(message.request()?, &options)? {
+                back.answer(&message, answer);
+            }
+        }
+        back.flush()?;
+        while let Some(message) = front.receive()? {
+            handshake.hear(&message, &mut front, terms)?;
+        }
+    }
+    Ok((handshake.ends, session))
+}
+
+#[test]
+fn fuzz_virtio() {
+    let pools = [(); 2].map(|()| crate::fuzz::pool(256, 256, Backing::Shared));
+    pollmode_fuzz::choices(1500, |input| {
+        let (mut meddler, sockets) = Meddler::new(SocketType::STREAM, framing, input);
+        let optional = (Features::RINGS | Features::PROTOCOL_FEATURES | Features::CSUM).iter();
+        let features =
+            optional.filter(|_| input.flag()).collect::<Features>() | Features::VERSION_1;
+        let mtu = Mtu(input.pick(&[None, Some(1500)]));
+        let shape = Shape { pairs: 1, size: input.pick(&[2, 8, 16]) };
+        let terms = Terms { pool: pools[0].clone(), mtu, shape, features, receives: true };
+        let linked =
+            shake_hands((&mut meddler, sockets), &terms, input).and_then(|(mut front, session)| {
+                let (mut readers, mut writers) =
+                    session.ends(&pools[1], mtu, &mut CutTotals::default())?;
+                Ok([
+                    Way::new(front.writers.pop(), readers.pop()),
+                    Way::new(writers.pop(), front.readers.pop()),
+                ])
+            });
+        match linked {
+            Ok(ways) => meddler.run(ways, &pools, mtu, input),
+            Err(ending) => assert!(meddler.has_meddled(), "{ending}"),
+        }
+        assert_eq!(pools.each_ref().map(crate::Pool::available), [256; 2]);
+    });
+}

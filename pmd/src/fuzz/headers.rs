@@ -1,0 +1,132 @@
+//! All that reads or changes a frame's headers.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use etherparse::PacketBuilder;
+use pollmode_fuzz::Input;
+use pollmode_rss::flow::{Sieve, parse_pattern};
+use pollmode_rss::{Spreader, share_of};
+use pollmode_txq::Segmenter;
+
+use crate::driver::Backing;
+use crate::header::{Layout, MacAddr, Tunnel};
+use crate::transport::frame::Mtu;
+use crate::transport::offload::{self, CutTotals, Unfinished};
+use crate::{Burst, Cache, Caches, Flags, Mbuf, RssConfig, RssFields, checksum};
+
+fn tunnel(is_old: bool) -> Tunnel {
+    let end = if is_old { Ipv4Addr::new(192, 0, 2, 1).into() } else { Ipv6Addr::LOCALHOST.into() };
+    Tunnel { source: (MacAddr([2; 6]), end), destination: (MacAddr([4; 6]), end) }
+}
+
+/// Before each frame come a size for its pieces, and a virtio header.
+fn examples(cache: &mut Cache) -> Vec<Vec<u8>> {
+    let mut frames = Vec::new();
+    for (is_old, protocol) in
+        [true, false].into_iter().flat_map(|old| (0..3).map(move |nth| (old, nth)))
+    {
+        let (link, mut frame, payload) =
+            (PacketBuilder::ethernet2([2; 6], [4; 6]), Vec::new(), [7; 90]);
+        let ip = if is_old { link.ipv4([1; 4], [2; 4], 9) } else { link.ipv6([1; 16], [2; 16], 9) };
+        match protocol {
+            0 => ip.udp(1, 2).write(&mut frame, &payload),
+            1 => ip.tcp(1, 2, 3, 4).write(&mut frame, &payload),
+            _ if is_old => ip.icmpv4_echo_request(1, 2).write(&mut frame, &payload),
+            _ => ip.icmpv6_echo_request(1, 2).write(&mut frame, &payload),
+        }
+        .unwrap();
+        for wrapping in 0..4 {
+            let mut packet = cache.alloc_copy(&frame).unwrap();
+            match wrapping {
+                1 => packet.push_vlan(0x8100, 5).unwrap(),
+                2 => packet.push_vxlan(&tunnel(is_old), 6).unwrap(),
+                3 => packet.push_gre(&tunnel(is_old), Some(7)).unwrap(),
+                _ => {}
+            }
+            let mut frame = packet.to_vec();
+            let header = offload::delegate(&mut frame.clone(), Some(40)).unwrap_or_default();
+            frame.splice(..0, [40, 0].into_iter().chain(header));
+            frames.push(frame);
+        }
+    }
+    frames
+}
+
+fn verdict(packet: &Mbuf) -> Option<Flags> {
+    Layout::parse(packet.data())?.network.map(|network| checksum::verify(packet, &network))
+}
+
+fn rewrite(packet: &mut Mbuf) {
+    let Some(network) = Layout::parse(packet.data()).and_then(|layout| layout.network) else {
+        return;
+    };
+    checksum::fill_ip(packet.data_mut(), &network);
+    let could = checksum::can_fill_transport(packet, &network);
+    assert_eq!(checksum::fill_transport(packet, &network), could);
+    let before = verdict(packet);
+    assert!(!could || before.unwrap().contains(Flags::L4_CHECKSUM_GOOD));
+
+    let Ok(mut headers) = packet.parse() else { return };
+    let _ = (format!("{headers:?}"), headers.payload(), headers.vlan(), headers.flow());
+    _ = headers.set_source("198.51.100.1:7".parse().unwrap());
+    _ = headers.set_destination("[2001:db8::1]:8".parse().unwrap());
+    _ = headers.set_source_port(9);
+    _ = headers.take_hop();
+    headers.turn_around();
+    assert_eq!(verdict(packet), before, "a change spoilt a checksum");
+}
+
+fn wrap_and_unwrap(packet: &mut Mbuf, frame: &[u8]) {
+    let tunnel = tunnel(frame.len().is_multiple_of(2));
+    if packet.push_vxlan(&tunnel, 6).is_ok() {
+        assert_eq!(packet.pop_vxlan(), Some(6));
+    }
+    if packet.push_gre(&tunnel, None).is_ok() {
+        assert_eq!(packet.pop_gre(), Some(None));
+    }
+    if packet.push_vlan(0x8100, 5).is_ok() {
+        assert_eq!(packet.pop_vlan(), Some(5));
+    }
+    assert_eq!(packet.to_vec(), frame);
+    let _ = (packet.pop_vlan(), packet.pop_vxlan(), packet.pop_gre());
+}
+
+fn cut(frame: &[u8], size: u16, cache: &mut Cache) {
+    let Some(mut segmenter) = Segmenter::new(frame, frame.len(), size) else { return };
+    for _ in 0..segmenter.remaining().min(8) {
+        let piece = segmenter.next_piece(frame, cache).unwrap();
+        assert!(piece.len() <= segmenter.longest_piece());
+        assert!(!verdict(&piece).is_some_and(|flags| {
+            flags.intersects(Flags::IP_CHECKSUM_BAD | Flags::L4_CHECKSUM_BAD)
+        }));
+    }
+}
+
+#[test]
+fn fuzz_headers() {
+    let pools = [2048, 100].map(|room| super::pool(512, room, Backing::Private));
+    let (mut caches, mut cuts) = (Caches::default(), CutTotals::default());
+    let spreader = Spreader::new(&RssConfig::new(RssFields::all()), 4).unwrap();
+    let sieve =
+        Sieve::new(&parse_pattern("eth / vlan / ipv6 / tcp dst is 2 / end").unwrap()).unwrap();
+    pollmode_fuzz::bytes(20_000, examples(caches.of(&pools[0])), |input| {
+        let mut input = Input::new(input);
+        let (size, header, frame) =
+            (u16::from_le_bytes(input.array()), input.array(), input.rest());
+        assert!(share_of(frame, 3) < 3);
+        let _ = (sieve.passes(frame), offload::delegate(&mut frame.to_vec(), Some(size)));
+        for pool in &pools {
+            let cache = caches.of(pool);
+            let mut packets = [(); 2].map(|()| cache.alloc_copy(frame).unwrap());
+            spreader.set_hashes(&mut packets);
+            let _ = format!("{packets:?}");
+            rewrite(&mut packets[0]);
+            wrap_and_unwrap(&mut packets[1], frame);
+            cut(frame, size, cache);
+            let arrival = (frame, Unfinished::read(&header));
+            let _ =
+                cuts.finisher(Mtu(Some(1500)))
+                    .deliver(arrival, &mut Burst::new(4), cache, |_| Ok(()));
+        }
+    });
+}

@@ -1,0 +1,203 @@
+//! For fuzzing: sits between two real ends, and changes their messages and their shared memory as an input says.
+//!
+//! Neither end may panic, hang, deliver a frame of an impossible length or take a packet without counting it.
+//! While nothing has been changed, frames must also arrive as they were sent.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
+
+use pollmode_fuzz::Input;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+use super::frame::Mtu;
+use super::interrupt::LACKS_CONTEXTS;
+use super::plug::{Reader, Writer};
+use super::shared::Memory;
+use super::unix::Stream;
+use crate::driver::Ledger;
+use crate::{Burst, Caches, Mbuf, Pool, Sleeper};
+
+/// The rings of these tests lie within so many bytes of a region's start.
+const RINGS_END: usize = 4096;
+
+/// Reads one whole message.
+pub(crate) type Framing = fn(&Stream, &mut Vec<OwnedFd>) -> Option<Vec<u8>>;
+
+pub(crate) struct Meddler {
+    sockets: [Stream; 2],
+    framing: Framing,
+    /// Most inputs would otherwise never get past the handshake.
+    changes_messages: bool,
+    has_meddled: bool,
+    regions: Vec<Memory>,
+}
+
+/// One direction of a link. An end that has faulted is gone, as it is in a port.
+pub(crate) struct Way {
+    writer: Option<Box<dyn Writer>>,
+    reader: Option<Box<dyn Reader>>,
+    sent: VecDeque<Vec<u8>>,
+}
+
+impl Way {
+    pub(crate) fn new(writer: Option<impl Writer>, reader: Option<impl Reader>) -> Self {
+        Self {
+            writer: writer.map(|writer| Box::new(writer) as _),
+            reader: reader.map(|reader| Box::new(reader) as _),
+            sent: VecDeque::new(),
+        }
+    }
+
+    fn send(&mut self, input: &mut Input<'_>, pool: &Pool, caches: &mut Caches) {
+        let Some(writer) = &mut self.writer else { return };
+        let (mut burst, ledger, fill) =
+            (Burst::new(1 + input.below(12)), Ledger::default(), input.byte());
+        let frame: Vec<_> = (0..input.pick(&[60, 60, 60, 0, 14, 128, 129, 256, 257, 700, 1600]))
+            .map(|nth: usize| fill ^ nth as u8)
+            .collect();
+        (0..burst.room())
+            .map_while(|_| caches.of(pool).alloc_copy(&frame))
+            .for_each(|packet| drop(burst.push(packet)));
+        let offered = burst.len();
+        if writer.write(&mut burst, caches, &ledger).is_err() {
+            self.lose_writer();
+        }
+        let counts = ledger.counts();
+        assert_eq!(counts.packets + counts.total_dropped(), (offered - burst.len()) as u64);
+        self.sent.extend((0..counts.packets).map(|_| frame.clone()));
+    }
+
+    fn lose_writer(&mut self) {
+        self.writer.take().map(|mut writer| writer.untaken());
+    }
+
+    fn receive(&mut self, room: usize, caches: &mut Caches) -> Vec<Mbuf> {
+        let mut burst = Burst::new(room);
+        let ledger = Ledger::default();
+        if let Some(mut reader) =
+            self.reader.take_if(|reader| reader.read(&mut burst, caches, &ledger).is_err())
+        {
+            reader.abandon();
+        }
+        burst.drain().collect()
+    }
+}
+
+impl Meddler {
+    /// Returns the two ends' sockets with it.
+    pub(crate) fn new(
+        kind: SocketType,
+        framing: Framing,
+        input: &mut Input<'_>,
+    ) -> (Self, [Stream; 2]) {
+        LACKS_CONTEXTS.set(true);
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let [(a, b), (c, d)] =
+            [(); 2].map(|()| socketpair(AddressFamily::UNIX, kind, flags, None).unwrap());
+        let meddler = Self {
+            sockets: [b, c].map(Stream),
+            framing,
+            changes_messages: input.flag(),
+            has_meddled: false,
+            regions: Vec::new(),
+        };
+        (meddler, [a, d].map(Stream))
+    }
+
+    pub(crate) fn has_meddled(&self) -> bool {
+        self.has_meddled
+    }
+
+    /// Passes on what the ends have said. Returns whether they had said anything.
+    pub(crate) fn relay(&mut self, input: &mut Input<'_>) -> bool {
+        let (mut files, mut has_relayed) = (Vec::new(), false);
+        for from in 0..2 {
+            while let Some(mut bytes) = (self.framing)(&self.sockets[from], &mut files) {
+                let map = |file: &OwnedFd| Memory::of_peer(file.as_fd(), 0, RINGS_END as u64).ok();
+                self.regions.extend(files.iter().filter_map(map).map(|(memory, _)| memory));
+                let (mut times, at) = (1, input.below(bytes.len().min(48)));
+                let choice = if self.changes_messages { input.byte() } else { 0 };
+                match choice {
+                    ..232 => {}
+                    232..244 => bytes[at] = input.byte(),
+                    244..250 => bytes[at..]
+                        .iter_mut()
+                        .zip(input.array::<8>())
+                        .for_each(|(old, new)| *old = new),
+                    250..253 => times = input.below(3),
+                    253 => bytes.truncate(at + 1),
+                    254 => files.reverse(),
+                    255 => files.clear(),
+                }
+                self.has_meddled |= choice >= 232;
+                for _ in 0..times {
+                    let _ = self.sockets[1 - from]
+                        .send(&bytes, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+                }
+                files.clear();
+                has_relayed = true;
+            }
+        }
+        has_relayed
+    }
+
+    fn scribble(&mut self, input: &mut Input<'_>) {
+        let Some(region) = self.regions.get(input.below(2)).or(self.regions.last()) else { return };
+        let end = input.pick(&[256, 512, RINGS_END - 16]);
+        let [from, to] = [(); 2].map(|()| region.span(input.below(end), 16).unwrap());
+        match input.below(4) {
+            0 => to.write(&[input.byte()]),
+            1 => to.write(&[
+                to.first_chunk::<1>().unwrap()[0].wrapping_add(input.pick(&[1, 2, 4, 255]))
+            ]),
+            2 => to.write(&input.array::<4>()),
+            _ => to.write(&from.first_chunk::<16>().unwrap()),
+        };
+        self.has_meddled = true;
+    }
+
+    /// Sends and receives until the input ends. Way `n` sends from pool `n`.
+    pub(crate) fn run(
+        &mut self,
+        mut ways: [Way; 2],
+        pools: &[Pool; 2],
+        mtu: Mtu,
+        input: &mut Input<'_>,
+    ) {
+        let (mut caches, scribbles) = (Caches::default(), input.flag());
+        while !input.is_empty() {
+            let nth = input.below(2);
+            let way = &mut ways[nth];
+            match input.below(16) {
+                0..6 => way.send(input, &pools[nth], &mut caches),
+                6..12 => {
+                    for frame in
+                        way.receive(1 + input.below(12), &mut caches).iter().map(Mbuf::to_vec)
+                    {
+                        assert_eq!(mtu.objection(&frame, frame.len()), None);
+                        assert!(self.has_meddled || way.sent.pop_front() == Some(frame));
+                    }
+                }
+                12 if way
+                    .writer
+                    .as_mut()
+                    .is_some_and(|writer| writer.reap(&mut caches).is_err()) =>
+                {
+                    way.lose_writer();
+                }
+                13 => way.reader.iter_mut().for_each(|reader| {
+                    reader.arm(&mut Sleeper::default());
+                    reader.has_unread();
+                }),
+                14.. if scribbles => self.scribble(input),
+                _ => {}
+            }
+            assert!(self.has_meddled || (ways[nth].writer.is_some() && ways[nth].reader.is_some()));
+        }
+        for way in &mut ways {
+            let unread = way.reader.as_mut().map(|reader| reader.abandon());
+            assert!(self.has_meddled || unread == Some(way.sent.len()));
+            way.lose_writer();
+        }
+    }
+}
