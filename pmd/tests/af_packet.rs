@@ -223,9 +223,25 @@ fn what_was_changed_on_the_interface_is_undone() {
 
 #[test]
 fn a_link_that_goes_down_or_is_replaced_comes_back_by_itself() {
-    require!(isolate());
-    let mut wire = Wire::new(&pair(""), |_| ());
-    let faults: [(&str, &dyn Fn()); 3] = [
+    for arguments in ["", ",qdisc_bypass=0"] {
+        require!(isolate());
+        survives_each_fault(Wire::new(&pair(arguments), |_| ()));
+    }
+}
+
+fn survives_each_fault(mut wire: Wire) {
+    let elsewhere = Neighbour::empty();
+    let (lend, here) = (
+        format!("ip link set dev a netns {}", elsewhere.path()),
+        std::fs::File::open("/proc/thread-self/ns/net").unwrap(),
+    );
+    let take_back = || {
+        let here = format!("/proc/{}/fd/{}", std::process::id(), here.as_raw_fd());
+        elsewhere.inside(|| run(&format!("ip link set dev a netns {here}")));
+        run("ip link set dev a up");
+    };
+    let faults: [(&str, &dyn Fn()); 4] = [
+        (&lend, &take_back),
         ("ip link set dev a down", &|| drop(run("ip link set dev a up"))),
         ("ip link set dev b down", &|| drop(run("ip link set dev b up"))),
         ("ip link del dev a", &|| veth("a", "b")),
@@ -245,6 +261,7 @@ fn a_link_that_goes_down_or_is_replaced_comes_back_by_itself() {
         });
         wire.adopt_settings();
         assert!(wire.carry(&sequence(50, 60)) == sequence(50, 60));
+        assert!(run("ip -d link show dev a").contains("promiscuity 1"), "{fault}");
     }
 }
 

@@ -110,12 +110,14 @@ impl Neighbour {
         neighbour
     }
 
-    fn empty() -> Self {
+    /// One with no interface yet.
+    pub fn empty() -> Self {
         let make = || isolate().map(|()| File::open("/proc/thread-self/ns/net").unwrap());
         Self(std::thread::spawn(make).join().unwrap().unwrap())
     }
 
-    fn path(&self) -> String {
+    /// Its name for `ip`.
+    pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 

@@ -7,6 +7,8 @@ pub(crate) mod frame;
 pub(crate) mod growth;
 pub(crate) mod interface;
 pub(crate) mod interrupt;
+#[cfg(test)]
+pub(crate) mod meddler;
 pub(crate) mod netlink;
 pub(crate) mod offload;
 pub(crate) mod packet;

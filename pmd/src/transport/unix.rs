@@ -133,7 +133,7 @@ fn identity(path: &Path) -> Option<(u64, u64)> {
 }
 
 /// A connected socket.
-pub(crate) struct Stream(OwnedFd);
+pub(crate) struct Stream(pub(super) OwnedFd);
 
 impl Stream {
     /// Returns how many bytes were sent.

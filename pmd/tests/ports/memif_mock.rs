@@ -315,9 +315,11 @@ fn a_chain_that_ends_early_and_a_runt_are_dropped_and_the_link_stays() {
         .describe(TO_SERVER, 1, [1, 0], 60, BUFFER)
         .post(TO_SERVER, 2);
     assert!(server.poll().is_empty());
-    mock.describe(TO_SERVER, 2, [1, 0], 3, BUFFER)
-        .describe(TO_SERVER, 3, [0, 0], 97, BUFFER + 3)
-        .post(TO_SERVER, 4);
+    // libmemif may publish the rest later. That is no frame of its own.
+    mock.describe(TO_SERVER, 2, [0, 0], 40, BUFFER + 60)
+        .describe(TO_SERVER, 3, [1, 0], 3, BUFFER)
+        .describe(TO_SERVER, 4, [0, 0], 97, BUFFER + 3)
+        .post(TO_SERVER, 5);
     assert!(server.poll() == [frame] && server.port.stats().rx.dropped(DropReason::Malformed) == 2);
 }
 
@@ -401,11 +403,42 @@ fn serve(listener: &OwnedFd, client: &Hand) -> (Mock, Vec<u32>) {
             ([6, ..], _) => break,
             _ => {}
         }
+        std::thread::sleep(std::time::Duration::from_millis(5));
+        let next =
+            net::recv(&mock.socket, &mut [0; 1], net::RecvFlags::PEEK | net::RecvFlags::DONTWAIT);
+        assert!(
+            next.is_err(),
+            "VPP would stall at a message that comes before the last is answered"
+        );
         mock.say(&message(1, &[]), &[]);
     }
     mock.say(&message(7, &[]), &[]);
     client.until_link(true);
     (mock, rings)
+}
+
+#[test]
+fn a_client_offers_fewer_rings_to_a_server_that_hangs_up_as_libmemif_does() {
+    let name = socket_name();
+    let (listener, address) = Mock::socket(&name);
+    net::bind(&listener, &address).and_then(|()| net::listen(&listener, 8)).unwrap();
+    let client =
+        Hand::with(&format!("net_memif,socket={name}"), |port| port.tx_queues = 2).unwrap();
+    let mock = Mock::new(net::accept_with(&listener, SocketFlags::CLOEXEC).unwrap());
+    mock.say(&message(2, &[&[0; 32], &[0, 2, 0, 2, 9, 0, 254, 0, 254, 0, 4]]), &[]);
+    while !matches!(mock.hear().0, [5, _, _, _, 1, ..]) {
+        mock.say(&message(1, &[]), &[]);
+    }
+    drop(mock);
+
+    let mock = Mock::new(net::accept_with(&listener, SocketFlags::CLOEXEC).unwrap());
+    mock.say(&message(2, &[&[0; 32], &[0, 2, 0, 2, 9, 0, 254, 0, 254, 0, 4]]), &[]);
+    while let [kind @ ..6, _, _, _, index, ..] = mock.hear().0 {
+        assert!(kind != 5 || index == 0);
+        mock.say(&message(1, &[]), &[]);
+    }
+    mock.say(&message(7, &[]), &[]);
+    client.until_link(true);
 }
 
 #[test]

@@ -228,7 +228,8 @@ impl Channel {
 
     /// Takes a connected pair from reset to INIT, and fills its receive queue.
     pub fn init(&mut self, access: Access, caches: &mut Caches) -> Result<()> {
-        let attributes = ibv_qp_attr { qp_access_flags: access.bits(), ..Zeroed::zeroed() };
+        let attributes =
+            ibv_qp_attr { qp_access_flags: (access & Access::all()).bits(), ..Zeroed::zeroed() };
         self.pair.raw.modify(
             State::Init,
             attributes,

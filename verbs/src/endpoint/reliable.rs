@@ -238,7 +238,7 @@ impl RcEndpoint {
         if self.is_open() {
             return Err(Error::Transition { from: self.state, to: State::Init });
         }
-        if self.has_overrun() {
+        if self.is_spoilt() {
             drop(self.free());
         }
         if self.state == State::Unallocated {
@@ -252,9 +252,10 @@ impl RcEndpoint {
     /// Disconnects, and destroys the queue pair. Doing so twice is harmless.
     pub fn free(&mut self) -> Leftovers {
         let leftovers = self.flush();
-        if self.has_overrun() {
+        if self.is_spoilt() {
             self.completions = None;
         }
+        self.outbox.reads.clear();
         (self.channel, self.state) = (None, State::Unallocated);
         leftovers
     }
@@ -362,8 +363,12 @@ impl RcEndpoint {
         matches!(self.state, State::Init | State::ReadyToReceive | State::ReadyToSend)
     }
 
-    fn has_overrun(&self) -> bool {
-        self.channel.as_ref().is_some_and(|channel| channel.pair.fault() == Some(Fault::Overrun))
+    /// Whether, after a flush, the completion queues have overrun or may yet speak of old requests.
+    fn is_spoilt(&self) -> bool {
+        self.channel.as_ref().is_some_and(|channel| {
+            let is_holding = channel.sender.in_flight() > 0 || channel.receiver.posted() > 0;
+            is_holding || channel.pair.fault() == Some(Fault::Overrun)
+        })
     }
 
     fn longest_message(&self) -> usize {

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use rdma_sys::ibv_context;
 
 use crate::object::completion::CompletionQueue;
-use crate::object::raw::Zeroed;
 use crate::object::vendor;
 use crate::{Context, Error, ProtectionDomain, QueuePair, Result, WorkQueue};
 
@@ -23,7 +22,7 @@ pub(super) const OF_DOMAIN: usize = 6;
 pub(super) const SEND_RECORD: usize = 1;
 
 /// A ring of requests.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Ring {
     pub(super) start: *mut u8,
@@ -32,6 +31,7 @@ pub(super) struct Ring {
 }
 
 /// `struct mlx5dv_qp`.
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct Qp {
     pub(super) record: *mut u32,
@@ -45,6 +45,7 @@ pub(super) struct Qp {
 }
 
 /// `struct mlx5dv_cq`.
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct Cq {
     pub(super) start: *mut u8,
@@ -58,6 +59,7 @@ pub(super) struct Cq {
 }
 
 /// `struct mlx5dv_rwq`.
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct Rwq {
     pub(super) start: *mut u8,
@@ -68,20 +70,12 @@ pub(super) struct Rwq {
 }
 
 /// `struct mlx5dv_pd`.
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct Pd {
     pub(super) number: u32,
     pub(super) mask: u64,
 }
-
-// SAFETY: it has only numbers and raw pointers.
-unsafe impl Zeroed for Qp {}
-// SAFETY: likewise.
-unsafe impl Zeroed for Cq {}
-// SAFETY: likewise.
-unsafe impl Zeroed for Rwq {}
-// SAFETY: likewise.
-unsafe impl Zeroed for Pd {}
 
 /// Refuses any device but one that libmlx5 drives.
 pub(super) fn require_mlx5(context: &Context) -> Result<()> {
@@ -96,9 +90,9 @@ pub(super) fn require_mlx5(context: &Context) -> Result<()> {
 
 /// # Safety
 /// `object` is alive, and is of the kind that has this position in `struct mlx5dv_obj`. `T` describes that kind.
-unsafe fn inspect<T: Zeroed>(position: usize, object: *mut c_void) -> Result<T> {
+unsafe fn inspect<T: Default>(position: usize, object: *mut c_void) -> Result<T> {
     type Init = unsafe extern "C" fn(*mut [[*mut c_void; 2]; 7], u64) -> c_int;
-    let (mut pairs, mut description) = ([[ptr::null_mut(); 2]; 7], T::zeroed());
+    let (mut pairs, mut description) = ([[ptr::null_mut(); 2]; 7], T::default());
     pairs[position] = [object, (&raw mut description).cast()];
     // SAFETY: this is its declaration. It looks only at the pair that the mask names.
     Error::check("mlx5dv_init_obj", unsafe {

@@ -183,9 +183,42 @@ fn the_vector_kernels_give_the_bytes_of_the_scalar_ones() {
     use super::kernels::{Avx2, agrees_with_scalar, has_vectors};
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("movbe") {
         // SAFETY: the CPU has the features.
-        assert_eq!((0..5000).find(|&seed| !unsafe { agrees_with_scalar::<Avx2>(seed) }), None);
+        assert_eq!((0..5000).find(|&seed| !unsafe { agrees_with_scalar::<Avx2>(seed, &[]) }), None);
         assert!(has_vectors());
     }
+}
+
+#[test]
+fn fuzz_completions() {
+    pollmode_fuzz::choices(1000, |input| {
+        let (seed, room) = (input.byte(), u16::from_le_bytes(input.array()));
+        let entries: Vec<_> =
+            std::iter::from_fn(|| (!input.is_empty()).then(|| Cqe(input.array()))).collect();
+        let clock = ClockInfo {
+            nanos: 1 << 60,
+            cycles: 5,
+            fraction: 7,
+            multiplier: 1 << 25,
+            shift: 23,
+            mask: (1 << 41) - 1,
+        };
+        for entry in &entries {
+            let Description { len, offset, flags, .. } =
+                entry.describe(Reading { headroom: 128, room, believed: Flags::all() });
+            assert!(
+                len <= room && offset == 128 && !flags.intersects(Flags::CHAINED | Flags::OFFLOADS)
+            );
+            Syndromes::default().record(entry.syndrome().unwrap_or(0));
+            clock.nanos_at(entry.timestamp());
+        }
+        #[cfg(target_arch = "x86_64")]
+        if super::kernels::has_vectors() {
+            // SAFETY: the CPU has the features.
+            assert!(unsafe {
+                super::kernels::agrees_with_scalar::<super::kernels::Avx2>(seed.into(), &entries)
+            });
+        }
+    });
 }
 
 fn recorded() -> serde_json::Value {

@@ -164,6 +164,17 @@ impl Context {
         Ok(capabilities)
     }
 
+    /// A device that is gone answers EIO to everything, and has let go of all buffers. Firmware that merely
+    /// refuses a request gives EIO too, which must not be taken for that.
+    pub(crate) fn tell_refusal_from_loss(&self, result: Result<()>) -> Result<()> {
+        match result {
+            Err(Error::Call { step, errno: libc::EIO }) if self.port(1).is_ok() => {
+                Err(Error::Call { step, errno: libc::EREMOTEIO })
+            }
+            other => other,
+        }
+    }
+
     /// What `port` is like now.
     pub fn port(&self, port: u8) -> Result<PortState> {
         let mut state = ibv_port_attr::zeroed();

@@ -51,7 +51,8 @@ impl Registration {
         len: usize,
         remote: Access,
     ) -> Result<Self> {
-        let access = (ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | remote.bits()).cast_signed();
+        let access = (ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | (remote & Access::all()).bits())
+            .cast_signed();
         // SAFETY: the domain is alive, and the caller vouches for the memory. A region's keys never change.
         unsafe {
             let raw = Raw::new(

@@ -248,16 +248,17 @@ impl QueuePair {
             mask |= ibv_qp_attr_mask::IBV_QP_PORT;
         }
         // SAFETY: the pair is alive, and no state makes it touch a buffer that is neither posted nor exposed.
-        Error::check("ibv_modify_qp", unsafe {
-            ibv_modify_qp(self.raw.get(), &raw mut attributes, mask.0.cast_signed())
-        })
+        let status =
+            unsafe { ibv_modify_qp(self.raw.get(), &raw mut attributes, mask.0.cast_signed()) };
+        self.domain.context.tell_refusal_from_loss(Error::check("ibv_modify_qp", status))
     }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: its flows held it, and so are gone.
-        if !has_let_go(&Error::check("ibv_destroy_qp", unsafe { ibv_destroy_qp(self.raw.get()) })) {
+        let result = Error::check("ibv_destroy_qp", unsafe { ibv_destroy_qp(self.raw.get()) });
+        if !has_let_go(&self.domain.context.tell_refusal_from_loss(result)) {
             std::mem::forget(std::mem::take(&mut self.kept));
         }
     }

@@ -89,7 +89,8 @@ impl WorkQueue {
         };
         let modify = extended!(self.domain.context, modify_wq, STEP)?;
         // SAFETY: the queue is alive, and no state makes it touch a buffer that is not posted.
-        Error::check(STEP, unsafe { modify(self.raw.get(), &raw mut change) })
+        let status = unsafe { modify(self.raw.get(), &raw mut change) };
+        self.domain.context.tell_refusal_from_loss(Error::check(STEP, status))
     }
 }
 

@@ -169,7 +169,7 @@ impl Receiver {
     }
 
     #[inline]
-    fn posted(&self) -> usize {
+    pub(crate) fn posted(&self) -> usize {
         self.shape.requests - self.vacant.len()
     }
 

@@ -241,6 +241,7 @@ impl Device for XdpDevice {
 
     fn stop(&mut self) {
         self.past = self.socket_counters();
+        self.admission.doubt();
         let Some(Running { unread, sockets, claim, umem, .. }) = self.running.take() else {
             return;
         };

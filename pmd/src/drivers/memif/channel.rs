@@ -1,7 +1,7 @@
 //! The conversation with one peer. It never waits for long, since the control thread has other ports.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -33,19 +33,12 @@ impl Channel {
     }
 
     pub(super) fn send(&mut self, message: &Message) {
-        self.outbox.push_back((message.encode(), None));
-        self.flush();
+        self.send_with(message, None);
     }
 
-    pub(super) fn send_with(
-        &mut self,
-        message: &Message,
-        file: BorrowedFd<'_>,
-    ) -> Result<(), Ending> {
-        let file = file.try_clone_to_owned().map_err(|error| Ending::Refused(error.to_string()))?;
-        self.outbox.push_back((message.encode(), Some(file)));
+    pub(super) fn send_with(&mut self, message: &Message, file: Option<OwnedFd>) {
+        self.outbox.push_back((message.encode(), file));
         self.flush();
-        Ok(())
     }
 
     /// If the peer has gone, receiving finds that out, and its last words too.

@@ -1,7 +1,9 @@
 //! A client's side of the handshake: making the memory, and describing it.
 
 use std::collections::VecDeque;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use pollmode_mbuf::device;
 
 use super::Options;
 use super::channel::Channel;
@@ -11,6 +13,7 @@ use super::message::{ETHERNET, Hello, Message, RingPlace, VERSION, Way};
 use super::reader::{Buffers, CopyingReader};
 use super::ring::{Ring, Role};
 use super::writer::{Arena, CopyingWriter, LINE};
+use crate::error::Attempt;
 use crate::transport::ending::Ending;
 use crate::transport::interrupt::Interrupts;
 use crate::transport::shared::Memory;
@@ -80,14 +83,33 @@ pub(super) struct Call {
 
 enum Stage {
     Called,
-    Introduced,
-    /// All is said, and the answers to these messages are awaited.
-    Described {
-        memory: Memory,
-        rings: Vec<Ring>,
-        interrupts: Interrupts,
-        unanswered: VecDeque<Message>,
-    },
+    Introduced { takes_batches: bool },
+    Describing { memory: Memory, rings: Vec<Ring>, interrupts: Interrupts, script: Script },
+}
+
+/// The messages that describe the memory, and last of them `Connect`.
+#[derive(Default)]
+struct Script {
+    unanswered: VecDeque<Message>,
+    unsent: VecDeque<(Message, Option<OwnedFd>)>,
+}
+
+impl Script {
+    fn add(&mut self, message: Message, file: Option<BorrowedFd<'_>>) -> Result<()> {
+        let file = file
+            .map(|file| file.try_clone_to_owned())
+            .transpose()
+            .or_cannot("pass a descriptor")?;
+        self.unsent.push_back((message, file));
+        Ok(())
+    }
+
+    fn say(&mut self, count: usize, channel: &mut Channel) {
+        for (message, file) in self.unsent.drain(..count.min(self.unsent.len())) {
+            channel.send_with(&message, file);
+            self.unanswered.push_back(message);
+        }
+    }
 }
 
 impl Call {
@@ -103,7 +125,10 @@ impl Call {
     ) -> Result<Option<Ends>, Ending> {
         match (&mut self.stage, message) {
             (Stage::Called, Message::Hello(hello)) => {
-                (self.shape, self.stage) = (self.shape.within(hello)?, Stage::Introduced);
+                (self.shape, self.stage) = (
+                    self.shape.within(hello)?,
+                    Stage::Introduced { takes_batches: hello.takes_batches },
+                );
                 let secret = options.secret.clone();
                 channel.send(&Message::Init {
                     version: VERSION,
@@ -112,11 +137,19 @@ impl Call {
                     secret,
                 });
             }
-            (Stage::Introduced, Message::Ack) => self.stage = self.describe(channel, terms)?,
-            (Stage::Described { unanswered, .. }, Message::Ack) if !unanswered.is_empty() => {
-                unanswered.pop_front();
+            (&mut Stage::Introduced { takes_batches }, Message::Ack) => {
+                self.stage = self.describe(channel, terms, takes_batches)?;
             }
-            (Stage::Described { memory, rings, interrupts, .. }, Message::Connected) => {
+            (Stage::Describing { script, .. }, Message::Ack)
+                if script.unanswered.front() != Some(&Message::Connect) =>
+            {
+                script.unanswered.pop_front();
+                script.say(1, channel);
+                channel.begin_again();
+            }
+            (Stage::Describing { memory, rings, interrupts, script }, Message::Connected)
+                if script.unsent.is_empty() =>
+            {
                 let taken = (std::mem::take(rings), std::mem::take(interrupts));
                 return Ok(Some(ends(&self.shape, memory, taken, terms)));
             }
@@ -125,10 +158,11 @@ impl Call {
         Ok(None)
     }
 
-    /// The shape to try next, if the server balked at one ring too many. DPDK promises more than it takes.
+    /// The shape to try next, if the server balked at one ring too many. DPDK and libmemif promise more than they take.
     pub(super) fn smaller_shape(&self) -> Option<Shape> {
-        let Stage::Described { unanswered, .. } = &self.stage else { return None };
-        let &Message::AddRing(RingPlace { way, index: index @ 1.., .. }) = unanswered.front()?
+        let Stage::Describing { script, .. } = &self.stage else { return None };
+        let &Message::AddRing(RingPlace { way, index: index @ 1.., .. }) =
+            script.unanswered.front()?
         else {
             return None;
         };
@@ -137,16 +171,21 @@ impl Call {
         Some(shape)
     }
 
-    fn describe(&self, channel: &mut Channel, terms: &Terms) -> Result<Stage, Ending> {
+    fn describe(
+        &self,
+        channel: &mut Channel,
+        terms: &Terms,
+        takes_batches: bool,
+    ) -> Result<Stage, Ending> {
         let (shape, pool) = (&self.shape, terms.pool.region());
         let memory = Memory::create(shape.bytes() as usize, crate::Hugepages::Never)?;
-        let (mut rings, mut unanswered) = (Vec::new(), VecDeque::new());
+        let (mut rings, mut script) = (Vec::new(), Script::default());
         let mut interrupts = Interrupts::default();
-        let regions = [(memory.descriptor(), memory.len()), (pool.descriptor(), pool.size())];
+        let regions =
+            [(memory.descriptor(), memory.len()), (device::descriptor(pool), pool.size())];
         for (index, (file, size)) in (0..=shape.zero_copy.into()).zip(regions) {
             let message = Message::AddRegion { index, size: size as u64 };
-            channel.send_with(&message, file.ok_or("the memory cannot be shared")?)?;
-            unanswered.push_back(message);
+            script.add(message, Some(file.ok_or("the memory cannot be shared")?))?;
         }
         for way in [Way::ToServer, Way::ToClient] {
             for index in 0..shape.rings[way as usize] {
@@ -166,13 +205,15 @@ impl Call {
                     log2_size,
                     private_header: 0,
                 });
-                channel.send_with(&message, ring.interrupt.as_fd())?;
-                unanswered.push_back(message);
+                script.add(message, Some(ring.interrupt.as_fd()))?;
+                // Sending as we go keeps few descriptors open.
+                script.say(if takes_batches { usize::MAX } else { 0 }, channel);
                 rings.push(ring);
             }
         }
-        channel.send(&Message::Connect);
-        Ok(Stage::Described { memory, rings, interrupts, unanswered })
+        script.add(Message::Connect, None)?;
+        script.say(1, channel);
+        Ok(Stage::Describing { memory, rings, interrupts, script })
     }
 }
 

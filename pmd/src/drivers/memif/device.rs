@@ -137,6 +137,8 @@ impl MemifDevice {
                 State::Greeting(Channel::new(stream), Greeting::Call(call))
             }
             Err(error) => {
+                // The last server died, and did not balk.
+                started.fallback = None;
                 let other = match address {
                     Address::Abstract(_) => "turn `socket-abstract` off if it listens on a file",
                     Address::File(_) => "turn `socket-abstract` on if it has no file",
@@ -167,7 +169,8 @@ impl MemifDevice {
             Ok(Some(ends)) => return self.connect(channel, ends, &greeting),
             Err(ending) => ending,
         };
-        if let (Greeting::Call(call), Ending::Dismissed(_)) = (&greeting, &ending) {
+        if let (Greeting::Call(call), Ending::Dismissed(_) | Ending::HungUp) = (&greeting, &ending)
+        {
             started.fallback = call.smaller_shape();
         }
         let is_refused =

@@ -19,6 +19,8 @@ pub(super) struct LendingReader {
     pool: Pool,
     mtu: Mtu,
     chain: Vec<Descriptor>,
+    /// The last chain was dropped before its end had come, so what comes next is no frame.
+    is_in_tail: bool,
 }
 
 impl LendingReader {
@@ -29,6 +31,7 @@ impl LendingReader {
             chain: Vec::with_capacity(LONGEST_CHAIN.min(ring.size().into())),
             ring,
             next: 0,
+            is_in_tail: false,
             pool: pool.clone(),
             mtu,
         };
@@ -95,6 +98,10 @@ impl Reader for LendingReader {
             }
             self.ring.stay_awake();
             let (packet, is_complete) = self.take()?;
+            if std::mem::replace(&mut self.is_in_tail, !is_complete) {
+                caches.free_one(packet);
+                continue;
+            }
             match if is_complete {
                 self.mtu.objection(packet.data(), packet.len())
             } else {

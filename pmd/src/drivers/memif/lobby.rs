@@ -19,11 +19,12 @@ use crate::{Error, Result};
 /// One more pushes out the one that has been silent longest.
 const MOST_CALLERS: usize = 64;
 
-const HELLO: Message = Message::Hello(Hello {
+pub(super) const HELLO: Message = Message::Hello(Hello {
     versions: [VERSION; 2],
     last_region: MOST_REGIONS - 1,
     last_rings: [MOST_RINGS - 1; 2],
     largest_log2: LARGEST_LOG2,
+    takes_batches: true,
 });
 
 #[derive(Default)]

@@ -57,6 +57,8 @@ pub(super) struct Hello {
     /// The highest index of a ring, for each [`Way`].
     pub(super) last_rings: [u16; 2],
     pub(super) largest_log2: u8,
+    /// Whether it is pollmode, going by its name. VPP loses count of its answers if messages wait for it.
+    pub(super) takes_batches: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +82,7 @@ impl Message {
                 last_region,
                 last_rings,
                 largest_log2,
+                ..
             }) => {
                 let halves = [oldest, newest, last_region, last_rings[1], last_rings[0]].map(half);
                 (HELLO, [&name, halves.as_flattened(), &[largest_log2]].concat())
@@ -124,6 +127,7 @@ impl Message {
                 last_region: half(36),
                 last_rings: [half(40), half(38)],
                 largest_log2: body[42],
+                takes_batches: body.starts_with(b"pollmode "),
             }),
             INIT => Self::Init {
                 version: half(0),

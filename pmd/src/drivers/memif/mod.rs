@@ -7,6 +7,8 @@ mod channel;
 mod client;
 mod device;
 mod ends;
+#[cfg(test)]
+mod fuzz;
 mod lending;
 mod lobby;
 mod message;

@@ -28,6 +28,8 @@ pub(super) struct CopyingReader {
     mtu: Mtu,
     plain: PlainLengths,
     chain: Vec<Descriptor>,
+    /// The last chain was dropped before its end had come, so what comes next is no frame.
+    is_in_tail: bool,
 }
 
 impl CopyingReader {
@@ -43,6 +45,7 @@ impl CopyingReader {
             chain: Vec::with_capacity(LONGEST_CHAIN.min(ring.size().into())),
             ring,
             next: 0,
+            is_in_tail: false,
             regions: regions.into(),
             buffers,
             pool: pool.clone(),
@@ -96,7 +99,9 @@ impl CopyingReader {
         } else {
             Some(DropReason::Malformed)
         };
-        if let Some(reason) = objection {
+        if self.is_in_tail {
+            // It was counted with its start.
+        } else if let Some(reason) = objection {
             ledger.dropped_frame(reason, &start[..start_len]);
         } else if let Some(mut packet) = cache.alloc(len) {
             shared::gather(spans().flatten(), &mut packet);
@@ -106,6 +111,7 @@ impl CopyingReader {
             ledger.alloc_failed();
             return Ok(0);
         }
+        self.is_in_tail = !is_complete;
         // DPDK 22.11 raises the flag and never lowers it, so a lap later it would join other frames.
         for (nth, &piece) in (0..).zip(&self.chain).filter(|(_, piece)| piece.has_more) {
             Descriptor { has_more: false, ..piece }
@@ -150,7 +156,7 @@ impl Reader for CopyingReader {
         let cache = caches.of(&self.pool);
         // Bounded by rounds as well as by room, so that unusable frames cannot hold the worker.
         for _ in 0..burst.room() {
-            let taken = match self.take_plain(burst, cache)? {
+            let taken = match if self.is_in_tail { 0 } else { self.take_plain(burst, cache)? } {
                 0 => self.take_any(burst, cache, ledger)?,
                 taken => taken,
             };

@@ -104,3 +104,42 @@ impl From<PcapParseError> for Unreadable {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_captures() {
+        let words =
+            |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
+        let block = |kind, body: &[u32]| {
+            let len = 12 + 4 * body.len() as u32;
+            words(&[&[kind, len], body, &[len]].concat())
+        };
+        let old = words(&[0xa1b2_c3d4, 0x4_0002, 0, 0, 65535, 1, 1, 2, 8, 8, 7, 7]);
+        let new = [
+            block(0x0a0d_0d0a, &[0x1a2b_3c4d, 1, !0, !0]),
+            // With a resolution, an offset and an FCS length.
+            block(1, &[1, 65535, 0x1_0009, 9, 0x8_000e, 5, 0, 0x1_000d, 4, 0]),
+            block(6, &[0, 1, 2, 8, 8, 7, 7, 0x4_0002, 1, 0]),
+            block(3, &[8, 7, 7]),
+            block(2, &[0, 1, 2, 8, 8, 7, 7]),
+        ];
+        pollmode_fuzz::bytes(20_000, [old, new.concat()], |mut bytes| {
+            let mut format = Format::default();
+            loop {
+                match format.next_record(bytes) {
+                    Ok((len, packet)) => {
+                        assert!(
+                            packet.is_none_or(|packet| bytes[..len].get(packet.bytes).is_some())
+                        );
+                        bytes = &bytes[len..];
+                    }
+                    Err(Unreadable::Incomplete(needed)) => break assert!(needed > 0),
+                    Err(_) => break,
+                }
+            }
+        });
+    }
+}

@@ -55,7 +55,7 @@ impl LinkType {
                 let (header, payload) = packet.split_first_chunk::<16>()?;
                 (
                     sender(header[5], &header[6..]),
-                    u16::from_be_bytes([header[14], header[15]]),
+                    type_field([header[2], header[3]], [header[14], header[15]], payload)?,
                     payload,
                 )
             }
@@ -63,7 +63,7 @@ impl LinkType {
                 let (header, payload) = packet.split_first_chunk::<20>()?;
                 (
                     sender(header[11], &header[12..]),
-                    u16::from_be_bytes([header[0], header[1]]),
+                    type_field([header[8], header[9]], [header[0], header[1]], payload)?,
                     payload,
                 )
             }
@@ -79,6 +79,18 @@ impl LinkType {
     }
 }
 
+/// What follows the addresses in an Ethernet header, for a cooked packet that can have one.
+fn type_field(hardware: [u8; 2], protocol: [u8; 2], payload: &[u8]) -> Option<u16> {
+    const NETLINK: u16 = 824;
+    const RAW_802_3: u16 = 1;
+    const LLC: u16 = 4;
+    match [hardware, protocol].map(u16::from_be_bytes) {
+        [NETLINK, _] => None,
+        [_, RAW_802_3 | LLC] => (payload.len() <= 1500).then_some(payload.len() as u16),
+        [_, protocol] => (protocol >= 0x600).then_some(protocol),
+    }
+}
+
 impl fmt::Display for LinkType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
@@ -88,6 +100,27 @@ impl fmt::Display for LinkType {
             Self::Loopback => f.write_str("BSD loopback"),
             Self::Other(number) => {
                 write!(f, "{:?} (link type {number})", DataLink::from(u32::from(number)))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cooked_protocol_that_is_no_ether_type_becomes_a_length_or_nothing() {
+        for (hardware, protocol, field) in
+            [(1_u16, 0x800_u16, Some(0x800)), (1, 4, Some(38)), (280, 12, None), (824, 4, None)]
+        {
+            let ([hardware, protocol], payload) =
+                ([hardware, protocol].map(u16::to_be_bytes), [0; 38]);
+            let old = [&[0; 2][..], &hardware, &[0; 10], &protocol, &payload].concat();
+            let new = [&protocol[..], &[0; 6], &hardware, &[0; 10], &payload].concat();
+            for (link, packet) in [(LinkType::Cooked, old), (LinkType::CookedV2, new)] {
+                let header = link.as_ethernet(&packet, UNKNOWN_SENDER);
+                assert_eq!(header.map(|(header, _)| header.ether_type.get()), field);
             }
         }
     }

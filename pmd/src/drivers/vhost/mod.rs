@@ -4,6 +4,8 @@
 //! into them (`writer`), along chains that were checked first (`queue`).
 
 mod device;
+#[cfg(test)]
+mod fuzz;
 mod queue;
 mod reader;
 mod session;

@@ -186,6 +186,8 @@ impl Session {
     fn running(&self) -> impl Iterator<Item = (u32, &Ring)> {
         let is_always_enabled = !self.features.contains(Features::PROTOCOL_FEATURES);
         let rings = self.rings.iter().map(|(&number, ring)| (number, ring));
+        // A front end may send the eventfd before it says where the ring is.
+        let rings = rings.filter(|(_, ring)| ring.size > 0 && ring.areas != [0; 3]);
         rings.filter(move |(_, ring)| ring.is_started && (ring.is_enabled || is_always_enabled))
     }
 

@@ -7,8 +7,8 @@ use crate::header::MacAddr;
 use crate::transport::complaint::Complaints;
 use crate::transport::pci::Function;
 use crate::transport::vfio::{PciDevice, Protection};
-use crate::transport::virtio::Features;
-use crate::{Error, Hugepages, MacFilter, Result};
+use crate::transport::virtio::{Features, check_buffers};
+use crate::{Error, Hugepages, MacFilter, PortConfig, Result};
 
 /// On x86, the fences between CPUs order a real device's accesses too.
 const ORDERING: Features =
@@ -73,6 +73,14 @@ impl VirtioPciDevice {
 
     fn bring_up(&mut self, setup: Setup<'_>) -> Result<Queues> {
         self.features = self.registers.negotiate(self.features)?;
+        // To accept a card's MTU is to promise buffers for it (section 5.1.4.2).
+        let is_too_long = |mtu| {
+            let port = PortConfig { mtu: Some(mtu), ..PortConfig::default() };
+            check_buffers(&port, setup.pool, self.features).is_err()
+        };
+        if self.registers.mtu(self.features).is_some_and(is_too_long) {
+            self.features = self.registers.negotiate(self.features - Features::MTU)?;
+        }
         let hugepages =
             if self.protection == Protection::None { Hugepages::Require } else { Hugepages::Never };
         let (running, queues) = Running::new(setup)?;
@@ -84,6 +92,12 @@ impl VirtioPciDevice {
     }
 
     fn admit(&mut self, filter: &MacFilter) -> Result<()> {
+        if filter.promiscuous && !self.features.contains(Features::CTRL_RX) {
+            self.complaints.make(
+                "it may drop frames for other addresses",
+                &"it cannot be made promiscuous; give it `ctrl_rx=on`",
+            );
+        }
         let control = self.running.as_mut().and_then(|running| running.control.as_mut());
         control.map_or(Ok(()), |control| control.admit(filter, filter.own.unwrap_or(self.mac)))
     }

@@ -62,15 +62,17 @@ struct Area {
 }
 
 impl Area {
-    /// The first of its kind, and what follows in its capability.
+    /// The first of its kind that is in memory, and what follows in its capability.
     fn find<'a>(
         device: &PciDevice,
         config: &'a [u8; pci::CONFIG_LEN],
         kind: u8,
     ) -> Result<(Self, &'a [u8])> {
+        const BARS: usize = 0x10;
+        let is_memory = |bar: u8| bar <= 5 && config[BARS + 4 * usize::from(bar)] & 1 == 0;
         let own = pci::capabilities(config).filter(|&(id, _)| id == VENDOR_CAPABILITY);
         let (capability, rest) = (own.flat_map(|(_, bytes)| Capability::read_from_prefix(bytes)))
-            .find(|(capability, _)| capability.kind == kind && capability.bar <= 5)
+            .find(|(capability, _)| capability.kind == kind && is_memory(capability.bar))
             .ok_or_else(|| {
                 Error::runtime("the device has only the legacy interface")
                     .with_remedy("give it `disable-modern=off` in QEMU")

@@ -17,21 +17,21 @@ const POOL_ADDRESS: u64 = 1 << 40;
 const PACKED_START: u32 = 0x8000_8000;
 
 /// What the started port brings to a handshake.
-pub(super) struct Terms {
-    pub(super) pool: Pool,
-    pub(super) mtu: Mtu,
-    pub(super) shape: Shape,
-    pub(super) features: Features,
-    pub(super) receives: bool,
+pub(crate) struct Terms {
+    pub(crate) pool: Pool,
+    pub(crate) mtu: Mtu,
+    pub(crate) shape: Shape,
+    pub(crate) features: Features,
+    pub(crate) receives: bool,
 }
 
 /// What a handshake yields.
 #[derive(Default)]
-pub(super) struct Ends {
-    pub(super) readers: Vec<Inbound>,
-    pub(super) writers: Vec<Outbound>,
-    pub(super) interrupts: Interrupts,
-    pub(super) features: Features,
+pub(crate) struct Ends {
+    pub(crate) readers: Vec<Inbound>,
+    pub(crate) writers: Vec<Outbound>,
+    pub(crate) interrupts: Interrupts,
+    pub(crate) features: Features,
 }
 
 /// The answer that is awaited.
@@ -54,21 +54,21 @@ impl Stage {
     }
 }
 
-pub(super) struct Handshake {
+pub(crate) struct Handshake {
     stage: Stage,
     /// From the moment that the rings are described, the back end may use the buffers in them.
-    pub(super) ends: Ends,
+    pub(crate) ends: Ends,
 }
 
 impl Handshake {
-    pub(super) fn begin(channel: &mut Channel) -> Result<Self, Ending> {
+    pub(crate) fn begin(channel: &mut Channel) -> Result<Self, Ending> {
         channel.tell(Request::SetOwner)?;
         channel.ask(Stage::Features.question())?;
         Ok(Self { stage: Stage::Features, ends: Ends::default() })
     }
 
     /// Returns whether the link is up.
-    pub(super) fn hear(
+    pub(crate) fn hear(
         &mut self,
         message: &Message,
         channel: &mut Channel,
@@ -117,7 +117,7 @@ impl Handshake {
         let (bed, pool) =
             (Bed::new(2 * pairs, terms.shape.size, Hugepages::Never)?, terms.pool.region());
         let regions = [
-            (POOL_ADDRESS, pool.size(), pool.descriptor()),
+            (POOL_ADDRESS, pool.size(), pollmode_mbuf::device::descriptor(pool)),
             (BED_ADDRESS, bed.memory().len(), bed.memory().descriptor()),
         ];
         let region = |(address, len, file): (u64, usize, Option<_>)| {

@@ -3,7 +3,7 @@
 //! The port has a pool of its own, which the back end maps, so nothing is copied at this end.
 
 mod device;
-mod handshake;
+pub(super) mod handshake;
 
 use crate::driver::{Arg, ArgKind, Args, Backing, Device, Driver, Host, Needs};
 use crate::header::MacAddr;

@@ -15,6 +15,8 @@ use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use super::plug::Fault;
 use crate::error::Attempt;
 use crate::{Error, Result, Sleeper};
+#[cfg(test)]
+pub(crate) use signaller::LACKS_CONTEXTS;
 use signaller::Signaller;
 
 const ANON_INODE_MAGIC: u32 = 0x0904_1934;

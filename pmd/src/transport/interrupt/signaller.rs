@@ -26,8 +26,18 @@ struct Request {
 /// A context for asynchronous requests.
 pub(super) struct Signaller(libc::c_ulong);
 
+#[cfg(test)]
+thread_local! {
+    /// Acts as a kernel without them does. Closing a context takes far longer than a fuzzer's case.
+    pub(crate) static LACKS_CONTEXTS: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
 impl Signaller {
     pub(super) fn new() -> Option<Self> {
+        #[cfg(test)]
+        if LACKS_CONTEXTS.get() {
+            return None;
+        }
         let mut context: libc::c_ulong = 0;
         // SAFETY: it writes only `context`. The kernel makes room for several requests on each CPU.
         (unsafe { libc::syscall(libc::SYS_io_setup, 1_usize, &raw mut context) } == 0)

@@ -20,6 +20,11 @@ impl Admission {
         Ok(Self { socket: Socket::open()?, admitted: None })
     }
 
+    /// Has the next [`admit`](Self::admit) ask again. An interface that visits another namespace forgets.
+    pub(crate) fn doubt(&mut self) {
+        self.admitted = None;
+    }
+
     /// Has `interface` let in at least what `filter` admits.
     pub(crate) fn admit(&mut self, interface: &Interface, filter: &MacFilter) -> Result<()> {
         let wanted = (interface.snapshot()?.index, filter.clone());

@@ -45,6 +45,8 @@ pub(crate) struct Link {
 
 struct Running {
     index: c_int,
+    /// It carries nothing, and shares the fate of the others.
+    canary: Socket,
     port_mtu: Option<u16>,
     slot_size: u32,
     receivers: Vec<Arc<Socket>>,
@@ -92,17 +94,29 @@ impl Link {
         let geometry = |depth| self.options.ring.geometry(port.mtu, self.seen.mtu, depth);
         let (rx_geometry, tx_geometry) = (geometry(port.rx_depth)?, geometry(port.tx_depth)?);
 
-        let conditions = Arc::<Conditions>::default();
+        let (conditions, canary) = (Arc::<Conditions>::default(), Socket::open()?);
+        canary
+            .bind(self.seen.index, Direction::Transmit)
+            .or_cannot(format!("bind to `{}`", self.interface.name()))?;
         let tx = (0..tx_queues)
             .map(|_| self.open_sender(tx_geometry, &conditions))
             .collect::<Result<_>>()?;
         let (receivers, rx): (Vec<_>, _) = (0..rx_queues)
             .map(|_| self.open_receiver(rx_geometry, setup))
             .collect::<Result<_>>()?;
-        self.listen(&receivers).or_cannot(format!("listen on `{}`", self.interface.name()))?;
+        let name = self.interface.name();
+        self.listen(&receivers).or_cannot(format!("listen on `{name}`")).map_err(|error| {
+            // Some kernels let a socket join a group only then.
+            if self.seen.enabled {
+                error
+            } else {
+                error.with_remedy(format!("run `ip link set {name} up`"))
+            }
+        })?;
 
         let running = Running {
             index: self.seen.index,
+            canary,
             port_mtu: port.mtu,
             slot_size: tx_geometry.slot_size,
             receivers,
@@ -129,7 +143,12 @@ impl Link {
         };
         let slots =
             set_up().or_cannot(format!("make a transmit ring of {} bytes", geometry.bytes()))?;
-        Ok(Box::new(Sender { slots, socket, conditions: Arc::clone(conditions) }))
+        Ok(Box::new(Sender {
+            slots,
+            socket,
+            conditions: Arc::clone(conditions),
+            has_qdisc: !self.options.bypass_qdisc,
+        }))
     }
 
     fn open_receiver(
@@ -171,6 +190,7 @@ impl Link {
     pub(crate) fn stop(&mut self) {
         self.collect_drops();
         self.running = None;
+        self.admission.doubt();
     }
 
     pub(crate) fn counters(&mut self) -> DeviceCounters {
@@ -184,16 +204,22 @@ impl Link {
         DeviceCounters { missed: self.missed, extra: [self.cuts.counters(), pauses].concat() }
     }
 
-    /// Follows the interface as it goes down and up, changes its MTU, or is deleted and made anew.
+    /// Follows the interface as it goes down and up, changes its MTU, or goes and comes back.
     pub(crate) fn service(&mut self) -> Health {
         self.collect_drops();
-        self.seen = self.interface.snapshot().unwrap_or_else(|_| self.seen.gone());
+        let seen = self.interface.snapshot().ok();
+        self.seen = seen.unwrap_or(self.seen.gone());
         let Some(running) = &self.running else { return Health::Good };
         running.conditions.publish(&self.seen, running.port_mtu);
         running.receivers.iter().for_each(|socket| socket.clear_error());
         let needed = self.options.ring.geometry(running.port_mtu, self.seen.mtu, None);
         let outgrown = needed.is_ok_and(|needed| needed.slot_size > running.slot_size);
-        if outgrown || self.seen.index != running.index { Health::Restart } else { Health::Good }
+        let has_returned = seen.is_some() && !running.canary.is_bound();
+        if outgrown || has_returned || self.seen.index != running.index {
+            Health::Restart
+        } else {
+            Health::Good
+        }
     }
 
     /// Reading resets the kernel's count, which has only 32 bits, so it is added up here and often.

@@ -124,6 +124,19 @@ impl Socket {
         })
     }
 
+    /// The kernel unbinds a socket for good when its interface leaves the namespace.
+    pub(super) fn is_bound(&self) -> bool {
+        const INDEX: usize =
+            std::mem::offset_of!(libc::sockaddr_ll, sll_ifindex) / size_of::<c_int>();
+        let mut address = [0_i32; size_of::<libc::sockaddr_storage>() / size_of::<c_int>()];
+        let mut len = size_of_val(&address) as libc::socklen_t;
+        // SAFETY: the pointer and the length describe `address`.
+        let result = unsafe {
+            libc::getsockname(self.0.as_raw_fd(), address.as_mut_ptr().cast(), &raw mut len)
+        };
+        result == 0 && address[INDEX] > 0
+    }
+
     /// Makes the socket refuse every packet, uncounted, or stop doing so.
     pub(super) fn set_deaf(&self, deaf: bool) -> io::Result<()> {
         if !deaf {

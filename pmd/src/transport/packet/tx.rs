@@ -26,6 +26,8 @@ pub(super) struct Sender {
     pub(super) slots: TxSlots,
     pub(super) socket: Socket,
     pub(super) conditions: Arc<Conditions>,
+    /// Without a carrier, a queueing discipline drops frames and reports success.
+    pub(super) has_qdisc: bool,
 }
 
 impl Transmit for Sender {
@@ -58,6 +60,8 @@ impl Sender {
             Some(DropReason::Malformed)
         } else if FRAME + len > self.slots.body_len() || exceeds_mtu(packet.data(), len, mtu) {
             Some(DropReason::Oversize)
+        } else if self.has_qdisc && !self.conditions.is_link_up() {
+            Some(DropReason::LinkDown)
         } else {
             None
         }

@@ -6,12 +6,11 @@ mod ring;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pollmode_mbuf::Token;
+use pollmode_mbuf::sync::{Biased, Owner, Token};
 use pollmode_rxq::Doorbell;
 
 use crate::driver::{Ledger, Queues, Receive, Transmit};
 use crate::error::Attempt;
-use crate::queue::biased::{Biased, Owner};
 use crate::{Burst, Caches, DropReason, Result, Sleeper};
 pub(crate) use copier::{Copier, Outcome};
 pub(crate) use ring::{Alarm, Either, Fault, Reader, Writer};

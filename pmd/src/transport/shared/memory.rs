@@ -124,7 +124,7 @@ impl Memory {
 
     /// What to send to a peer, likewise.
     pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.region()?.descriptor()
+        pollmode_mbuf::device::descriptor(self.region()?)
     }
 
     /// `len` bytes from `offset` on, if they are all inside.

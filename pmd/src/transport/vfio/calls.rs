@@ -84,7 +84,8 @@ pub(super) fn count_vectors(device: &File) -> io::Result<u32> {
 }
 
 /// Sends the first MSI-X vectors to `events`. With none, it turns MSI-X off.
-pub(super) fn set_vectors(device: &File, events: &[BorrowedFd<'_>]) -> io::Result<()> {
+/// Returns false, with none attached, if the host has too few.
+pub(super) fn set_vectors(device: &File, events: &[BorrowedFd<'_>]) -> io::Result<bool> {
     let data = if events.is_empty() {
         sys::VFIO_IRQ_SET_DATA_NONE
     } else {
@@ -103,7 +104,7 @@ pub(super) fn set_vectors(device: &File, events: &[BorrowedFd<'_>]) -> io::Resul
         .chain(events.iter().map(|event| event.as_raw_fd().cast_unsigned()))
         .collect();
     // SAFETY: those are the fields of a `vfio_irq_set`, and as many descriptors as it counts.
-    unsafe { ioctl(device, Call::SetInterrupts, words.as_mut_ptr()) }.map(drop)
+    unsafe { ioctl(device, Call::SetInterrupts, words.as_mut_ptr()) }.map(|fewer| fewer == 0)
 }
 
 /// Lets the container's devices read and write `region` at `address`. A region holds only plain bytes.

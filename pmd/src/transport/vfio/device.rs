@@ -74,11 +74,10 @@ impl PciDevice {
         let count = calls::count_vectors(&self.file).unwrap_or(0).min(wanted.into());
         let mut maker = Interrupts::default();
         let interrupts = (0..count).map(|_| maker.create()).collect::<Result<Vec<_>>>()?;
-        if count > 0 {
-            calls::set_vectors(&self.file, &interrupts.iter().map(AsFd::as_fd).collect::<Vec<_>>())
-                .or_cannot("set up interrupts")?;
-        }
-        Ok(interrupts)
+        let events: Vec<_> = interrupts.iter().map(AsFd::as_fd).collect();
+        let has_all =
+            count > 0 && calls::set_vectors(&self.file, &events).or_cannot("set up interrupts")?;
+        Ok(if has_all { interrupts } else { Vec::new() })
     }
 
     pub(crate) fn share_pool(&self, pool: &Pool) -> Result<Dma> {

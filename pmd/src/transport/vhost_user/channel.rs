@@ -31,7 +31,7 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    pub(super) fn new(stream: Stream) -> Self {
+    pub(crate) fn new(stream: Stream) -> Self {
         Self {
             stream,
             outbox: VecDeque::new(),

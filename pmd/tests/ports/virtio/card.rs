@@ -23,7 +23,7 @@ fn a_card_that_goes_round_the_iommu_is_refused() {
 #[test]
 fn a_card_with_few_features_works_and_is_held_once() {
     let bare = "ctrl_vq=off,ctrl_rx=off,ctrl_vlan=off,ctrl_rx_extra=off,ctrl_mac_addr=off,guest_announce=off,status=off,\
-                mrg_rxbuf=off,event_idx=off,indirect_desc=off,vectors=0,host_mtu=1400";
+                mrg_rxbuf=off,event_idx=off,indirect_desc=off,vectors=0,host_mtu=1400,modern-pio-notify=on";
     require!(guest::with_two_cards(&format!("disable-legacy=on,iommu_platform=on,{bare}"), ""));
     let [mut first, mut second] = [0, 1].map(|nth| Hand::new(&card(nth, "")));
     first.expect_to_reach(&mut second, &mixed(600, 1414), 50);
@@ -37,6 +37,17 @@ fn a_card_with_few_features_works_and_is_held_once() {
     let jumbo = Hand::with(&card(0, ""), |port| port.mtu = Some(9000));
     assert_says(&jumbo.err().unwrap().to_string(), &["cannot spread a frame", "mrg_rxbuf=on"]);
     Hand::new(&card(0, "")).expect_to_reach(&mut second, &mixed(10, 1414), 10);
+}
+
+#[test]
+fn an_mtu_that_no_buffer_holds_is_not_accepted() {
+    require!(guest::with_two_cards(
+        "disable-legacy=on,iommu_platform=on,mrg_rxbuf=off,host_mtu=9000",
+        ""
+    ));
+    let [mut first, mut second] = [0, 1].map(|nth| Hand::new(&card(nth, "")));
+    assert_eq!(second.port.info().mtu, 1500);
+    first.expect_to_reach(&mut second, &mixed(10, 1514), 10);
 }
 
 #[test]

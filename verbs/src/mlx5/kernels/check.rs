@@ -17,16 +17,20 @@ const STRIDE: usize = 256;
 #[repr(C, align(64))]
 struct Line(Head);
 
+/// The first completions are those `given`, and all else follows from `seed`.
+///
 /// # Safety
 /// The CPU has the features that `K` needs.
-pub(in super::super) unsafe fn agrees_with_scalar<K: Kernels>(seed: u64) -> bool {
+pub(in super::super) unsafe fn agrees_with_scalar<K: Kernels>(seed: u64, given: &[Cqe]) -> bool {
     let mut state = seed;
     let mut random = || {
         state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(0x1405_7b7e_f767_814f);
         (state >> 56) as u8
     };
     // Half of the bytes are zero, so that lengths are often in range and tags often absent.
-    let completions: [Cqe; COUNT] = from_fn(|_| Cqe(from_fn(|_| random() * (random() & 1))));
+    let completions: [Cqe; COUNT] = from_fn(|nth| {
+        given.get(nth).copied().unwrap_or_else(|| Cqe(from_fn(|_| random() * (random() & 1))))
+    });
     let mut bytes: [u8; COUNT * STRIDE] = from_fn(|_| random());
     let start = bytes.as_mut_ptr();
     let extents: [_; COUNT] =

@@ -200,7 +200,7 @@ pub(super) fn has_vectors() -> bool {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("movbe") {
         // SAFETY: the CPU has the features.
-        return (0..3).all(|seed| unsafe { check::agrees_with_scalar::<Avx2>(seed) });
+        return (0..3).all(|seed| unsafe { check::agrees_with_scalar::<Avx2>(seed, &[]) });
     }
     false
 }

@@ -111,3 +111,67 @@ fn proof_of(terms: &Terms, prover: Hello, verifier: Hello, offer: &Offer) -> Hma
         .chain_update(verifier.to_bytes())
         .chain_update(offer.to_bytes())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
+
+    use pollmode_verbs::Address;
+
+    use super::*;
+
+    #[test]
+    fn fuzz_rdma_handshake() {
+        let offer = || Offer {
+            longest_frame: 1500,
+            addresses: vec![Address::new("::1".parse().unwrap(), 7)],
+        };
+        let examples = [false, true].map(|listens| {
+            let hello = Hello {
+                listens,
+                transport: Transport::Rc,
+                has_secret: true,
+                pairs: 1,
+                nonce: [3; 32],
+            };
+            [
+                Message::Offer(offer(), [5; 32]),
+                Message::Beat(vec![1]),
+                Message::Refuse(Objection::Busy),
+            ]
+            .map(|second| [Message::Hello(hello).to_bytes(), second.to_bytes()].concat())
+        });
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        pollmode_fuzz::bytes(1500, examples.concat(), |bytes| {
+            let mut inbox = bytes.to_vec();
+            let respelled: Vec<_> =
+                std::iter::from_fn(|| Message::take(&mut inbox).ok()?).collect();
+            assert_eq!(
+                respelled.iter().map(|message| message.to_bytes().len()).sum::<usize>(),
+                bytes.len() - inbox.len()
+            );
+
+            // It gives the role that the stranger claims, so take the other.
+            let listens = bytes.get(8) != Some(&1);
+            let terms =
+                Terms { listens, transport: Transport::Rc, pairs: 1, secret: Some("s".into()) };
+            let mut stranger = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            // So that closed connections do not use up the ports.
+            rustix::net::sockopt::set_socket_linger(&stranger, Some(Duration::ZERO)).unwrap();
+            let (stream, peer) = listener.accept().unwrap();
+            let mut handshake =
+                Handshake::begin(Conversation::new(stream, peer).unwrap(), &terms).unwrap();
+            for half in bytes.chunks(bytes.len() / 2 + 1) {
+                stranger.write_all(half).unwrap();
+                let Ok(proved) = handshake.listen(&terms) else { break };
+                assert_eq!(proved, None, "a stranger got in without the secret");
+                if handshake.is_our_turn() {
+                    handshake.offer(&terms, offer());
+                }
+            }
+            drop(stranger);
+        });
+    }
+}

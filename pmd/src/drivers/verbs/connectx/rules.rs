@@ -38,8 +38,9 @@ impl Rules {
         let mut flows = Vec::new();
         for pattern in patterns::of(rule, is_mlx4)? {
             need(pattern.ether_type.1 == 0, "an ether type in untagged frames alone")?;
+            // With SR-IOV, Linux gives all of mlx4's bare multicast flows one priority too.
             need(
-                is_mlx4 || !patterns::is_multicast_only(&pattern),
+                (is_mlx4 && pattern.network.is_some()) || !patterns::is_multicast_only(&pattern),
                 "multicast ahead of other flows",
             )?;
             let targets = match rule.fate() {
