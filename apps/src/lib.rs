@@ -13,6 +13,8 @@ mod manual;
 mod modes;
 mod output_file;
 mod signals;
+#[cfg(test)]
+mod surface;
 mod testpmd;
 mod traffic;
 

@@ -32,6 +32,7 @@ impl Clock {
 
     /// The time since some fixed moment. Unlike the time of day, it is never set back.
     #[inline]
+    #[doc(hidden)]
     pub fn steady(&self) -> Duration {
         match &self.manual_nanos {
             Some(_) => self.now(),

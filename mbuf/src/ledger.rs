@@ -62,7 +62,7 @@ drop_reasons! {
 
 impl DropReason {
     /// Whether the packet or the device was at fault, as opposed to load or policy.
-    pub const fn is_error(self) -> bool {
+    pub(crate) const fn is_error(self) -> bool {
         matches!(
             self,
             Self::Oversize
@@ -153,6 +153,7 @@ impl Ledger {
     }
 
     /// Reads every counter.
+    #[doc(hidden)]
     pub fn counts(&self) -> Counts {
         Counts {
             packets: self.packets.get(),
@@ -183,6 +184,7 @@ pub struct Counts {
 
 impl Counts {
     /// Counts with nothing in them but `packets` lost for `reason`.
+    #[doc(hidden)]
     pub fn of_drops(reason: DropReason, packets: u64) -> Self {
         let mut counts = Self::default();
         counts.drops[reason as usize] = packets;

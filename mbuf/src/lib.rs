@@ -15,8 +15,8 @@ pub mod sync;
 pub mod witness;
 
 pub use buffer::{
-    Burst, Cache, Caches, Flags, MAX_BURST, Mbuf, NoRoom, Pool, PoolConfig, PoolError, Tally,
-    device, ring,
+    Burst, Cache, Caches, Flags, MAX_BUFFERS, MAX_BURST, Mbuf, NoRoom, Pool, PoolConfig, PoolError,
+    Tally, device, ring,
 };
 pub use clock::{Clock, cycles};
 pub use ledger::{Counter, Counts, DropReason, Ledger};

@@ -95,7 +95,7 @@ proptest! {
             prop_assert!(headers.set_source_ip(c.ip()) && headers.set_destination_ip(d.ip()));
         } else {
             prop_assert!(headers.set_source(c) && headers.set_destination(d));
-            let flow = headers.flow().unwrap();
+            let flow = headers.five_tuple().unwrap();
             prop_assert_eq!(flow, FiveTuple { source: c, destination: d, ..flow });
         }
         prop_assert!(headers.take_hop() && !headers.take_hop());
@@ -110,7 +110,7 @@ proptest! {
         damage in prop::collection::vec((12..110_usize, prop_oneof![any::<u8>(), 0..3_u8, 43..45_u8]), 0..4),
     ) {
         let mut wrapped = packet(&theirs(kind, [a, b], 9, &[1; 40]));
-        let outer = Tunnel { source: (Frame::SOURCE, a.ip()), destination: (Frame::SOURCE, b.ip()) };
+        let outer = Tunnel::new((Frame::SOURCE, a.ip()), (Frame::SOURCE, b.ip()));
         match tunnel {
             1 => wrapped.push_vxlan(&outer, 1).unwrap(),
             2 => wrapped.push_gre(&outer, Some(1)).unwrap(),
@@ -133,7 +133,7 @@ proptest! {
     #[test]
     fn tunnels_carry_a_frame_whole_and_never_move_it([a, b, ..] in ends(), payload in payloads(), key in 0..1_u32 << 24) {
         let inner = theirs(Kind::Tcp, [b, a], 9, &payload);
-        let tunnel = Tunnel { source: (Frame::SOURCE, a.ip()), destination: (Frame::DESTINATION, b.ip()) };
+        let tunnel = Tunnel::new((Frame::SOURCE, a.ip()), (Frame::DESTINATION, b.ip()));
         let mut packet = packet(&inner);
         let place = packet.data().as_ptr();
 
@@ -187,10 +187,10 @@ fn a_later_fragments_payload_follows_all_its_extensions() {
 
 #[test]
 fn gre_is_laid_out_as_rfc_2890_says() {
-    let tunnel = Tunnel {
-        source: (Frame::SOURCE, [192, 0, 2, 1].into()),
-        destination: (Frame::DESTINATION, [192, 0, 2, 2].into()),
-    };
+    let tunnel = Tunnel::new(
+        (Frame::SOURCE, [192, 0, 2, 1].into()),
+        (Frame::DESTINATION, [192, 0, 2, 2].into()),
+    );
     let wrapped = |gre: &[u8]| {
         let link = PacketBuilder::ethernet2(Frame::SOURCE.0, Frame::DESTINATION.0);
         let (ip, mut frame) = (link.ipv4([192, 0, 2, 1], [192, 0, 2, 2], 64), Vec::new());
@@ -233,7 +233,7 @@ fn a_rewrite_leaves_alone_what_has_no_checksum_or_is_of_another_version() {
 #[test]
 fn a_tunnel_finishes_checksums_first_and_refuses_what_it_cannot_carry() {
     let end = (MacAddr::BROADCAST, "2001:db8::1".parse().unwrap());
-    let (tunnel, mut unfinished) = (Tunnel { source: end, destination: end }, packet(&query()));
+    let (tunnel, mut unfinished) = (Tunnel::new(end, end), packet(&query()));
     unfinished.write_at(40, &[1, 2]).unwrap();
     unfinished.insert_flags(Flags::FILL_L4_CHECKSUM);
     assert_eq!(unfinished.push_vxlan(&tunnel, 1 << 24), Err(TunnelError::Vni));

@@ -198,7 +198,7 @@ fn shared_memory_cannot_be_shrunk_by_a_peer() {
 #[test]
 fn a_shortage_is_an_error_at_start() {
     let terabytes = 1 << 44;
-    let require = Placement { hugepages: Hugepages::Require, ..Placement::default() };
+    let require = Placement::new(Hugepages::Require, Backing::Private);
     assert!(matches!(Region::new(terabytes, require), Err(MemoryError::NoHugepages { .. })));
     assert!(matches!(
         Region::new(terabytes, Placement::default()),
@@ -208,8 +208,7 @@ fn a_shortage_is_an_error_at_start() {
 
 #[test]
 fn a_region_is_placed_on_the_node_asked_for() {
-    let placement =
-        Placement { hugepages: Hugepages::Never, node: Some(0), ..Placement::default() };
+    let placement = Placement::new(Hugepages::Never, Backing::Private).on(Some(0));
     let region = Region::new(1 << 20, placement).unwrap();
     assert_eq!(region.pages(), Pages::Ordinary);
     // A kernel without NUMA has no such file, and no choice to make.

@@ -32,8 +32,6 @@ use crate::service::snapshot;
 use crate::signal::Signal;
 use crate::{Result, Sleeper};
 
-pub(crate) const MOST_MESSAGES: usize = 1 << 20;
-
 /// What the statistics know of a channel.
 pub(crate) struct Gauge {
     pub(crate) name: String,
@@ -75,7 +73,7 @@ pub(crate) fn new<T>(name: &str, capacity: usize) -> (Sender<T>, Receiver<T>, Ar
     let side = || Side { ends: 1.into(), signal: Signal::default() };
     let channel = Arc::new(Channel {
         // An app refuses to start with a capacity outside this range.
-        queue: ArrayQueue::new(capacity.clamp(1, MOST_MESSAGES)),
+        queue: ArrayQueue::new(capacity.clamp(1, crate::limits::MAX_MESSAGES)),
         senders: side(),
         receivers: side(),
         doorbell: OnceLock::new(),

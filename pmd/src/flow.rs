@@ -18,9 +18,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub(crate) use pollmode_rss::flow::Masked;
 pub use pollmode_rss::flow::{
-    Action, Condition, Field, FieldValue, Hits, Layer, MAX_RULES, Masked, ParseRuleError, Rule,
-    RuleError, parse_pattern,
+    Action, Condition, Field, FieldValue, Hits, Layer, ParseRuleError, Rule, RuleError,
+    parse_pattern,
 };
 
 use crate::Error;

@@ -24,6 +24,7 @@
 //! | Drop and steer by rule | [`flow`] |
 //! | Run a TOML file, with modes of your own | `deploy`, [`Forward`] |
 //! | Write a driver | [`driver`] |
+//! | Know how far it goes | [`limits`] |
 //!
 //! The manual, in the repository's `docs/`, has a tutorial and a table from DPDK's names to these.
 
@@ -55,6 +56,7 @@ pub mod limits;
 mod plan;
 mod port;
 mod queue;
+mod quota;
 #[cfg(feature = "verbs")]
 pub mod rdma;
 mod runtime;
@@ -69,19 +71,23 @@ pub use app::{App, Stage, Worker};
 pub use cpus::{allowed_cpus, node_of_cpu, pin_current_thread};
 pub use error::{Error, ErrorKind, Result};
 pub use plan::{
-    Config, DeviceSpec, Idle, MemoryConfig, Plan, PortConfig, PortId, QueueId, Retry, Rss, Spread,
-    Stream, WorkerConfig,
+    Config, DeviceSpec, Idle, MemoryConfig, Plan, PortConfig, PortId, QueueId, Retry, Rss, Stream,
+    WorkerConfig,
 };
 pub use pollmode_mbuf::{
-    Burst, Cache, Caches, Clock, Counts, DropReason, Flags, Hugepages, MAX_BURST, Mbuf, NoRoom,
-    Pages, Pool, PoolConfig, PoolError, Tally, checksum, header,
+    Burst, Cache, Caches, Clock, Counts, DropReason, Flags, Hugepages, Mbuf, MemoryError, NoRoom,
+    Pages, Placement, Pool, PoolConfig, PoolError, Tally, checksum, header,
 };
-pub use pollmode_rss::{RssConfig, RssFields, RssKey};
+pub use pollmode_rss::{RssConfig, RssError, RssFields, RssKey};
 pub use pollmode_rxq::{MacFilter, Sleeper};
 pub use pollmode_txq::pace;
-pub use port::{History, Phase, Port, PortInfo, PortStats, Steering};
+pub use port::{Phase, Port, PortInfo, PortStats, Steering};
 pub use queue::{RxQueue, TxQueue};
+pub use quota::{cpu_quota, hugepages_left};
 pub use runtime::{Event, Runtime};
 pub use service::Service;
 pub use table::Table;
 pub use worker::{Context, DrainWatch, Forward, StreamReport, WorkerReport, Workers};
+
+pub(crate) use limits::MAX_BURST;
+pub(crate) use plan::Spread;

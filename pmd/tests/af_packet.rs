@@ -210,7 +210,7 @@ fn what_was_changed_on_the_interface_is_undone() {
     assert!(shows("mtu 9000") && shows("promiscuity 1"));
 
     let mut filter = MacFilter::default();
-    filter.addresses.insert(MacAddr([1, 0, 0x5e, 0, 0, 0x42]));
+    filter.macs.insert(MacAddr([1, 0, 0x5e, 0, 0, 0x42]));
     runtime.ports()[0].set_filter(filter).unwrap();
     eventually("promiscuous mode ends", || shows("promiscuity 0"));
     assert!(run("ip maddress show dev a").contains("01:00:5e:00:00:42"));

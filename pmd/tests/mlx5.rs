@@ -439,10 +439,10 @@ fn every_kind_of_devx_queue_pair_goes_through_its_states() {
         }
     }
     softnic::command("refuse 0xf");
-    assert_eq!(
+    assert!(matches!(
         with(32, 32, 1).unwrap_err(),
-        Error::Firmware { command: "CREATE_QP", status: 0xf, syndrome: 0x50_f70f }
-    );
+        Error::Firmware { command: "CREATE_QP", status: 0xf, syndrome: 0x50_f70f, .. }
+    ));
     assert!(matches!(with(24, 0, 0), Err(Error::NotPowerOfTwo { asked: 24, .. })));
     assert!(matches!(with(0, 8, 3), Err(Error::NotPowerOfTwo { asked: 48, .. })));
     assert!(matches!(with(1 << 40, 0, 0), Err(Error::Limit { .. })));

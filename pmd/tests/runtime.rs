@@ -346,7 +346,7 @@ impl Device for Hoarder {
     }
 
     fn start(&mut self, _: Setup<'_>) -> Result<Queues> {
-        Ok(Queues { rx: Vec::new(), tx: vec![Box::new(HoardingQueue(Vec::new()))] })
+        Ok(Queues::new(Vec::new(), vec![Box::new(HoardingQueue(Vec::new()))]))
     }
 
     fn counters(&mut self) -> DeviceCounters {

@@ -236,7 +236,7 @@ fn filters_run_in_the_device_and_isolation_admits_nothing(rig: &Rig, is_mlx4: bo
         };
         check(&|_| (), false, &[0, 1, 5, 6]);
         check(
-            &|filter| filter.addresses.extend([second, group, own].map(MacAddr)),
+            &|filter| filter.macs.extend([second, group, own].map(MacAddr)),
             false,
             &[0, 1, 2, 3, 5, 6, 7],
         );
@@ -256,7 +256,7 @@ fn filters_run_in_the_device_and_isolation_admits_nothing(rig: &Rig, is_mlx4: bo
 fn a_failed_batch_of_flows_is_rolled_back(rig: &Rig, _: bool) {
     let mut wire = Wire::new(rig, |port| (port.rx_queues, port.filter) = (2, MacFilter::default()));
     let (objects, mut filter) = (softnic::objects(), MacFilter::default());
-    filter.addresses.extend((1..=20).map(|last| MacAddr([2, 0, 0, 0, 0, last])));
+    filter.macs.extend((1..=20).map(|last| MacAddr([2, 0, 0, 0, 0, last])));
     // The control thread's own calls may take the failure, and then it is asked for again.
     eventually("a flow fails", || {
         wire.receiver.set_filter(MacFilter::default()).unwrap();
@@ -276,7 +276,7 @@ fn a_failed_batch_of_flows_is_rolled_back(rig: &Rig, _: bool) {
         ),
         [1]
     );
-    filter.addresses.extend((0..=200).map(|last| MacAddr([2, 0, 0, 0, 1, last])));
+    filter.macs.extend((0..=200).map(|last| MacAddr([2, 0, 0, 0, 1, last])));
     assert!(
         wire.receiver.set_filter(filter).unwrap_err().to_string().contains("over 126 addresses")
     );

@@ -53,6 +53,7 @@ impl RssFields {
     /// The kinds that are over this version of IP.
     #[inline]
     #[must_use]
+    #[doc(hidden)]
     pub fn over(self, version: IpVersion) -> Self {
         self & match version {
             IpVersion::V4 => Self::IPV4 | Self::IPV4_UDP | Self::IPV4_TCP,
@@ -143,5 +144,6 @@ pub enum RssError {
     #[error("the RSS table has {0} entries; give it a power of two, up to {MAX_TABLE_SIZE}")]
     TableSize(usize),
     #[error("the RSS table names queue {queue}, but the port has {queues}; queues count from 0")]
+    #[non_exhaustive]
     NoSuchQueue { queue: u16, queues: u16 },
 }

@@ -153,7 +153,10 @@ fn tables_default_to_128_entries_and_bad_ones_are_refused() {
     config.table = Some(vec![0, 1, 2]);
     assert_eq!(config.effective_table(3), Err(RssError::TableSize(3)));
     config.table = Some(vec![0, 3]);
-    assert_eq!(config.effective_table(3), Err(RssError::NoSuchQueue { queue: 3, queues: 3 }));
+    assert!(matches!(
+        config.effective_table(3),
+        Err(RssError::NoSuchQueue { queue: 3, queues: 3, .. })
+    ));
 }
 
 proptest! {

@@ -5,12 +5,15 @@ use std::collections::BTreeSet;
 use pollmode_mbuf::Mbuf;
 use pollmode_mbuf::header::{Ethernet, Header, MacAddr, Vlan};
 
+/// The most addresses in a filter, besides the port's own.
+pub const MAX_MACS: usize = 126;
+
 /// The frames that a port admits. Those for the port's own address pass, as does broadcast.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MacFilter {
     /// The port's own address, in place of its device's.
-    pub own: Option<MacAddr>,
+    pub mac: Option<MacAddr>,
     /// Admit nothing but what a flow rule sends to a queue, whatever the rest says. On a port that the
     /// kernel shares, leave it all that no rule matches.
     pub isolated: bool,
@@ -19,21 +22,19 @@ pub struct MacFilter {
     /// Admit every multicast group.
     pub all_multicast: bool,
     /// More unicast addresses, and multicast groups.
-    pub addresses: BTreeSet<MacAddr>,
+    pub macs: BTreeSet<MacAddr>,
     /// If not empty, a frame must be in one of these VLANs. One with no tag is in VLAN 0.
     pub vlans: BTreeSet<u16>,
 }
 
 impl MacFilter {
-    /// The most [`addresses`](Self::addresses).
-    pub const MAX_ADDRESSES: usize = 126;
-
     /// A filter that admits everything.
     pub fn promiscuous() -> Self {
         Self { promiscuous: true, ..Self::default() }
     }
 
     /// Whether there is nothing to check.
+    #[doc(hidden)]
     pub fn admits_everything(&self) -> bool {
         self.promiscuous && !self.isolated
     }
@@ -49,7 +50,7 @@ impl MacFilter {
         let addressed = destination == own
             || destination == MacAddr::BROADCAST
             || (self.all_multicast && destination.is_multicast())
-            || self.addresses.contains(&destination);
+            || self.macs.contains(&destination);
         let vlan =
             || stripped.map_or_else(|| packet.vlan().map_or(0, Vlan::id), |tci| tci & 0x0fff);
         addressed && (self.vlans.is_empty() || self.vlans.contains(&vlan()))

@@ -12,7 +12,7 @@ mod sleep;
 mod source;
 
 pub use contract::{Receive, Silence};
-pub use filter::MacFilter;
+pub use filter::{MAX_MACS, MacFilter};
 pub use parent::{PARENT_BURST, spread};
 pub use policy::Policy;
 pub use sleep::{Doorbell, Sleeper};

@@ -184,7 +184,7 @@ fn the_filter_admits_what_it_was_told_to() {
         assert_eq!(counts.packets + counts.dropped(DropReason::Filtered), 9);
     };
     check(&|_| (), &[0, 1, 5, 6, 7]);
-    check(&|filter| filter.addresses.extend([other, group]), &[0, 1, 2, 3, 5, 6, 7]);
+    check(&|filter| filter.macs.extend([other, group]), &[0, 1, 2, 3, 5, 6, 7]);
     check(&|filter| filter.all_multicast = true, &[0, 1, 3, 4, 5, 6, 7]);
     check(&|filter| filter.vlans.extend([5]), &[5]);
     check(&|filter| filter.vlans.extend([0, 5]), &[0, 1, 5, 7]);

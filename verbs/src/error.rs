@@ -23,6 +23,7 @@ pub enum Error {
     },
     /// More was asked for than the device has.
     #[error("the device's limit on {what} is {limit}, and {asked} was asked for; {instead}")]
+    #[non_exhaustive]
     Limit {
         /// What is limited.
         what: &'static str,
@@ -35,6 +36,7 @@ pub enum Error {
     },
     /// A size is not one that the device can express.
     #[error("{what} must be a power of two from {least} up, and {asked} is not")]
+    #[non_exhaustive]
     NotPowerOfTwo {
         /// What the size is of.
         what: &'static str,
@@ -45,6 +47,7 @@ pub enum Error {
     },
     /// The device's firmware refused a command.
     #[error("the firmware refused {command}: {} (status {status:#x}, syndrome {syndrome:#x})", status_name(*.status))]
+    #[non_exhaustive]
     Firmware {
         /// The name of the command.
         command: &'static str,
@@ -55,6 +58,7 @@ pub enum Error {
     },
     /// The device cannot do this at all.
     #[error("{what}; {instead}")]
+    #[non_exhaustive]
     Unsupported {
         /// What it lacks.
         what: &'static str,
@@ -69,6 +73,7 @@ pub enum Error {
     NoGid(Option<u8>),
     /// No transition leads from the one state to the other.
     #[error("an endpoint cannot go from {from:?} to {to:?}")]
+    #[non_exhaustive]
     Transition {
         /// The state that it is in, and stays in.
         from: State,

@@ -156,3 +156,24 @@ fn as_number_or_text<S: Serializer>(size: &Size, serializer: S) -> Result<S::Ok,
         as_text(size, serializer)
     }
 }
+
+/// Which of these a real run gives depends on the device.
+#[test]
+fn every_figure_stays() {
+    let rate = Some(1.0);
+    let latency = Some(Percentiles { min: 1, p50: 1, p99: 1, p999: 1, max: 1, mean: 1.0 });
+    let all = Figures {
+        offered_pps: rate,
+        throughput_pps: rate,
+        throughput_upper_pps: rate,
+        tolerated_pps: rate,
+        tolerated_upper_pps: rate,
+        latency_ns: latency,
+        latency_since_due_ns: latency,
+        load_percent: Some(1),
+        loss_percent: rate,
+        burst_frames: Some(Spread { min: 1, mean: 1.0, max: 1 }),
+    };
+    let keys = pollmode_testbed::surface::keys(&serde_json::to_value(all).unwrap(), &[]);
+    pollmode_testbed::surface::check("json", "bench result", keys);
+}

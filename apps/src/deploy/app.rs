@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use clap::ValueEnum;
-use pollmode::deploy::{Loader, Role, Route};
+use pollmode::deploy::{Assignment, Loader, Role};
 use pollmode::{Burst, Context, Forward};
 use serde::{Deserialize, Serialize};
 
@@ -86,7 +86,7 @@ impl App {
         }
     }
 
-    fn forwarder(&self, mode: Mode, route: &Route) -> Box<dyn Forward> {
+    fn forwarder(&self, mode: Mode, assignment: &Assignment) -> Box<dyn Forward> {
         let [source, destination] =
             [0, 1].map(|end| SocketAddrV4::new(self.tx_ip[end], self.tx_udp[end]));
         let frames = FrameSettings {
@@ -96,11 +96,11 @@ impl App {
             txonly_flows: self.txonly_flows.map(|flows| flows.0),
             flowgen_flows: self.flowgen_flows.get(),
         };
-        let home = route.stream.tx.or(route.stream.rx).expect("a stream has a queue");
+        let home = assignment.stream.tx.or(assignment.stream.rx).expect("a stream has a queue");
         let around = Surroundings {
-            own: route.own,
-            peer: route.peer.unwrap_or(Surroundings::default_peer(home.port)),
-            lcore: route.worker as u32 + 1,
+            own: assignment.mac,
+            peer: assignment.peer_mac.unwrap_or(Surroundings::default_peer(home.port)),
+            lcore: assignment.worker as u32 + 1,
             bad_checksums: Arc::default(),
             csum: CsumSettings::default(),
             vlan: None,
@@ -112,7 +112,7 @@ impl App {
             },
         };
         let forwarder = mode.boxed(&frames, self.tx_first.into(), around);
-        if mode == Mode::TxOnly && route.stream.rx.is_some() {
+        if mode == Mode::TxOnly && assignment.stream.rx.is_some() {
             Box::new(Deaf(forwarder))
         } else {
             forwarder
@@ -142,8 +142,9 @@ pub fn loader() -> Loader {
             _ if mode.generates() => Role::Generates,
             _ => Role::Forwards,
         };
-        loader
-            .add_mode(&mode.to_string(), role, move |app: &App, route| app.forwarder(mode, route));
+        loader.add_mode(&mode.to_string(), role, move |app: &App, assignment| {
+            app.forwarder(mode, assignment)
+        });
     }
     loader
 }

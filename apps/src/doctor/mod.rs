@@ -69,11 +69,11 @@ impl Host {
 pub fn run() {
     let (host, allowed) = (Host("/".into()), pollmode::allowed_cpus());
     let sections = [
-        ("Hugepages", memory::hugepages(&host, pollmode::limits::hugepages_left())),
+        ("Hugepages", memory::hugepages(&host, pollmode::hugepages_left())),
         ("NUMA", memory::nodes(&host)),
         ("Limits", privileges::limits(&host)),
         ("Capabilities", privileges::capabilities(&host)),
-        ("CPUs", cpus::findings(&host, &allowed, pollmode::limits::cpu_quota())),
+        ("CPUs", cpus::findings(&host, &allowed, pollmode::cpu_quota())),
         ("Interfaces", devices::interfaces(&host)),
         ("RDMA devices", devices::rdma(&host)),
         ("Cards for VFIO", vfio::cards(&host)),

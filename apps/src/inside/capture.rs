@@ -18,7 +18,8 @@ use pcap_file::pcapng::blocks::interface_statistics::{
     InterfaceStatisticsBlock, InterfaceStatisticsOption,
 };
 use pcap_file::pcapng::blocks::opt_common::CommonOption;
-use pollmode::capture::{Captured, Direction, Selection};
+use pollmode::capture::{Captured, Direction};
+use pollmode::limits;
 use pollmode::service::control::{CaptureRequest, RemoteCapture};
 use pollmode::service::printable;
 use pollmode::{Clock, Error, Result};
@@ -51,7 +52,7 @@ pub struct Options {
     filter: Option<String>,
 
     /// Keep at most this many bytes of each
-    #[arg(short, long, value_name = "BYTES", default_value_t = Selection::MAX_SNAPLEN, value_parser = value_parser!(u32).range(1..=i64::from(Selection::MAX_SNAPLEN)))]
+    #[arg(short, long, value_name = "BYTES", default_value_t = limits::MAX_CAPTURED, value_parser = value_parser!(u32).range(1..=i64::from(limits::MAX_CAPTURED)))]
     snaplen: u32,
 
     /// End after this many

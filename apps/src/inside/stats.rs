@@ -59,15 +59,13 @@ pub(super) fn alarms(snapshot: &Snapshot) -> Vec<String> {
         format!("the last reload was refused: {}", error.lines().next().unwrap_or_default())
     });
     let failures = snapshot.ports.iter().filter_map(|port| {
-        port.failure
-            .clone()
-            .or_else(|| (!port.link_up).then(|| format!("link down: {}", port.name)))
+        port.error.clone().or_else(|| (!port.link_up).then(|| format!("link down: {}", port.name)))
     });
     stalled.chain(refusal).chain(failures).map(|alarm| printable(&alarm)).collect()
 }
 
 pub(super) fn link(port: &Port) -> &'static str {
-    match (&port.failure, port.link_up) {
+    match (&port.error, port.link_up) {
         (Some(_), _) => "failed",
         (None, true) => "up",
         (None, false) => "down",
@@ -163,7 +161,7 @@ pub fn traffic(snapshot: &Snapshot) -> String {
 fn application(snapshot: &Snapshot) -> Table {
     let mut table = Table::new(&["OWNER", "KIND", "NAME", ">COUNT"]);
     for each in &snapshot.forwards {
-        for (kind, counts) in [("discarded", &each.reasons), ("counter", &each.counters)] {
+        for (kind, counts) in [("discarded", &each.discards), ("counter", &each.counters)] {
             counts.iter().for_each(|(name, count)| table.add(&[&each.name, &kind, name, count]));
         }
     }

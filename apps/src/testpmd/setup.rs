@@ -43,7 +43,7 @@ impl Setup {
         let settings = Settings {
             mode: flags.forward_mode.unwrap_or(Mode::Io),
             retries: false,
-            retry: Retry { times: 64, delay: Duration::from_micros(1) },
+            retry: Retry::new(64, Duration::from_micros(1)),
             burst: if flags.burst > 0 { flags.burst.into() } else { config.burst },
             first_bursts: flags.tx_first.into(),
             frames: frames(flags),

@@ -31,6 +31,13 @@ pub fn on_this_thread() -> u64 {
     CALLS.get()
 }
 
+/// The bytes that the whole process has from the C library's allocator, its C code included.
+pub fn bytes_in_use() -> usize {
+    // SAFETY: it only reads the allocator's statistics.
+    let heap = unsafe { libc::mallinfo2() };
+    heap.uordblks + heap.hblkhd
+}
+
 /// Runs `work`, and fails if it allocates or frees.
 #[track_caller]
 pub fn forbidden<T>(work: impl FnOnce() -> T) -> T {

@@ -143,6 +143,11 @@ impl Holdings {
         self.descriptors.len()
     }
 
+    /// How many pools and shared regions are mapped.
+    pub fn mappings(&self) -> usize {
+        self.mappings
+    }
+
     /// Takes stock.
     pub fn now() -> Self {
         let names = fs::read_dir("/proc/self/fd")

@@ -10,6 +10,7 @@ pub mod host;
 pub mod network;
 pub mod peer;
 pub mod softnic;
+pub mod surface;
 
 use std::time::{Duration, Instant};
 

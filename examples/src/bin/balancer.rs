@@ -50,10 +50,10 @@ impl Balancer {
                 && (is_backend || flow.destination.ip() == self.address.ip())
         };
         // Only the first has the ports, so the others could not be sent the same way.
-        if headers.is_fragment() && headers.flow().is_some_and(is_balanced) {
+        if headers.is_fragment() && headers.five_tuple().is_some_and(is_balanced) {
             return Err("fragment");
         }
-        let Some(flow) = headers.udp().and(headers.flow()) else { return Ok(()) };
+        let Some(flow) = headers.udp().and(headers.five_tuple()) else { return Ok(()) };
         if input == CLIENTS && flow.destination == self.address {
             // Rendezvous hashing: a client moves only if its own back end dies, or a new one suits it better.
             let weight = |&&(backend, _): &&Backend| {
@@ -171,7 +171,7 @@ fn a_client_reaches_the_back_end_that_answered_its_probe() -> Result<(), Box<dyn
     assert_eq!(bench.snapshot().dropped("no_backend"), 1);
 
     checker.probes.try_send(backend).or(Err("full"))?;
-    let probe = bench.run().sent(SERVERS)[0].headers().flow().ok_or("not IP")?;
+    let probe = bench.run().sent(SERVERS)[0].headers().five_tuple().ok_or("not IP")?;
     bench.feed(SERVERS, Frame::udp(probe.destination, probe.source, b"fine")).run();
     checker.healthy.publish(checker.answers.try_receive().into_iter().collect());
 

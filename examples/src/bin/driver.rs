@@ -12,8 +12,8 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use pollmode::driver::{
-    Arg, ArgKind, Args, Device, DeviceCounters, Driver, Host, Ledger, Needs, Queues, Receive,
-    Setup, Status, Transmit,
+    Arg, ArgKind, Args, Device, Driver, Host, Ledger, Needs, Queues, Receive, Setup, Status,
+    Transmit,
 };
 use pollmode::header::MacAddr;
 use pollmode::{App, Burst, Caches, DropReason, Error, Pool, PortConfig, Result, Sleeper};
@@ -62,12 +62,7 @@ impl Device for Cable {
                 bytes: vec![0; LONGEST],
             })
         };
-        Ok(Queues { rx: vec![queue()], tx: vec![queue()] })
-    }
-
-    /// We do not read what the socket's buffer overflowed by, and so say that it is unknown.
-    fn counters(&mut self) -> DeviceCounters {
-        DeviceCounters::new(None)
+        Ok(Queues::new(vec![queue()], vec![queue()]))
     }
 }
 

@@ -45,7 +45,7 @@ impl Firewall {
         if headers.is_fragment() {
             return Err("fragment");
         }
-        let flow = headers.flow().ok_or("not_ip")?;
+        let flow = headers.five_tuple().ok_or("not_ip")?;
         let is_full = self.connections.len() >= MOST_CONNECTIONS;
         match self.connections.get_mut(&if is_outbound { flow } else { flow.reversed() }) {
             Some(used) => *used = now,
@@ -70,7 +70,7 @@ fn app(inside: &str, outside: &str, workers: usize) -> pollmode::Result<App> {
     let mut rss = RssConfig::new(RssFields::all());
     rss.symmetric = true;
     for port in [inside, outside] {
-        app.settings(port).rss = Rss::Toeplitz(rss.clone());
+        app.port_config(port).rss = Rss::Toeplitz(rss.clone());
     }
     let firewall =
         move |_| Firewall { inside, connections: HashMap::with_capacity(2 * MOST_CONNECTIONS) };

@@ -60,6 +60,7 @@ impl Cache {
 
     /// A packet that holds a copy of `parts`, end to end.
     #[inline]
+    #[doc(hidden)]
     pub fn alloc_joined(&mut self, parts: &[&[u8]]) -> Option<Mbuf> {
         let mut packet = self.alloc(parts.iter().map(|part| part.len()).sum())?;
         let mut offset = 0;

@@ -23,4 +23,4 @@ pub use burst::{Burst, MAX_BURST, Tally};
 pub use cache::{Cache, Caches};
 pub use mbuf::{Mbuf, NoRoom};
 pub use meta::Flags;
-pub use pool::{Pool, PoolConfig, PoolError};
+pub use pool::{MAX_BUFFERS, Pool, PoolConfig, PoolError};

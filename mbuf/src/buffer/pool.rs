@@ -6,6 +6,9 @@ use std::sync::Arc;
 use super::store::{CHUNK, Open, Store};
 use crate::{MemoryError, Placement, Region};
 
+/// The most buffers in a pool.
+pub const MAX_BUFFERS: u32 = 1 << 28;
+
 const CACHE_LINE: usize = 64;
 
 /// The shape of a pool.
@@ -27,10 +30,8 @@ pub struct PoolConfig {
 }
 
 impl PoolConfig {
-    /// The most buffers that a pool can have.
-    pub const MAX_COUNT: u32 = 1 << 28;
     /// The fewest bytes that a buffer must have after its headroom: a minimal Ethernet frame.
-    pub const MIN_DATA_ROOM: u16 = 64;
+    pub(crate) const MIN_DATA_ROOM: u16 = 64;
 
     /// `count` buffers, each with 2048 bytes after 128 of headroom.
     pub fn new(count: u32) -> Self {
@@ -51,19 +52,21 @@ impl PoolConfig {
 
     /// The distance between buffers. By default it is an odd number of cache lines, so that packet
     /// headers spread over all the sets of the CPU's caches.
+    #[doc(hidden)]
     pub fn stride(&self) -> usize {
         let odd_lines = usize::from(self.buffer_size).div_ceil(CACHE_LINE) | 1;
         self.stride.map_or(odd_lines * CACHE_LINE, |stride| stride as usize)
     }
 
     /// The most buffers that one cache can keep from the others.
+    #[doc(hidden)]
     pub fn cache_limit(&self) -> usize {
         (self.cache_size.min(self.count) as usize).max(2 * CHUNK)
     }
 
     /// Checks the shape without mapping anything.
     pub fn check(&self) -> Result<(), PoolError> {
-        if !(1..=Self::MAX_COUNT).contains(&self.count) {
+        if !(1..=MAX_BUFFERS).contains(&self.count) {
             Err(PoolError::Count(self.count))
         } else if self.data_room() < Self::MIN_DATA_ROOM.into() {
             Err(PoolError::BufferSize { size: self.buffer_size, headroom: self.headroom })
@@ -80,13 +83,14 @@ impl PoolConfig {
 #[non_exhaustive]
 pub enum PoolError {
     /// There cannot be so many buffers, or so few.
-    #[error("a pool cannot have {0} buffers; ask for 1 to {max}", max = PoolConfig::MAX_COUNT)]
+    #[error("a pool cannot have {0} buffers; ask for 1 to {max}", max = MAX_BUFFERS)]
     Count(u32),
     /// A buffer has no room for a frame.
     #[error(
         "buffers of {size} bytes are too small; they need {headroom} bytes of headroom and at least {min} more",
         min = PoolConfig::MIN_DATA_ROOM
     )]
+    #[non_exhaustive]
     BufferSize {
         /// Its size.
         size: u16,
@@ -95,6 +99,7 @@ pub enum PoolError {
     },
     /// The buffers would overlap.
     #[error("buffers of {size} bytes would overlap at a stride of {stride}; raise the stride")]
+    #[non_exhaustive]
     Stride {
         /// Their distance.
         stride: usize,

@@ -44,6 +44,7 @@ pub fn can_fill_transport(packet: &Mbuf, network: &Network) -> bool {
 /// it covers all from `start` on, and its field, `field` bytes in, holds the pseudo-header's sum.
 ///
 /// Returns `false` if the field is outside the packet.
+#[doc(hidden)]
 pub fn fill_partial(packet: &mut Mbuf, start: usize, field: usize) -> bool {
     let sctp = Some(Transport { protocol: protocol::SCTP, offset: start });
     if field == SCTP_CHECKSUM

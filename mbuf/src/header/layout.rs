@@ -51,6 +51,7 @@ pub struct Network {
     /// What it carries, after any extension headers that are there. A later fragment says so too.
     pub protocol: u8,
     /// Whether an IPv6 routing header has hops left, so that the destination is not the final one.
+    #[doc(hidden)]
     pub source_routed: bool,
     /// What follows the options or extension headers. A later fragment has nothing there.
     pub transport: Option<Transport>,
@@ -60,6 +61,7 @@ pub struct Network {
 
 /// The start of what IP carries. The frame may end before this header does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Transport {
     /// One of [`protocol`].
     pub protocol: u8,
@@ -88,6 +90,7 @@ impl Layout {
     /// Whether `frame` has the commonest shape, in which the addresses and ports are at fixed places:
     /// no tag, IPv4 with no options, not a fragment, and TCP or UDP. This is faster than parsing.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn is_plain_ipv4(frame: &[u8]) -> bool {
         let Some(headers) = frame.get(..Ethernet::LEN + Ipv4::LEN + 4) else { return false };
         let (Some(ethernet), Some(ip)) =

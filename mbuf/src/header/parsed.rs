@@ -22,7 +22,7 @@ use crate::Mbuf;
 /// assert_eq!(headers.udp().map(|udp| udp.destination_port.get()), Some(53));
 ///
 /// assert!(headers.set_destination("198.51.100.7:5353".parse()?));
-/// assert_eq!(headers.flow().map(|flow| flow.destination.port()), Some(5353));
+/// assert_eq!(headers.five_tuple().map(|flow| flow.destination.port()), Some(5353));
 /// assert_eq!(headers.payload(), b"query");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
@@ -131,7 +131,7 @@ impl<B: AsRef<[u8]>> Headers<B> {
 
     /// The addresses, ports and protocol of an IP packet.
     #[inline]
-    pub fn flow(&self) -> Option<FiveTuple> {
+    pub fn five_tuple(&self) -> Option<FiveTuple> {
         let network = self.layout.network?;
         let (source, destination): (IpAddr, IpAddr) = match network.version {
             IpVersion::V4 => self.ipv4().map(|ip| (ip.source.into(), ip.destination.into()))?,

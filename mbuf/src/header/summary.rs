@@ -31,7 +31,7 @@ pub(super) fn of_headers<B: AsRef<[u8]>>(
             other => write!(f, "ARP operation {other}"),
         };
     }
-    let Some(flow) = headers.flow() else {
+    let Some(flow) = headers.five_tuple() else {
         return write!(f, "type {:#06x}", headers.layout.ether_type);
     };
     let (source, destination) = (flow.source, flow.destination);

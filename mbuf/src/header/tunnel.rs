@@ -16,6 +16,7 @@ const BRIDGED: [u8; 2] = [0x65, 0x58];
 
 /// The addresses in a tunnel's outer headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Tunnel {
     /// Those of this end.
     pub source: (MacAddr, IpAddr),
@@ -26,6 +27,11 @@ pub struct Tunnel {
 impl Tunnel {
     /// The UDP port of VXLAN.
     pub const VXLAN_PORT: u16 = 4789;
+
+    /// A tunnel between two ends.
+    pub fn new(source: (MacAddr, IpAddr), destination: (MacAddr, IpAddr)) -> Self {
+        Self { source, destination }
+    }
 }
 
 /// Why a frame was not put into a tunnel.
@@ -87,7 +93,7 @@ impl Mbuf {
     /// Likewise for an Ethernet frame in GRE. Returns its key, as [`push_gre`](Self::push_gre) takes it.
     pub fn pop_gre(&mut self) -> Option<Option<u32>> {
         let headers = self.parse().ok()?;
-        headers.flow().filter(|flow| flow.protocol == protocol::GRE)?;
+        headers.five_tuple().filter(|flow| flow.protocol == protocol::GRE)?;
         let (&[flags, version, kind @ ..], options) = headers.payload().split_first_chunk::<4>()?;
         let len_of = |option: u8| if flags & option == 0 { 0 } else { 4 };
         // RFC 2784 has a receiver refuse routing and recursion, and ignore the other reserved bits.

@@ -37,6 +37,7 @@ pub enum Backing {
 
 /// Where a region's pages come from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Placement {
     /// Whether to use hugepages.
     pub hugepages: Hugepages,
@@ -48,8 +49,22 @@ pub struct Placement {
     pub lock: bool,
 }
 
+impl Placement {
+    /// Memory on no particular node, and not locked.
+    pub fn new(hugepages: Hugepages, backing: Backing) -> Self {
+        Self { hugepages, backing, node: None, lock: false }
+    }
+
+    /// Prefers a NUMA node.
+    #[must_use]
+    pub fn on(self, node: Option<u32>) -> Self {
+        Self { node, ..self }
+    }
+}
+
 /// The kind of page that a region got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Pages {
     /// The system's base pages.
     Ordinary,
@@ -73,12 +88,14 @@ impl std::fmt::Display for Pages {
 pub enum MemoryError {
     /// Hugepages were required and the host has too few.
     #[error("{pages} more free hugepages are needed; add that many to `sysctl vm.nr_hugepages`")]
+    #[non_exhaustive]
     NoHugepages {
         /// How many pages of the default size the region takes.
         pages: usize,
     },
     /// Faulting the region in would get the process killed.
     #[error("{} MiB are needed and {} MiB are available; use fewer or smaller buffers", needed >> 20, available >> 20)]
+    #[non_exhaustive]
     Shortage {
         /// Bytes asked for.
         needed: usize,
@@ -99,6 +116,7 @@ pub struct Region {
 
 impl Region {
     /// Maps at least `len` bytes.
+    #[doc(hidden)]
     pub fn new(len: usize, placement: Placement) -> Result<Self, MemoryError> {
         let len = len.max(1);
         if placement.hugepages != Hugepages::Never {

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use super::program::Logic;
 use super::stage::Post;
 use super::{App, Station};
-use crate::channel::MOST_MESSAGES;
+use crate::limits;
+use crate::limits::MAX_MESSAGES;
 use crate::service::{ForwardEntry, Outline, PortEntry};
 use crate::worker::Outputs;
-use crate::{Error, Plan, PortConfig, PortId, QueueId, Result, Runtime, Stream, WorkerConfig};
+use crate::{Error, Plan, PortId, QueueId, Result, Runtime, Stream, WorkerConfig};
 
 /// The queues that a ring's device has.
 const RING_QUEUES: u16 = 16;
@@ -108,18 +109,18 @@ impl App {
             return refuse(format!("`{}` has no worker", post.name), "give it at least one");
         }
         let workers = self.posts().fold(0, |sum: usize, post| sum.saturating_add(post.workers));
-        if workers > PortConfig::MAX_QUEUES.into() {
+        if workers > limits::MAX_QUEUES.into() {
             return refuse(
                 format!("there are {workers} workers"),
-                &format!("use at most {}", PortConfig::MAX_QUEUES),
+                &format!("use at most {}", limits::MAX_QUEUES),
             );
         }
         if let Some(channel) =
-            self.channels.iter().find(|each| !(1..=MOST_MESSAGES).contains(&each.capacity))
+            self.channels.iter().find(|each| !(1..=MAX_MESSAGES).contains(&each.capacity))
         {
             let cause =
                 format!("channel `{}` cannot hold {} messages", channel.name, channel.capacity);
-            return refuse(cause, &format!("ask for 1 to {MOST_MESSAGES}"));
+            return refuse(cause, &format!("ask for 1 to {MAX_MESSAGES}"));
         }
         let names = (self.ports.iter().map(|port| ("ports", &port.name)))
             .chain(self.posts().map(|post| ("stages", &post.name)))

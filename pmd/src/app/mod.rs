@@ -120,7 +120,7 @@ impl App {
     ///
     /// # Panics
     /// If there is no such port.
-    pub fn settings(&mut self, port: PortId) -> &mut PortConfig {
+    pub fn port_config(&mut self, port: PortId) -> &mut PortConfig {
         &mut self.config.ports[port].1
     }
 
@@ -174,7 +174,7 @@ impl App {
     }
 
     /// The settings of the pools.
-    pub fn memory(&mut self) -> &mut MemoryConfig {
+    pub fn memory_config(&mut self) -> &mut MemoryConfig {
         &mut self.config.memory
     }
 
@@ -184,7 +184,7 @@ impl App {
     }
 
     /// Sets the most packets in a burst, which is otherwise 32.
-    pub fn burst_size(&mut self, packets: usize) {
+    pub fn burst(&mut self, packets: usize) {
         self.config.burst = packets;
     }
 

@@ -9,12 +9,13 @@ use pollmode_rss::flow::Sieve;
 use rtrb::Producer;
 use zerocopy::IntoBytes;
 
+use super::Captured;
 use super::record::Header;
-use super::{Captured, Selection};
+use crate::limits;
 use crate::{Clock, DropReason, MAX_BURST, Mbuf};
 
 /// Room for the longest burst of ordinary frames, and for a few of any size.
-const DESK: usize = 4 * Selection::MAX_SNAPLEN as usize;
+const DESK: usize = 4 * limits::MAX_CAPTURED as usize;
 
 pub(super) struct Copier {
     interest: Interest,

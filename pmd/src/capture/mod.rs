@@ -28,6 +28,7 @@ use std::time::Duration;
 pub(crate) use session::{Post, Session};
 
 use crate::flow::Condition;
+use crate::limits;
 use crate::{DropReason, Port};
 
 /// Which packets to copy. The default is all, whole.
@@ -46,11 +47,6 @@ pub struct Selection {
     pub snaplen: u32,
 }
 
-impl Selection {
-    /// The most bytes of a packet that capture tools accept.
-    pub const MAX_SNAPLEN: u32 = 262_144;
-}
-
 impl Default for Selection {
     fn default() -> Self {
         Self {
@@ -58,7 +54,7 @@ impl Default for Selection {
             sent: true,
             dropped: true,
             pattern: Vec::new(),
-            snaplen: Self::MAX_SNAPLEN,
+            snaplen: limits::MAX_CAPTURED,
         }
     }
 }

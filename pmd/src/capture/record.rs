@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{Captured, Direction, Selection};
+use super::{Captured, Direction};
 use crate::DropReason;
+use crate::limits;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
@@ -43,7 +44,7 @@ pub(crate) fn read(input: &mut impl Read) -> io::Result<Captured> {
     let mut header = Header::new_zeroed();
     input.read_exact(header.as_mut_bytes())?;
     let Header { nanos, len, copied, queue, is_tx, reason } = header;
-    if copied > Selection::MAX_SNAPLEN || usize::from(reason) > DropReason::ALL.len() {
+    if copied > limits::MAX_CAPTURED || usize::from(reason) > DropReason::ALL.len() {
         return Err(io::ErrorKind::InvalidData.into());
     }
     let mut bytes = vec![0; copied as usize];

@@ -11,11 +11,12 @@ use rtrb::{Consumer, RingBuffer};
 
 use super::copier::Copier;
 use super::{Captured, Direction, Selection, record};
+use crate::limits;
 use crate::{Error, Result};
 
 /// The bytes that a capture's rings share, within the bounds for each.
 const ALL_RINGS: usize = 64 << 20;
-const SMALLEST_RING: usize = 2 * Selection::MAX_SNAPLEN as usize;
+const SMALLEST_RING: usize = 2 * limits::MAX_CAPTURED as usize;
 const LARGEST_RING: usize = 8 << 20;
 
 /// A place from which a port's packets can be seen.
@@ -47,12 +48,12 @@ struct Tap {
 
 impl Session {
     pub(crate) fn new(selection: &Selection) -> Result<Arc<Self>> {
-        if !(1..=Selection::MAX_SNAPLEN).contains(&selection.snaplen) {
+        if !(1..=limits::MAX_CAPTURED).contains(&selection.snaplen) {
             let wrong = Error::config(format!(
                 "a capture cannot keep {} bytes of a packet",
                 selection.snaplen
             ));
-            return Err(wrong.with_remedy(format!("ask for 1 to {}", Selection::MAX_SNAPLEN)));
+            return Err(wrong.with_remedy(format!("ask for 1 to {}", limits::MAX_CAPTURED)));
         }
         let sieve =
             (!selection.pattern.is_empty()).then(|| Sieve::new(&selection.pattern)).transpose()?;

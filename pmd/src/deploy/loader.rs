@@ -35,7 +35,7 @@ pub enum Role {
 /// The stream that a mode is to serve.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Route {
+pub struct Assignment {
     /// The name of its `[[forward]]`.
     pub forward: String,
     /// Its queues.
@@ -43,13 +43,13 @@ pub struct Route {
     /// Its worker's number.
     pub worker: usize,
     /// The address of the port that it sends on or, with none, receives from.
-    pub own: MacAddr,
+    pub mac: MacAddr,
     /// That port's `peer_mac`.
-    pub peer: Option<MacAddr>,
+    pub peer_mac: Option<MacAddr>,
 }
 
 /// Makes the forwarder of each stream.
-pub(super) type Maker = Arc<dyn Fn(&Route) -> Boxed + Send + Sync>;
+pub(super) type Maker = Arc<dyn Fn(&Assignment) -> Boxed + Send + Sync>;
 /// Reads `[app]`.
 type Prepare = dyn Fn(ValueDeserializer<'_>) -> Result<Maker, toml::de::Error> + Send + Sync;
 
@@ -81,21 +81,21 @@ impl Loader {
 
     /// Adds a mode, or replaces one. `make` gets the file's `[app]` table, and makes the forwarder of one stream.
     ///
-    /// A reload makes a stream's forwarder again if its mode, its route or `[app]` has changed, or if the
+    /// A reload makes a stream's forwarder again if its mode, its assignment or `[app]` has changed, or if the
     /// workers have.
     pub fn add_mode<A>(
         &mut self,
         name: &str,
         role: Role,
-        make: impl Fn(&A, &Route) -> Box<dyn Forward> + Send + Sync + 'static,
+        make: impl Fn(&A, &Assignment) -> Box<dyn Forward> + Send + Sync + 'static,
     ) where
         A: DeserializeOwned + Send + Sync + 'static,
     {
         let make = Arc::new(make);
         let prepare = move |app: ValueDeserializer<'_>| {
             let (app, make) = (A::deserialize(app)?, Arc::clone(&make));
-            Ok(Arc::new(move |route: &Route| {
-                let forwarder = make(&app, route);
+            Ok(Arc::new(move |assignment: &Assignment| {
+                let forwarder = make(&app, assignment);
                 Boxed { generates: forwarder.generates(), primes: true, forwarder }
             }) as Maker)
         };

@@ -4,7 +4,7 @@
 //! of its own, with their settings under `[app]`:
 //!
 //! ```
-//! use pollmode::deploy::{Loader, Role, Route};
+//! use pollmode::deploy::{Loader, Role, Assignment};
 //! use pollmode::{Burst, Context, Service};
 //!
 //! #[derive(serde::Deserialize)]
@@ -22,7 +22,7 @@
 //! "#)?;
 //!
 //! let mut loader = Loader::default();
-//! loader.add_mode("slice", Role::Forwards, |&App { snaplen }, _: &Route| {
+//! loader.add_mode("slice", Role::Forwards, |&App { snaplen }, _: &Assignment| {
 //!     Box::new(move |burst: &mut Burst, _: &mut Context| {
 //!         burst.iter_mut().for_each(|packet| packet.truncate(snaplen));
 //!     })
@@ -50,7 +50,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use loader::Maker;
-pub use loader::{Loader, Role, Route};
+pub use loader::{Assignment, Loader, Role};
 use recruits::Recruits;
 
 use crate::flow::Place;
@@ -73,7 +73,7 @@ pub struct Deployment {
 pub(crate) struct Running {
     deployment: Arc<Deployment>,
     /// By worker, and then by stream.
-    routes: Vec<Vec<Route>>,
+    assignments: Vec<Vec<Assignment>>,
 }
 
 impl Deployment {
@@ -120,8 +120,9 @@ impl Service {
         Self::open(Arc::clone(&deployment.outline), |engine| {
             let ports = engine.runtime.ports();
             deployment.check_rule_places(ports)?;
-            let (workers, routes) = Recruits::all(&deployment, ports).launch(&engine.runtime)?;
-            engine.running = Some(Running { deployment: Arc::new(deployment), routes });
+            let (workers, assignments) =
+                Recruits::all(&deployment, ports).launch(&engine.runtime)?;
+            engine.running = Some(Running { deployment: Arc::new(deployment), assignments });
             Ok(workers)
         })
     }

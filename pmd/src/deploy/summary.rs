@@ -18,8 +18,8 @@ impl Display for Deployment {
             writeln!(f, "  {}: {}", printable(&entry.name), printable(&device(port)))?;
             let rules = (!entry.rules.is_empty()).then(|| counted(entry.rules.len(), "rule"));
             let filter = &port.config.filter;
-            let own = filter.own.map(|own| format!("address {own}"));
-            let addresses: Vec<_> = filter.addresses.iter().map(ToString::to_string).collect();
+            let own = filter.mac.map(|own| format!("address {own}"));
+            let addresses: Vec<_> = filter.macs.iter().map(ToString::to_string).collect();
             let others =
                 (!addresses.is_empty()).then(|| format!("admits {}", addresses.join(", ")));
             writeln!(

@@ -91,16 +91,19 @@ impl Arg {
     }
 
     /// Whether it does anything here, as opposed to being ignored or refused.
+    #[doc(hidden)]
     pub fn is_useful(&self) -> bool {
         !matches!(self.kind, ArgKind::Ignored | ArgKind::Refused(_))
     }
 
     /// Its key in a deployment's file.
+    #[doc(hidden)]
     pub fn key(&self) -> String {
         self.name.replace('-', "_")
     }
 
     /// Reads the value of a [`ArgKind::Switch`].
+    #[doc(hidden)]
     pub fn switch(text: &str) -> Option<bool> {
         match text.to_ascii_lowercase().as_str() {
             "1" | "true" | "yes" | "on" => Some(true),
@@ -110,6 +113,7 @@ impl Arg {
     }
 
     /// Reads that of a [`ArgKind::Number`].
+    #[doc(hidden)]
     pub fn number(text: &str) -> Option<u32> {
         text.strip_prefix("0x")
             .map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16))

@@ -11,10 +11,11 @@ mod lease;
 mod table;
 
 pub use args::{Arg, ArgKind, Args};
+#[doc(hidden)]
 pub use flow_table::{Attachment, FlowTable};
 pub use host::Host;
 pub(crate) use lease::{Lease, Lender};
-pub use pollmode_mbuf::{Backing, Ledger};
+pub use pollmode_mbuf::{Backing, Ledger, Region};
 pub use pollmode_rxq::Receive;
 pub use pollmode_txq::Transmit;
 pub use table::Drivers;
@@ -83,11 +84,11 @@ pub struct Needs {
     /// Packets of any pool that may wait in its transmit rings.
     pub tx_packets: usize,
     /// The length of the frames that it usually delivers, if that can exceed the port's MTU.
-    pub usual_frame: usize,
+    pub(crate) usual_frame: usize,
     /// The length of the longest frame that it can deliver, if that can exceed the usual one.
     pub longest_frame: usize,
     /// The descriptors that its receive queues may sleep on, beyond one each.
-    pub rx_descriptors: usize,
+    pub(crate) rx_descriptors: usize,
     /// The buffers that it can use.
     pub buffers: BufferNeeds,
 }
@@ -134,11 +135,19 @@ pub struct Setup<'a> {
 
 /// A started device's queues, as many as its [`Needs`] said.
 #[derive(Default)]
+#[non_exhaustive]
 pub struct Queues {
     /// The receive queues.
     pub rx: Vec<Box<dyn Receive>>,
     /// The transmit queues.
     pub tx: Vec<Box<dyn Transmit>>,
+}
+
+impl Queues {
+    /// These queues.
+    pub fn new(rx: Vec<Box<dyn Receive>>, tx: Vec<Box<dyn Transmit>>) -> Self {
+        Self { rx, tx }
+    }
 }
 
 /// An open device. Its methods run on control threads, one at a time.
@@ -160,18 +169,21 @@ pub trait Device: Send {
 
     /// Has the started device follow the RSS and VLAN stripping of `port` from now on, losing no packet,
     /// or says that this takes a restart. If it does, or this fails, they are as they were.
+    ///
+    /// It is called only if the device's [`Needs`] say that it follows RSS or annotates.
     fn adjust(&mut self, _port: &PortConfig) -> Result<Health> {
-        Ok(Health::Good)
+        Ok(Health::Restart)
     }
 
     /// Its flow rules, if it is started and can run any.
+    #[doc(hidden)]
     fn flow_table(&mut self) -> Option<&mut dyn FlowTable> {
         None
     }
 
-    /// What the device itself has counted since it was opened.
+    /// What the device itself has counted since it was opened. By default, what it missed is unknown.
     fn counters(&mut self) -> DeviceCounters {
-        DeviceCounters::new(Some(0))
+        DeviceCounters::new(None)
     }
 
     /// Looks after the device, several times a second. An error means that it has failed for good.
@@ -236,6 +248,7 @@ pub enum Input {
 
 /// Who applies a MAC filter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum FilterBy {
     /// The device does.
     Device,

@@ -16,7 +16,7 @@ use crate::{Burst, Cache, Caches, Flags, Mbuf, RssConfig, RssFields, checksum};
 
 fn tunnel(is_old: bool) -> Tunnel {
     let end = if is_old { Ipv4Addr::new(192, 0, 2, 1).into() } else { Ipv6Addr::LOCALHOST.into() };
-    Tunnel { source: (MacAddr([2; 6]), end), destination: (MacAddr([4; 6]), end) }
+    Tunnel::new((MacAddr([2; 6]), end), (MacAddr([4; 6]), end))
 }
 
 /// Before each frame come a size for its pieces, and a virtio header.
@@ -67,7 +67,7 @@ fn rewrite(packet: &mut Mbuf) {
     assert!(!could || before.unwrap().contains(Flags::L4_CHECKSUM_GOOD));
 
     let Ok(mut headers) = packet.parse() else { return };
-    let _ = (format!("{headers:?}"), headers.payload(), headers.vlan(), headers.flow());
+    let _ = (format!("{headers:?}"), headers.payload(), headers.vlan(), headers.five_tuple());
     _ = headers.set_source("198.51.100.1:7".parse().unwrap());
     _ = headers.set_destination("[2001:db8::1]:8".parse().unwrap());
     _ = headers.set_source_port(9);

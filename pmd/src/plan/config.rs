@@ -116,10 +116,6 @@ impl Default for PortConfig {
 }
 
 impl PortConfig {
-    /// The most queues in each direction.
-    pub const MAX_QUEUES: u16 = 512;
-    /// The greatest depth of a queue. A device may allow less.
-    pub const MAX_DEPTH: u32 = 1 << 16;
     /// The depth of a queue when neither the user nor the driver chooses one.
     pub const DEFAULT_DEPTH: u32 = 512;
     /// The MTU of a port when neither the user nor the device has one.
@@ -184,7 +180,7 @@ pub struct MemoryConfig {
     /// The free buffers that each worker keeps to itself; at least two bursts.
     pub cache_size: u32,
     /// The buffers that a pool of the default size has besides, so that a later change needs no other pool.
-    pub spare_buffers: u32,
+    pub(crate) spare_buffers: u32,
     /// The buffers in each pool that are for packets which the application holds on to.
     pub reserved: u32,
     /// Whether to use hugepages.
@@ -237,11 +233,19 @@ pub enum Idle {
 
 /// Trying again to send live traffic, before it is dropped. The worker serves no other stream meanwhile.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Retry {
     /// How many more times.
     pub times: u32,
     /// How long to spin before each. Together they may take up to a second.
     pub delay: Duration,
+}
+
+impl Retry {
+    /// So many more `times`, each after `delay`.
+    pub const fn new(times: u32, delay: Duration) -> Self {
+        Self { times, delay }
+    }
 }
 
 /// One pinned thread, and the streams that it serves in turn.
@@ -270,7 +274,7 @@ pub struct Stream {
     /// Where they go. With none, they end here. Streams that name the same queue share it through rings.
     pub tx: Option<QueueId>,
     /// How it shares its receive queue with other streams of its worker, which say the same.
-    pub spread: Option<Spread>,
+    pub(crate) spread: Option<Spread>,
 }
 
 /// How several streams share the packets of one receive queue. A full output loses only its own share.
@@ -278,7 +282,7 @@ pub struct Stream {
 /// A file waits for an output that is full, unless that has taken nothing for a second.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Spread {
+pub(crate) enum Spread {
     /// Each gets some of the connections, both directions of each. The first gets all that is not IP.
     Hash,
     /// Each gets every packet.

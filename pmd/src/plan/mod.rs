@@ -7,20 +7,20 @@ mod pools;
 mod port;
 mod workers;
 
+pub(crate) use config::Spread;
 pub use config::{
-    Config, Idle, MemoryConfig, PortConfig, PortId, QueueId, Retry, Rss, Spread, Stream,
-    WorkerConfig,
+    Config, Idle, MemoryConfig, PortConfig, PortId, QueueId, Retry, Rss, Stream, WorkerConfig,
 };
 pub use device_spec::DeviceSpec;
 pub(crate) use pools::{PoolPlan, Sizing};
 pub(crate) use port::PortPlan;
 pub(crate) use workers::senders;
 
+use std::collections::HashSet;
 use std::time::Duration;
 
+use crate::limits::MAX_PORTS;
 use crate::{Error, MAX_BURST, Result};
-
-const MAX_PORTS: usize = 1024;
 
 /// A [`Config`] that has been checked, with all that follows from it worked out.
 ///
@@ -65,13 +65,10 @@ impl Plan {
             let wrong = Error::config(format!("there are {} ports", config.ports.len()));
             return Err(wrong.with_remedy(format!("use at most {MAX_PORTS}")));
         }
-        let mut ports: Vec<PortPlan> = Vec::new();
+        let (mut ports, mut names) = (Vec::new(), HashSet::new());
         for (id, (device, port)) in config.ports.iter().enumerate() {
             let is_closed = closed.contains(&id);
-            if !is_closed
-                && !config.names_may_repeat
-                && ports.iter().any(|earlier| earlier.name == device.name() && !earlier.is_closed)
-            {
+            if !is_closed && !config.names_may_repeat && !names.insert(device.name()) {
                 let twice = Error::config(format!("two devices are named `{}`", device.name()));
                 return Err(twice
                     .with_remedy("give each its own suffix, as in `net_null0` and `net_null1`"));
@@ -94,13 +91,10 @@ impl Plan {
     }
 
     /// The receive queues that no worker polls, on ports where some are polled.
-    pub fn unpolled_queues(&self) -> Vec<QueueId> {
-        let polled: Vec<_> = self.streams().filter_map(|stream| stream.rx).collect();
-        let in_use = self
-            .ports
-            .iter()
-            .enumerate()
-            .filter(|(id, _)| polled.iter().any(|queue| queue.port == *id));
+    pub(crate) fn unpolled_queues(&self) -> Vec<QueueId> {
+        let polled: HashSet<_> = self.streams().filter_map(|stream| stream.rx).collect();
+        let ports: HashSet<_> = polled.iter().map(|queue| queue.port).collect();
+        let in_use = self.ports.iter().enumerate().filter(|(id, _)| ports.contains(id));
         in_use
             .flat_map(|(id, port)| {
                 (0..port.config.rx_queues).map(move |queue| QueueId::new(id, queue))

@@ -1,13 +1,20 @@
 //! How many buffers a configuration needs.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use pollmode_mbuf::{Backing, Placement};
 use pollmode_rxq::PARENT_BURST;
 use pollmode_txq::STAGED_BURST;
 
 use super::{PortPlan, senders};
+use crate::limits::MAX_BUFFERS;
 use crate::{Config, Error, MemoryConfig, PoolConfig, PortId, QueueId, Result};
+
+/// The ports that a pool can fill besides those that it is known to feed. With room for all, many ports
+/// that each have a pool would need memory by the square of their number.
+const UNFORESEEN_OUTPUTS: usize = 4;
 
 #[derive(Clone, Debug)]
 pub(crate) struct PoolPlan {
@@ -24,7 +31,7 @@ pub(crate) struct Sizing {
     /// The packets that streams may hold because they share a queue.
     in_sharing: usize,
     /// Each port that streams receive from, with each that they send on.
-    routes: HashSet<(PortId, PortId)>,
+    routes: Arc<HashSet<(PortId, PortId)>>,
 }
 
 /// Buffers, by where they may be.
@@ -52,7 +59,8 @@ impl Sizing {
             in_sharing,
             routes: streams()
                 .filter_map(|stream| Some((stream.rx?.port, stream.tx?.port)))
-                .collect(),
+                .collect::<HashSet<_>>()
+                .into(),
         }
     }
 
@@ -70,28 +78,49 @@ impl Sizing {
                 None => groups.push(vec![id]),
             }
         }
-        let plan = |group: Vec<PortId>| {
-            let members: Vec<_> = group.iter().map(|&id| &ports[id]).collect();
-            Ok(PoolPlan { config: self.pool(&members, ports)?, ports: group })
-        };
+        let plan =
+            |group: Vec<PortId>| Ok(PoolPlan { config: self.pool(&group, ports)?, ports: group });
         groups.into_iter().map(plan).collect()
     }
 
+    /// The pool for the ports `users`, of `all`.
+    pub(crate) fn pool(&self, users: &[PortId], all: &[PortPlan]) -> Result<PoolConfig> {
+        let (mut outputs, mut others) = self.fed_and_others(users, all);
+        others.sort_by_key(|port| Reverse(waiting_to_be_sent(port)));
+        outputs.extend(others.into_iter().take(UNFORESEEN_OUTPUTS));
+        self.pool_of(&users.iter().map(|&user| &all[user]).collect::<Vec<_>>(), &outputs)
+    }
+
+    /// The pool that `port` would need if it were alone.
+    pub(crate) fn alone(&self, port: &PortPlan) -> Result<PoolConfig> {
+        self.pool_of(&[port], &[port])
+    }
+
+    /// The ports on which the packets of `users` are known to be sent, and the rest.
+    fn fed_and_others<'a>(
+        &self,
+        users: &[PortId],
+        all: &'a [PortPlan],
+    ) -> (Vec<&'a PortPlan>, Vec<&'a PortPlan>) {
+        let mut is_user = vec![false; all.len()];
+        users.iter().for_each(|&user| is_user[user] = true);
+        let mut is_fed = is_user.clone();
+        self.routes.iter().for_each(|&(from, to)| is_fed[to] |= is_user[from]);
+        let mut is_fed = is_fed.into_iter();
+        all.iter().partition(|_| is_fed.next() == Some(true))
+    }
+
     /// The pool that `members` receive into. Its packets may wait to be sent on any of `all`.
-    pub(crate) fn pool(&self, members: &[&PortPlan], all: &[PortPlan]) -> Result<PoolConfig> {
+    fn pool_of(&self, members: &[&PortPlan], all: &[&PortPlan]) -> Result<PoolConfig> {
         let (memory, needs) = (&self.memory, members[0].needs.buffers);
-        let mut pool = PoolConfig::new(PoolConfig::MAX_COUNT);
+        let mut pool = PoolConfig::new(MAX_BUFFERS);
         pool.buffer_size =
             needs.stride.map_or(memory.buffer_size, |stride| stride.try_into().unwrap_or(u16::MAX));
         pool.headroom = pool.headroom.max(needs.headroom);
         pool.stride = needs.stride;
         pool.cache_size = memory.cache_size.max(2 * self.burst as u32);
-        pool.placement = Placement {
-            hugepages: memory.hugepages,
-            backing: needs.backing,
-            node: None,
-            lock: memory.lock,
-        };
+        pool.placement = Placement::new(memory.hugepages, needs.backing);
+        pool.placement.lock = memory.lock;
         pool.check().map_err(Error::config)?;
 
         let Demand { caches, bursts, posted, rings } = self.demand(&pool, members, all);
@@ -119,17 +148,14 @@ impl Sizing {
     /// Whether the ports `users` can work with a pool that exists. Unless its size was chosen by hand, that means
     /// that no full output can hold all of it.
     pub(crate) fn can_use(&self, pool: &PoolConfig, users: &[PortId], all: &[PortPlan]) -> bool {
-        let is_fed = |port: &PortId| {
-            users.contains(port) || users.iter().any(|&user| self.routes.contains(&(user, *port)))
-        };
-        let outputs: Vec<_> = (0..all.len()).filter(is_fed).map(|port| all[port].clone()).collect();
+        let (outputs, _) = self.fed_and_others(users, all);
         let Demand { caches, bursts, posted, rings } =
             self.demand(pool, &users.iter().map(|&user| &all[user]).collect::<Vec<_>>(), &outputs);
         let least = caches + bursts + posted + self.memory.reserved as usize;
         least + if self.memory.buffers.is_none() { rings } else { 0 } <= pool.count as usize
     }
 
-    fn demand(&self, pool: &PoolConfig, members: &[&PortPlan], all: &[PortPlan]) -> Demand {
+    fn demand(&self, pool: &PoolConfig, members: &[&PortPlan], all: &[&PortPlan]) -> Demand {
         let segments_of = |len: usize| len.div_ceil(pool.data_room());
         let usual_frame = members
             .iter()
@@ -143,7 +169,7 @@ impl Sizing {
         };
 
         // An application that polls for itself is taken to have a thread for each queue number.
-        let most_queues = all.iter().chain(members.iter().copied()).map(queues).max().unwrap_or(1);
+        let most_queues = all.iter().copied().map(queues).max().unwrap_or(1);
         let threads = if self.workers > 0 { self.workers } else { most_queues };
         let longest_frame =
             members.iter().map(|port| segments_of(port.needs.longest_frame)).max().unwrap_or(0);
@@ -152,7 +178,7 @@ impl Sizing {
             bursts: sum(&queues) * self.burst * segments,
             posted: sum(&|port| port.needs.rx_packets) * segments + longest_frame,
             rings: (sum(&waiting_for_receive)
-                + all.iter().map(waiting_to_be_sent).sum::<usize>()
+                + all.iter().copied().map(waiting_to_be_sent).sum::<usize>()
                 + self.in_sharing)
                 * segments,
         }

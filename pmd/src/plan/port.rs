@@ -4,10 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::driver::{Args, Device, Driver, Drivers, Host, Needs};
-use crate::{DeviceSpec, Error, MacFilter, PortConfig, Result, Rss};
+use crate::limits::{MAX_DEPTH, MAX_MACS, MAX_QUEUES};
+use crate::{DeviceSpec, Error, PortConfig, Result, Rss};
 
-const MAX_QUEUES: u16 = PortConfig::MAX_QUEUES;
-const MAX_DEPTH: u32 = PortConfig::MAX_DEPTH;
 /// That of the shortest Ethernet frame.
 const MIN_MTU: u16 = 46;
 
@@ -127,9 +126,8 @@ fn check(config: &PortConfig) -> Result<()> {
     if let Some(id) = config.filter.vlans.last().filter(|&&id| id > 4095) {
         return out_of_range(format!("there is no VLAN {id}"), "0 to 4095".to_owned());
     }
-    if config.filter.addresses.len() > MacFilter::MAX_ADDRESSES {
-        let many =
-            Error::config(format!("the filter has over {} addresses", MacFilter::MAX_ADDRESSES));
+    if config.filter.macs.len() > MAX_MACS {
+        let many = Error::config(format!("the filter has over {MAX_MACS} addresses"));
         return Err(many.with_remedy("use all-multicast or promiscuous mode instead"));
     }
     if let Some(rss) = config.toeplitz() {

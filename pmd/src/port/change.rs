@@ -14,8 +14,7 @@ impl State {
                 .with_remedy("stop it first");
             return if self.change_live(&plan)? { Ok(()) } else { Err(started) };
         }
-        let (mut alone, mut pool) =
-            (self.sizing.pool(&[&plan], std::slice::from_ref(&plan))?, self.pool.clone());
+        let (mut alone, mut pool) = (self.sizing.alone(&plan)?, self.pool.clone());
         // A pool never grows, so a port that outgrows its share gets a pool of its own.
         let share = self.share.max(alone.count);
         if alone.count > self.share || plan.needs.buffers != self.plan.needs.buffers {
@@ -29,7 +28,7 @@ impl State {
 
     /// Takes on `plan` and `pool`, with a restart if nothing less will do.
     pub(super) fn adopt(&mut self, plan: &PortPlan, pool: &Pool, sizing: &Sizing) -> Result<()> {
-        let share = sizing.pool(&[plan], std::slice::from_ref(plan))?.count;
+        let share = sizing.alone(plan)?.count;
         match self.phase {
             Phase::Closed => {}
             Phase::Stopped => self.change_stopped(plan, pool)?,
@@ -75,7 +74,10 @@ impl State {
         if !self.plan.holds_like(plan) {
             return Ok(false);
         }
-        let adjusts = self.is_started() && (old.rss != new.rss || old.strip_vlan != new.strip_vlan);
+        let takes_part = plan.needs.follows_rss || plan.needs.annotates;
+        let adjusts = takes_part
+            && self.is_started()
+            && (old.rss != new.rss || old.strip_vlan != new.strip_vlan);
         if adjusts
             && self.device.adjust(new).map_err(|error| error.about(&plan.name))? == Health::Restart
         {

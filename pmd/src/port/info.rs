@@ -48,8 +48,7 @@ pub struct PortInfo {
 
 /// What has happened to a port since it was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct History {
+pub(crate) struct History {
     /// The times that it was started, for any reason.
     pub starts: u64,
     /// Those of them that followed a fault.

@@ -12,7 +12,8 @@ mod wiring;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use info::{History, PortInfo, Steering};
+pub(crate) use info::History;
+pub use info::{PortInfo, Steering};
 pub(crate) use outfit::Outfit;
 #[cfg(feature = "config")]
 pub(crate) use rules::Book;
@@ -54,7 +55,7 @@ impl Port {
     }
 
     /// What has happened to it.
-    pub fn history(&self) -> History {
+    pub(crate) fn history(&self) -> History {
         self.state().history
     }
 

@@ -70,7 +70,7 @@ impl State {
         sizing: Sizing,
     ) -> Result<Self> {
         let mut state = Self {
-            share: sizing.pool(&[plan], std::slice::from_ref(plan))?.count,
+            share: sizing.alone(plan)?.count,
             plan: plan.clone(),
             pool,
             rx: Vec::new(),
@@ -102,7 +102,7 @@ impl State {
 
     pub(super) fn status(&mut self) -> Status {
         let status = self.device.status();
-        Status { mac: self.plan.config.filter.own.unwrap_or(status.mac), ..status }
+        Status { mac: self.plan.config.filter.mac.unwrap_or(status.mac), ..status }
     }
 
     pub(super) fn check_open(&self) -> Result<()> {

@@ -111,7 +111,7 @@ impl Runtime {
         let (planned, sizing) = (&plan.ports[id], Sizing::new(&plan.config));
 
         let mut device = planned.open(self.host_for(id))?;
-        let own = PoolPlan { config: sizing.pool(&[planned], &plan.ports)?, ports: vec![id] };
+        let own = PoolPlan { config: sizing.pool(&[id], &plan.ports)?, ports: vec![id] };
         let node = device.status().node;
         let state = State::new(planned, device, pools::map(&plan, &own, |_| node)?, sizing)?;
         self.ports.splice(place, [Port::new(id, state)]);

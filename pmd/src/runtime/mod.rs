@@ -65,14 +65,11 @@ impl Runtime {
             devices.push(port.open(&mut host)?);
         }
         let nodes: Vec<_> = devices.iter_mut().map(|device| device.status().node).collect();
-        let mut ports = Vec::new();
+        let (mut ports, sizing) = (Vec::new(), Sizing::new(&plan.config));
         for (id, (device, pool)) in
             devices.into_iter().zip(pools::map_all(&plan, &nodes)?).enumerate()
         {
-            ports.push(Port::new(
-                id,
-                State::new(&plan.ports[id], device, pool, Sizing::new(&plan.config))?,
-            ));
+            ports.push(Port::new(id, State::new(&plan.ports[id], device, pool, sizing.clone())?));
         }
         Ok(Self { control: Control::spawn(ports.clone())?, plan, ports, host: host.into() })
     }

@@ -19,7 +19,6 @@ pub(super) fn adapt(old: &Plan, plan: &Plan, ports: &[Port]) -> Result<Vec<Pool>
     let (mut pools, sizing): (Vec<_>, _) =
         (ports.iter().map(Port::pool).collect(), Sizing::new(&plan.config));
     let is_same_memory = old.config.memory.maps_like(&plan.config.memory);
-    let planned_of = |ids: &[PortId]| ids.iter().map(|&id| &plan.ports[id]).collect::<Vec<_>>();
     let is_started = |&port: &PortId| ports[port].state().phase != Phase::Stopped;
     for PoolPlan { ports: group, config: wanted } in &plan.pools {
         let will_do = |users: &[PortId]| {
@@ -44,8 +43,7 @@ pub(super) fn adapt(old: &Plan, plan: &Plan, ports: &[Port]) -> Result<Vec<Pool>
         if moving.is_empty() || !will_do(&staying) {
             moving.clone_from(group);
         }
-        let planned =
-            PoolPlan { config: sizing.pool(&planned_of(&moving), &plan.ports)?, ports: moving };
+        let planned = PoolPlan { config: sizing.pool(&moving, &plan.ports)?, ports: moving };
         let pool = map(plan, &planned, |port| ports[port].info().node)?;
         planned.ports.iter().for_each(|&port| pools[port] = pool.clone());
     }
@@ -71,7 +69,7 @@ pub(super) fn map(
             "too few hugepages are free, so {about} uses ordinary pages; for full speed add {} MiB of them \
              with `sysctl vm.nr_hugepages`{}",
             pool.region().size().next_multiple_of(2 << 20) >> 20,
-            crate::limits::hugepages_left().map_or(String::new(), |left| format!(
+            crate::hugepages_left().map_or(String::new(), |left| format!(
                 ", and raise the container's limit, which leaves {} MiB",
                 left >> 20
             ))

@@ -101,7 +101,7 @@ fn add(
         total.dropped += stream.dropped;
         total.consumed += stream.consumed;
         for (sums, counts) in
-            [(&mut total.reasons, &stream.reasons), (&mut total.counters, &stream.counters)]
+            [(&mut total.discards, &stream.discards), (&mut total.counters, &stream.counters)]
         {
             for &(name, count) in counts {
                 let sum = sums.entry(name.to_owned()).or_default();

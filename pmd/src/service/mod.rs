@@ -162,6 +162,7 @@ impl std::fmt::Debug for Service {
 }
 
 /// `text` with its control characters spelt out, so that a terminal or a log shows it and does not obey it.
+#[doc(hidden)]
 pub fn printable(text: &str) -> String {
     let is_obeyed =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

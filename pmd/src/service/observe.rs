@@ -117,10 +117,15 @@ fn port(port: &Port, entry: &PortEntry) -> snapshot::Port {
         name: entry.name.clone(),
         driver: info.driver.to_owned(),
         datapath: info.datapath.to_owned(),
-        steering: if info.steering == Steering::Device { "device" } else { "software" }.to_owned(),
+        steering: match info.steering {
+            Steering::Device => "device",
+            Steering::DeviceAndRules => "device_and_rules",
+            Steering::Software(_) => "software",
+        }
+        .to_owned(),
         mac: info.mac.to_string(),
         link_up: info.link_up,
-        failure: info.failure.map(|failure| failure.to_string()),
+        error: info.failure.map(|failure| failure.to_string()),
         link_changes: history.link_changes,
         starts: history.starts,
         recoveries: history.recoveries,

@@ -43,7 +43,7 @@ impl Snapshot {
     pub fn dropped(&self, reason: &str) -> u64 {
         let sides = self.ports.iter().flat_map(|port| [&port.rx, &port.tx]);
         let by_ports = sides.filter_map(|side| side.drops.get(reason)?.as_ref());
-        self.forwards.iter().filter_map(|each| each.reasons.get(reason)).chain(by_ports).sum()
+        self.forwards.iter().filter_map(|each| each.discards.get(reason)).chain(by_ports).sum()
     }
 }
 
@@ -58,14 +58,14 @@ pub struct Port {
     pub driver: String,
     /// The way that its device moves packets.
     pub datapath: String,
-    /// Who spreads packets over its receive queues: `device` or `software`.
+    /// Who spreads packets over its receive queues: `device`, `software` or `device_and_rules`.
     pub steering: String,
     /// Its own address.
     pub mac: String,
     /// Whether it is started and its link is up; once the service has stopped, whether it was then.
     pub link_up: bool,
     /// Why it has failed for good, if it has.
-    pub failure: Option<String>,
+    pub error: Option<String>,
     /// The times that its link went down or came up.
     pub link_changes: u64,
     /// The times that it was started, for any reason.
@@ -109,6 +109,7 @@ pub struct Totals {
 
 impl Totals {
     /// Those of `counts`.
+    #[doc(hidden)]
     pub fn new(counts: Counts, missed_is_unknown: bool) -> Self {
         let known = |reason| !(missed_is_unknown && reason == DropReason::Missed);
         Self {
@@ -157,7 +158,7 @@ pub struct Forward {
     /// Packets that ended in its mode.
     pub consumed: u64,
     /// The reasons that the application gave for discarding some of those.
-    pub reasons: BTreeMap<String, u64>,
+    pub discards: BTreeMap<String, u64>,
     /// The application's own counters.
     pub counters: BTreeMap<String, u64>,
 }
@@ -219,7 +220,7 @@ pub struct Reloads {
     /// Those that left the old configuration running.
     pub refused: u64,
     /// When the last one was, in seconds since the Unix epoch.
-    pub last_time: Option<f64>,
+    pub last_timestamp_seconds: Option<f64>,
     /// Why the last one was refused, if it was.
     pub last_error: Option<String>,
 }

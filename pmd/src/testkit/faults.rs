@@ -18,7 +18,7 @@ const MOST_EMPTY_POLLS: u8 = 32;
 /// # let wan = app.port("net_null0")?;
 /// use pollmode::testkit::Faults;
 ///
-/// app.settings(wan).faults = Some(Faults::seeded(7).loss(0.01).reordering(0.1).back_pressure(0.2));
+/// app.port_config(wan).faults = Some(Faults::seeded(7).loss(0.01).reordering(0.1).back_pressure(0.2));
 /// # Ok::<(), pollmode::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

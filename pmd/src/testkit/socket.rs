@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::Sent;
 use crate::driver::{
-    Arg, Args, Device, Driver, Host, Ledger, Needs, Queues, Receive, Setup, Status, Transmit,
+    Arg, Args, Device, DeviceCounters, Driver, Host, Ledger, Needs, Queues, Receive, Setup, Status,
+    Transmit,
 };
 use crate::header::MacAddr;
 use crate::{Burst, Caches, Pool, PortConfig, Result};
@@ -75,6 +76,10 @@ impl Device for Plug {
             .map(|_| Box::new(Inlet(self.0.clone(), setup.pool.clone())) as _);
         let tx = (0..setup.needs.tx_queues).map(|_| Box::new(self.0.clone()) as _);
         Ok(Queues { rx: rx.collect(), tx: tx.collect() })
+    }
+
+    fn counters(&mut self) -> DeviceCounters {
+        DeviceCounters::new(Some(0))
     }
 }
 

@@ -2,9 +2,7 @@
 
 use crate::DropReason;
 use crate::header::{Ethernet, Header, Layout};
-
-/// The longest frame that is received: the loopback's MTU, or a whole offloaded packet, with headers.
-pub(crate) const LONGEST_FRAME: usize = (1 << 16) + 128;
+use crate::limits::MAX_FRAME;
 
 /// Whether a frame of `len` bytes that begins with `start` has more than `mtu` after its tags.
 #[inline]
@@ -23,9 +21,7 @@ impl Mtu {
     pub(crate) fn objection(self, start: &[u8], len: usize) -> Option<DropReason> {
         if len < Ethernet::LEN {
             Some(DropReason::Malformed)
-        } else if len > LONGEST_FRAME
-            || self.0.is_some_and(|mtu| exceeds_mtu(start, len, mtu.into()))
-        {
+        } else if len > MAX_FRAME || self.0.is_some_and(|mtu| exceeds_mtu(start, len, mtu.into())) {
             Some(DropReason::Oversize)
         } else {
             None

@@ -66,7 +66,7 @@ pub(crate) fn can_delegate(network: &Network, len: usize) -> bool {
 pub(crate) fn delegate(frame: &mut [u8], size: Option<u16>) -> Option<[u8; HEADER_LEN]> {
     let network =
         Layout::parse(frame)?.network.filter(|network| can_delegate(network, frame.len()))?;
-    let Transport { protocol, offset } = network.whole_transport()?;
+    let Transport { protocol, offset, .. } = network.whole_transport()?;
     let (kind, field) = match (protocol, network.version) {
         (protocol::TCP, IpVersion::V4) => (GSO_TCP_V4, offset_of!(Tcp, checksum)),
         (protocol::TCP, IpVersion::V6) => (GSO_TCP_V6, offset_of!(Tcp, checksum)),

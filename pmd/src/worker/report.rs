@@ -36,7 +36,7 @@ pub struct StreamReport {
     /// Packets that ended in the application.
     pub consumed: u64,
     /// The reasons that it gave for some of those, each with its count.
-    pub reasons: Vec<(&'static str, u64)>,
+    pub discards: Vec<(&'static str, u64)>,
     /// Its own counters.
     pub counters: Vec<(&'static str, u64)>,
     /// Cycles spent on bursts that were not empty, if they were recorded.
@@ -55,7 +55,7 @@ pub struct StreamReport {
 
 impl StreamReport {
     pub(crate) fn with(&self, books: &Books) -> Self {
-        Self { reasons: books.drops.to_vec(), counters: books.counters.to_vec(), ..self.clone() }
+        Self { discards: books.drops.to_vec(), counters: books.counters.to_vec(), ..self.clone() }
     }
 
     /// Accounts for the packets that a call which panicked had added or taken away.

@@ -127,7 +127,7 @@ fn a_pipeline_keeps_each_flow_in_order_and_waits_for_a_slow_port() {
             (app.port("net_null0").unwrap(), app.port("net_null1").unwrap(), app.ring("handoff"));
         app.route(wan, ring);
         app.route(ring, lan);
-        app.settings(lan).faults = Some(Faults::seeded(1).back_pressure(0.1));
+        app.port_config(lan).faults = Some(Faults::seeded(1).back_pressure(0.1));
         app.stage(|_, _| ()).workers(first);
         app.stage(|_, _| ()).workers(second).inputs([ring]);
         let mut bench = Bench::new(app).unwrap();
@@ -151,7 +151,7 @@ fn a_dead_port_holds_up_a_ring_for_a_second_only() {
         (app.port("net_null0").unwrap(), app.port("net_null1").unwrap(), app.ring("handoff"));
     app.route(wan, ring);
     app.route(ring, lan);
-    app.settings(lan).faults = Some(Faults::seeded(1).back_pressure(1.0));
+    app.port_config(lan).faults = Some(Faults::seeded(1).back_pressure(1.0));
     app.stage(|_, _| ()).inputs([wan, ring]);
     let mut bench = Bench::new(app).unwrap();
     assert_eq!(feed(&mut bench, 100).advance(SECOND / 2).snapshot().dropped("queue_full"), 0);
@@ -186,7 +186,7 @@ fn a_misspelt_argument_is_refused_where_the_port_is_declared() {
 fn faults_follow_their_seed_and_are_all_counted() {
     let run = |faults: Faults| {
         let mut app = connected();
-        (app.settings(0).faults, app.settings(1).faults) = (Some(faults), Some(faults));
+        (app.port_config(0).faults, app.port_config(1).faults) = (Some(faults), Some(faults));
         app.stage(|_, _| ());
         let mut bench = Bench::new(app).unwrap();
         let (sent, stats) = (serials(feed(&mut bench, 4000).run(), 1), bench.snapshot());

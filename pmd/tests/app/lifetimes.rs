@@ -71,7 +71,7 @@ fn parts_of_a_runtime() -> Vec<Box<dyn Part>> {
 fn parts_of_a_service() -> Vec<Box<dyn Part>> {
     let (mut app, table) =
         (crate::connected(["net_null0,no-rx=1", "net_null1,no-rx=1"]), Table::new(None));
-    (app.memory().hugepages, app.memory().buffers) = (Hugepages::Never, Some(1000));
+    (app.memory_config().hugepages, app.memory_config().buffers) = (Hugepages::Never, Some(1000));
     let ((order, orders), (sender, packets), mut reader) =
         (app.channel("orders", 4), app.channel("packets", 4), table.clone());
     app.stage_with(|_| None, |_, _, _| ()).workers(2).on_message(

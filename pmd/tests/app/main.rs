@@ -2,6 +2,7 @@
 
 mod bench;
 mod lifetimes;
+mod limits;
 mod service;
 
 use pollmode::App;

@@ -168,7 +168,8 @@ fn once_published_no_worker_acts_on_the_old_table_and_none_frees_it() {
 #[test]
 fn the_loop_allocates_nothing_whatever_a_closure_does_with_packets() {
     let mut app = connected(BUSY);
-    app.settings(1).faults = Some(Faults::seeded(1).loss(0.1).reordering(0.1).back_pressure(0.1));
+    app.port_config(1).faults =
+        Some(Faults::seeded(1).loss(0.1).reordering(0.1).back_pressure(0.1));
     let ((sender, receiver), (total, totals)) = (app.channel("loop", 8), app.channel("totals", 1));
     let query = Frame::udp(([192, 0, 2, 1], 1).into(), ([192, 0, 2, 2], 2).into(), b"query");
     app.stage_with(
@@ -211,7 +212,7 @@ fn a_file_crosses_a_pipeline_whole_and_the_service_ends_by_itself() {
     let ring = app.ring("handoff");
     app.route(file, ring);
     app.route(ring, file);
-    app.settings(file).faults = Some(Faults::seeded(1).back_pressure(0.2));
+    app.port_config(file).faults = Some(Faults::seeded(1).back_pressure(0.2));
     app.stage(|_, _| ()).workers(2);
     app.stage(|_, _| ()).inputs([ring]);
     app.exit_on_eof();
@@ -244,8 +245,8 @@ fn counters_reasons_and_overflows_are_in_the_metrics() {
         .and_then(|()| stream.read_to_string(&mut page))
         .unwrap();
     for line in [
-        r#"pollmode_app_events_total{forward="main",name="hits"} 5"#,
-        r#"pollmode_app_drops_total{forward="main",reason="unwanted"} 1"#,
+        r#"pollmode_app_counts_total{forward="main",counter="hits"} 5"#,
+        r#"pollmode_app_discards_total{forward="main",reason="unwanted"} 1"#,
         r#"pollmode_channel_overflows_total{channel="ev\"ents"} 1"#,
     ] {
         assert!(page.lines().any(|own| own == line), "{page}");

@@ -154,7 +154,7 @@ impl Trial<'_> {
 
 fn run(rig: &Rig, has_device: bool, rss: &Rss, cases: u32) {
     let mut filter = MacFilter::promiscuous();
-    filter.own = Some(MacAddr(OWN));
+    filter.mac = Some(MacAddr(OWN));
     let wire = RefCell::new(Wire::new(rig, |port| {
         (port.rx_queues, port.rss) = (QUEUES as u16, rss.clone());
     }));

@@ -2,7 +2,8 @@
 
 use std::net::Ipv4Addr;
 
-use pollmode::flow::{Action, Field, Layer, MAX_RULES, Rule};
+use pollmode::flow::{Action, Field, Layer, Rule};
+use pollmode::limits::MAX_RULES;
 use pollmode::{Config, Plan, Port, PortConfig, RssFields, Runtime};
 
 use crate::changes::rule;
@@ -26,7 +27,7 @@ fn text_and_types_say_the_same() {
         Field::UDP_DST.within(5..=9),
     ];
     let text = "eth / void / ipv4 tos spec 0x10 src spec 10.1.0.0 tos mask 0xfc src prefix 16 / udp src is 010 dst spec 5 dst last 9";
-    let actions = [Action::Mark(3), Action::Rss(RssFields::IPV4 | RssFields::UDP, vec![1, 0])];
+    let actions = [Action::Mark(3), Action::rss(RssFields::IPV4 | RssFields::UDP, vec![1, 0])];
     assert_eq!(
         rule(text, "mark id 3 / rss types ipv4 udp end queues 1 0 end"),
         Rule::new(typed, actions)

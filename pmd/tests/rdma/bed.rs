@@ -1,7 +1,8 @@
 //! Where a test runs, and what it needs there.
 
+use pollmode::limits::MAX_BURST;
 use pollmode::rdma::Adapter;
-use pollmode::{Burst, Caches, Hugepages, MAX_BURST, Mbuf, Pool, PoolConfig};
+use pollmode::{Burst, Caches, Hugepages, Mbuf, Pool, PoolConfig};
 use pollmode_testbed::conformance::Rig;
 use pollmode_testbed::frames::Frame;
 use pollmode_testbed::host::{Requirement, run};

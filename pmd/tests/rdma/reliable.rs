@@ -3,11 +3,12 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
+use pollmode::limits::MAX_BURST;
 use pollmode::rdma::{
     Access, Adapter, Depths, Error, ExposedRegion, Fault, Leftovers, RcEndpoint, RcSettings,
     Remote, State,
 };
-use pollmode::{Burst, Caches, DropReason, MAX_BURST, Pool};
+use pollmode::{Burst, Caches, DropReason, Pool};
 use pollmode_testbed::frames::{Frame, noise, numbered, sequence};
 use pollmode_testbed::{allocations, eventually, require, softnic};
 
@@ -148,9 +149,12 @@ fn every_transition_is_made_or_refused(bed: Bed) {
             let (expected, state) = if legal.contains(&from) {
                 (Ok(()), to)
             } else {
-                (Err(Error::Transition { from, to }), from)
+                (Err(format!("an endpoint cannot go from {from:?} to {to:?}")), from)
             };
-            assert_eq!((step(&mut end.endpoint), end.endpoint.state()), (expected, state));
+            assert_eq!(
+                (step(&mut end.endpoint).map_err(|error| error.to_string()), end.endpoint.state()),
+                (expected, state)
+            );
             let status = end.endpoint.query().ok();
             assert_eq!(
                 status.map_or(Unallocated, |status| status.state),

@@ -202,6 +202,7 @@ impl Test {
 
 impl Condition {
     /// The header that it is about.
+    #[doc(hidden)]
     pub fn layer(&self) -> Layer {
         self.layer
     }

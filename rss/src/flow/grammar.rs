@@ -230,7 +230,7 @@ impl<'a> Words<'a> {
             Action::Mark(0),
             Action::Drop,
             Action::Queue(0),
-            Action::Rss(RssFields::empty(), Vec::new()),
+            Action::rss(RssFields::empty(), Vec::new()),
             Action::Jump(0),
         ];
         let mut allowed =
@@ -245,7 +245,7 @@ impl<'a> Words<'a> {
             Action::Queue(queue) if self.accept("index") => {
                 *queue = self.queue().ok_or_else(|| self.error())?;
             }
-            Action::Rss(fields, queues) => self.rss(fields, queues)?,
+            Action::Rss { fields, queues } => self.rss(fields, queues)?,
             _ => {}
         }
         actions.push(action);

@@ -11,6 +11,7 @@ use super::{Condition, Field, FieldValue, Layer, RuleError};
 ///
 /// A pattern without a range has one. A range takes one for each prefix that it splits into.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[doc(hidden)]
 pub struct Masked {
     pub(super) value: Key,
     pub(super) mask: Key,

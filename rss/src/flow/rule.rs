@@ -43,14 +43,24 @@ pub enum Action {
     Drop,
     /// Deliver it to this receive queue.
     Queue(u16),
-    /// Deliver it to one of these queues, or with none listed to any, by Toeplitz over these fields
-    /// with the default key and table. A frame with no hash goes to the first.
-    Rss(RssFields, Vec<u16>),
+    /// Spread such frames by Toeplitz, with the default key and table. [`Action::rss`] makes one.
+    #[non_exhaustive]
+    Rss {
+        /// What is hashed.
+        fields: RssFields,
+        /// The queues to choose from; with none listed, all. A frame with no hash goes to the first.
+        queues: Vec<u16>,
+    },
     /// Go on with the rules of this group, which has a higher number.
     Jump(u32),
 }
 
 impl Action {
+    /// Spreads frames over `queues` by their `fields`.
+    pub fn rss(fields: RssFields, queues: impl IntoIterator<Item = u16>) -> Self {
+        Self::Rss { fields, queues: queues.into_iter().collect() }
+    }
+
     /// Its name in a rule's text.
     pub fn name(&self) -> &'static str {
         match self {
@@ -58,7 +68,7 @@ impl Action {
             Self::Mark(_) => "mark",
             Self::Drop => "drop",
             Self::Queue(_) => "queue",
-            Self::Rss(..) => "rss",
+            Self::Rss { .. } => "rss",
             Self::Jump(_) => "jump",
         }
     }
@@ -88,11 +98,13 @@ impl Rule {
     }
 
     /// The action that decides where a frame goes, if there is one.
+    #[doc(hidden)]
     pub fn fate(&self) -> Option<&Action> {
         self.actions.iter().find(|action| action.is_fate())
     }
 
     /// All the ways to match the pattern, for a driver to give its device. No frame matches two.
+    #[doc(hidden)]
     pub fn alternatives(&self) -> Result<Vec<Masked>, RuleError> {
         Masked::all_of(&self.pattern)
     }
@@ -107,11 +119,11 @@ impl Rule {
             Some(Action::Jump(target)) if *target <= self.group => {
                 return Err(RuleError::JumpBack(self.group, *target));
             }
-            Some(Action::Rss(_, named)) if named.len() > MAX_SPREAD => {
+            Some(Action::Rss { queues: named, .. }) if named.len() > MAX_SPREAD => {
                 return Err(RuleError::TooManyQueues);
             }
-            Some(Action::Rss(_, named)) if !named.is_empty() => named,
-            Some(Action::Rss(..)) => &[0][..],
+            Some(Action::Rss { queues: named, .. }) if !named.is_empty() => named,
+            Some(Action::Rss { .. }) => &[0][..],
             Some(Action::Queue(queue)) => std::slice::from_ref(queue),
             _ => &[],
         };

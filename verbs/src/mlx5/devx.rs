@@ -187,7 +187,7 @@ impl Backing {
 
         let ([.., size], placement) = (
             rings.layout(),
-            Placement { hugepages: Hugepages::Never, node: device.node, ..Placement::default() },
+            Placement::new(Hugepages::Never, pollmode_mbuf::Backing::Private).on(device.node),
         );
         let block = Region::new(size, placement)
             .map_err(|_| Error::Call { step: "mmap", errno: libc::ENOMEM })?;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering, fence};
 
-use pollmode_mbuf::{Hugepages, Placement, Region};
+use pollmode_mbuf::{Backing, Hugepages, Placement, Region};
 use rdma_sys::ibv_access_flags;
 
 use super::memory::Registration;
@@ -53,7 +53,7 @@ pub struct ExposedRegion {
 impl ExposedRegion {
     /// Maps and pins `len` bytes.
     pub fn new(adapter: &Adapter, len: usize, access: Access) -> Result<Self> {
-        let placement = Placement { hugepages: Hugepages::Never, ..Placement::default() };
+        let placement = Placement::new(Hugepages::Never, Backing::Private);
         let memory = Region::new(len.max(1), placement)
             .map_err(|_| Error::Call { step: "mmap", errno: libc::ENOMEM })?;
         let domain = Arc::clone(adapter.domain());

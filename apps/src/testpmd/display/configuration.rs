@@ -70,7 +70,7 @@ pub fn streams(settings: &Settings, runtime: &Runtime) -> String {
         settings.routes().len()
     );
     if settings.retries {
-        let pollmode::Retry { times, delay } = settings.retry;
+        let pollmode::Retry { times, delay, .. } = settings.retry;
         add_line!(text, "TX retry num: {times}, delay between TX retries: {}us", delay.as_micros());
     }
     for (lcore, routes) in &layout {

@@ -1,5 +1,6 @@
 //! What a port and its queues are like.
 
+use pollmode::limits;
 use pollmode::{Phase, Port, PortConfig, PortInfo, RssConfig, RssFields, Runtime};
 
 use super::{add_line, on_off, pool_name, rss, socket};
@@ -40,7 +41,7 @@ pub fn port_info(port: &Port) -> String {
         link = if link_up { "up" } else { "down" },
         promiscuous = enabled(config.filter.promiscuous),
         all_multicast = enabled(config.filter.all_multicast),
-        addresses = pollmode::MacFilter::MAX_ADDRESSES + 1,
+        addresses = limits::MAX_MACS + 1,
         strip = on_off(config.strip_vlan),
         filter = on_off(!config.filter.vlans.is_empty()),
         key = rss.key.0.len(),
@@ -50,8 +51,8 @@ pub fn port_info(port: &Port) -> String {
     );
     for (side, queues) in [("RX", config.rx_queues), ("TX", config.tx_queues)] {
         add_line!(text, "Current number of {side} queues: {queues}");
-        add_line!(text, "Max possible {side} queues: {}", PortConfig::MAX_QUEUES);
-        add_line!(text, "Max possible number of {side}Ds per queue: {}", PortConfig::MAX_DEPTH);
+        add_line!(text, "Max possible {side} queues: {}", limits::MAX_QUEUES);
+        add_line!(text, "Max possible number of {side}Ds per queue: {}", limits::MAX_DEPTH);
         add_line!(
             text,
             "Min possible number of {side}Ds per queue: 1\n{side}Ds number alignment: 1"

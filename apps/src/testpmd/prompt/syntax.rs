@@ -28,7 +28,7 @@ impl Kind {
             "PORT" => Self::Text("a port", |word| number(word).is_some()),
             "QUEUE" => Self::Text("a queue", |word| number(word).is_some()),
             "LEVEL" => Self::Number(0, u8::MAX.into()),
-            "BURST" => Self::Number(1, pollmode::MAX_BURST as u64),
+            "BURST" => Self::Number(1, pollmode::limits::MAX_BURST as u64),
             "N" | "VLAN" => Self::Number(0, u16::MAX.into()),
             "LENGTH" => Self::Number(64, u16::MAX.into()),
             "ID" | "TIMES" | "MICROSECONDS" => Self::Number(0, u32::MAX.into()),

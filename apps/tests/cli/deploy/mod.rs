@@ -8,6 +8,7 @@ mod forwarding;
 mod host;
 mod inside;
 mod reload;
+mod surface;
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};

@@ -5,9 +5,10 @@ mod wire;
 use std::time::Instant;
 
 use pollmode::header::MacAddr;
+use pollmode::limits::MAX_BURST;
 use pollmode::{
-    Burst, DropReason, Flags, MAX_BURST, MacFilter, Plan, PortStats, Rss, RssConfig, RssFields,
-    Runtime, Sleeper,
+    Burst, DropReason, Flags, MacFilter, Plan, PortStats, Rss, RssConfig, RssFields, Runtime,
+    Sleeper,
 };
 pub use wire::{Rig, Wire};
 
@@ -287,7 +288,7 @@ pub fn the_filter_can_change_under_traffic(rig: &Rig) {
         MacFilter::default(),
         MacFilter::promiscuous(),
     ];
-    filters[1].addresses.insert(MacAddr(group));
+    filters[1].macs.insert(MacAddr(group));
     filters[2].all_multicast = true;
     for (filter, first_admitted) in filters.into_iter().zip([3, 2, 1, 0]) {
         wire.receiver.set_filter(filter).unwrap();

@@ -1,8 +1,9 @@
 //! Two ports that face each other, driven by hand from one thread.
 
+use pollmode::limits::MAX_BURST;
 use pollmode::{
-    Burst, Caches, Config, DeviceSpec, Hugepages, MAX_BURST, Mbuf, Plan, Pool, PoolConfig, Port,
-    PortConfig, Runtime, RxQueue, TxQueue,
+    Burst, Caches, Config, DeviceSpec, Hugepages, Mbuf, Plan, Pool, PoolConfig, Port, PortConfig,
+    Runtime, RxQueue, TxQueue,
 };
 
 use crate::frames::Frame;

@@ -4,7 +4,8 @@ use super::shape::Key;
 use super::shape::Shape::{
     self, Choice, Either, Free, List, Mode, Number, Ports, Switch, Table, Text,
 };
-use crate::{MAX_BURST, PoolConfig, PortConfig};
+use crate::MAX_BURST;
+use crate::limits;
 
 pub(super) const LAST_CPU: u64 = 4095;
 const CPUS: Shape = Either(&[
@@ -13,7 +14,7 @@ const CPUS: Shape = Either(&[
     List(&Either(&[Number(0, LAST_CPU), Text("2-3")])),
 ]);
 const MAC: Shape = Text("02:00:00:00:00:01");
-const DEPTH: Shape = Number(1, PortConfig::MAX_DEPTH as u64);
+const DEPTH: Shape = Number(1, limits::MAX_DEPTH as u64);
 const PORT_NAMES: Shape = Either(&[Text("wan"), List(&Text("wan"))]);
 const FALLBACKS: &[&str] = &["hugepages", "device_rss", "device_rules", "dedicated_cpus", "numa"];
 
@@ -41,7 +42,7 @@ const MEMORY: &[Key] = &[
     ),
     Key::new(
         "buffers",
-        Number(1, PoolConfig::MAX_COUNT as u64),
+        Number(1, limits::MAX_BUFFERS as u64),
         "The buffers in each pool, in place of `size`",
     ),
     Key::new(
@@ -56,7 +57,7 @@ const MEMORY: &[Key] = &[
     ),
     Key::new(
         "reserved",
-        Number(0, PoolConfig::MAX_COUNT as u64),
+        Number(0, limits::MAX_BUFFERS as u64),
         "The buffers in each pool for packets that a program's own modes hold on to. Default: 0",
     ),
     Key::new("hugepages", Switch, "Use hugepages if enough are free. Default: true"),
@@ -98,7 +99,7 @@ pub(super) const PORT: &[Key] = &[
     Key::new("pci", Text("0000:03:00.0"), "The device's PCI address, in place of `driver`"),
     Key::new(
         "queues",
-        Number(1, PortConfig::MAX_QUEUES as u64),
+        Number(1, limits::MAX_QUEUES as u64),
         "The queues in each direction that is used. Default: 1",
     ),
     Key::new(
@@ -159,7 +160,7 @@ const RSS: &[Key] = &[
     ),
     Key::new(
         "table",
-        List(&Number(0, PortConfig::MAX_QUEUES as u64 - 1)),
+        List(&Number(0, limits::MAX_QUEUES as u64 - 1)),
         "The queue for each value of the hash's low bits: a power of two of them",
     ),
 ];

@@ -6,7 +6,7 @@ use super::node::{Located, Node};
 use super::port::PortDraft;
 use crate::deploy::summary::counted;
 use crate::plan::PortPlan;
-use crate::{Config, Error, QueueId, WorkerConfig, limits, node_of_cpu};
+use crate::{Config, Error, QueueId, WorkerConfig, cpu_quota, node_of_cpu};
 
 /// One worker's CPUs, and its jobs.
 type Seat = (Vec<usize>, Vec<usize>);
@@ -31,7 +31,7 @@ pub(super) fn place(
         (Some(place), None) => by_hand(place, jobs, drafts, allowed)?,
         (None, chosen) => {
             let cpus = chosen.map_or_else(
-                || Ok(default_cpus(allowed, limits::cpu_quota())),
+                || Ok(default_cpus(allowed, cpu_quota())),
                 |node| cpus(node, allowed),
             )?;
             let nodes: Vec<_> = ports.iter().map(|port| port.driver.node(&port.args)).collect();

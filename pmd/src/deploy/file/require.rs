@@ -3,7 +3,7 @@
 use super::node::{Located, Node};
 use super::port::PortDraft;
 use crate::service::printable;
-use crate::{Error, Plan, limits, node_of_cpu};
+use crate::{Error, Plan, cpu_quota, node_of_cpu};
 
 pub(super) fn check<'a>(
     required: &dyn Fn(&'static str) -> Option<Node<'a>>,
@@ -46,7 +46,7 @@ fn shared_cpu(plan: &Plan) -> Option<Error> {
 fn quota(plan: &Plan) -> Option<Error> {
     // The other threads need some time too.
     let wanted = crate::allowed_cpus().len().min(plan.config().workers.len() + 1);
-    let quota = limits::cpu_quota().filter(|&quota| quota < wanted as f64)?;
+    let quota = cpu_quota().filter(|&quota| quota < wanted as f64)?;
     let throttled = Error::config(format!(
         "a CPU quota of {quota} can pause the workers, and packets are lost meanwhile"
     ));

@@ -8,10 +8,10 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
 use super::node::Fault;
 use super::secrets;
+use crate::limits::MAX_FILE;
 use crate::service::printable;
 use crate::{Error, ErrorKind, Result};
 
-const LARGEST_FILE: u64 = 16 << 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
 pub(super) struct Source {
@@ -38,8 +38,8 @@ impl Source {
             Error::config(format!("cannot read `{shown}`: {error}"))
                 .with_remedy("check the path and its permissions")
         };
-        let bytes = read_up_to(path, LARGEST_FILE).map_err(unreadable)?.ok_or_else(|| {
-            Error::config(format!("`{shown}` is over {} MiB", LARGEST_FILE >> 20))
+        let bytes = read_up_to(path, MAX_FILE).map_err(unreadable)?.ok_or_else(|| {
+            Error::config(format!("`{shown}` is over {} MiB", MAX_FILE >> 20))
                 .with_remedy("check that it is the right file")
         })?;
         let absolute = std::path::absolute(path).map_err(unreadable)?;

@@ -14,19 +14,18 @@ pub(super) fn mac(node: Node<'_>) -> Located<MacAddr> {
 
 pub(super) fn filter(port: Node<'_>, receives: bool) -> Located<MacFilter> {
     let mut filter = MacFilter::default();
-    filter.own = port.get("mac").map(mac).transpose()?;
-    if let Some(own) = port.get("mac").filter(|_| filter.own.is_some_and(MacAddr::is_multicast)) {
+    filter.mac = port.get("mac").map(mac).transpose()?;
+    if let Some(own) = port.get("mac").filter(|_| filter.mac.is_some_and(MacAddr::is_multicast)) {
         return Err(own.invalid("a unicast address; groups go in `macs`"));
     }
-    filter.addresses = port.items_of("macs").into_iter().map(mac).collect::<Located<_>>()?;
+    filter.macs = port.items_of("macs").into_iter().map(mac).collect::<Located<_>>()?;
     filter.vlans = port.items_of("vlans").into_iter().filter_map(Node::number).collect();
     (filter.all_multicast, filter.isolated) =
         (port.switch("all_multicast", false), port.switch("isolated", false));
     if let Some(vlans) = port.get("vlans").filter(|_| filter.vlans.is_empty()) {
         return Err(vlans.invalid("at least one VLAN; leave the key out to admit all"));
     }
-    let is_choosy =
-        !filter.addresses.is_empty() || !filter.vlans.is_empty() || filter.all_multicast;
+    let is_choosy = !filter.macs.is_empty() || !filter.vlans.is_empty() || filter.all_multicast;
     filter.promiscuous = port.switch("promiscuous", receives && !is_choosy);
     match port.get("vlans").filter(|_| filter.promiscuous && !filter.vlans.is_empty()) {
         Some(vlans) => Err(vlans.key_fault(

@@ -37,7 +37,7 @@ impl Shared {
         }
         let mut reloads = self.reloads();
         *if outcome.is_ok() { &mut reloads.applied } else { &mut reloads.refused } += 1;
-        reloads.last_time = Some(Clock::system().now().as_secs_f64());
+        reloads.last_timestamp_seconds = Some(Clock::system().now().as_secs_f64());
         reloads.last_error = outcome.as_ref().err().map(Error::to_string);
         outcome
     }
@@ -129,7 +129,7 @@ impl Shared {
             live.crew.stop().0?;
             let (workers, routes) = recruits.launch(runtime)?;
             live.crew.hire(workers, &next.outline);
-            running.routes = routes;
+            running.assignments = routes;
             Some("the workers have restarted")
         } else {
             let retrain = |workers| running.retrain(workers, next, &change.ports);

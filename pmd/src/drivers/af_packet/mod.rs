@@ -4,7 +4,7 @@ use crate::driver::{
     Arg, ArgKind, Args, Device, DeviceCounters, Driver, FilterBy, Health, Host, Needs, Queues,
     Setup, Status,
 };
-use crate::transport::frame::LONGEST_FRAME;
+use crate::limits::MAX_FRAME;
 use crate::transport::interface;
 use crate::transport::packet::{Admission, Fanout, Link, Options, RingSize};
 use crate::{MacFilter, PortConfig, Result};
@@ -53,7 +53,7 @@ impl Driver for AfPacket {
         options(args).ring.check(port.mtu)?;
         let sockets = args.number(&QPAIRS).unwrap_or(1) as u16;
         let queues = Needs::queues(port.rx_queues.min(sockets), port.tx_queues.min(sockets));
-        Ok(Needs { longest_frame: LONGEST_FRAME, ..queues })
+        Ok(Needs { longest_frame: MAX_FRAME, ..queues })
     }
 
     fn node(&self, args: &Args) -> Option<u32> {

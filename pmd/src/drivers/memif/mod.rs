@@ -19,7 +19,7 @@ mod writer;
 
 use crate::driver::{Arg, ArgKind, Args, Backing, Device, Driver, Host, Needs};
 use crate::header::MacAddr;
-use crate::transport::frame::LONGEST_FRAME;
+use crate::limits::MAX_FRAME;
 use crate::transport::unix::Address;
 use crate::{Error, PortConfig, Result};
 use device::MemifDevice;
@@ -92,7 +92,7 @@ impl Driver for Memif {
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
         let options = Options::new(args)?;
         let [rx, tx] = [port.rx_queues, port.tx_queues].map(|queues| queues.min(MOST_RINGS));
-        let mut needs = Needs { longest_frame: LONGEST_FRAME, ..Needs::queues(rx, tx) };
+        let mut needs = Needs { longest_frame: MAX_FRAME, ..Needs::queues(rx, tx) };
         match options.role {
             Role::Server => needs.rx_descriptors = MOST_RINGS.into(),
             Role::Client => {

@@ -3,8 +3,8 @@
 use pollmode_txq::Discard;
 
 use crate::driver::{
-    Arg, ArgKind, Args, Device, Driver, Host, Ledger, Needs, Queues, Receive, Setup, Status,
-    Transmit,
+    Arg, ArgKind, Args, Device, DeviceCounters, Driver, Health, Host, Ledger, Needs, Queues,
+    Receive, Setup, Status, Transmit,
 };
 use crate::header::MacAddr;
 use crate::{Burst, Caches, Error, Pool, PortConfig, Result, Sleeper};
@@ -80,6 +80,14 @@ impl Device for NullDevice {
             rx: (0..setup.needs.rx_queues).map(rx).collect(),
             tx: (0..setup.needs.tx_queues).map(tx).collect(),
         })
+    }
+
+    fn adjust(&mut self, _: &PortConfig) -> Result<Health> {
+        Ok(Health::Good)
+    }
+
+    fn counters(&mut self) -> DeviceCounters {
+        DeviceCounters::new(Some(0))
     }
 }
 

@@ -147,7 +147,7 @@ impl Device for PcapDevice {
     fn set_filter(&mut self, filter: &MacFilter) -> Result<FilterBy> {
         // The port's address is not the interface's, so the interface must be told of it.
         let mut filter = filter.clone();
-        filter.addresses.extend((!filter.promiscuous).then_some(self.mac));
+        filter.macs.extend((!filter.promiscuous).then_some(self.mac));
         for end in &mut self.ends {
             if let End::Interface { link, receives: true, .. } = end {
                 link.admit(&filter)?;

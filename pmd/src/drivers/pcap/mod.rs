@@ -15,7 +15,7 @@ use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
 use crate::{Error, PortConfig, Result};
 
 /// The longest packet that capture tools accept.
-const LONGEST_PACKET: usize = 262_144;
+const LONGEST_PACKET: usize = crate::limits::MAX_CAPTURED as usize;
 
 const INTERFACE: ArgKind = ArgKind::Text("NAME");
 const RX_PCAP: Arg =

@@ -8,8 +8,8 @@ use pollmode_mbuf::ring::{self, Consumer, Producer};
 use pollmode_rxq::Doorbell;
 
 use crate::driver::{
-    Arg, ArgKind, Args, Device, Driver, Host, Lease, Ledger, Lender, Needs, Queues, Receive, Setup,
-    Status, Transmit,
+    Arg, ArgKind, Args, Device, DeviceCounters, Driver, Host, Lease, Ledger, Lender, Needs, Queues,
+    Receive, Setup, Status, Transmit,
 };
 use crate::error::Attempt;
 use crate::header::MacAddr;
@@ -151,6 +151,10 @@ impl Device for RingDevice {
             .iter()
             .map(|ring| Ok(Box::new(ring.lend()?) as _));
         Ok(Queues { rx: rx?, tx: tx.collect::<Result<_>>()? })
+    }
+
+    fn counters(&mut self) -> DeviceCounters {
+        DeviceCounters::new(Some(0))
     }
 }
 

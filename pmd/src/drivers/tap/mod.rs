@@ -7,7 +7,7 @@ mod tun;
 
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
 use crate::header::MacAddr;
-use crate::transport::frame::LONGEST_FRAME;
+use crate::limits::MAX_FRAME;
 use crate::{Error, PortConfig, Result};
 use device::TapDevice;
 
@@ -44,7 +44,7 @@ impl Driver for Tap {
         mac(args, 0)?;
         let queues =
             Needs::queues(port.rx_queues.min(MOST_QUEUES), port.tx_queues.min(MOST_QUEUES));
-        Ok(Needs { longest_frame: LONGEST_FRAME, ..queues })
+        Ok(Needs { longest_frame: MAX_FRAME, ..queues })
     }
 
     fn check_host(&self) -> Result<()> {

@@ -11,9 +11,11 @@ use rustix::io::{Errno, read, writev};
 use super::tun::Tun;
 use crate::driver::{Ledger, Receive, Transmit};
 use crate::header::Layout;
-use crate::transport::frame::{LONGEST_FRAME, Mtu};
+use crate::limits;
+use crate::limits::MAX_FRAME;
+use crate::transport::frame::Mtu;
 use crate::transport::offload::{self, Finisher, HEADER_LEN, Setback, Unfinished};
-use crate::{Burst, Caches, DropReason, Flags, Mbuf, Pool, PortConfig, Sleeper, checksum};
+use crate::{Burst, Caches, DropReason, Flags, Mbuf, Pool, Sleeper, checksum};
 
 pub(super) struct Receiver {
     tun: Arc<Tun>,
@@ -30,7 +32,7 @@ impl Receiver {
         Self {
             tun,
             pool,
-            arrival: vec![0; HEADER_LEN + LONGEST_FRAME + 1].into(),
+            arrival: vec![0; HEADER_LEN + MAX_FRAME + 1].into(),
             held: None,
             finisher,
         }
@@ -56,7 +58,7 @@ impl Receive for Receiver {
             let Some(len) = self.held else { return };
             let (header, frame) =
                 self.arrival[..len].split_first_chunk().unwrap_or((&[0; HEADER_LEN], &[]));
-            let outcome = if frame.len() > LONGEST_FRAME {
+            let outcome = if frame.len() > MAX_FRAME {
                 Err(Setback::Lost(DropReason::Oversize))
             } else {
                 self.finisher.deliver(
@@ -86,7 +88,7 @@ impl Receive for Receiver {
     fn close(&mut self, ledger: &Ledger) {
         self.tun.set_carrier(false);
         let held = self.held.take().map_or(0, |_| self.finisher.abandon());
-        let queued = (0..PortConfig::MAX_DEPTH).map_while(|_| self.fetch()).count();
+        let queued = (0..limits::MAX_DEPTH).map_while(|_| self.fetch()).count();
         ledger.dropped(DropReason::Stopped, held + queued);
     }
 }
@@ -110,7 +112,7 @@ impl Sender {
     pub(super) fn new(tun: Arc<Tun>, mtu: Mtu, cuts_udp: bool) -> Self {
         let offloads =
             Flags::FILL_L4_CHECKSUM | if cuts_udp { Flags::SEGMENT } else { Flags::empty() };
-        Self { tun, mtu, offloads, flat: vec![0; LONGEST_FRAME].into() }
+        Self { tun, mtu, offloads, flat: vec![0; MAX_FRAME].into() }
     }
 
     /// Returns what was sent, or nothing if the packet must wait.

@@ -12,7 +12,7 @@ mod session;
 mod writer;
 
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
-use crate::transport::frame::LONGEST_FRAME;
+use crate::limits::MAX_FRAME;
 use crate::transport::unix::Address;
 use crate::transport::vhost_user::MOST_PAIRS;
 use crate::transport::virtio::Features;
@@ -63,7 +63,7 @@ impl Driver for Vhost {
         Options::new(args)?;
         let [rx, tx] = [port.rx_queues, port.tx_queues].map(|queues| queues.min(MOST_PAIRS));
         Ok(Needs {
-            longest_frame: LONGEST_FRAME,
+            longest_frame: MAX_FRAME,
             rx_descriptors: MOST_PAIRS.into(),
             ..Needs::queues(rx, tx)
         })

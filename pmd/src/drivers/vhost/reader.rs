@@ -2,7 +2,8 @@
 
 use super::queue::{self, Queue};
 use crate::driver::Ledger;
-use crate::transport::frame::{LONGEST_FRAME, Mtu, PlainLengths};
+use crate::limits::MAX_FRAME;
+use crate::transport::frame::{Mtu, PlainLengths};
 use crate::transport::offload::{self, Finisher, Setback, Unfinished};
 use crate::transport::plug::{self, Fault};
 use crate::transport::shared::{self, Span};
@@ -18,7 +19,7 @@ pub(super) struct Arrival {
 
 impl Arrival {
     pub(super) fn new(finisher: Finisher) -> Self {
-        Self { bytes: vec![0; LONGEST_FRAME].into(), held: None, finisher }
+        Self { bytes: vec![0; MAX_FRAME].into(), held: None, finisher }
     }
 }
 
@@ -31,7 +32,7 @@ impl<R: DeviceRing> Queue<R> {
         // DPDK marks the entries of a packed ring's tables for writing, whichever way they go.
         let (chain, len) = self.survey((place, head), 0)?;
         let len = len - self.features.header_len();
-        if len > LONGEST_FRAME {
+        if len > MAX_FRAME {
             Err("a chain is longer than any frame")
         } else {
             Ok(Some((chain, len)))

@@ -2,7 +2,8 @@
 
 use super::queue::{self, LONGEST_CHAIN, Queue};
 use crate::driver::Ledger;
-use crate::transport::frame::{LONGEST_FRAME, Mtu, PlainLengths};
+use crate::limits::MAX_FRAME;
+use crate::transport::frame::{Mtu, PlainLengths};
 use crate::transport::plug::{self, Copier, Fault, Outcome};
 use crate::transport::shared::{self, Span};
 use crate::transport::virtio::{BATCH, Buffer, Chain, DeviceRing, Features, HEADER_LEN};
@@ -26,12 +27,7 @@ fn header(chains: u16) -> [u8; HEADER_LEN] {
 
 impl<R: DeviceRing> Writer<R> {
     pub(super) fn new(queue: Queue<R>, mtu: Mtu) -> Self {
-        Self {
-            queue,
-            mtu,
-            plain: mtu.plain(LONGEST_FRAME),
-            chains: Vec::with_capacity(LONGEST_CHAIN),
-        }
+        Self { queue, mtu, plain: mtu.plain(MAX_FRAME), chains: Vec::with_capacity(LONGEST_CHAIN) }
     }
 }
 

@@ -88,7 +88,7 @@ impl Control {
         let mut tables = Vec::new();
         for is_multicast in [false, true] {
             let addresses = filter
-                .addresses
+                .macs
                 .iter()
                 .chain([&own])
                 .filter(|address| address.is_multicast() == is_multicast);

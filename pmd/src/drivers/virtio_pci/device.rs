@@ -99,7 +99,7 @@ impl VirtioPciDevice {
             );
         }
         let control = self.running.as_mut().and_then(|running| running.control.as_mut());
-        control.map_or(Ok(()), |control| control.admit(filter, filter.own.unwrap_or(self.mac)))
+        control.map_or(Ok(()), |control| control.admit(filter, filter.mac.unwrap_or(self.mac)))
     }
 }
 

@@ -117,14 +117,14 @@ impl Page {
             each(|port| port.starts),
         );
         self.family(
-            "recoveries_total",
+            "port_recoveries_total",
             "Times that the port was started after a fault.",
             each(|port| port.recoveries),
         );
         self.family(
             "port_failed",
             "Whether the port has failed for good.",
-            each(|port| port.failure.is_some().into()),
+            each(|port| port.error.is_some().into()),
         );
 
         let places = ports.iter().flat_map(|port| {
@@ -152,21 +152,18 @@ impl Page {
     }
 
     fn work(&mut self, snapshot: &Snapshot) {
-        let events = snapshot.forwards.iter().flat_map(|each| {
-            [
-                ("received", each.received),
-                ("generated", each.generated),
-                ("sent", each.sent),
-                ("dropped", each.dropped),
-                ("consumed", each.consumed),
-            ]
-            .map(|(event, count)| (labels([("forward", &each.name), ("event", &event)]), count))
-        });
-        self.family(
-            "forward_packets_total",
-            "Packets of a forward, by what happened to them.",
-            events,
-        );
+        let mut fate = |fate: &str, help: &str, count: fn(&Forward) -> u64| {
+            let counts = snapshot
+                .forwards
+                .iter()
+                .map(|each| (labels([("forward", &each.name)]), count(each)));
+            self.family(&format!("forward_{fate}_packets_total"), help, counts);
+        };
+        fate("received", "Packets from a forward's inputs.", |each| each.received);
+        fate("generated", "Packets that its mode made.", |each| each.generated);
+        fate("sent", "Packets that its outputs took.", |each| each.sent);
+        fate("dropped", "Packets that its outputs had no room for.", |each| each.dropped);
+        fate("consumed", "Packets that ended in its mode.", |each| each.consumed);
 
         let workers = || {
             snapshot
@@ -204,7 +201,7 @@ impl Page {
             pools().map(|(labels, pool)| (labels, pool.free)),
         );
         self.family(
-            "pool_hugepages",
+            "pool_on_hugepages",
             "Whether the pool is on hugepages.",
             pools().map(|(labels, pool)| (labels, u8::from(pool.hugepages))),
         );
@@ -219,14 +216,14 @@ impl Page {
             })
         };
         self.family(
-            "app_events_total",
+            "app_counts_total",
             "The application's own counters.",
-            named("name", |each| &each.counters),
+            named("counter", |each| &each.counters),
         );
         self.family(
-            "app_drops_total",
+            "app_discards_total",
             "Packets that the application discarded.",
-            named("reason", |each| &each.reasons),
+            named("reason", |each| &each.discards),
         );
         self.family(
             "channel_overflows_total",
@@ -250,7 +247,7 @@ impl Page {
         self.family(
             "last_reload_timestamp_seconds",
             "When the last reload was.",
-            reloads.last_time.map(|time| (Vec::new(), time)),
+            reloads.last_timestamp_seconds.map(|time| (Vec::new(), time)),
         );
         self.family(
             "build_info",

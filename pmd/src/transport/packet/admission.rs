@@ -38,7 +38,7 @@ impl Admission {
             (filter.all_multicast, Membership::AllMulticast),
         ];
         let modes = modes.into_iter().filter_map(|(on, membership)| on.then_some(membership));
-        let addresses = filter.addresses.iter().chain(&filter.own);
+        let addresses = filter.macs.iter().chain(&filter.mac);
         for membership in modes.chain(addresses.copied().map(Membership::Address)) {
             socket
                 .add_membership(wanted.0, membership)

@@ -67,7 +67,7 @@ impl Sealing {
 impl Memory {
     /// Zeroed memory to share, which is sealed against resizing.
     pub(crate) fn create(len: usize, hugepages: Hugepages) -> Result<Self> {
-        let placement = Placement { hugepages, backing: Backing::Shared, ..Placement::default() };
+        let placement = Placement::new(hugepages, Backing::Shared);
         let region = Region::new(len, placement).map_err(Error::runtime)?;
         Ok(Self { base: region.base(), len: region.size(), owner: Arc::new(Owner::Ours(region)) })
     }

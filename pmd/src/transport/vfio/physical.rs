@@ -52,7 +52,8 @@ mod tests {
         const HEAD: u64 = 1 << 15;
         const HUGE: u64 = 1 << 17;
         let region = |hugepages| {
-            Region::new(6 << 20, Placement { hugepages, ..Placement::default() }).unwrap()
+            Region::new(6 << 20, Placement::new(hugepages, pollmode_mbuf::Backing::Private))
+                .unwrap()
         };
         assert!(addresses(&region(Hugepages::Never)).is_err());
 

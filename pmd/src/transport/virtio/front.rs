@@ -4,7 +4,8 @@ use super::receiver::Receiver;
 use super::sender::Sender;
 use super::{Bed, Features, HEADER_LEN, LARGEST_RING, Lines, PackedDriver, SplitDriver};
 use crate::driver::Needs;
-use crate::transport::frame::{LONGEST_FRAME, Mtu};
+use crate::limits::MAX_FRAME;
+use crate::transport::frame::Mtu;
 use crate::transport::plug::Either;
 use crate::transport::shared::BusAddresses;
 use crate::{Error, Pool, PoolConfig, PortConfig, Result};
@@ -34,7 +35,7 @@ impl Shape {
         let mut needs = Needs {
             rx_packets: packets(if port.rx_queues > 0 { self.pairs } else { 0 }),
             tx_packets: packets(self.pairs.min(port.tx_queues)),
-            longest_frame: LONGEST_FRAME,
+            longest_frame: MAX_FRAME,
             rx_descriptors: self.pairs.into(),
             ..Needs::queues(port.rx_queues, port.tx_queues)
         };

@@ -9,7 +9,8 @@ use pollmode_mbuf::device::{self, Blank};
 use super::loans::{Loans, Returned};
 use super::{BATCH, Buffer, DriverRing, Features, Front, HEADER_LEN};
 use crate::driver::Ledger;
-use crate::transport::frame::{LONGEST_FRAME, Mtu, PlainLengths};
+use crate::limits::MAX_FRAME;
+use crate::transport::frame::{Mtu, PlainLengths};
 use crate::transport::plug::{Fault, Reader};
 use crate::transport::shared::BusAddresses;
 use crate::{Burst, Cache, Caches, Mbuf, Pool, Sleeper};
@@ -111,7 +112,7 @@ impl<R: DriverRing> Receiver<R> {
         }
         let count =
             device::headroom(first).last_chunk().map_or(0, |&count| u16::from_le_bytes(count));
-        let most = (HEADER_LEN + LONGEST_FRAME).div_ceil(self.capacity);
+        let most = (HEADER_LEN + MAX_FRAME).div_ceil(self.capacity);
         (1..=most)
             .contains(&count.into())
             .then_some(count)

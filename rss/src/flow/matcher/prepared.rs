@@ -51,7 +51,7 @@ impl Prepared {
                 Action::Drop => effect.fate = Fate::Drop,
                 Action::Queue(queue) => effect.fate = Fate::Queue(*queue),
                 Action::Jump(group) => effect.fate = Fate::Jump(*group),
-                Action::Rss(fields, named) => {
+                Action::Rss { fields, queues: named, .. } => {
                     let table = if named.is_empty() {
                         default_table(queues)
                     } else {

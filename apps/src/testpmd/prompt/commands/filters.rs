@@ -28,9 +28,9 @@ pub fn address(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
         return Err(refuse(&"this is the port's own address; change it with `mac_addr set`"));
     }
     let changed = session.configure(&[port], |port| {
-        port.filter.addresses.remove(&mac);
-        port.filter.addresses.extend((words.has("add") && !is_own).then_some(mac));
-        port.filter.own = words.has("set").then_some(mac).or(port.filter.own);
+        port.filter.macs.remove(&mac);
+        port.filter.macs.extend((words.has("add") && !is_own).then_some(mac));
+        port.filter.mac = words.has("set").then_some(mac).or(port.filter.mac);
     });
     changed.map_err(|error| refuse(&error))
 }
@@ -41,7 +41,7 @@ pub fn group(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
     let refuse =
         |headline: String, advice: &str| Err(Refusal::new(headline, advice).at(words.span("MAC")));
     let listed = format!("`show port {} mcast_macs` lists the groups", port.id());
-    match (mac.is_multicast(), port.info().config.filter.addresses.contains(&mac), adds) {
+    match (mac.is_multicast(), port.info().config.filter.macs.contains(&mac), adds) {
         (false, ..) => refuse(
             format!("Invalid multicast addr {mac}"),
             "expected an address whose first byte is odd",
@@ -51,15 +51,15 @@ pub fn group(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
             refuse(format!("multicast address not filtered by port {}", port.id()), &listed)
         }
         _ => Ok(session.configure(&[port], |port| {
-            port.filter.addresses.remove(&mac);
-            port.filter.addresses.extend(adds.then_some(mac));
+            port.filter.macs.remove(&mac);
+            port.filter.macs.extend(adds.then_some(mac));
         })?),
     }
 }
 
 pub fn show(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
     let (info, groups) = (port(session, words)?.info(), words.has("mcast_macs"));
-    let addresses = [info.mac].into_iter().chain(info.config.filter.addresses);
+    let addresses = [info.mac].into_iter().chain(info.config.filter.macs);
     let lines: Vec<_> = addresses
         .filter(|mac| mac.is_multicast() == groups)
         .map(|mac| format!("  {mac}\n"))

@@ -41,10 +41,10 @@ pub fn burst(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
 }
 
 pub fn retry(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
-    let retry = Retry {
-        times: words.number("TIMES") as u32,
-        delay: Duration::from_micros(words.number("MICROSECONDS")),
-    };
+    let retry = Retry::new(
+        words.number("TIMES") as u32,
+        Duration::from_micros(words.number("MICROSECONDS")),
+    );
     let mut trial = Config::default();
     trial.retry = retry;
     Plan::new(trial).map_err(|error| words.wrong("TIMES", error))?;

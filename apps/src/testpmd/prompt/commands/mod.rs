@@ -162,3 +162,21 @@ pub fn examples() -> Vec<String> {
         .map(|command| command.syntax.split(' ').map(word).collect::<Vec<_>>().join(" "))
         .collect()
 }
+
+#[test]
+fn every_command_stays() {
+    let spellings = |syntax: &str| {
+        syntax.split(' ').fold(vec![String::new()], |lines, place| {
+            let words = place.trim_matches(['[', ']']).split('|');
+            let longer = words.flat_map(|word| {
+                lines.iter().map(move |line| format!("{line} {word}").trim().to_owned())
+            });
+            longer.chain(lines.iter().filter(|_| place.starts_with('[')).cloned()).collect()
+        })
+    };
+    pollmode_testbed::surface::check(
+        "commands",
+        "prompt",
+        COMMANDS.iter().flat_map(|command| spellings(command.syntax)),
+    );
+}

@@ -100,8 +100,8 @@ impl Flows {
             return Vec::new();
         }
         let mut destinations =
-            vec![(filter.own.unwrap_or(self.own), EVERY_BIT), (MacAddr::BROADCAST, EVERY_BIT)];
-        destinations.extend(filter.addresses.iter().map(|&address| (address, EVERY_BIT)));
+            vec![(filter.mac.unwrap_or(self.own), EVERY_BIT), (MacAddr::BROADCAST, EVERY_BIT)];
+        destinations.extend(filter.macs.iter().map(|&address| (address, EVERY_BIT)));
         let mut kinds = Vec::new();
         // Leftovers are what nobody else takes, so the port's own addresses still need their flows. They
         // have no priority, so they are no use in transit.

@@ -45,7 +45,7 @@ impl Rules {
             )?;
             let targets = match rule.fate() {
                 Some(Action::Queue(queue)) => vec![(Kind::ANY, self.family.only(*queue))],
-                Some(Action::Rss(fields, named)) => {
+                Some(Action::Rss { fields, queues: named, .. }) => {
                     let queues = if named.is_empty() {
                         (0..self.family.queues()).collect()
                     } else {
@@ -70,7 +70,7 @@ impl Rules {
         let mut effect = FlowAction::Deliver;
         for action in &rule.actions {
             match action {
-                Action::Queue(_) | Action::Rss(..) => {}
+                Action::Queue(_) | Action::Rss { .. } => {}
                 // Nobody sees the mark of a frame that is dropped.
                 Action::Mark(_) if rule.fate() == Some(&Action::Drop) => {}
                 Action::Mark(_) if !self.has_marks => {

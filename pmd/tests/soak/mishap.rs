@@ -1,0 +1,136 @@
+//! What goes wrong. Each strikes while frames are on their way, and is then put right.
+
+use pollmode::{PortConfig, Rss, RssConfig, RssFields};
+use pollmode_testbed::softnic;
+
+use crate::link::{End, Link};
+use crate::stand_in;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Mishap {
+    /// The receiver is not polled until the rings overflow.
+    Flood,
+    DryPool(End),
+    StoppedQueue(End),
+    Restart(End),
+    /// The port is closed, and another takes its place.
+    Leave(End),
+    /// Another process takes the sender's place, and gets SIGKILL.
+    Kill,
+    /// This takes the link `down`, and brings it `up`.
+    Flap(fn(&str)),
+    /// The software device is given this command.
+    Fault(&'static str),
+    /// Both ports get other queues, depths, RSS and rules.
+    Reconfigure,
+    /// The deployment between them gets another file.
+    Reload,
+}
+
+/// Every mishap of the terrain once, in some order. Returns how many there were.
+pub fn round(link: &mut Link) -> usize {
+    let mut mishaps = link.terrain.mishaps.clone();
+    link.dice.shuffle(&mut mishaps);
+    for mishap in &mishaps {
+        // The harness shows this only if the test fails.
+        println!("{mishap:?}");
+        link.drive();
+        mishap.strike(link);
+        link.await_links();
+        link.drive();
+        link.settle();
+    }
+    // Back to how it began, so that rounds can be compared.
+    reconfigure(link, |_| PortConfig::default());
+    link.terrain.middle.iter().for_each(|middle| middle.reload(None));
+    link.settle();
+    mishaps.len()
+}
+
+impl Mishap {
+    fn strike(self, link: &mut Link) {
+        match self {
+            Self::Flood => (0..link.terrain.bursts).for_each(|_| _ = link.offer(64)),
+            Self::DryPool(end) => {
+                let mut hoard = Vec::new();
+                for _ in 0..link.terrain.bursts / 4 {
+                    hoard.extend(link.hoard(end));
+                    link.offer(32);
+                    link.poll(32);
+                }
+            }
+            Self::StoppedQueue(end) => {
+                let port = link.port(end);
+                let set = |is_stopped| match end {
+                    End::Receiver => port.set_rx_queue_stopped(0, is_stopped),
+                    End::Sender => port.set_tx_queue_stopped(0, is_stopped),
+                };
+                set(true).unwrap();
+                link.drive();
+                set(false).unwrap();
+            }
+            Self::Restart(end) => {
+                link.port(end).stop();
+                drive_if_noticed(link, end);
+                link.port(end).start().unwrap();
+            }
+            Self::Leave(end) => {
+                let description = link.close(end);
+                drive_if_noticed(link, end);
+                link.open(description);
+            }
+            Self::Kill => link.with_stranger(|link| {
+                let description = link.close(End::Sender);
+                stand_in::run_and_kill(link);
+                link.open(description);
+            }),
+            Self::Flap(set) => {
+                set("down");
+                link.drive();
+                set("up");
+            }
+            Self::Fault(command) => softnic::command(command),
+            Self::Reconfigure => {
+                let mut dice = link.dice.fork();
+                reconfigure(link, |port| {
+                    let mut port = port.clone();
+                    // The rest alone can change under traffic.
+                    if dice.bool() {
+                        (port.rx_queues, port.tx_queues) = (dice.u16(1..=4), dice.u16(1..=2));
+                        (port.rx_depth, port.tx_depth) =
+                            (Some(64 << dice.u8(..4)), Some(64 << dice.u8(..4)));
+                    }
+                    port.rss = Rss::Toeplitz(RssConfig::new(
+                        dice.choice([RssFields::IP, RssFields::all()]).unwrap(),
+                    ));
+                    port.verify_checksums = dice.bool();
+                    port
+                });
+                let rule = format!(
+                    "ingress pattern eth / ipv4 / udp src is {} / end actions count / queue index 0 / end",
+                    dice.u16(1000..1250)
+                );
+                link.port(End::Receiver).set_rules([rule.parse().unwrap()]).unwrap();
+            }
+            Self::Reload => link.terrain.middle.as_ref().unwrap().reload(Some(&mut link.dice)),
+        }
+    }
+}
+
+/// What is put on a cable with nothing at its far end is nobody's to count, so it is sent only if the sender can know.
+fn drive_if_noticed(link: &mut Link, gone: End) {
+    if gone == End::Receiver && link.terrain.has_peers {
+        link.poll_until("the sender notices", |link| !link.port(End::Sender).info().link_up);
+    }
+    if gone == End::Sender || link.terrain.has_peers {
+        link.drive();
+    }
+}
+
+fn reconfigure(link: &mut Link, mut change: impl FnMut(&PortConfig) -> PortConfig) {
+    link.port(End::Receiver).clear_rules();
+    let mut config = link.runtime.config();
+    config.ports.iter_mut().for_each(|(_, port)| *port = change(port));
+    link.runtime.reconfigure(config).unwrap();
+    link.take_queues();
+}

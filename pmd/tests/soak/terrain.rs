@@ -1,0 +1,168 @@
+//! Each driver's two ends, in a process of their own, and what can go wrong between them.
+
+use pollmode_testbed::host::{self, Requirement, run};
+use pollmode_testbed::network::{isolate, joined_taps, own_loopback, socket_name, veth};
+use pollmode_testbed::{guest, softnic};
+use tempfile::TempDir;
+
+use crate::link::End::{Receiver, Sender};
+use crate::middle::Middle;
+use crate::mishap::Mishap::{
+    self, DryPool, Fault, Flap, Flood, Kill, Leave, Reconfigure, Reload, Restart, StoppedQueue,
+};
+
+const ANYWHERE: [Mishap; 8] = [
+    Flood,
+    DryPool(Receiver),
+    DryPool(Sender),
+    StoppedQueue(Receiver),
+    StoppedQueue(Sender),
+    Restart(Receiver),
+    Restart(Sender),
+    Reconfigure,
+];
+const LEAVING: [Mishap; 2] = [Leave(Receiver), Leave(Sender)];
+const FLAP_OF_SENDER: Mishap = Flap(|state| drop(run(&format!("ip link set dev a {state}"))));
+
+pub struct Terrain {
+    /// The receiver, and then the sender unless that is the same.
+    pub devices: Vec<String>,
+    pub mishaps: Vec<Mishap>,
+    /// Whether the sender's link goes down when the receiver goes.
+    pub has_peers: bool,
+    pub longest: usize,
+    /// About how many bursts make a stretch of traffic.
+    pub bursts: usize,
+    pub middle: Option<Middle>,
+    #[expect(dead_code, reason = "it is only kept")]
+    folder: Option<TempDir>,
+}
+
+impl Terrain {
+    fn new<const N: usize>(devices: [String; N], mishaps: &[&[Mishap]]) -> Self {
+        let mishaps = [&ANYWHERE[..], &mishaps.concat()].concat();
+        Self {
+            devices: devices.into(),
+            mishaps,
+            has_peers: false,
+            longest: 1514,
+            bursts: 100,
+            middle: None,
+            folder: None,
+        }
+    }
+
+    pub fn ring() -> Requirement<Self> {
+        host::alone()?;
+        Ok(Self::new(
+            ["net_ring0,nodeaction=r:0:CREATE", "net_ring1,nodeaction=r:0:ATTACH"]
+                .map(String::from),
+            &[],
+        ))
+    }
+
+    pub fn pipe() -> Requirement<Self> {
+        host::program("mkfifo").and_then(|_| host::alone())?;
+        let (folder, pipe) = path();
+        run(&format!("mkfifo {pipe}"));
+        let devices = [format!("net_pcap0,rx_pcap={pipe}"), format!("net_pcap1,tx_pcap={pipe}")];
+        Ok(Self { folder: Some(folder), ..Self::new(devices, &[]) })
+    }
+
+    pub fn veth(driver: &str, arguments: &str) -> Requirement<Self> {
+        host::alone().and_then(|()| isolate())?;
+        veth("a", "b");
+        let devices =
+            [format!("{driver}0,iface=b{arguments}"), format!("{driver}1,iface=a{arguments}")];
+        Ok(Self::new(devices, &[&LEAVING, &[Kill, FLAP_OF_SENDER]]))
+    }
+
+    pub fn taps() -> Requirement<Self> {
+        host::alone().and_then(|()| isolate()).and_then(|()| joined_taps("a", "b"))?;
+        Ok(Self::new(
+            ["net_tap0,iface=b", "net_tap1,iface=a"].map(String::from),
+            &[&LEAVING, &[Kill, FLAP_OF_SENDER]],
+        ))
+    }
+
+    pub fn memif(sender: &str, receiver: &str) -> Requirement<Self> {
+        host::alone()?;
+        let socket = socket_name();
+        let devices = [
+            format!("net_memif0,socket={socket},{receiver}"),
+            format!("net_memif1,socket={socket},{sender}"),
+        ];
+        Ok(Self { has_peers: true, ..Self::new(devices, &[&LEAVING, &[Kill]]) })
+    }
+
+    pub fn virtio(arguments: &str, is_to_back_end: bool) -> Requirement<Self> {
+        host::alone()?;
+        let (folder, path) = path();
+        let (back, front) = (
+            format!("net_vhost0,iface={path}"),
+            format!("net_virtio_user0,path={path},{arguments}"),
+        );
+        let devices = if is_to_back_end { [back, front] } else { [front, back] };
+        Ok(Self {
+            has_peers: true,
+            folder: Some(folder),
+            ..Self::new(devices, &[&LEAVING, &[Kill]])
+        })
+    }
+
+    pub fn cards() -> Requirement<Self> {
+        guest::with_two_cards("disable-legacy=on,iommu_platform=on", "")?;
+        let devices = [0, 1].map(|nth| format!("net_virtio_pci{nth},dev={}", guest::CARDS[nth]));
+        Ok(Self { bursts: 16, ..Self::new(devices, &[&LEAVING]) })
+    }
+
+    pub fn connectx(model: &str, datapath: &str) -> Requirement<Self> {
+        softnic::cabled(model)?;
+        let devices = [1, 0].map(|nth| format!("net_verbs{nth},dev=soft{nth},datapath={datapath}"));
+        let faults =
+            ["tx-fatal 0 0", "tx-error 0 0 4", "rx-error 1 0 1", "rx-fatal 1 0"].map(Fault);
+        Ok(Self::new(devices, &[&LEAVING, &faults, &[FLAP_OF_SENDER]]))
+    }
+
+    pub fn mlx5_loop() -> Requirement<Self> {
+        softnic::unplugged("mlx5")?;
+        Ok(Self::new(
+            ["net_mlx5_loop0,dev=soft0".to_owned()],
+            &[&[Leave(Sender), Fault("tx-fatal 0 0")]],
+        ))
+    }
+
+    pub fn rdma(model: &str, transport: &str) -> Requirement<Self> {
+        softnic::unplugged(model)?;
+        let end = |role| {
+            format!(
+                "net_rdma_link_{role},dev=soft0,transport={transport},{role}={}",
+                own_loopback()
+            )
+        };
+        let flap = Flap(|state| softnic::command(&format!("link-{state} 0")));
+        let terrain =
+            Self::new(["listen", "connect"].map(end), &[&LEAVING, &[flap, Fault("tx-fatal 0 0")]]);
+        Ok(Self {
+            has_peers: true,
+            longest: if transport == "ud" { 1024 } else { 1514 },
+            ..terrain
+        })
+    }
+
+    pub fn deployment() -> Requirement<Self> {
+        host::alone()?;
+        let socket = socket_name();
+        let devices = [0, 1].map(|id| format!("net_memif{id},socket={socket},id={id}"));
+        Ok(Self {
+            middle: Some(Middle::new(&socket)),
+            ..Self::new(devices, &[&LEAVING, &[Reload; 6]])
+        })
+    }
+}
+
+fn path() -> (TempDir, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("end").display().to_string();
+    (folder, path)
+}
