@@ -17,6 +17,7 @@ mod signals;
 mod surface;
 mod testpmd;
 mod traffic;
+mod values;
 
 use std::ffi::OsString;
 use std::process::ExitCode;

@@ -11,6 +11,7 @@ mod clock;
 pub mod header;
 mod ledger;
 mod memory;
+pub mod quota;
 pub mod sync;
 pub mod witness;
 

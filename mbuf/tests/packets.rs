@@ -234,6 +234,8 @@ fn a_rewrite_leaves_alone_what_has_no_checksum_or_is_of_another_version() {
 fn a_tunnel_finishes_checksums_first_and_refuses_what_it_cannot_carry() {
     let end = (MacAddr::BROADCAST, "2001:db8::1".parse().unwrap());
     let (tunnel, mut unfinished) = (Tunnel::new(end, end), packet(&query()));
+    assert_eq!(packet(&[0; 13]).push_vxlan(&tunnel, 1), Err(TunnelError::TooShort));
+    assert_eq!(packet(&[0; 13]).push_gre(&tunnel, None), Err(TunnelError::TooShort));
     unfinished.write_at(40, &[1, 2]).unwrap();
     unfinished.insert_flags(Flags::FILL_L4_CHECKSUM);
     assert_eq!(unfinished.push_vxlan(&tunnel, 1 << 24), Err(TunnelError::Vni));

@@ -53,10 +53,10 @@ pub mod flow;
 #[cfg(test)]
 mod fuzz;
 pub mod limits;
+mod lock;
 mod plan;
 mod port;
 mod queue;
-mod quota;
 #[cfg(feature = "verbs")]
 pub mod rdma;
 mod runtime;
@@ -74,6 +74,7 @@ pub use plan::{
     Config, DeviceSpec, Idle, MemoryConfig, Plan, PortConfig, PortId, QueueId, Retry, Rss, Stream,
     WorkerConfig,
 };
+pub use pollmode_mbuf::quota::{cpu_quota, hugepages_left};
 pub use pollmode_mbuf::{
     Burst, Cache, Caches, Clock, Counts, DropReason, Flags, Hugepages, Mbuf, MemoryError, NoRoom,
     Pages, Placement, Pool, PoolConfig, PoolError, Tally, checksum, header,
@@ -83,7 +84,6 @@ pub use pollmode_rxq::{MacFilter, Sleeper};
 pub use pollmode_txq::pace;
 pub use port::{Phase, Port, PortInfo, PortStats, Steering};
 pub use queue::{RxQueue, TxQueue};
-pub use quota::{cpu_quota, hugepages_left};
 pub use runtime::{Event, Runtime};
 pub use service::Service;
 pub use table::Table;

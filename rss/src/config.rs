@@ -74,6 +74,23 @@ impl std::fmt::Display for RssFields {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RssKey(pub [u8; 40]);
 
+impl RssKey {
+    /// Reads 80 hexadecimal digits. Colons, as `ethtool -x` prints them, and spaces are skipped.
+    pub fn from_hex(text: &str) -> Option<Self> {
+        let digits =
+            text.trim_start_matches("0x").chars().filter(|c| *c != ':' && !c.is_whitespace());
+        let digits: Vec<_> = digits.map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
+        let (pairs, []) = digits.as_chunks() else { return None };
+        pairs
+            .iter()
+            .map(|[high, low]| (high << 4 | low) as u8)
+            .collect::<Vec<_>>()
+            .try_into()
+            .ok()
+            .map(Self)
+    }
+}
+
 impl Default for RssKey {
     /// The key of Microsoft's RSS specification, to which the published vectors apply.
     fn default() -> Self {

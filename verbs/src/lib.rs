@@ -14,10 +14,12 @@ mod object;
 mod queue;
 
 pub use endpoint::adapter::Adapter;
-pub use endpoint::channel::{Channel, Pair, Transport};
+pub use endpoint::channel::Channel;
 pub use endpoint::datagram::{DatagramEndpoint, Origin};
+pub use endpoint::pair::Pair;
 pub use endpoint::reliable::{Leftovers, RcEndpoint, RcStatus, Refused};
 pub use endpoint::settings::{DatagramSettings, Depths, RcSettings};
+pub use endpoint::transport::Transport;
 pub use error::{Error, Result};
 pub use fault::Fault;
 pub use mlx5::command;

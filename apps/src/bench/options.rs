@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::{Args, ValueEnum, value_parser};
 use pollmode::DeviceSpec;
 
-use crate::testpmd::cli::values;
 use crate::traffic::{CoreOptions, FlowOptions, Rate, Size};
+use crate::values;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Suite {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use clap::{Args, ValueEnum, value_parser};
 use pollmode::{DeviceSpec, Error, Result};
 
-use crate::testpmd::cli::values;
 use crate::traffic::{CoreOptions, Ends, FlowOptions, Rate, Size};
+use crate::values;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Spacing {

@@ -7,7 +7,7 @@ use pollmode::header::MacAddr;
 use pollmode::{Error, Result};
 
 use super::frames::{ADDRESSES, Ends, PORTS};
-use crate::testpmd::cli::values::{self, Numbers};
+use crate::values::{self, Numbers};
 
 /// From the ranges that RFC 2544 and RFC 5180 set aside for benchmarks.
 const IPV4_ENDS: [Ipv4Addr; 2] = [Ipv4Addr::new(198, 18, 0, 2), Ipv4Addr::new(198, 19, 0, 2)];

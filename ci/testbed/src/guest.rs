@@ -1,7 +1,10 @@
 //! Running a test in the QEMU guest, which has Linux's own Soft-RoCE, and an IOMMU.
 
 use std::fs;
-use std::process::Command;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use crate::host::{self, Requirement, Unmet};
 
@@ -22,12 +25,64 @@ pub fn launcher(options: &str) -> Requirement<Command> {
 }
 
 /// A process of the test's own in the guest, where `rxe0` is on the interface `v0`.
+///
+/// The tests of one program share a guest, and take turns in it.
 pub fn inside() -> Requirement {
-    inside_with("", "")
+    static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
+
+    if std::env::var_os("POLLMODE_GUEST").is_some() {
+        return Ok(());
+    }
+    let mut turn = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    // A test that fails takes its guest with it, since it may have left a link down.
+    let mut guest = turn.take().map_or_else(Shared::boot, Ok)?;
+    guest.run_this_test();
+    *turn = Some(guest);
+    Err(Unmet::PassedElsewhere)
 }
 
-/// Likewise, with further options for QEMU and for the kernel.
-pub fn inside_with(options: &str, kernel_options: &str) -> Requirement {
+/// A guest that lasts until this is dropped, or the process ends.
+struct Shared {
+    server: Child,
+    folder: PathBuf,
+    jobs: usize,
+}
+
+impl Shared {
+    fn boot() -> Requirement<Self> {
+        launcher("")?;
+        let folder = tempfile::tempdir().unwrap().keep();
+        let mut serve = Command::new(format!("{FOLDER}/serve"));
+        serve
+            .current_dir(&folder)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        Ok(Self { server: serve.spawn().unwrap(), folder, jobs: 0 })
+    }
+
+    fn run_this_test(&mut self) {
+        let (folder, job) = (&self.folder, self.jobs);
+        let file = |kind: &str| folder.join(format!("{job}.{kind}"));
+        let read = |kind| fs::read_to_string(file(kind)).unwrap_or_default();
+        self.jobs += 1;
+        fs::write(file("draft"), host::script_to_run_again()).unwrap();
+        fs::rename(file("draft"), file("job")).unwrap();
+        while read("status").is_empty() {
+            let has_ended = self.server.try_wait().unwrap().is_some();
+            assert!(
+                !has_ended,
+                "the guest has ended: {:?}",
+                fs::read_to_string(folder.join("log"))
+            );
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        host::expect_pass(read("status").trim() == "0", &read("out"), &read("err"));
+    }
+}
+
+/// A process of the test's own in a guest of its own, with further options for QEMU and for the kernel.
+fn inside_with(options: &str, kernel_options: &str) -> Requirement {
     if std::env::var_os("POLLMODE_GUEST").is_some() {
         return Ok(());
     }

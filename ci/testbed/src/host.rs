@@ -124,9 +124,22 @@ pub(crate) fn run_again_under(mut launcher: Command) -> String {
         .unwrap();
     let (report, remarks) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success() && report.contains("1 passed"), "{report}{remarks}");
-    tell(&remarks);
+    expect_pass(output.status.success(), &report, &remarks);
     remarks.into_owned()
+}
+
+/// What does the same in a shell.
+pub(crate) fn script_to_run_again() -> String {
+    let quoted = |path: PathBuf| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
+    let [folder, program] =
+        [env::current_dir(), env::current_exe()].map(|path| quoted(path.unwrap()));
+    format!("cd {folder} && {ALONE}=1 exec {program} --exact {}", test_name())
+}
+
+/// Checks what such a process printed.
+pub(crate) fn expect_pass(has_succeeded: bool, report: &str, remarks: &str) {
+    assert!(has_succeeded && report.contains("1 passed"), "{report}{remarks}");
+    tell(remarks);
 }
 
 /// What the process holds. Only meaningful where it [is alone](alone).

@@ -133,7 +133,7 @@ impl Producer {
 
     /// How many of `wanted` packets would fit now.
     #[inline]
-    pub fn room_for(&mut self, wanted: usize) -> usize {
+    fn room_for(&mut self, wanted: usize) -> usize {
         let room = |consumed| self.ring.slots.len() - self.produced.wrapping_sub(consumed);
         if room(self.consumed) < wanted {
             self.consumed = self.ring.consumed.load(Ordering::Acquire);

@@ -44,6 +44,9 @@ pub enum TunnelError {
     /// The outer packet would be too long for IP.
     #[error("the packet is too long for the outer IP header")]
     TooLong,
+    /// The frame is shorter than an Ethernet header, so the far end would refuse it.
+    #[error("the frame is shorter than an Ethernet header")]
+    TooShort,
     /// It has the flag [`SEGMENT`](Flags::SEGMENT).
     #[error("the packet has yet to be segmented; turn the sender's TSO and GSO, and GRO here, off")]
     Unsegmented,
@@ -145,6 +148,9 @@ impl Mbuf {
         shim: &[u8],
         sum: Option<Sum>,
     ) -> Result<(), TunnelError> {
+        if self.len() < Ethernet::LEN {
+            return Err(TunnelError::TooShort);
+        }
         let outer = outer.between(tunnel.source.0, tunnel.destination.0);
         let head = outer.head(shim.len() + self.len(), sum).ok_or(TunnelError::TooLong)?;
         let room =

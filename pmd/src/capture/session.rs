@@ -1,7 +1,7 @@
 //! The reader's side of a capture: a ring from each of the port's ledgers.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use pollmode_mbuf::Ledger;
@@ -12,6 +12,7 @@ use rtrb::{Consumer, RingBuffer};
 use super::copier::Copier;
 use super::{Captured, Direction, Selection, record};
 use crate::limits;
+use crate::lock::lock;
 use crate::{Error, Result};
 
 /// The bytes that a capture's rings share, within the bounds for each.
@@ -70,7 +71,7 @@ impl Session {
     }
 
     fn taps(&self) -> MutexGuard<'_, Vec<Tap>> {
-        self.taps.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.taps)
     }
 
     /// Starts copying at those of `posts` where it does not yet.

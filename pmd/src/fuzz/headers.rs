@@ -11,7 +11,8 @@ use pollmode_txq::Segmenter;
 use crate::driver::Backing;
 use crate::header::{Layout, MacAddr, Tunnel};
 use crate::transport::frame::Mtu;
-use crate::transport::offload::{self, CutTotals, Unfinished};
+use crate::transport::net_header::{self, Unfinished};
+use crate::transport::offload::CutTotals;
 use crate::{Burst, Cache, Caches, Flags, Mbuf, RssConfig, RssFields, checksum};
 
 fn tunnel(is_old: bool) -> Tunnel {
@@ -44,7 +45,7 @@ fn examples(cache: &mut Cache) -> Vec<Vec<u8>> {
                 _ => {}
             }
             let mut frame = packet.to_vec();
-            let header = offload::delegate(&mut frame.clone(), Some(40)).unwrap_or_default();
+            let header = net_header::delegate(&mut frame.clone(), Some(40)).unwrap_or_default();
             frame.splice(..0, [40, 0].into_iter().chain(header));
             frames.push(frame);
         }
@@ -114,7 +115,7 @@ fn fuzz_headers() {
         let (size, header, frame) =
             (u16::from_le_bytes(input.array()), input.array(), input.rest());
         assert!(share_of(frame, 3) < 3);
-        let _ = (sieve.passes(frame), offload::delegate(&mut frame.to_vec(), Some(size)));
+        let _ = (sieve.passes(frame), net_header::delegate(&mut frame.to_vec(), Some(size)));
         for pool in &pools {
             let cache = caches.of(pool);
             let mut packets = [(); 2].map(|()| cache.alloc_copy(frame).unwrap());

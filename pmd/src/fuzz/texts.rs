@@ -36,10 +36,13 @@ fn fuzz_devices() {
             config.add_port(device, port);
             Plan::new(config)
         });
-        assert_eq!(
-            planned.err().map_or(ErrorKind::Config, |error| error.kind()),
-            ErrorKind::Config
-        );
+        if let Err(error) = planned {
+            // Whether a card is there depends on the host.
+            assert!(
+                error.kind() == ErrorKind::Config || error.to_string().contains("no PCI device"),
+                "{error}"
+            );
+        }
     });
 }
 

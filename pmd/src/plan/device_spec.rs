@@ -25,6 +25,17 @@ impl DeviceSpec {
         self
     }
 
+    /// Adds the arguments of another, as they were given.
+    pub(crate) fn with_all<'a>(
+        mut self,
+        args: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
+    ) -> Self {
+        self.args.extend(
+            args.into_iter().map(|(key, value)| (key.to_owned(), value.map(str::to_owned))),
+        );
+        self
+    }
+
     /// The name, which begins with the driver's.
     pub fn name(&self) -> &str {
         &self.name

@@ -10,7 +10,7 @@ mod stats;
 mod wiring;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 pub(crate) use info::History;
 pub use info::{PortInfo, Steering};
@@ -23,6 +23,7 @@ pub use stats::PortStats;
 
 use crate::capture::{Capture, Selection, Session};
 use crate::flow::{Hits, Rule, RuleId, RuleInfo};
+use crate::lock::lock;
 use crate::{Error, MacFilter, Pool, PortConfig, PortId, QueueId, Result, RxQueue, TxQueue};
 
 /// A handle to one port of a [`Runtime`](crate::Runtime). Clones are handles to the same port.
@@ -40,8 +41,7 @@ impl Port {
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        // A driver that panicked must not keep the others from being closed.
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// The port's id.

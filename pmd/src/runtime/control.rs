@@ -1,12 +1,13 @@
 //! The one thread that looks after a runtime's devices.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
 
 use crate::error::Attempt;
+use crate::lock::lock;
 use crate::{Port, PortId, Result};
 
 const PERIOD: Duration = Duration::from_millis(50);
@@ -40,7 +41,7 @@ impl Control {
         let watched = Arc::clone(&ports);
         let look_after = move || {
             while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
-                let ports = watched.lock().unwrap_or_else(PoisonError::into_inner).clone();
+                let ports = lock(&watched).clone();
                 for port in &ports {
                     let mut state = port.state();
                     // The port keeps a failure for `Runtime::check`.
@@ -68,7 +69,7 @@ impl Control {
 
     /// Looks after these ports from now on.
     pub(super) fn watch(&self, ports: &[Port]) {
-        *self.ports.lock().unwrap_or_else(PoisonError::into_inner) = ports.to_vec();
+        *lock(&self.ports) = ports.to_vec();
     }
 
     pub(super) fn next_event(&self) -> Option<Event> {

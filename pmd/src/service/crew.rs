@@ -5,6 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use super::{Outline, snapshot};
+use crate::lock::lock;
 use crate::worker::{Remains, is_on_worker};
 use crate::{Result, StreamReport, WorkerReport, Workers};
 
@@ -65,7 +66,7 @@ impl Crew {
     pub(super) fn ask(&self) -> Vec<Answer> {
         let answers =
             self.workers().filter(|_| !is_on_worker()).map(|workers| workers.reports_within(STALL));
-        let mut heard = self.heard.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut heard = lock(&self.heard);
         let Some(answers) = answers else {
             return heard.iter().map(|last| (false, last.clone())).collect();
         };

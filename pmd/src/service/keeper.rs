@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, OnceLock, TryLockError};
 use std::thread;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use crossbeam::channel::{self, RecvTimeoutError};
 
 use super::{Engine, Outline, Shared, printable};
 use crate::error::Attempt;
+use crate::lock::lock;
 use crate::signal::Signal;
 use crate::worker::is_on_worker;
 use crate::{DrainWatch, Error, Event, Result, Runtime, Workers};
@@ -54,7 +55,7 @@ impl Keeper {
                 is_done = shared.tend();
             }
             let stopped = shared.stop();
-            attendants.lock().unwrap_or_else(PoisonError::into_inner).clear();
+            lock(&attendants).clear();
             // A worker's failure is the cause of any other.
             stopped.and(is_done).map(drop)
         });

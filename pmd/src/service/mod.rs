@@ -18,7 +18,7 @@ mod outline;
 mod shared;
 pub mod snapshot;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 pub(crate) use crew::Crew;
 use keeper::Keeper;
@@ -28,6 +28,7 @@ pub(crate) use outline::{ForwardEntry, Outline, PortEntry};
 pub(crate) use shared::{Engine, Live, Shared};
 use snapshot::Snapshot;
 
+use crate::lock::lock;
 use crate::{Port, Result, Runtime, Table, Workers};
 
 /// An [`App`](crate::App) or a deployment that is running. Any thread or task may use it, and none is pinned
@@ -88,7 +89,7 @@ impl Service {
 
     /// Keeps `attendant` until the service has stopped.
     pub(crate) fn attend(&self, attendant: impl Send + 'static) {
-        self.attendants.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(attendant));
+        lock(&self.attendants).push(Box::new(attendant));
     }
 
     /// Its counts and its state. This also works once it has stopped.

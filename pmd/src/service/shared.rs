@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::snapshot::Reloads;
 use super::{Crew, Outline};
+use crate::lock::lock;
 use crate::{DrainWatch, Error, Port, Runtime};
 
 pub(crate) struct Shared {
@@ -68,7 +69,7 @@ impl Shared {
 
     // A mode that panicked while it was made must not keep the ports from being closed.
     pub(crate) fn engine(&self) -> MutexGuard<'_, Option<Engine>> {
-        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.engine)
     }
 
     pub(crate) fn live(&self) -> RwLockReadGuard<'_, Live> {
@@ -80,6 +81,6 @@ impl Shared {
     }
 
     pub(crate) fn reloads(&self) -> MutexGuard<'_, Reloads> {
-        self.reloads.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.reloads)
     }
 }

@@ -1,7 +1,7 @@
 //! The device that a bench plugs each port into.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Sent;
 use crate::driver::{
@@ -9,6 +9,7 @@ use crate::driver::{
     Transmit,
 };
 use crate::header::MacAddr;
+use crate::lock::lock;
 use crate::{Burst, Caches, Pool, PortConfig, Result};
 
 /// The frames that wait to be received, and those that have left. Unlike a real device, it locks and allocates.
@@ -35,7 +36,7 @@ impl Socket {
     }
 
     fn frames(&self) -> MutexGuard<'_, Frames> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

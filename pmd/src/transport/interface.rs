@@ -278,5 +278,5 @@ impl Drop for Interface {
 
 /// The NUMA node of the card behind the interface `name`.
 pub(crate) fn node(name: &str) -> Option<u32> {
-    fs::read_to_string(format!("/sys/class/net/{name}/device/numa_node")).ok()?.trim().parse().ok()
+    super::sysfs::read(format!("/sys/class/net/{name}/device/numa_node"))
 }

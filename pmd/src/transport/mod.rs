@@ -9,6 +9,7 @@ pub(crate) mod interface;
 pub(crate) mod interrupt;
 #[cfg(test)]
 pub(crate) mod meddler;
+pub(crate) mod net_header;
 pub(crate) mod netlink;
 pub(crate) mod offload;
 pub(crate) mod packet;
@@ -17,6 +18,7 @@ pub(crate) mod plug;
 pub(crate) mod rdma;
 pub(crate) mod shared;
 pub(crate) mod socket_option;
+pub(crate) mod sysfs;
 pub(crate) mod unix;
 pub(crate) mod vfio;
 pub(crate) mod vhost_user;

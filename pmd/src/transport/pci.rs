@@ -4,6 +4,8 @@ use std::fmt::{self, Display};
 use std::fs;
 use std::path::PathBuf;
 
+use super::sysfs;
+
 /// The part of configuration space that has the ordinary capabilities.
 pub(crate) const CONFIG_LEN: usize = 256;
 
@@ -16,16 +18,9 @@ impl Function {
         ["/sys/bus/pci/devices", &self.0, file].iter().collect()
     }
 
-    fn text(&self, file: &str) -> Option<String> {
-        fs::read_to_string(self.path(file)).ok().map(|text| text.trim().to_owned())
-    }
-
-    fn link(&self, file: &str) -> Option<String> {
-        fs::read_link(self.path(file)).ok()?.file_name()?.to_str().map(str::to_owned)
-    }
-
     fn id(&self, file: &str) -> Option<u16> {
-        u16::from_str_radix(self.text(file)?.trim_start_matches("0x"), 16).ok()
+        u16::from_str_radix(sysfs::read::<String>(self.path(file))?.trim_start_matches("0x"), 16)
+            .ok()
     }
 
     pub(crate) fn vendor(&self) -> Option<u16> {
@@ -37,16 +32,16 @@ impl Function {
     }
 
     pub(crate) fn node(&self) -> Option<u32> {
-        self.text("numa_node")?.parse().ok()
+        sysfs::read(self.path("numa_node"))
     }
 
     /// The kernel's driver that has it.
     pub(crate) fn driver(&self) -> Option<String> {
-        self.link("driver")
+        sysfs::link(self.path("driver"))
     }
 
     pub(crate) fn iommu_group(&self) -> Option<String> {
-        self.link("iommu_group")
+        sysfs::link(self.path("iommu_group"))
     }
 
     /// The kernel's network interface on it, or on a bus of its own such as virtio.

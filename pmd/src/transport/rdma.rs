@@ -8,7 +8,7 @@ pub(crate) fn node(name: &str) -> Option<u32> {
         Some(address) => format!("/sys/bus/pci/devices/{address}"),
         None => format!("/sys/class/infiniband/{name}/device"),
     };
-    std::fs::read_to_string(format!("{folder}/numa_node")).ok()?.trim().parse().ok()
+    super::sysfs::read(format!("{folder}/numa_node"))
 }
 
 #[cfg(not(feature = "verbs"))]
@@ -24,17 +24,15 @@ pub(crate) fn not_built() -> Error {
 }
 
 #[cfg(feature = "verbs")]
-pub(crate) use built::{arm, check_host, find, read};
+pub(crate) use built::{arm, check_host, find};
 
 #[cfg(feature = "verbs")]
 mod built {
-    use std::fs;
-    use std::path::Path;
-
     use pollmode_verbs::{Armed, DeviceInfo, ReceiveRing};
 
     use super::{DeviceSpec, Error, Result};
     use crate::Sleeper;
+    use crate::transport::sysfs;
 
     const GETTING_ONE: &str = "install ibverbs-providers, run `modprobe -a ib_uverbs mlx5_ib` (or mlx4_ib, efa, rdma_rxe), and in a container pass in /dev/infiniband";
 
@@ -48,7 +46,8 @@ mod built {
         let mut devices = DeviceInfo::all()?;
         let address = DeviceSpec::new(name).pci_address();
         let is_meant = |device: &DeviceInfo| {
-            device.name == name || address.is_some() && address_of(device) == address
+            device.name == name
+                || address.is_some() && sysfs::link(device.sysfs.join("device")) == address
         };
         if let Some(index) = devices.iter().position(is_meant) {
             return Ok(devices.swap_remove(index));
@@ -59,10 +58,6 @@ mod built {
         }
         Err(Error::runtime(format!("there is no RDMA device `{name}`"))
             .with_choices(name, devices.iter().map(|device| device.name.as_str())))
-    }
-
-    fn address_of(device: &DeviceInfo) -> Option<String> {
-        Some(fs::read_link(device.sysfs.join("device")).ok()?.file_name()?.to_str()?.to_owned())
     }
 
     /// Tells `sleeper` how to wait for `ring`.
@@ -76,11 +71,6 @@ mod built {
             Armed::Busy => sleeper.stay_awake(),
             Armed::Unsignalled => sleeper.back_off(),
         }
-    }
-
-    /// The value in a file of sysfs.
-    pub(crate) fn read<T: std::str::FromStr>(file: &Path) -> Option<T> {
-        fs::read_to_string(file).ok()?.trim().parse().ok()
     }
 
     impl From<pollmode_verbs::Error> for Error {

@@ -259,7 +259,8 @@ fn each_rule_runs_where_it_can_be_honoured(rig: &Rig, kind: &str) {
         (own.clone(), "count / queue index 1", ""),
         (format!("{own} type is 0x0806"), "queue index 1", ""),
         (format!("{own} / ipv4 ttl is 1"), "queue index 1", ""),
-        ("eth dst is ff:ff:ff:ff:ff:ff".to_owned(), "queue index 1", "mlx4"),
+        ("eth dst is ff:ff:ff:ff:ff:ff".to_owned(), "queue index 1", ""),
+        ("eth dst is ff:ff:ff:ff:ff:ff / ipv4".to_owned(), "queue index 1", "mlx4"),
     ] {
         let id = port.add_rule(rule(&pattern, actions)).unwrap();
         assert_eq!(

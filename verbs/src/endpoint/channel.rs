@@ -9,57 +9,19 @@ use rdma_sys::{ibv_qp_attr, ibv_qp_cap};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::alarm::Alarm;
 use super::settings::FOR_EVER;
 use crate::object::completion::CompletionQueue;
 use crate::object::queue_pair::Kind;
 use crate::object::raw::Zeroed;
 use crate::{
-    Access, Adapter, Address, Armed, Capabilities, Depths, Error, Fault, Inlet, QueuePair,
-    RcSettings, ReceiveRing, Receiver, Result, RingShape, Route, SendRing, Sender, SenderShape,
-    State,
+    Access, Adapter, Armed, Capabilities, Depths, Error, Fault, Inlet, Pair, QueuePair,
+    ReceiveRing, Receiver, Result, RingShape, SendRing, Sender, SenderShape, State, Transport,
 };
 
-/// UD puts a routing header before each message.
-pub(super) const GRH_LEN: u16 = 40;
 /// No query gives the limit, except on EFA. Every device that has inline sends allows this much.
 const INLINE_MESSAGE: usize = 64;
 /// A chain may have this many segments before it is copied, where the device allows.
 const FEWEST_SEND_SEGMENTS: usize = 4;
-
-/// How messages travel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transport {
-    /// A reliable connection: in order, and acknowledged.
-    Rc,
-    /// Unreliable datagrams of one packet each.
-    Ud,
-    /// EFA's scalable reliable datagrams: acknowledged, in any order.
-    Srd,
-}
-
-impl Transport {
-    /// The length of its longest message on `adapter`. It is an error if the device lacks the transport.
-    pub fn longest_message(self, adapter: &Adapter) -> Result<usize> {
-        match (self, adapter.capabilities().is_efa()) {
-            (Self::Rc, true) => Err(Error::Unsupported {
-                what: "EFA has no reliable connections (RC)",
-                instead: "use the `srd` transport, which is reliable but unordered",
-            }),
-            (Self::Srd, false) => Err(Error::Unsupported {
-                what: "only EFA has SRD",
-                instead: "use the `rc` transport, or `ud` if loss is acceptable",
-            }),
-            (Self::Ud, _) => Ok(adapter.port_state()?.mtu.into()),
-            _ => Ok(adapter.port_state()?.longest_message),
-        }
-    }
-
-    /// The bytes of a receive buffer that a message's own cannot use.
-    pub fn overhead(self) -> u16 {
-        if self == Self::Ud { GRH_LEN } else { 0 }
-    }
-}
 
 /// A queue pair and both of its queues.
 pub struct Channel {
@@ -295,101 +257,12 @@ impl Channel {
         let is_busy = self.sender.in_flight() > 0 || self.receiver.is_short();
         match self.receiver.arm() {
             Armed::Busy => {}
-            Armed::Watch(descriptor) if !is_busy => {
-                nap(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.min(LONGEST_NAP));
-            }
             Armed::Watch(descriptor) => {
-                nap(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.min(BACK_OFF));
+                let longest = if is_busy { BACK_OFF } else { LONGEST_NAP };
+                nap(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.min(longest));
             }
             Armed::Unsignalled => nap(&mut [], timeout.min(BACK_OFF)),
         }
-    }
-}
-
-/// The control side of a [`Channel`].
-pub struct Pair {
-    adapter: Adapter,
-    pub(super) raw: Arc<QueuePair>,
-    pub(super) completions: Completions,
-    alarm: Arc<Alarm>,
-    first_psn: u32,
-    q_key: u32,
-}
-
-impl Pair {
-    /// The error that the device has reported by itself, if any.
-    #[inline]
-    pub fn fault(&self) -> Option<Fault> {
-        self.alarm.load()
-    }
-
-    /// Whether the device has it in error. Not every device raises an event for that.
-    pub fn is_in_error(&self) -> bool {
-        self.raw.query().is_ok_and(|(state, _)| state == State::Error)
-    }
-
-    /// What the peer must know.
-    pub fn address(&self) -> Result<Address> {
-        let (source, port) = (self.adapter.source()?, self.adapter.port_state()?);
-        Ok(Address {
-            gid: source.gid,
-            lid: port.lid,
-            queue_pair: self.raw.number(),
-            first_psn: self.first_psn,
-            q_key: self.q_key,
-            mtu: port.mtu,
-        })
-    }
-
-    /// The way from a datagram pair to `peer`.
-    pub fn route_to(&self, peer: &Address) -> Result<Route> {
-        Ok(Route { handle: self.adapter.handle(&self.adapter.source()?, peer)?, peer: *peer })
-    }
-
-    /// Takes a connected pair from INIT to RTR.
-    pub fn ready_to_receive(&self, peer: &Address, settings: &RcSettings) -> Result<()> {
-        let source = self.adapter.source()?;
-        let mtu = self.adapter.port_state()?.mtu.min(peer.mtu).max(256);
-        let attributes = ibv_qp_attr {
-            ah_attr: source.path_to(peer),
-            path_mtu: (mtu / 128).ilog2(),
-            dest_qp_num: peer.queue_pair,
-            rq_psn: peer.first_psn,
-            max_dest_rd_atomic: settings.reads_in,
-            min_rnr_timer: settings.rnr_delay_code(),
-            ..Zeroed::zeroed()
-        };
-        let path =
-            Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
-        self.raw.modify(
-            State::ReadyToReceive,
-            attributes,
-            path | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER,
-        )
-    }
-
-    /// Takes a connected pair from RTR to RTS.
-    pub fn ready_to_send(&self, settings: &RcSettings) -> Result<()> {
-        let attributes = ibv_qp_attr {
-            timeout: settings.ack_timeout_code(),
-            retry_cnt: settings.retries,
-            rnr_retry: settings.rnr_retries.unwrap_or(FOR_EVER),
-            sq_psn: self.first_psn,
-            max_rd_atomic: settings.reads_out,
-            ..Zeroed::zeroed()
-        };
-        let retries = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
-        self.raw.modify(
-            State::ReadyToSend,
-            attributes,
-            retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
-        )
-    }
-
-    /// Has the device give up on all that is posted, so that the queues see it fail.
-    pub fn abort(&self) {
-        // If even this fails, halting the queues resets it.
-        let _ = self.raw.move_to(State::Error);
     }
 }
 

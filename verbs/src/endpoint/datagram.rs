@@ -8,7 +8,7 @@ use std::time::Duration;
 use pollmode_mbuf::{Burst, Caches, Counts, DropReason, Ledger, Mbuf, Pool, device};
 use rdma_sys::{ibv_wc, ibv_wc_flags};
 
-use super::channel::GRH_LEN;
+use super::transport::GRH_LEN;
 use crate::object::address::AddressHandle;
 use crate::{
     Action, Adapter, Address, Channel, DatagramSettings, Depths, Error, Fault, ReceiveRing, Result,

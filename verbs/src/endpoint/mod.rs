@@ -4,5 +4,7 @@ pub(crate) mod adapter;
 mod alarm;
 pub(crate) mod channel;
 pub(crate) mod datagram;
+pub(crate) mod pair;
 pub(crate) mod reliable;
 pub(crate) mod settings;
+pub(crate) mod transport;

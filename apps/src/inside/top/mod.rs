@@ -32,7 +32,7 @@ pub struct Options {
 }
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
-    humantime::parse_duration(text)
+    crate::values::duration(text)
         .ok()
         .filter(|time| *time >= 2 * PERIOD)
         .ok_or("expected a time of at least 100ms, such as 2s")

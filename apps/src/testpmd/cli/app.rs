@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::{Parser, ValueEnum, value_parser};
 use pollmode::header::MacAddr;
 
-use super::values::{self, Numbers};
 use crate::modes::Mode;
+use crate::values::{self, Numbers};
 
 /// Which port forwards to which.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

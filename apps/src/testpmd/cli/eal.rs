@@ -5,7 +5,7 @@ use log::LevelFilter;
 use pollmode::{DeviceSpec, Error, Result};
 
 use super::lcores::{self, Lcore, Lcores};
-use super::values::{self, Numbers};
+use crate::values::{self, Numbers};
 
 #[derive(Debug, Parser)]
 #[command(version, disable_version_flag = true)]

@@ -1,6 +1,6 @@
 //! Lcores: numbered threads, each with the CPUs that it may run on.
 
-use super::values::{self, Numbers, Parsed};
+use crate::values::{self, Numbers, Parsed};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lcore {

@@ -4,7 +4,6 @@ mod app;
 mod eal;
 mod lcores;
 mod legacy;
-pub mod values;
 
 use std::ffi::OsString;
 use std::fmt::Write;

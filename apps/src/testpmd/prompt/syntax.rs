@@ -13,7 +13,7 @@ use pollmode::header::MacAddr;
 
 use super::Refusal;
 use crate::modes::Mode;
-use crate::testpmd::cli::values;
+use crate::values;
 
 /// What may stand in the place of a word in capitals.
 enum Kind {
@@ -42,7 +42,9 @@ impl Kind {
             "LENGTHS" => {
                 Self::Text("lengths such as 64 or 1024,476", |word| values::lengths(word).is_ok())
             }
-            "KEY" => Self::Text("80 hexadecimal digits", |word| key(word).is_some()),
+            "KEY" => Self::Text("80 hexadecimal digits", |word| {
+                pollmode::RssKey::from_hex(word).is_some()
+            }),
             "ENTRIES" => {
                 Self::Text("entries such as (0,1),(1,0)", |word| groups::<2>(word).is_some())
             }
@@ -215,12 +217,6 @@ impl<'a> Words<'a> {
 fn number(word: &str) -> Option<u64> {
     let (digits, radix) = word.strip_prefix("0x").map_or((word, 10), |digits| (digits, 16));
     u64::from_str_radix(digits, radix).ok()
-}
-
-pub fn key(word: &str) -> Option<[u8; 40]> {
-    let digits: Vec<_> = word.chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
-    let (pairs, []) = digits.as_chunks() else { return None };
-    pairs.iter().map(|[high, low]| (high << 4 | low) as u8).collect::<Vec<_>>().try_into().ok()
 }
 
 pub fn masks(word: &str) -> Option<Vec<u64>> {

@@ -55,7 +55,7 @@ pub(super) fn rss(node: Option<Node<'_>>, queues: u16) -> Located<Rss> {
     if let Some(text) = node.get("key") {
         rss.key = text
             .text()
-            .and_then(key)
+            .and_then(RssKey::from_hex)
             .ok_or_else(|| text.invalid("40 bytes, as 80 hexadecimal digits"))?;
     }
     if let Some(table) = node.get("table") {
@@ -63,20 +63,6 @@ pub(super) fn rss(node: Option<Node<'_>>, queues: u16) -> Located<Rss> {
         rss.effective_table(queues).map_err(|error| table.fault(Error::config(error)))?;
     }
     Ok(Rss::Toeplitz(rss))
-}
-
-/// Colons, as `ethtool -x` prints them, and spaces are skipped.
-fn key(text: &str) -> Option<RssKey> {
-    let digits = text.trim_start_matches("0x").chars().filter(|c| *c != ':' && !c.is_whitespace());
-    let digits: Vec<_> = digits.map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
-    let (pairs, []) = digits.as_chunks() else { return None };
-    pairs
-        .iter()
-        .map(|[high, low]| (high << 4 | low) as u8)
-        .collect::<Vec<_>>()
-        .try_into()
-        .ok()
-        .map(RssKey)
 }
 
 /// The rules, and their names.

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::bpf::Mode;
-use super::redirect::{Claim, Redirect};
+use super::claim::Claim;
+use super::redirect::Redirect;
 use super::rx::Receiver;
 use super::socket::{Berth, COUNTERS, Rings, Socket, Umem};
 use super::tx::Sender;
@@ -14,6 +15,7 @@ use crate::driver::{
     Device, DeviceCounters, FilterBy, FlowTable, Health, Host, Queues, Setup, Status,
 };
 use crate::header::{Ethernet, Header, Vlan};
+use crate::lock::lock;
 use crate::transport::frame::Mtu;
 use crate::transport::growth::Watch;
 use crate::transport::interface::{Conditions, Interface, Snapshot};
@@ -167,7 +169,7 @@ impl Device for XdpDevice {
         self.seen = self.interface.snapshot()?;
         advice::check_queues(&self.interface, &self.options.queues)?;
         let commons = Arc::clone(&self.commons);
-        let mut commons = commons.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut commons = lock(&commons);
         let takes_fragments = self.needs_fragments(pool);
         // Even a port that only sends has a program, without which a card does no zero-copy.
         let redirect = self.redirect(&mut commons, takes_fragments)?;
@@ -249,7 +251,7 @@ impl Device for XdpDevice {
         let is_zero_copy = sockets.iter().any(|socket| socket.is_zero_copy);
         let buffers: Vec<_> = sockets.iter().flat_map(|socket| socket.take_remains()).collect();
         // While this is held, no other port has one of our sockets in hand.
-        let commons = self.commons.lock().unwrap_or_else(PoisonError::into_inner);
+        let commons = lock(&self.commons);
         drop((sockets, claim, commons));
         if is_zero_copy && !self.has_released(umem) {
             log::warn!(

@@ -6,6 +6,7 @@
 mod advice;
 mod assembler;
 mod bpf;
+mod claim;
 mod device;
 mod program;
 mod redirect;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pollmode_mbuf::device::Blank;
 
-use super::redirect::Entries;
+use super::claim::Entries;
 use super::ring::Ring;
 use super::socket::Socket;
 use crate::driver::{Ledger, Receive};

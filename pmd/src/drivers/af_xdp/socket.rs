@@ -1,7 +1,7 @@
 //! An XDP socket, bound to one queue of an interface, with a pool as its memory.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -15,6 +15,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use super::advice;
 use super::ring::Ring;
 use crate::error::Attempt;
+use crate::lock::lock;
 use crate::transport::interface::Interface;
 use crate::transport::socket_option;
 use crate::{Pool, Result};
@@ -155,11 +156,11 @@ impl Socket {
 
     /// Keeps `buffers` from their pool for as long as the socket is open.
     pub(super) fn keep(&self, buffers: impl Send + 'static) {
-        self.remains.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(buffers));
+        lock(&self.remains).push(Box::new(buffers));
     }
 
     pub(super) fn take_remains(&self) -> Vec<Box<dyn Send>> {
-        std::mem::take(&mut self.remains.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut lock(&self.remains))
     }
 }
 

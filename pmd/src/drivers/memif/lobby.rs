@@ -1,7 +1,7 @@
 //! A server's socket, which the ports with different ids share. Callers wait here until their port takes them.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rustix::net::SocketType;
 
@@ -11,6 +11,7 @@ use super::message::{ETHERNET, Hello, Message, VERSION};
 use super::ring::{LARGEST_LOG2, MOST_REGIONS, MOST_RINGS};
 use crate::driver::Host;
 use crate::error::Attempt;
+use crate::lock::lock;
 use crate::transport::complaint::Complaints;
 use crate::transport::ending::Ending;
 use crate::transport::unix::{Address, Listener};
@@ -88,10 +89,6 @@ impl Drop for Seat {
     fn drop(&mut self) {
         lock(&self.lobby).desks.remove(&self.id);
     }
-}
-
-fn lock(lobby: &Mutex<Lobby>) -> MutexGuard<'_, Lobby> {
-    lobby.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Lobby {

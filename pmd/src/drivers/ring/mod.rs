@@ -46,9 +46,7 @@ impl Driver for Ring {
         }
         let port = |(nth, action)| {
             let port = DeviceSpec::new(format!("{}_{nth}", device.name()));
-            common.iter().chain([action]).fold(port, |port, &(key, value)| {
-                port.with(key, value.unwrap_or(if key == WAKE.name { "1" } else { "" }))
-            })
+            port.with_all(common.iter().chain([action]).copied())
         };
         actions.iter().enumerate().map(port).collect()
     }

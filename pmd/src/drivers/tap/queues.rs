@@ -14,7 +14,8 @@ use crate::header::Layout;
 use crate::limits;
 use crate::limits::MAX_FRAME;
 use crate::transport::frame::Mtu;
-use crate::transport::offload::{self, Finisher, HEADER_LEN, Setback, Unfinished};
+use crate::transport::net_header::{self, HEADER_LEN, Unfinished};
+use crate::transport::offload::{Finisher, Setback};
 use crate::{Burst, Caches, DropReason, Flags, Mbuf, Pool, Sleeper, checksum};
 
 pub(super) struct Receiver {
@@ -142,7 +143,7 @@ fn prepare<'a>(
             .ok_or(DropReason::Malformed)?;
         if size.is_some() {
             packet.truncate(network.end);
-        } else if !offload::can_delegate(&network, packet.len()) {
+        } else if !net_header::can_delegate(&network, packet.len()) {
             delegates = false;
             checksum::fill_transport(packet, &network)
                 .then_some(())
@@ -163,7 +164,7 @@ fn prepare<'a>(
     };
     mtu.objection(frame, longest).map_or(Ok(()), Err)?;
     if delegates {
-        header = offload::delegate(frame, size).ok_or(DropReason::Malformed)?;
+        header = net_header::delegate(frame, size).ok_or(DropReason::Malformed)?;
     }
     Ok(Departure { header, frame, on_a_wire })
 }

@@ -11,7 +11,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::error::Attempt;
 use crate::header::MacAddr;
-use crate::transport::offload::HEADER_LEN;
+use crate::transport::net_header::HEADER_LEN;
 use crate::{Error, Result};
 
 const PATH: &str = "/dev/net/tun";

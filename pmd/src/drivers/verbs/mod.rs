@@ -83,12 +83,10 @@ impl Driver for Verbs {
             ports = ports_at(&address).unwrap_or(vec![1]).iter().map(u8::to_string).collect();
         }
         let spec = |port: &String| {
-            let spec = DeviceSpec::new(format!("net_verbs_{address}_{port}"))
+            DeviceSpec::new(format!("net_verbs_{address}_{port}"))
                 .with(DEV.name, &address)
-                .with(PORT.name, port);
-            others
-                .iter()
-                .fold(spec, |spec, (key, value)| spec.with(*key, value.unwrap_or_default()))
+                .with(PORT.name, port)
+                .with_all(others.iter().copied())
         };
         ports.iter().map(spec).collect()
     }
@@ -135,4 +133,10 @@ fn ports_at(address: &str) -> Option<Vec<u8>> {
 #[cfg(not(feature = "verbs"))]
 fn ports_at(_: &str) -> Option<Vec<u8>> {
     None
+}
+
+#[test]
+fn a_bare_switch_after_a_pci_address_stays_bare() {
+    let ports = Verbs.split("0000:03:00.0,port=1,timestamps".parse().unwrap());
+    assert!(ports[0].args().any(|argument| argument == ("timestamps", None)));
 }

@@ -4,7 +4,8 @@ use super::queue::{self, Queue};
 use crate::driver::Ledger;
 use crate::limits::MAX_FRAME;
 use crate::transport::frame::{Mtu, PlainLengths};
-use crate::transport::offload::{self, Finisher, Setback, Unfinished};
+use crate::transport::net_header::{self, Unfinished};
+use crate::transport::offload::{Finisher, Setback};
 use crate::transport::plug::{self, Fault};
 use crate::transport::shared::{self, Span};
 use crate::transport::virtio::{BATCH, Buffer, Chain, DeviceRing, Features};
@@ -67,7 +68,7 @@ fn read_into<'a, 'b>(spans: impl Iterator<Item = Span<'a>>, out: &'b mut [u8]) -
 }
 
 fn unfinished<'a>(spans: impl Iterator<Item = Span<'a>>) -> Unfinished {
-    let mut header = [0; offload::HEADER_LEN];
+    let mut header = [0; net_header::HEADER_LEN];
     read_into(spans, &mut header);
     Unfinished::read(&header)
 }

@@ -72,7 +72,7 @@ impl Driver for VirtioPci {
     fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
         let Some(address) = device.pci_address() else { return vec![device] };
         let spec = DeviceSpec::new(format!("net_virtio_pci_{address}")).with(DEV.name, address);
-        vec![device.args().fold(spec, |spec, (key, value)| spec.with(key, value.unwrap_or("1")))]
+        vec![spec.with_all(device.args())]
     }
 
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {

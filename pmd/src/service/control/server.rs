@@ -201,6 +201,7 @@ mod tests {
     fn fuzz_control_socket() {
         let mut app = crate::App::new();
         app.port("net_ring0").unwrap();
+        app.stage(|_, _| ());
         let (service, captures) = (app.start().unwrap(), Arc::new(()));
         let mut capture = CaptureRequest::new("net_ring0");
         capture.filter = "eth / ipv4 src is 10.0.0.1 / udp dst is 53 / end".into();

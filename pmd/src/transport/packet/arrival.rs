@@ -8,7 +8,7 @@ use libc::{sockaddr_ll, tpacket2_hdr};
 
 use super::slots::STATUS_LEN;
 use crate::header::ether_type;
-use crate::transport::offload::Unfinished;
+use crate::transport::net_header::Unfinished;
 
 pub(super) struct Arrival<'a> {
     /// The frame, or only its start if it did not fit the slot.

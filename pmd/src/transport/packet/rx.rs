@@ -13,7 +13,8 @@ use super::slots::RxSlots;
 use super::socket::Socket;
 use crate::driver::{Ledger, Receive};
 use crate::limits::MAX_FRAME;
-use crate::transport::offload::{Finisher, HEADER_LEN as VNET_HEADER_LEN, Setback};
+use crate::transport::net_header::HEADER_LEN as VNET_HEADER_LEN;
+use crate::transport::offload::{Finisher, Setback};
 use crate::{Burst, Cache, Caches, DropReason, Pool, Sleeper};
 
 pub(super) struct Receiver {

@@ -15,7 +15,7 @@ use crate::driver::{Ledger, Transmit};
 use crate::header::{Ethernet, Header};
 use crate::transport::frame::exceeds_mtu;
 use crate::transport::interface::Conditions;
-use crate::transport::offload::HEADER_LEN as VNET_HEADER_LEN;
+use crate::transport::net_header::HEADER_LEN as VNET_HEADER_LEN;
 use crate::{Burst, Caches, DropReason, Mbuf};
 
 const LEN_FIELD: usize = offset_of!(libc::tpacket2_hdr, tp_len) - STATUS_LEN;

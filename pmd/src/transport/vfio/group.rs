@@ -6,13 +6,14 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use pollmode_mbuf::Region;
 
 use super::{calls, physical};
 use crate::driver::Host;
 use crate::error::Attempt;
+use crate::lock::lock;
 use crate::transport::pci::Function;
 use crate::transport::shared::BusAddresses;
 use crate::{Error, Result};
@@ -128,7 +129,7 @@ impl Group {
     }
 
     fn taken(&self) -> MutexGuard<'_, Taken> {
-        self.taken.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.taken)
     }
 
     pub(super) fn take_device(&self, function: &Function) -> Result<File> {

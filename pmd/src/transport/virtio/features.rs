@@ -1,9 +1,9 @@
 //! What a driver and a device agree on.
 
-use crate::transport::offload;
+use crate::transport::net_header;
 
 /// The length of the header in front of each frame, with its count of buffers.
-pub(crate) const HEADER_LEN: usize = offload::HEADER_LEN + 2;
+pub(crate) const HEADER_LEN: usize = net_header::HEADER_LEN + 2;
 
 bitflags::bitflags! {
     /// The names are the specification's (sections 5.1.3 and 6).
@@ -48,7 +48,7 @@ impl Features {
         if self.intersects(Self::VERSION_1 | Self::MRG_RXBUF) {
             HEADER_LEN
         } else {
-            offload::HEADER_LEN
+            net_header::HEADER_LEN
         }
     }
 

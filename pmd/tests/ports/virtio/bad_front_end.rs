@@ -100,7 +100,9 @@ fn bad_memory() {
             ("fewer regions than it counts", |mock| {
                 mock.tell(5, &[2, 0, SIZE, USER, 0], &[mock.memory.as_fd(); 2])
             }),
-            ("outside the shared memory", FrontEnd::start),
+            ("outside the shared memory", |mock| {
+                mock.tell(8, &[8 << 32], &[]).tell(9, &[RX, USER, USER, USER, 0], &[]).start()
+            }),
             ("outside the shared memory", |mock| moved(mock, USER + SIZE)),
             ("overruns its region", |mock| moved(mock, USER + SIZE - 64)),
             ("alignment", |mock| moved(mock, USER + 1)),
@@ -237,4 +239,13 @@ fn memory_that_could_shrink_is_reported_or_refused() {
     fcntl_add_seals(&mock.memory, SealFlags::SHRINK).unwrap();
     mock.connect(MODERN, 8);
     assert!(port.port.info().link_up && extra(&port.port, "unsealed_regions") == 0);
+}
+
+#[test]
+fn a_kick_may_come_before_its_ring_is_described() {
+    let socket = Socket::new();
+    let (port, mock) = (Hand::new(&socket.vhost("")), FrontEnd::call(&socket));
+    mock.start().settle().describe(MODERN, 8).settle();
+    port.until_link(true);
+    assert_eq!(extra(&port.port, "peer_faults"), 0);
 }

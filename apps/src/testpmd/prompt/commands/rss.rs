@@ -43,7 +43,7 @@ pub fn fields(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
 
 pub fn key(session: &mut Session<'_>, words: &Words<'_>) -> Outcome {
     let (fields, key) =
-        (named_fields(words), syntax::key(words.text("KEY")).map(RssKey).unwrap_or_default());
+        (named_fields(words), RssKey::from_hex(words.text("KEY")).unwrap_or_default());
     Ok(session.configure(&[port(session, words)?], |port| {
         edit(port, |rss| (rss.fields, rss.key) = (fields, key));
     })?)

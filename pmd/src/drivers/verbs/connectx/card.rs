@@ -8,7 +8,8 @@ use pollmode_verbs::{Capabilities, Context, ProtectionDomain};
 
 use crate::header::MacAddr;
 use crate::transport::interface::Interface;
-use crate::transport::rdma::{find, read};
+use crate::transport::rdma::find;
+use crate::transport::sysfs::read;
 use crate::{Error, Result};
 
 pub(super) struct Card {
@@ -53,7 +54,7 @@ impl Card {
             domain: ProtectionDomain::new(&context)?,
             context,
             capabilities,
-            mac: read(&folder.join("address")).ok_or_else(no_interface)?,
+            mac: read(folder.join("address")).ok_or_else(no_interface)?,
             node: device.node(),
             interface: folder
                 .file_name()
@@ -115,7 +116,7 @@ fn interface_folder(sysfs: &Path, port: u8) -> Option<PathBuf> {
     };
     folders
         .filter(|folder| !is_representor(folder))
-        .find(|folder| read(&folder.join("dev_port")) == Some(port - 1))
+        .find(|folder| read(folder.join("dev_port")) == Some(port - 1))
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@
 use super::card::Card;
 use crate::driver::DeviceCounters;
 use crate::transport::growth::{Growth, Watch};
-use crate::transport::rdma::read;
+use crate::transport::sysfs::read;
 
 /// The ethtool counters whose names have one of these tell of loss or back-pressure.
 const OF_INTEREST: [&str; 6] = ["discard", "drop", "crc", "pause", "err", "out_of_buffer"];

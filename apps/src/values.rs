@@ -1,4 +1,4 @@
-//! The values that testpmd's flags take.
+//! The values that flags take.
 
 use std::fmt::Display;
 use std::net::Ipv4Addr;

@@ -15,6 +15,11 @@ pub fn hugepages_left() -> Option<u64> {
     Groups::own()?.hugepages_left()
 }
 
+/// The bytes of memory that the process may have, if that is limited.
+pub(crate) fn memory_limit() -> Option<usize> {
+    Groups::own()?.memory_limit()
+}
+
 struct Groups {
     /// The text of `/proc/self/cgroup`.
     memberships: String,
@@ -54,6 +59,13 @@ impl Groups {
         self.folders("cpu").filter_map(quota).min_by(f64::total_cmp)
     }
 
+    fn memory_limit(&self) -> Option<usize> {
+        let files = self.folders("memory").flat_map(|folder| {
+            ["memory.max", "memory.limit_in_bytes"].map(|name| folder.join(name))
+        });
+        files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+    }
+
     fn hugepages_left(&self) -> Option<u64> {
         /// Version 1 spells "no limit" as a number near 2^63.
         const UNLIMITED: u64 = 1 << 62;
@@ -78,7 +90,10 @@ impl Groups {
 mod tests {
     use super::*;
 
-    fn limits(memberships: &str, files: &[(&str, &str)]) -> (Option<f64>, Option<u64>) {
+    fn limits(
+        memberships: &str,
+        files: &[(&str, &str)],
+    ) -> (Option<f64>, Option<u64>, Option<usize>) {
         let mount = tempfile::tempdir().unwrap();
         for (name, text) in files {
             let file = mount.path().join(name);
@@ -86,7 +101,7 @@ mod tests {
             fs::write(file, format!("{text}\n")).unwrap();
         }
         let groups = Groups { memberships: memberships.to_owned(), mount: mount.path().to_owned() };
-        (groups.cpu_quota(), groups.hugepages_left())
+        (groups.cpu_quota(), groups.hugepages_left(), groups.memory_limit())
     }
 
     #[test]
@@ -94,11 +109,13 @@ mod tests {
         let second = [
             ("pod/cpu.max", "150000 100000"),
             ("pod/box/cpu.max", "max 100000"),
+            ("pod/memory.max", "4096"),
+            ("pod/box/memory.max", "max"),
             ("pod/box/hugetlb.2MB.max", "8388608"),
             ("pod/box/hugetlb.2MB.current", "2097152"),
         ];
-        assert_eq!(limits("0::/pod/box\n", &second), (Some(1.5), Some(6 << 20)));
-        assert_eq!(limits("0::/other\n", &second), (None, None));
+        assert_eq!(limits("0::/pod/box\n", &second), (Some(1.5), Some(6 << 20), Some(4096)));
+        assert_eq!(limits("0::/other\n", &second), (None, None, None));
 
         let first = [
             ("cpu,cpuacct/cpu.cfs_quota_us", "-1"),
@@ -107,7 +124,11 @@ mod tests {
             ("cpu,cpuacct/box/cpu.cfs_period_us", "100000"),
             ("hugetlb/hugetlb.2MB.limit_in_bytes", "9223372036852678656"),
             ("hugetlb/hugetlb.2MB.usage_in_bytes", "0"),
+            ("memory/box/memory.limit_in_bytes", "8192"),
         ];
-        assert_eq!(limits("4:cpu,cpuacct:/box\n2:hugetlb:/\n", &first), (Some(0.5), None));
+        assert_eq!(
+            limits("4:cpu,cpuacct:/box\n2:hugetlb:/\n1:memory:/box\n", &first),
+            (Some(0.5), None, Some(8192))
+        );
     }
 }

@@ -1,6 +1,6 @@
-//! What a driver itself spends on a packet. `ci/bench` runs this on the software device.
+//! What a driver itself spends on a packet. `ci/bench` runs this.
 //!
-//! `verbs_cost BURSTS RECEIVER [SENDER]` sends 64-byte frames in bursts of 32, lets the device finish, and
+//! `pollmode-cost BURSTS RECEIVER [SENDER]` sends 64-byte frames in bursts of 32, lets the device finish, and
 //! receives them, `BURSTS` at a time. It prints how many packets it moved, and the median cycles for one
 //! in each of the two functions below. Under callgrind, their instructions are counted.
 

@@ -1,0 +1,173 @@
+//! One port's part of an interface: its queues in the map of sockets, and the rules that isolate it.
+
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex, Once};
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+use super::program::MOST_PATTERNS;
+use super::redirect::{Redirect, Wants};
+
+use crate::driver::{Attachment, FlowTable};
+use crate::error::Attempt;
+use crate::flow::{Masked, Rule};
+use crate::lock::lock;
+
+use crate::{Error, Result};
+
+/// One port's queues in a [`Redirect`].
+pub(super) struct Claim {
+    redirect: Arc<Redirect>,
+    queues: Range<u32>,
+    is_isolated: bool,
+    /// What its rules ask for. That counts only while it is isolated, but may come first.
+    rules: Arc<Mutex<Vec<Arc<[Masked]>>>>,
+    pub(super) entries: Arc<Entries>,
+}
+
+/// A port's sockets in the map.
+pub(super) struct Entries {
+    redirect: Arc<Redirect>,
+    queues: Mutex<Vec<u32>>,
+    withdrawn: Once,
+}
+
+impl Entries {
+    pub(super) fn insert(&self, queue: u32, socket: BorrowedFd<'_>) -> Result<()> {
+        self.redirect
+            .map
+            .insert(queue, socket)
+            .or_cannot(format!("put queue {queue} in the map of sockets"))?;
+        lock(&self.queues).push(queue);
+        Ok(())
+    }
+
+    /// Gives the queues back to the kernel, and waits for the frames that are on their way to us.
+    pub(super) fn withdraw(&self) {
+        self.withdrawn.call_once(|| {
+            for &queue in lock(&self.queues).iter() {
+                // Closing a socket removes it too.
+                let _ = self.redirect.map.remove(queue);
+            }
+            // This waits for every running XDP program. A kernel with `nohz_full` refuses it.
+            if membarrier(MembarrierCommand::Global).is_err() {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+        });
+    }
+}
+
+impl Claim {
+    pub(super) fn new(redirect: Arc<Redirect>, queues: Range<u32>) -> Self {
+        let entries = Entries {
+            redirect: Arc::clone(&redirect),
+            queues: Mutex::default(),
+            withdrawn: Once::new(),
+        };
+        Self {
+            redirect,
+            queues,
+            is_isolated: false,
+            rules: Arc::default(),
+            entries: Arc::new(entries),
+        }
+    }
+
+    pub(super) fn isolate(&mut self, is_isolated: bool) -> Result<()> {
+        if is_isolated != self.is_isolated {
+            let wants = Wants { queues: self.queues.clone(), rules: lock(&self.rules).clone() };
+            self.redirect.change(|isolated| {
+                drop(if is_isolated {
+                    isolated.insert(self.queues.start, wants)
+                } else {
+                    isolated.remove(&self.queues.start)
+                });
+            })?;
+            self.is_isolated = is_isolated;
+        }
+        Ok(())
+    }
+
+    fn patterns_of(&self, rule: &Rule) -> Result<Arc<[Masked]>> {
+        let count = |rules: &[Arc<[Masked]>]| rules.iter().map(|rule| rule.len()).sum::<usize>();
+        let isolated = self.redirect.isolated();
+        let others = isolated.values().filter(|wants| wants.queues != self.queues);
+        let taken =
+            count(&lock(&self.rules)) + others.map(|wants| count(&wants.rules)).sum::<usize>();
+        let patterns = rule.alternatives()?;
+        if taken + patterns.len() > MOST_PATTERNS {
+            return Err(Error::config(format!(
+                "the XDP program cannot express the rule: it has room for {MOST_PATTERNS} patterns, {taken} are \
+                 taken, and this needs {}",
+                patterns.len()
+            ))
+            .with_remedy("admit the frames by a wider rule that jumps to a group, and put the details there"));
+        }
+        Ok(patterns.into())
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // The program may live on for another port, and the queues may be taken again.
+        if let Err(error) = self.isolate(false) {
+            log::warn!("the queues stay isolated: {error}");
+            self.redirect.isolated().remove(&self.queues.start);
+        }
+    }
+}
+
+/// A rule's place in the program.
+struct Admitted {
+    redirect: Arc<Redirect>,
+    first_queue: u32,
+    rules: Arc<Mutex<Vec<Arc<[Masked]>>>>,
+    patterns: Arc<[Masked]>,
+}
+
+impl Admitted {
+    fn publish(&self) -> Result<()> {
+        if !self.redirect.isolated().contains_key(&self.first_queue) {
+            return Ok(());
+        }
+        self.redirect.change(|isolated| {
+            isolated
+                .entry(self.first_queue)
+                .and_modify(|wants| wants.rules.clone_from(&lock(&self.rules)));
+        })
+    }
+}
+
+impl Drop for Admitted {
+    fn drop(&mut self) {
+        lock(&self.rules).retain(|patterns| !Arc::ptr_eq(patterns, &self.patterns));
+        if let Err(error) = self.publish() {
+            log::warn!(
+                "the frames of a rule that is gone are still taken from the kernel: {error}"
+            );
+        }
+    }
+}
+
+impl FlowTable for Claim {
+    fn level(&self, _: &Rule) -> Result<u32> {
+        Err(Error::config("an XDP program cannot choose a queue"))
+    }
+
+    fn attach(&mut self, rule: &Rule) -> Result<Attachment> {
+        self.level(rule).map(|_| Box::new(()) as _)
+    }
+
+    fn check_admission(&self, rule: &Rule) -> Result<()> {
+        self.patterns_of(rule).map(drop)
+    }
+
+    fn admit(&mut self, rule: &Rule) -> Result<Attachment> {
+        let patterns = self.patterns_of(rule)?;
+        lock(&self.rules).push(Arc::clone(&patterns));
+        let (redirect, rules) = (Arc::clone(&self.redirect), Arc::clone(&self.rules));
+        let admitted = Admitted { redirect, first_queue: self.queues.start, rules, patterns };
+        admitted.publish().map(|()| Box::new(admitted) as _)
+    }
+}
