@@ -406,6 +406,12 @@ fn links_and_removal_are_reported_and_heal(rig: &Rig, _: bool) {
     };
     run("ip link set dev b down");
     expect(&wire, Event::LinkDown(0));
+    eventually("the sender knows", || !wire.sender.info().link_up);
+    let mut burst = wire.burst(&sequence(5, 60));
+    assert_eq!(
+        (wire.send(&mut burst), wire.sender.stats().tx.dropped(DropReason::LinkDown)),
+        (5, 5)
+    );
     run("ip link set dev b up");
     expect(&wire, Event::LinkUp(0));
 

@@ -37,7 +37,7 @@ impl Footprint {
             first.descriptors, self.descriptors
         );
         assert!(
-            self.descriptors <= first.descriptors
+            self.descriptors == first.descriptors
                 && heap <= HEAP_SLACK_KIB
                 && resident <= RESIDENT_SLACK_KIB,
             "{change}"

@@ -12,7 +12,7 @@ use pollmode_testbed::{PATIENCE, allocations};
 
 use crate::audit::Audit;
 use crate::middle::Middle;
-use crate::terrain::Terrain;
+use crate::terrain::{Pause, Terrain};
 
 /// One frame of each flow, so that every queue gets some.
 const MARKERS: usize = 251;
@@ -250,6 +250,16 @@ impl Link {
             self.settled,
             self.books()
         );
+    }
+
+    pub fn pause(&mut self) {
+        match self.terrain.before_a_stop {
+            Pause::No => {}
+            Pause::UntilSent => self.poll_until("all has left", |link| {
+                !link.tx.iter_mut().any(|queue| queue.reap(&mut link.caches))
+            }),
+            Pause::UntilReceived => self.settle(),
+        }
     }
 
     pub fn await_links(&mut self) {

@@ -6,6 +6,8 @@ use pollmode_testbed::softnic;
 use crate::link::{End, Link};
 use crate::stand_in;
 
+const MOST_QUEUES: u16 = 4;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Mishap {
     /// The receiver is not polled until the rings overflow.
@@ -40,7 +42,9 @@ pub fn round(link: &mut Link) -> usize {
         link.drive();
         link.settle();
     }
-    // Back to how it began, so that rounds can be compared.
+    // Back to how it began, so that rounds can be compared. A port keeps a place for each queue that it has had.
+    reconfigure(link, |_| with_queues(PortConfig::default(), MOST_QUEUES, MOST_QUEUES));
+    link.settle();
     reconfigure(link, |_| PortConfig::default());
     link.terrain.middle.iter().for_each(|middle| middle.reload(None));
     link.settle();
@@ -70,13 +74,15 @@ impl Mishap {
                 set(false).unwrap();
             }
             Self::Restart(end) => {
+                link.pause();
                 link.port(end).stop();
-                drive_if_noticed(link, end);
+                drive_without(link, end);
                 link.port(end).start().unwrap();
             }
             Self::Leave(end) => {
+                link.pause();
                 let description = link.close(end);
-                drive_if_noticed(link, end);
+                drive_without(link, end);
                 link.open(description);
             }
             Self::Kill => link.with_stranger(|link| {
@@ -85,18 +91,25 @@ impl Mishap {
                 link.open(description);
             }),
             Self::Flap(set) => {
+                link.pause();
                 set("down");
+                link.poll_until("the sender notices", |link| {
+                    !link.port(End::Sender).info().link_up
+                });
                 link.drive();
                 set("up");
             }
             Self::Fault(command) => softnic::command(command),
             Self::Reconfigure => {
                 let mut dice = link.dice.fork();
+                let agreed = link.terrain.has_equal_ends.then(|| dice.u16(1..=MOST_QUEUES));
                 reconfigure(link, |port| {
                     let mut port = port.clone();
                     // The rest alone can change under traffic.
-                    if dice.bool() {
-                        (port.rx_queues, port.tx_queues) = (dice.u16(1..=4), dice.u16(1..=2));
+                    if agreed.is_some() || dice.bool() {
+                        let [rx, tx] =
+                            [(); 2].map(|()| agreed.unwrap_or_else(|| dice.u16(1..=MOST_QUEUES)));
+                        port = with_queues(port, rx, tx);
                         (port.rx_depth, port.tx_depth) =
                             (Some(64 << dice.u8(..4)), Some(64 << dice.u8(..4)));
                     }
@@ -117,20 +130,23 @@ impl Mishap {
     }
 }
 
-/// What is put on a cable with nothing at its far end is nobody's to count, so it is sent only if the sender can know.
-fn drive_if_noticed(link: &mut Link, gone: End) {
-    if gone == End::Receiver && link.terrain.has_peers {
-        link.poll_until("the sender notices", |link| !link.port(End::Sender).info().link_up);
-    }
+/// What is put on a cable with nothing at its far end is nobody's to count, so only a peer is sent to while it is away.
+fn drive_without(link: &mut Link, gone: End) {
     if gone == End::Sender || link.terrain.has_peers {
         link.drive();
     }
 }
 
 fn reconfigure(link: &mut Link, mut change: impl FnMut(&PortConfig) -> PortConfig) {
+    link.pause();
     link.port(End::Receiver).clear_rules();
     let mut config = link.runtime.config();
     config.ports.iter_mut().for_each(|(_, port)| *port = change(port));
     link.runtime.reconfigure(config).unwrap();
     link.take_queues();
+}
+
+fn with_queues(mut port: PortConfig, rx: u16, tx: u16) -> PortConfig {
+    (port.rx_queues, port.tx_queues) = (rx, tx);
+    port
 }

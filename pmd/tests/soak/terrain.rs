@@ -24,12 +24,25 @@ const ANYWHERE: [Mishap; 8] = [
 const LEAVING: [Mishap; 2] = [Leave(Receiver), Leave(Sender)];
 const FLAP_OF_SENDER: Mishap = Flap(|state| drop(run(&format!("ip link set dev a {state}"))));
 
+/// How far traffic must have come before a port stops or a link goes down.
+#[derive(Clone, Copy)]
+pub enum Pause {
+    No,
+    /// A pipe's writer would wait for this very thread to read, and a card loses what is on a cable that is pulled.
+    UntilSent,
+    /// QEMU's cable holds frames for as long as it likes, and a UD receiver learns of its losses only later.
+    UntilReceived,
+}
+
 pub struct Terrain {
     /// The receiver, and then the sender unless that is the same.
     pub devices: Vec<String>,
     pub mishaps: Vec<Mishap>,
-    /// Whether the sender's link goes down when the receiver goes.
+    /// Whether the sender accounts for what it sends while the receiver is away.
     pub has_peers: bool,
+    /// Whether both ends must have as many queues.
+    pub has_equal_ends: bool,
+    pub before_a_stop: Pause,
     pub longest: usize,
     /// About how many bursts make a stretch of traffic.
     pub bursts: usize,
@@ -45,6 +58,8 @@ impl Terrain {
             devices: devices.into(),
             mishaps,
             has_peers: false,
+            has_equal_ends: false,
+            before_a_stop: Pause::No,
             longest: 1514,
             bursts: 100,
             middle: None,
@@ -54,11 +69,9 @@ impl Terrain {
 
     pub fn ring() -> Requirement<Self> {
         host::alone()?;
-        Ok(Self::new(
-            ["net_ring0,nodeaction=r:0:CREATE", "net_ring1,nodeaction=r:0:ATTACH"]
-                .map(String::from),
-            &[],
-        ))
+        let devices = ["net_ring0,nodeaction=r:0:CREATE", "net_ring1,nodeaction=r:0:ATTACH"]
+            .map(String::from);
+        Ok(Self { has_equal_ends: true, ..Self::new(devices, &[]) })
     }
 
     pub fn pipe() -> Requirement<Self> {
@@ -66,7 +79,11 @@ impl Terrain {
         let (folder, pipe) = path();
         run(&format!("mkfifo {pipe}"));
         let devices = [format!("net_pcap0,rx_pcap={pipe}"), format!("net_pcap1,tx_pcap={pipe}")];
-        Ok(Self { folder: Some(folder), ..Self::new(devices, &[]) })
+        Ok(Self {
+            before_a_stop: Pause::UntilSent,
+            folder: Some(folder),
+            ..Self::new(devices, &[])
+        })
     }
 
     pub fn veth(driver: &str, arguments: &str) -> Requirement<Self> {
@@ -113,7 +130,11 @@ impl Terrain {
     pub fn cards() -> Requirement<Self> {
         guest::with_two_cards("disable-legacy=on,iommu_platform=on", "")?;
         let devices = [0, 1].map(|nth| format!("net_virtio_pci{nth},dev={}", guest::CARDS[nth]));
-        Ok(Self { bursts: 16, ..Self::new(devices, &[&LEAVING]) })
+        Ok(Self {
+            bursts: 16,
+            before_a_stop: Pause::UntilReceived,
+            ..Self::new(devices, &[&LEAVING])
+        })
     }
 
     pub fn connectx(model: &str, datapath: &str) -> Requirement<Self> {
@@ -121,7 +142,10 @@ impl Terrain {
         let devices = [1, 0].map(|nth| format!("net_verbs{nth},dev=soft{nth},datapath={datapath}"));
         let faults =
             ["tx-fatal 0 0", "tx-error 0 0 4", "rx-error 1 0 1", "rx-fatal 1 0"].map(Fault);
-        Ok(Self::new(devices, &[&LEAVING, &faults, &[FLAP_OF_SENDER]]))
+        Ok(Self {
+            before_a_stop: Pause::UntilSent,
+            ..Self::new(devices, &[&LEAVING, &faults, &[FLAP_OF_SENDER]])
+        })
     }
 
     pub fn mlx5_loop() -> Requirement<Self> {
@@ -141,12 +165,17 @@ impl Terrain {
             )
         };
         let flap = Flap(|state| softnic::command(&format!("link-{state} 0")));
-        let terrain =
-            Self::new(["listen", "connect"].map(end), &[&LEAVING, &[flap, Fault("tx-fatal 0 0")]]);
-        Ok(Self {
-            has_peers: true,
-            longest: if transport == "ud" { 1024 } else { 1514 },
-            ..terrain
+        // EFA has no link state.
+        let flaps = Vec::from_iter((model != "efa").then_some(flap));
+        let terrain = Self::new(
+            ["listen", "connect"].map(end),
+            &[&LEAVING, &flaps, &[Fault("tx-fatal 0 0")]],
+        );
+        let terrain = Self { has_equal_ends: true, ..terrain };
+        Ok(if transport == "ud" {
+            Self { longest: 1024, before_a_stop: Pause::UntilReceived, ..terrain }
+        } else {
+            Self { has_peers: true, ..terrain }
         })
     }
 

@@ -28,6 +28,7 @@ pub(super) struct VhostDevice {
     door: Door,
     connections: u64,
     unsealed_regions: u64,
+    left_in_rings: u64,
     cuts: CutTotals,
 }
 
@@ -55,6 +56,7 @@ impl VhostDevice {
             peer: None,
             connections: 0,
             unsealed_regions: 0,
+            left_in_rings: 0,
             cuts: CutTotals::default(),
             options,
         })
@@ -144,7 +146,8 @@ impl VhostDevice {
     }
 
     /// Counts what waits in rings that end, which are unplugged. A stopped port leaves that to the sender.
-    fn abandon(&self, peer: &Peer, is_meant: impl Fn(u32) -> bool) {
+    fn abandon(&mut self, peer: &Peer, is_meant: impl Fn(u32) -> bool) {
+        self.left_in_rings += peer.session.untaken(&is_meant);
         if let Some(started) = self.started.as_ref().filter(|_| peer.alarm.fault().is_none()) {
             started.plugs.count_lost(peer.session.abandon(is_meant));
         }
@@ -188,6 +191,7 @@ impl Device for VhostDevice {
             ("connections", self.connections),
             ("peer_faults", self.door.faults),
             ("unsealed_regions", self.unsealed_regions),
+            ("tx_left_in_rings", self.left_in_rings),
         ];
         let extra = own
             .map(|(name, count)| (name.to_owned(), count))

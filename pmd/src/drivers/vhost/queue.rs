@@ -43,6 +43,20 @@ impl<R: DeviceRing> Queue<R> {
         }
     }
 
+    /// The descriptors that are not on offer. In a ring that we fill, each unread frame has at least one of them.
+    pub(super) fn not_on_offer(&mut self) -> u16 {
+        let (mut place, mut left) = (self.ring.next(), self.ring.size());
+        while left > 0
+            && let Ok(Some(head)) = self.ring.head(place)
+            && let Ok((chain, _)) = self.survey((place, head), 0)
+        {
+            left = left.saturating_sub(chain.width);
+            self.parts.clear();
+            place = self.ring.after(place, chain.width);
+        }
+        left
+    }
+
     /// Checks a chain whose buffers must all have `flags`, and adds its parts. Returns it with its length.
     pub(super) fn survey(
         &mut self,

@@ -207,6 +207,22 @@ impl Session {
         rings.flat_map(abandon).sum()
     }
 
+    /// At most how many of our frames are unread in those rings.
+    pub(super) fn untaken(&self, is_meant: impl Fn(u32) -> bool) -> u64 {
+        let rings = self
+            .rings
+            .iter()
+            .filter(|&(&number, ring)| number % 2 == 0 && ring.is_started && is_meant(number));
+        let untaken = |(_, ring)| {
+            if self.features.contains(Features::RING_PACKED) {
+                self.queue::<PackedDevice>(ring).map(|mut queue| queue.not_on_offer())
+            } else {
+                self.queue::<SplitDevice>(ring).map(|mut queue| queue.not_on_offer())
+            }
+        };
+        rings.flat_map(untaken).map(u64::from).sum()
+    }
+
     /// Whether frames can go both ways.
     pub(super) fn is_up(&self) -> bool {
         [0, 1].iter().all(|&way| self.running().any(|(number, _)| number % 2 == way))

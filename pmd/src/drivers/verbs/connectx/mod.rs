@@ -326,6 +326,7 @@ impl Device for ConnectX {
         let Some(running) = &mut self.running else { return Ok(Health::Good) };
         for queue in &mut running.queues {
             queue.seen = queue.vitals.recoveries.get();
+            queue.vitals.publish(self.link_up);
             running.must_restart |= queue.vitals.broken.load(Ordering::Relaxed);
         }
         let restart = running.must_restart || self.is_gone || interface_mtu > Some(running.mtu);

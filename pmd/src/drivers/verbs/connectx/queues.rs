@@ -19,19 +19,36 @@ pub(super) struct Vitals {
     pub(super) recoveries_due: AtomicU64,
     /// Recovery failed, so the port must be restarted.
     pub(super) broken: AtomicBool,
+    /// A card reports success for what it sends on a dead link.
+    link_down: AtomicBool,
+    /// Either that, or a recovery is due. It is all that a healthy queue reads.
+    is_troubled: AtomicBool,
 }
 
 impl Vitals {
+    /// For the control thread, after it has set what is due.
+    pub(super) fn publish(&self, link_up: bool) {
+        self.link_down.store(!link_up, Ordering::Relaxed);
+        self.is_troubled.store(!link_up || self.is_recovery_due(), Ordering::Relaxed);
+    }
+
+    fn is_recovery_due(&self) -> bool {
+        self.recoveries.get() < self.recoveries_due.load(Ordering::Relaxed)
+    }
+
     /// Runs `recover` if the queue has seen a failure, or the control thread has heard of one.
+    /// Returns whether the link is up.
     #[inline]
-    fn heal(&self, has_failed: bool, recover: impl FnOnce() -> pollmode_verbs::Result<()>) {
-        if has_failed || self.recoveries.get() < self.recoveries_due.load(Ordering::Relaxed) {
-            std::hint::cold_path();
-            if !self.broken.load(Ordering::Relaxed) {
-                self.broken.store(recover().is_err(), Ordering::Relaxed);
-                self.recoveries.add(1);
-            }
+    fn heal(&self, has_failed: bool, recover: impl FnOnce() -> pollmode_verbs::Result<()>) -> bool {
+        if !has_failed && !self.is_troubled.load(Ordering::Relaxed) {
+            return true;
         }
+        std::hint::cold_path();
+        if (has_failed || self.is_recovery_due()) && !self.broken.load(Ordering::Relaxed) {
+            self.broken.store(recover().is_err(), Ordering::Relaxed);
+            self.recoveries.add(1);
+        }
+        !self.link_down.load(Ordering::Relaxed)
     }
 }
 
@@ -67,15 +84,16 @@ pub(super) struct TxQueue<S> {
 
 impl<S: SendRing> TxQueue<S> {
     #[inline]
-    fn heal(&mut self, caches: &mut Caches, ledger: &Ledger) {
-        self.vitals
-            .heal(self.sender.ring.fault().is_some(), || self.sender.recover(caches, ledger));
+    fn heal(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
+        self.vitals.heal(self.sender.ring.fault().is_some(), || self.sender.recover(caches, ledger))
     }
 }
 
 impl<S: SendRing> Transmit for TxQueue<S> {
     fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
-        self.heal(caches, ledger);
+        if !self.heal(caches, ledger) {
+            return drop_for_lack_of_link(burst, caches, ledger);
+        }
         if burst.tally().flags.intersects(Flags::OFFLOADS) {
             prepare_checksums(burst, caches, ledger);
         }
@@ -99,6 +117,12 @@ impl<S: SendRing> Transmit for TxQueue<S> {
     fn close(&mut self, ledger: &Ledger) {
         self.sender.ring.close(DropReason::Stopped, ledger);
     }
+}
+
+#[cold]
+fn drop_for_lack_of_link(burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+    ledger.dropped_packets(DropReason::LinkDown, burst);
+    caches.free(burst);
 }
 
 /// The device fills in both checksums or neither, and says nothing when it cannot. So a request for the
