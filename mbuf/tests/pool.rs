@@ -322,3 +322,24 @@ proptest! {
         prop_assert_eq!(pool.available(), 3000);
     }
 }
+
+#[test]
+fn a_user_word_is_reclaimed_only_from_a_buffer_that_nothing_else_has_had() {
+    type Meanwhile = fn(&mut pollmode_mbuf::Cache);
+    let cases: [(Meanwhile, u64); 3] = [
+        (|_| (), 7),
+        (|cache| drop(cache.alloc(60)), 0),
+        (|cache| drop(pollmode_mbuf::device::Blank::take(cache)), 0),
+    ];
+    for (meanwhile, expected) in cases {
+        let (pool, mut caches, mut burst) =
+            (Pool::new(PoolConfig::new(1)).unwrap(), Caches::default(), Burst::new(1));
+        caches.of(&pool).alloc_burst(&mut burst, 60);
+        burst[0].set_user(7);
+        burst[0].set_hash(1);
+        caches.free(&mut burst);
+        meanwhile(caches.of(&pool));
+        caches.of(&pool).reclaim_burst(&mut burst, 70);
+        assert_eq!((burst[0].user(), burst[0].hash(), burst[0].len()), (expected, None, 70));
+    }
+}

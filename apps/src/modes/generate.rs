@@ -82,11 +82,11 @@ impl Template {
         if self.segments.len() > 1 || self.bytes.len() > cache.data_room() {
             return self.fill_with_chains(burst, cache, vary);
         }
-        cache.alloc_burst(burst, self.bytes.len());
         // Up to 64 bytes, two overlapping moves from registers beat a call to `memcpy`.
         if let (Some(&front), Some(&back), ..=64) =
             (self.bytes.first_chunk::<32>(), self.bytes.last_chunk::<32>(), self.bytes.len())
         {
+            cache.alloc_burst(burst, self.bytes.len());
             let back_start = self.bytes.len() - back.len();
             burst.edit_headers(|frame| {
                 frame[back_start..back_start + 32].copy_from_slice(&back);
@@ -94,16 +94,19 @@ impl Template {
                 vary(frame);
             });
         } else {
-            let (start, zeros) = self.bytes.split_at(self.bytes.len().min(LINE));
-            burst.edit_headers(|frame| {
-                let (front, rest) = frame.split_at_mut(start.len());
-                front.copy_from_slice(start);
-                // Writing zeros over zeros would take their cache lines from a device that has read them.
-                if rest != zeros {
-                    rest.fill(0);
+            let start = &self.bytes[..self.bytes.len().min(LINE)];
+            cache.reclaim_burst(burst, self.bytes.len());
+            for packet in burst.iter_mut() {
+                // The word is the length of the frame that a generator last made here. No mode writes past its
+                // first line, so the rest is zeros still, and a device that has read those keeps its cache lines.
+                if packet.user() != self.bytes.len() as u64 {
+                    packet.data_mut().fill(0);
+                    packet.set_user(self.bytes.len() as u64);
                 }
+                let frame = packet.data_mut();
+                frame[..start.len()].copy_from_slice(start);
                 vary(frame);
-            });
+            }
         }
     }
 

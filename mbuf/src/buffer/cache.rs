@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr;
 
 use super::burst::GROUP;
-use super::meta::State;
+use super::meta::{Meta, State};
 use super::store::CHUNK;
 use super::{Burst, Flags, MAX_BURST, Mbuf, Pool, Tally};
 
@@ -87,6 +87,18 @@ impl Cache {
     /// The bytes are whatever the buffers last held.
     #[inline]
     pub fn alloc_burst(&mut self, burst: &mut Burst, len: usize) -> usize {
+        self.alloc_burst_keeping(burst, len, Flags::empty())
+    }
+
+    /// Like [`alloc_burst`](Self::alloc_burst), but a buffer may keep the [user word](Mbuf::user) that it was
+    /// freed with, if nothing has had it since. A generator can so know its own frames, and write only what differs.
+    #[inline]
+    pub fn reclaim_burst(&mut self, burst: &mut Burst, len: usize) -> usize {
+        self.alloc_burst_keeping(burst, len, Flags::USER)
+    }
+
+    #[inline(always)]
+    fn alloc_burst_keeping(&mut self, burst: &mut Burst, len: usize, keep: Flags) -> usize {
         if len > self.data_room() {
             return self.alloc_chains(burst, len);
         }
@@ -97,11 +109,18 @@ impl Cache {
         let count = spare.len();
         let kept = self.stack.len() - count;
         let fresh = State::new(self.headroom, len as u16);
+        let mut flags = Flags::empty();
+        let mut renew = |meta: &mut Meta| {
+            let mut state = fresh;
+            state.flags = meta.state.flags & keep;
+            flags |= state.flags;
+            meta.state = state;
+        };
         let (groups, rest) = self.stack[kept..].as_chunks_mut::<{ 2 * GROUP }>();
         for group in groups {
-            group.each_mut().map(Mbuf::meta_mut).into_iter().for_each(|meta| meta.state = fresh);
+            group.each_mut().map(Mbuf::meta_mut).into_iter().for_each(&mut renew);
         }
-        rest.iter_mut().for_each(|buffer| buffer.meta_mut().state = fresh);
+        rest.iter_mut().map(Mbuf::meta_mut).for_each(renew);
         // SAFETY: the top `count` buffers move into as many spare slots, and the stack forgets them.
         unsafe {
             ptr::copy_nonoverlapping(
@@ -110,7 +129,7 @@ impl Cache {
                 count,
             );
             self.stack.set_len(kept);
-            burst.commit(count, Tally { bytes: count * len, flags: Flags::empty() });
+            burst.commit(count, Tally { bytes: count * len, flags });
         }
         count
     }

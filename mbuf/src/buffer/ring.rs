@@ -14,6 +14,20 @@ use crate::sync::atomic::{AtomicUsize, Ordering};
 /// There is one label for this many slots.
 const LABEL_SPAN: usize = 8;
 
+/// With this many more waiting, packets are taken to be cold.
+const DEEP_BACKLOG: usize = 64;
+
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn prefetch(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect that a program can see.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(ptr::without_provenance(address));
+    }
+}
+
 /// Makes a ring that holds `capacity` packets, rounded up to a power of two.
 pub fn new(capacity: usize) -> (Producer, Consumer) {
     starting_at(capacity, 0)
@@ -170,7 +184,21 @@ impl Consumer {
             self.move_out(out, count);
             burst.commit(count, tally);
         }
+        if self.produced.wrapping_sub(self.consumed) >= DEEP_BACKLOG {
+            self.warm_up(&burst[burst.len() - count..]);
+        }
         count
+    }
+
+    /// Packets that have waited long are in no cache. Fetches the headers of those just `taken`, and the
+    /// metadata of as many after them, so that the misses overlap.
+    #[inline(never)]
+    fn warm_up(&self, taken: &[Mbuf]) {
+        for (nth, packet) in taken.iter().enumerate().take(DEEP_BACKLOG) {
+            prefetch(packet.data().as_ptr().addr());
+            // SAFETY: at least `DEEP_BACKLOG` slots from `consumed` on are initialised, and ours.
+            prefetch(unsafe { &*self.ring.slot(self.consumed.wrapping_add(nth)) }.address());
+        }
     }
 
     /// Frees the next `count` packets and returns their length, if they went in as one burst and none is chained.

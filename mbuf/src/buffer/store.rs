@@ -58,8 +58,9 @@ impl Store {
         };
         (0..list >> 32).map(move |_| {
             // SAFETY: `take_back` listed this index, and the swap made the whole list ours.
-            let mbuf = unsafe { Mbuf::from_raw(self.entries().add(list as u32 as usize)) };
+            let mut mbuf = unsafe { Mbuf::from_raw(self.entries().add(list as u32 as usize)) };
             list = mbuf.meta().user;
+            mbuf.meta_mut().state.flags.remove(super::Flags::USER);
             mbuf
         })
     }

@@ -54,21 +54,17 @@ impl Format {
                 Ok((bytes.len() - rest.len(), None))
             }
             Self::Pcap(parser) => {
-                let (header, (_, record)) = (parser.header(), parser.next_raw_packet(bytes)?);
-                let unit =
-                    if header.ts_resolution == PcapTsResolution::MicroSecond { 1000 } else { 1 };
-                let nanos =
-                    u64::from(record.ts_sec) * 1_000_000_000 + u64::from(record.ts_frac) * unit;
-                let packet = Packet {
-                    bytes: PCAP_RECORD_HEADER..PCAP_RECORD_HEADER + record.data.len(),
-                    original_len: record.orig_len as usize,
-                    time: Some(Duration::from_nanos(nanos)),
-                    link: u32::from(header.datalink).into(),
-                };
-                Ok((packet.bytes.end, Some(packet)))
+                record(parser, bytes).map(|packet| (packet.bytes.end, Some(packet)))
             }
             Self::PcapNg(section) => section.next_block(bytes),
         }
+    }
+
+    /// The whole record at the start of `bytes`, in a format where looking changes nothing. It ends with its packet.
+    #[inline(always)]
+    pub(super) fn peek(&self, bytes: &[u8]) -> Option<Packet> {
+        let Self::Pcap(parser) = self else { return None };
+        record(parser, bytes).ok()
     }
 
     /// Prepares for the file's first bytes again. To pcapng, those are just another section.
@@ -93,6 +89,20 @@ impl Format {
             Self::Undetected | Self::Pcap(_) => None,
         }
     }
+}
+
+#[inline(always)]
+fn record(parser: &PcapParser, bytes: &[u8]) -> Result<Packet, Unreadable> {
+    let (header, (_, record)) = (parser.header(), parser.next_raw_packet(bytes)?);
+    let unit = if header.ts_resolution == PcapTsResolution::MicroSecond { 1000 } else { 1 };
+    let nanos = u64::from(record.ts_sec) * 1_000_000_000 + u64::from(record.ts_frac) * unit;
+    let packet = Packet {
+        bytes: PCAP_RECORD_HEADER..PCAP_RECORD_HEADER + record.data.len(),
+        original_len: record.orig_len as usize,
+        time: Some(Duration::from_nanos(nanos)),
+        link: u32::from(header.datalink).into(),
+    };
+    Ok(packet)
 }
 
 impl From<PcapParseError> for Unreadable {

@@ -3,6 +3,9 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use pollmode_mbuf::device::{self, Blank};
 
 use super::LONGEST_PACKET;
 use super::format::{Format, Packet, Unreadable};
@@ -12,12 +15,14 @@ use super::window::{self, Window};
 use crate::driver::{Lease, Ledger, Receive};
 use crate::error::Attempt;
 use crate::header::{Header, MacAddr};
-use crate::{Burst, Caches, DropReason, Error, Pool, Result, Sleeper};
+use crate::{Burst, Cache, Caches, DropReason, Error, Pool, Result, Sleeper};
 
 /// A pcapng file may describe an Ethernet interface late. After this many packets, we stop hoping.
 const FOREIGN_PACKET_LIMIT: u64 = 100_000;
 /// The most records that one poll steps over, so that it ends soon whatever the file holds.
 const RECORDS_PER_POLL: usize = 4096;
+
+const BATCH: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(super) struct Replay {
@@ -44,7 +49,7 @@ pub(super) struct Reader {
 impl Reader {
     /// Opens a capture and reads up to its first packet, so that the wrong file is refused at once.
     pub(super) fn open(path: &str, replay: Replay) -> Result<(Self, Arc<Progress>)> {
-        let window = Window::open(path).or_cannot(format!("open `{path}`"))?;
+        let window = Window::open(path, replay.endless).or_cannot(format!("open `{path}`"))?;
         if replay.endless && window.pipe().is_some() {
             return Err(Error::config(format!("`{path}` cannot be read twice"))
                 .with_remedy("use `infinite_rx` with a file"));
@@ -142,6 +147,33 @@ impl Reader {
         false
     }
 
+    /// Takes the packets at the front that are whole Ethernet frames and fit one buffer, all at once.
+    #[inline(always)]
+    fn take_plain(&mut self, burst: &mut Burst, cache: &mut Cache, headroom: usize) {
+        let (mut frames, mut count, mut rest) = ([(&[][..], None); BATCH], 0, self.window.bytes());
+        for frame in frames.iter_mut().take(burst.room()) {
+            let Some(Packet { bytes, original_len, time, link: LinkType::Ethernet }) =
+                self.format.peek(rest)
+            else {
+                break;
+            };
+            if bytes.len() < original_len || bytes.len() > cache.data_room() {
+                break;
+            }
+            (*frame, rest, count) = ((&rest[bytes.clone()], time), &rest[bytes.end..], count + 1);
+        }
+        let fill = |&(bytes, time): &(&[u8], Option<Duration>), blank: Blank| {
+            let mut packet = blank.holding(headroom, bytes.len());
+            packet.data_mut().copy_from_slice(bytes);
+            time.into_iter().for_each(|time| packet.set_time(time));
+            packet
+        };
+        if count > 0 && device::exchange(cache, burst, frames[..count].iter(), fill) {
+            self.window.consume(self.window.bytes().len() - rest.len());
+            (self.next, self.packets) = (None, self.packets + count as u64);
+        }
+    }
+
     fn record_skipped(&mut self, ledger: &Ledger) {
         ledger.dropped(DropReason::OtherLinkType, std::mem::take(&mut self.skipped.1));
     }
@@ -155,6 +187,9 @@ pub(super) struct FileQueue {
 impl Receive for FileQueue {
     fn receive(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
         let (reader, cache) = (&mut *self.reader, caches.of(&self.pool));
+        if reader.next.is_some() {
+            reader.take_plain(burst, cache, self.pool.config().headroom.into());
+        }
         for _ in 0..RECORDS_PER_POLL {
             let Some((packet, record_len)) = &reader.next else {
                 if reader.step() {

@@ -51,14 +51,18 @@ impl Read for Source {
 }
 
 impl Window {
-    pub(super) fn open(path: &str) -> io::Result<Self> {
+    /// A file that `is_replayed` is held whole, if it is not too long.
+    pub(super) fn open(path: &str, is_replayed: bool) -> io::Result<Self> {
         let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        let source = Source { is_pipe: !file.metadata()?.is_file(), file: Arc::new(file) };
+        let metadata = file.metadata()?;
+        let whole =
+            (is_replayed && metadata.len() < MAX_SIZE as u64).then(|| metadata.len() as usize + 1);
+        let source = Source { is_pipe: !metadata.is_file(), file: Arc::new(file) };
         Ok(Self {
             source,
             gzip: None,
             sniffed: false,
-            bytes: vec![0; USUAL_SIZE],
+            bytes: vec![0; whole.unwrap_or(0).max(USUAL_SIZE)],
             start: 0,
             end: 0,
             origin: 0,
