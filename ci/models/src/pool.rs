@@ -27,7 +27,9 @@ fn a_dropped_buffer_comes_back_once_and_after_its_last_use() {
         let users = lend_both(&pool, &bytes);
         let (mut caches, mut burst) = (Caches::default(), Burst::new(4));
 
-        caches.of(&pool).alloc_burst(&mut burst, 60);
+        while caches.of(&pool).alloc_burst(&mut burst, 60) == 0 {
+            loom::thread::yield_now();
+        }
         burst.iter().for_each(|packet| bytes.touch(packet.data()[0].into()));
 
         users.into_iter().for_each(|user| user.join().unwrap());

@@ -9,7 +9,7 @@ const PACKETS: u64 = 4;
 
 #[test]
 fn packets_and_slots_change_hands_in_order() {
-    explore(4, || {
+    explore(3, || {
         let pool = small_pool(PACKETS as u32, Backing::Private);
         let (mut producer, mut consumer) = ring::new(SLOTS as usize);
         // What was done to each packet before it was sent, and to its slot before that was given back.

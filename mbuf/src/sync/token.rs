@@ -35,7 +35,12 @@ impl<T> Token<T> {
     pub fn try_take(&self) -> Option<Held<'_, T>> {
         // Looking first keeps the line shared while another thread works.
         // Acquire pairs with the release in `Held::drop`.
-        if self.taken.load(Ordering::Relaxed) || self.taken.swap(true, Ordering::Acquire) {
+        if self.taken.load(Ordering::Relaxed)
+            || self
+                .taken
+                .compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed)
+                .is_err()
+        {
             return None;
         }
         Some(Held { token: self, _exclusive: PhantomData })
