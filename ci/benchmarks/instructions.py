@@ -55,7 +55,8 @@ OTHER_CASES = {
 
 @functools.cache
 def programs():
-    return build("build", "--release", "-p", "pollmode-cli", "-p", "pollmode-cost", "--features", "pollmode-cli/verbs")
+    packages = ["-p", "pollmode-cli", "--bin", "pollmode-testpmd", "-p", "pollmode-cost", "--bin", "pollmode-cost"]
+    return build("build", "--release", *packages, "--features", "pollmode-cli/verbs")
 
 
 @contextlib.contextmanager

@@ -154,6 +154,10 @@ pub fn probe(
     if trial.legs.iter().any(|leg| leg.received == 0) {
         trial = rig.run(&offer)?;
     }
+    // A device that mirrors makes as many copies at any rate. A loop makes more, the more time it has.
+    if trial.legs.iter().any(|leg| leg.duplicates > leg.sent) {
+        trial = rig.run(&Offer { rate: 10.0, amount: Amount::Frames(8), ..offer })?;
+    }
     if let Some(leg) = trial.legs.iter().find(|leg| leg.duplicates > MOST_COPIES * leg.sent) {
         let storm = Error::runtime(format!(
             "{} frames were sent, and {} copies of them arrived",
