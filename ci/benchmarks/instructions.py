@@ -13,6 +13,8 @@ from .forwarding import CASES
 from .harness import CPUS, ROOT, SCRATCH, build, output_of, summary, veth_pair
 
 ALLOWED_RISE = 1.05
+# Below this the wrong code was counted, or there is a gain to record.
+SUSPICIOUS_FALL = 0.7
 
 
 @dataclass
@@ -91,7 +93,7 @@ def of_worker(devices, flags):
     """The instructions in a worker's loop for each packet. These loops never wait, so how long they run does not matter."""
     command = [programs()["pollmode-testpmd"], "--no-huge", *devices, "--", "--duration=1s", *flags]
     text, report = counted([], ["*Lcore*poll*"], *command)
-    return {"forward": count_in(report, "PROGRAM TOTALS") / int(re.findall(r"TX-packets: (\d+)", text)[-1])}
+    return {"forward": count_in(report, "PROGRAM TOTALS") / max(1, int(re.findall(r"TX-packets: (\d+)", text)[-1]))}
 
 
 def driver_cost(name, rounds):
@@ -136,7 +138,7 @@ def guard():
         # A busy machine adds empty polls, and nothing takes instructions away, so one low count settles it.
         for _ in range(3 if figures else 1):
             counts = measure()
-            holds = len(figures) == len(counts) and all(now <= then * ALLOWED_RISE for now, then in zip(counts.values(), figures))
+            holds = len(figures) == len(counts) and all(SUSPICIOUS_FALL <= now / then <= ALLOWED_RISE for now, then in zip(counts.values(), figures))
             if holds:
                 break
         met &= holds

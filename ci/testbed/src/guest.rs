@@ -73,7 +73,7 @@ impl Shared {
             assert!(
                 !has_ended,
                 "the guest has ended: {:?}",
-                fs::read_to_string(folder.join("log"))
+                fs::read_to_string(folder.join("guest.log"))
             );
             std::thread::sleep(Duration::from_millis(20));
         }

@@ -15,7 +15,7 @@ pub mod surface;
 use std::time::{Duration, Instant};
 
 /// Long enough for a loaded machine. It only turns a hang into a failure; no test depends on speed.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_mins(2);
 
 /// Repeats `condition` until it holds.
 #[track_caller]

@@ -50,6 +50,8 @@ impl App {
         self.check()?;
         let (routes, pollers) = (self.routes_by_input()?, self.pollers()?);
         self.count_queues(&pollers);
+        self.config.routes =
+            routes.iter().enumerate().filter_map(|(from, to)| Some((from, (*to)?))).collect();
         let (mut programs, mut owners) = (Vec::new(), Vec::new());
         for (owner, stage) in self.stages.iter_mut().enumerate() {
             for index in 0..stage.post().workers {

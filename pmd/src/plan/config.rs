@@ -40,6 +40,8 @@ pub struct Config {
     pub clock: Clock,
     /// For a deployment: during a reload, a port that is going may have the name of one that has come.
     pub(crate) names_may_repeat: bool,
+    /// For an app, whose streams have one end each: each port with the one that it forwards to.
+    pub(crate) routes: Vec<(PortId, PortId)>,
 }
 
 impl Default for Config {
@@ -57,6 +59,7 @@ impl Default for Config {
             drivers: Drivers::default(),
             clock: Clock::system(),
             names_may_repeat: false,
+            routes: Vec::new(),
         }
     }
 }

@@ -28,8 +28,8 @@ pub(crate) struct Sizing {
     memory: MemoryConfig,
     burst: usize,
     workers: usize,
-    /// The packets that streams may hold because they share a queue.
-    in_sharing: usize,
+    /// By port, the packets that streams may hold because they share one of its queues.
+    in_sharing: Arc<[usize]>,
     /// Each port that streams receive from, with each that they send on.
     routes: Arc<HashSet<(PortId, PortId)>>,
 }
@@ -49,16 +49,21 @@ impl Sizing {
         let depth =
             |queue: QueueId| config.ports[queue.port].1.effective_tx_depth().next_power_of_two();
         let funnels = senders(streams()).into_iter().filter(|&(_, senders)| senders > 1);
-        let in_sharing =
-            funnels.map(|(queue, senders)| senders * depth(queue) + STAGED_BURST).sum::<usize>()
-                + streams().filter(|stream| stream.spread.is_some()).count() * config.burst;
+        let mut in_sharing = vec![0; config.ports.len()];
+        for (queue, senders) in funnels {
+            in_sharing[queue.port] += senders * depth(queue) + STAGED_BURST;
+        }
+        for rx in streams().filter_map(|stream| stream.spread.and(stream.rx)) {
+            in_sharing[rx.port] += config.burst;
+        }
         Self {
             memory: config.memory.clone(),
             burst: config.burst,
             workers: config.workers.len(),
-            in_sharing,
+            in_sharing: in_sharing.into(),
             routes: streams()
                 .filter_map(|stream| Some((stream.rx?.port, stream.tx?.port)))
+                .chain(config.routes.iter().copied())
                 .collect::<HashSet<_>>()
                 .into(),
         }
@@ -86,14 +91,14 @@ impl Sizing {
     /// The pool for the ports `users`, of `all`.
     pub(crate) fn pool(&self, users: &[PortId], all: &[PortPlan]) -> Result<PoolConfig> {
         let (mut outputs, mut others) = self.fed_and_others(users, all);
-        others.sort_by_key(|port| Reverse(waiting_to_be_sent(port)));
+        others.sort_by_key(|&output| Reverse(output.waiting()));
         outputs.extend(others.into_iter().take(UNFORESEEN_OUTPUTS));
         self.pool_of(&users.iter().map(|&user| &all[user]).collect::<Vec<_>>(), &outputs)
     }
 
     /// The pool that `port` would need if it were alone.
     pub(crate) fn alone(&self, port: &PortPlan) -> Result<PoolConfig> {
-        self.pool_of(&[port], &[port])
+        self.pool_of(&[port], &[Output { port, in_sharing: 0 }])
     }
 
     /// The ports on which the packets of `users` are known to be sent, and the rest.
@@ -101,17 +106,21 @@ impl Sizing {
         &self,
         users: &[PortId],
         all: &'a [PortPlan],
-    ) -> (Vec<&'a PortPlan>, Vec<&'a PortPlan>) {
+    ) -> (Vec<Output<'a>>, Vec<Output<'a>>) {
         let mut is_user = vec![false; all.len()];
         users.iter().for_each(|&user| is_user[user] = true);
         let mut is_fed = is_user.clone();
         self.routes.iter().for_each(|&(from, to)| is_fed[to] |= is_user[from]);
         let mut is_fed = is_fed.into_iter();
-        all.iter().partition(|_| is_fed.next() == Some(true))
+        let outputs = all
+            .iter()
+            .zip(&*self.in_sharing)
+            .map(|(port, &in_sharing)| Output { port, in_sharing });
+        outputs.partition(|_| is_fed.next() == Some(true))
     }
 
     /// The pool that `members` receive into. Its packets may wait to be sent on any of `all`.
-    fn pool_of(&self, members: &[&PortPlan], all: &[&PortPlan]) -> Result<PoolConfig> {
+    fn pool_of(&self, members: &[&PortPlan], all: &[Output<'_>]) -> Result<PoolConfig> {
         let (memory, needs) = (&self.memory, members[0].needs.buffers);
         let mut pool = PoolConfig::new(MAX_BUFFERS);
         pool.buffer_size =
@@ -155,7 +164,7 @@ impl Sizing {
         least + if self.memory.buffers.is_none() { rings } else { 0 } <= pool.count as usize
     }
 
-    fn demand(&self, pool: &PoolConfig, members: &[&PortPlan], all: &[&PortPlan]) -> Demand {
+    fn demand(&self, pool: &PoolConfig, members: &[&PortPlan], all: &[Output<'_>]) -> Demand {
         let segments_of = |len: usize| len.div_ceil(pool.data_room());
         let usual_frame = members
             .iter()
@@ -169,7 +178,7 @@ impl Sizing {
         };
 
         // An application that polls for itself is taken to have a thread for each queue number.
-        let most_queues = all.iter().copied().map(queues).max().unwrap_or(1);
+        let most_queues = all.iter().map(|output| queues(output.port)).max().unwrap_or(1);
         let threads = if self.workers > 0 { self.workers } else { most_queues };
         let longest_frame =
             members.iter().map(|port| segments_of(port.needs.longest_frame)).max().unwrap_or(0);
@@ -178,8 +187,7 @@ impl Sizing {
             bursts: sum(&queues) * self.burst * segments,
             posted: sum(&|port| port.needs.rx_packets) * segments + longest_frame,
             rings: (sum(&waiting_for_receive)
-                + all.iter().copied().map(waiting_to_be_sent).sum::<usize>()
-                + self.in_sharing)
+                + all.iter().copied().map(Output::waiting).sum::<usize>())
                 * segments,
         }
     }
@@ -193,7 +201,19 @@ fn waiting_for_receive(port: &PortPlan) -> usize {
     }
 }
 
-fn waiting_to_be_sent(port: &PortPlan) -> usize {
-    let funnel = if port.has_funnel() { port.funnel_depth() + STAGED_BURST } else { 0 };
-    port.needs.tx_packets + usize::from(port.config.tx_queues) * (funnel + STAGED_BURST)
+/// A port on which a pool's packets may wait to be sent.
+#[derive(Clone, Copy)]
+struct Output<'a> {
+    port: &'a PortPlan,
+    in_sharing: usize,
+}
+
+impl Output<'_> {
+    fn waiting(self) -> usize {
+        let Self { port, in_sharing } = self;
+        let funnel = if port.has_funnel() { port.funnel_depth() + STAGED_BURST } else { 0 };
+        in_sharing
+            + port.needs.tx_packets
+            + usize::from(port.config.tx_queues) * (funnel + STAGED_BURST)
+    }
 }

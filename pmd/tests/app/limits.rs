@@ -23,6 +23,14 @@ fn pairs(device: impl Fn(usize) -> String, ports: usize, queues: u16) -> Config 
     };
     let streams = (0..ports).flat_map(|port| (0..queues).map(move |queue| stream(port, queue)));
     config.workers.push(WorkerConfig::new(streams));
+    config.ports.iter_mut().for_each(|(_, port)| port.tx_depth = Some(16));
+    config
+}
+
+/// Adds a second sender to each transmit queue.
+fn sharing_queues(mut config: Config) -> Config {
+    let more = config.workers[0].streams.iter().map(|stream| Stream::new(None, stream.tx));
+    config.workers.push(WorkerConfig::new(more));
     config
 }
 
@@ -79,7 +87,7 @@ fn the_manual_states_each_limit() {
 fn start_up_costs_grow_no_faster_than_ports_queues_and_rules() {
     let socket = socket_name();
     let with_own_pool =
-        |nth| format!("net_memif{nth},socket={socket},id={nth},zero-copy=yes,rsize=6");
+        |nth| format!("net_memif{nth},socket={socket},id={nth},zero-copy=yes,rsize=4");
     let cost = |config: Config, rules: usize| {
         let before = allocations::on_this_thread();
         let runtime = Runtime::start(Plan::new(config).unwrap()).unwrap();
@@ -96,6 +104,7 @@ fn start_up_costs_grow_no_faster_than_ports_queues_and_rules() {
         [
             cost(pairs(null, 8 * times, 1), 0),
             cost(pairs(with_own_pool, 6 * times, 1), 0),
+            cost(sharing_queues(pairs(with_own_pool, 6 * times, 1)), 0),
             cost(pairs(null, 2, 8 * times as u16), 0),
             cost(pairs(null, 2, 1), 1000 * times),
         ]

@@ -22,7 +22,14 @@ impl Footprint {
         let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
         let resident: i64 = resident.trim_end_matches("kB").trim().parse().unwrap();
         Self {
-            descriptors: Holdings::now().descriptors(),
+            // The control thread opens a file now and then.
+            descriptors: (0..5)
+                .map(|_| {
+                    std::thread::sleep(std::time::Duration::from_millis(20));
+                    Holdings::now().descriptors()
+                })
+                .min()
+                .unwrap(),
             heap_kib: i64::try_from(allocations::bytes_in_use() >> 10).unwrap(),
             resident_kib: resident - i64::try_from(link.pool_bytes() >> 10).unwrap(),
         }

@@ -1,10 +1,10 @@
-//! TOML keys, JSON keys and metric names, against their listings.
+//! TOML and JSON keys, against their listings.
 
 use pollmode::service::snapshot::Snapshot;
 use pollmode_testbed::surface::{check, keys};
 use serde_json::json;
 
-use super::{METRICS, NULLS};
+use super::NULLS;
 use crate::process::Folder;
 
 /// Every key that `schema` allows under `path`, and every word that one may be.
@@ -59,7 +59,7 @@ fn every_json_key_stays() {
     let rings = "--tx net_ring0,nodeaction=r:0:CREATE --rx net_ring1,nodeaction=r:0:ATTACH";
     let options = "--sizes 64 --rate 1kpps --trial 20ms --repeat 1 --wait 5s --json bench.json --csv bench.csv";
     folder.pollmode(&format!("bench latency {rings} {options}")).wait().printed(&[]);
-    check("json", "bench", keys(&folder.json("bench.json"), &["host", "counters", "settings"]));
+    check("json", "bench", keys(&folder.json("bench.json"), &["host", "counters"]));
     let table = std::fs::read_to_string(folder.path("bench.csv")).unwrap();
     let columns = table.lines().next().unwrap().split(',').enumerate();
     check("json", "bench CSV", columns.map(|(nth, name)| format!("{nth:02} {name}")));
@@ -72,21 +72,4 @@ fn every_json_key_stays() {
     stats["ports"][0]["rules"] = json!([{}]);
     let whole = serde_json::to_value(serde_json::from_value::<Snapshot>(stats).unwrap()).unwrap();
     check("json", "stats", keys(&whole, &["extra", "discards", "counters"]));
-}
-
-#[test]
-fn every_metric_stays() {
-    let folder = Folder::new();
-    let rule = "'null', rules = ['ingress pattern eth / end actions count / end']";
-    let running = folder.deploy(&(NULLS.replacen("'null'", rule, 1) + METRICS));
-    let mut entries = Vec::new();
-    for line in running.get("/metrics").1.lines() {
-        entries.extend(line.strip_prefix("# TYPE ").map(String::from));
-        if let Some((name, labels)) = line.split_once('{').filter(|_| !line.starts_with('#')) {
-            let labels = labels.split(',').filter_map(|label| label.split_once('='));
-            entries.extend(labels.map(|(label, _)| format!("{name}{{{label}}}")));
-        }
-    }
-    check("metrics", "metric", entries);
-    running.terminate();
 }

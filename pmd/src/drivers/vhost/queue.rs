@@ -13,6 +13,8 @@ pub(super) const LONGEST_CHAIN: usize = 1024;
 #[derive(Default)]
 pub(super) struct Progress {
     pub(super) base: u16,
+    /// The frames that we have put in it.
+    pub(super) written: u64,
     pub(super) arrival: Option<Arrival>,
 }
 
@@ -43,8 +45,8 @@ impl<R: DeviceRing> Queue<R> {
         }
     }
 
-    /// The descriptors that are not on offer. In a ring that we fill, each unread frame has at least one of them.
-    pub(super) fn not_on_offer(&mut self) -> u16 {
+    /// At most how many of our frames are unread, since each has a descriptor that is not on offer. The ring has ended.
+    pub(super) fn untaken(&mut self) -> u64 {
         let (mut place, mut left) = (self.ring.next(), self.ring.size());
         while left > 0
             && let Ok(Some(head)) = self.ring.head(place)
@@ -54,7 +56,7 @@ impl<R: DeviceRing> Queue<R> {
             self.parts.clear();
             place = self.ring.after(place, chain.width);
         }
-        left
+        std::mem::take(&mut self.progress.written).min(left.into())
     }
 
     /// Checks a chain whose buffers must all have `flags`, and adds its parts. Returns it with its length.

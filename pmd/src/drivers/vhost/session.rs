@@ -106,7 +106,8 @@ impl Session {
             }
             Request::SetAreas { ring, areas } => self.ring(ring)?.areas = areas,
             Request::SetBase { ring, base } => {
-                *self.ring(ring)?.progress.lend()? = Progress { base: base as u16, arrival: None };
+                *self.ring(ring)?.progress.lend()? =
+                    Progress { base: base as u16, arrival: None, written: 0 };
             }
             Request::SetKick { ring, event } => {
                 let kick = self.adopt(ring, event, options)?;
@@ -215,12 +216,12 @@ impl Session {
             .filter(|&(&number, ring)| number % 2 == 0 && ring.is_started && is_meant(number));
         let untaken = |(_, ring)| {
             if self.features.contains(Features::RING_PACKED) {
-                self.queue::<PackedDevice>(ring).map(|mut queue| queue.not_on_offer())
+                self.queue::<PackedDevice>(ring).map(|mut queue| queue.untaken())
             } else {
-                self.queue::<SplitDevice>(ring).map(|mut queue| queue.not_on_offer())
+                self.queue::<SplitDevice>(ring).map(|mut queue| queue.untaken())
             }
         };
-        rings.flat_map(untaken).map(u64::from).sum()
+        rings.flat_map(untaken).sum()
     }
 
     /// Whether frames can go both ways.

@@ -114,7 +114,9 @@ impl<R: DeviceRing> plug::Writer for Writer<R> {
         caches: &mut Caches,
         ledger: &Ledger,
     ) -> Result<(), Fault> {
+        let offered = burst.len();
         let result = self.send_all(burst, caches, ledger);
+        self.queue.progress.written += (offered - burst.len()) as u64;
         self.queue.ring.publish();
         result
     }

@@ -256,3 +256,37 @@ impl Page {
         );
     }
 }
+
+#[test]
+fn every_metric_stays() {
+    use crate::service::snapshot::{Channel, Pool, Rule, Worker};
+
+    let (totals, named) =
+        (Totals::new(crate::Counts::default(), false), BTreeMap::from([(String::new(), 1)]));
+    let queues = vec![totals.clone()];
+    let port = Port {
+        rx: totals.clone(),
+        tx: totals,
+        rx_queues: queues.clone(),
+        tx_queues: queues,
+        rules: vec![Rule::default()],
+        ..Port::default()
+    };
+    let page = of(&Snapshot {
+        ports: vec![port],
+        forwards: vec![Forward { discards: named.clone(), counters: named, ..Forward::default() }],
+        workers: vec![Worker::default()],
+        pools: vec![Pool::default()],
+        channels: vec![Channel::default()],
+        ..Snapshot::default()
+    });
+    let mut entries = Vec::new();
+    for line in page.lines() {
+        entries.extend(line.strip_prefix("# TYPE ").map(String::from));
+        if let Some((name, labels)) = line.split_once('{').filter(|_| !line.starts_with('#')) {
+            let labels = labels.split(',').filter_map(|label| label.split_once('='));
+            entries.extend(labels.map(|(label, _)| format!("{name}{{{label}}}")));
+        }
+    }
+    pollmode_testbed::surface::check("metrics", "metric", entries);
+}

@@ -249,3 +249,17 @@ fn a_kick_may_come_before_its_ring_is_described() {
     port.until_link(true);
     assert_eq!(extra(&port.port, "peer_faults"), 0);
 }
+
+#[test]
+fn only_frames_that_were_sent_are_left_in_rings() {
+    let socket = Socket::new();
+    let mut port = Hand::new(&socket.vhost(""));
+    for sent in [0, 1] {
+        let mock = FrontEnd::call(&socket);
+        mock.connect(MODERN, 8).set(RX, 0, BUFFERS, 2048, [WRITE, 0]).offer(RX, 8, 0);
+        port.send(0, &vec![numbered(0, 60); sent]);
+        drop(mock);
+        port.until_link(false);
+        assert_eq!(extra(&port.port, "tx_left_in_rings"), sent as u64);
+    }
+}

@@ -199,6 +199,7 @@ impl ConnectX {
                 setup.port.rx_queues
             );
         }
+        watched.iter().for_each(|queue| queue.vitals.publish(self.link_up));
         self.running = Some(Running {
             flows,
             rules: Rules::new(family, self.direct.is_some()),
