@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import json
 import os
 import re
@@ -30,6 +31,11 @@ def build(*arguments):
     messages = output_of("cargo", *arguments, "--locked", "--message-format=json-render-diagnostics", cwd=ROOT)
     artifacts = [json.loads(line) for line in messages.splitlines()]
     return {each["target"]["name"]: each["executable"] for each in artifacts if each.get("executable")}
+
+
+@functools.cache
+def program(package, name):
+    return build("build", "--release", "-p", package, "--bin", name)[name]
 
 
 def has_hugepages(buffers=0):

@@ -72,7 +72,7 @@ def surroundings(case):
 def counted(prefix, entries, *command):
     """The command's output, and callgrind's report. Counting starts or stops on entering each of `entries`."""
     with tempfile.NamedTemporaryFile() as profile:
-        callgrind = ["valgrind", "-q", "--tool=callgrind", "--fair-sched=yes", f"--callgrind-out-file={profile.name}"]
+        callgrind = ["valgrind", "--log-file=/dev/null", "--tool=callgrind", "--fair-sched=yes", f"--callgrind-out-file={profile.name}"]
         text = output_of(*prefix, *callgrind, *(f"--toggle-collect={entry}" for entry in entries), *command, stdin=subprocess.DEVNULL)
         return text, output_of("callgrind_annotate", "--inclusive=yes", "--threshold=100", profile.name)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from .captures import write_udp
 from .deployments import deployed_rate
 from .forwarding import Case, NULL_PORTS, rate
-from .harness import build, compare, running, summary
+from .harness import program, compare, running, summary
 
 
 def example_rate(pollmode, *command):
@@ -26,13 +26,13 @@ def example_rate(pollmode, *command):
             return deployed_rate([*inside, pollmode])
 
 
-def closures(programs, rounds):
+def closures(pollmode, testpmd, rounds):
     """macswap as a user's closure, against the built-in mode."""
-    forwarder, ours, theirs = build("build", "--release", "-p", "pollmode-examples")["forwarder"], [], []
+    forwarder, ours, theirs = program("pollmode-examples", "forwarder"), [], []
     case = Case(0, 0, [(NULL_PORTS, ["--forward-mode=macswap"])], "Tx-pps")
     runs = [
-        lambda: ours.append(example_rate(programs["pollmode"], forwarder, "net_null0", "net_null1", "macswap")),
-        lambda: theirs.append(rate(programs["pollmode-testpmd"], case, 256, [])),
+        lambda: ours.append(example_rate(pollmode, forwarder, "net_null0", "net_null1", "macswap")),
+        lambda: theirs.append(rate(testpmd, case, 256, [])),
     ]
     for nth in range(3 * rounds):
         for run in runs[::(-1) ** nth]:
@@ -42,7 +42,7 @@ def closures(programs, rounds):
 
 def routing(pollmode, rounds):
     """The example router with 100,000 routes, and the closure's macswap, on one capture that hits them all at random."""
-    examples, dice, prefixes = build("build", "--release", "-p", "pollmode-examples"), random.Random(9), set()
+    examples, dice, prefixes = {name: program("pollmode-examples", name) for name in ["router", "forwarder"]}, random.Random(9), set()
     while len(prefixes) < 100_000:
         length = dice.choice([16, 19, 20, 21, 22, 22, 23, 23] + [24] * 12)
         prefixes.add((dice.randrange(11 << 24, 192 << 24) >> 32 - length << 32 - length, length))

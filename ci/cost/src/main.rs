@@ -11,6 +11,8 @@ use pollmode_mbuf::cycles;
 
 const PACKETS: usize = 1 << 16;
 const BURST: usize = 32;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// Posts a burst, and frees those that are done.
 #[inline(never)]
@@ -49,7 +51,7 @@ fn main() -> Result<()> {
     let (mut rx, mut tx) = (runtime.ports()[0].rx_queue(0)?, sender.tx_queue(0)?);
     let (pool, mut caches, mut burst) = (sender.pool(), runtime.caches(), Burst::new(BURST));
 
-    let (mut receiving, mut sending) = (Vec::new(), Vec::new());
+    let (mut receiving, mut sending, mut pause) = (Vec::new(), Vec::new(), SHORTEST_PAUSE);
     for _ in 0..PACKETS / BURST / bursts {
         for _ in 0..bursts {
             caches.of(&pool).alloc_burst(&mut burst, 64);
@@ -60,17 +62,18 @@ fn main() -> Result<()> {
         }
         let mut expected = bursts * BURST;
         while expected > 0 {
-            // The model works meanwhile, so that few polls are empty. Those that are count too.
-            std::thread::sleep(Duration::from_millis(4));
-            while let count @ 1.. =
-                timed(&mut receiving, || measured_receive(&mut rx, &mut burst, &mut caches))
+            std::thread::sleep(pause);
+            while expected > 0
+                && let count @ 1.. =
+                    timed(&mut receiving, || measured_receive(&mut rx, &mut burst, &mut caches))
             {
                 caches.free(&mut burst);
                 expected -= count;
-                if expected == 0 {
-                    break;
-                }
             }
+            // Empty polls count too, so wait as long as the device needs on this machine for few to be so.
+            pause = pause
+                .mul_f64(if expected > 0 { 2.0 } else { 0.995 })
+                .clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         }
     }
     let [receive, send] = [receiving, sending].map(|mut samples| {
