@@ -9,6 +9,7 @@ use std::sync::Arc;
 use crossbeam::utils::CachePadded;
 
 use super::{Burst, Cache, Flags, Mbuf, Tally};
+use crate::prefetch;
 use crate::sync::atomic::{AtomicUsize, Ordering};
 
 /// There is one label for this many slots.
@@ -16,17 +17,6 @@ const LABEL_SPAN: usize = 8;
 
 /// With this many more waiting, packets are taken to be cold.
 const DEEP_BACKLOG: usize = 64;
-
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn prefetch(address: usize) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch has no effect that a program can see.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(ptr::without_provenance(address));
-    }
-}
 
 /// Makes a ring that holds `capacity` packets, rounded up to a power of two.
 pub fn new(capacity: usize) -> (Producer, Consumer) {
@@ -195,9 +185,10 @@ impl Consumer {
     #[inline(never)]
     fn warm_up(&self, taken: &[Mbuf]) {
         for (nth, packet) in taken.iter().enumerate().take(DEEP_BACKLOG) {
-            prefetch(packet.data().as_ptr().addr());
+            prefetch(packet.data().as_ptr());
             // SAFETY: at least `DEEP_BACKLOG` slots from `consumed` on are initialised, and ours.
-            prefetch(unsafe { &*self.ring.slot(self.consumed.wrapping_add(nth)) }.address());
+            let next = unsafe { &*self.ring.slot(self.consumed.wrapping_add(nth)) };
+            prefetch(ptr::without_provenance::<u8>(next.address()));
         }
     }
 

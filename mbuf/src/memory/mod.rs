@@ -2,12 +2,14 @@
 
 mod host;
 mod mapping;
+mod prefetch;
 
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
 use mapping::Mapping;
+pub use prefetch::prefetch;
 
 const GIB: usize = 1 << 30;
 

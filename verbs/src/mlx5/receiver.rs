@@ -210,7 +210,7 @@ impl DirectReceiver {
         }
         if count == room {
             // A full burst suggests that more is waiting, which can come while the caller works.
-            (0..4).for_each(|nth| order::prefetch(completions.wrapping_add(count + nth)));
+            (0..4).for_each(|nth| pollmode_mbuf::prefetch(completions.wrapping_add(count + nth)));
         }
         if let Some(clock) = &mut self.clock {
             stamp(burst, arrived, clock);

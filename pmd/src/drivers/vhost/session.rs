@@ -194,34 +194,33 @@ impl Session {
 
     /// Gives up the frames that wait in the started rings that `is_meant` picks, enabled or not. Returns how many.
     pub(super) fn abandon(&self, is_meant: impl Fn(u32) -> bool) -> usize {
-        let rings = self
-            .rings
-            .iter()
-            .filter(|&(&number, ring)| number % 2 == 1 && ring.is_started && is_meant(number));
-        let abandon = |(_, ring)| {
+        let abandon = |ring| {
             if self.features.contains(Features::RING_PACKED) {
                 self.queue::<PackedDevice>(ring).map(|mut queue| queue.abandon())
             } else {
                 self.queue::<SplitDevice>(ring).map(|mut queue| queue.abandon())
             }
         };
-        rings.flat_map(abandon).sum()
+        self.started(|number| number % 2 == 1 && is_meant(number)).flat_map(abandon).sum()
     }
 
     /// At most how many of our frames are unread in those rings.
     pub(super) fn untaken(&self, is_meant: impl Fn(u32) -> bool) -> u64 {
-        let rings = self
-            .rings
-            .iter()
-            .filter(|&(&number, ring)| number % 2 == 0 && ring.is_started && is_meant(number));
-        let untaken = |(_, ring)| {
+        let untaken = |ring| {
             if self.features.contains(Features::RING_PACKED) {
                 self.queue::<PackedDevice>(ring).map(|mut queue| queue.untaken())
             } else {
                 self.queue::<SplitDevice>(ring).map(|mut queue| queue.untaken())
             }
         };
-        rings.flat_map(untaken).sum()
+        self.started(|number| number % 2 == 0 && is_meant(number)).flat_map(untaken).sum()
+    }
+
+    fn started(&self, is_meant: impl Fn(u32) -> bool) -> impl Iterator<Item = &Ring> {
+        let rings = self.rings.iter();
+        rings.filter_map(move |(&number, ring)| {
+            (ring.is_started && is_meant(number)).then_some(ring)
+        })
     }
 
     /// Whether frames can go both ways.

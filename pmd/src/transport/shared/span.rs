@@ -73,12 +73,7 @@ impl Span<'_> {
     /// Starts fetching the first cache line, to be read.
     #[inline(always)]
     pub(crate) fn prefetch(self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch has no effect that a program can see.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(self.start.as_ptr().cast());
-        }
+        pollmode_mbuf::prefetch(self.start.as_ptr());
     }
 
     /// Starts taking the first cache line from whoever read it last, to be written.

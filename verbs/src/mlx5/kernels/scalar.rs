@@ -1,10 +1,9 @@
 //! One packet at a time, on any CPU.
 
-use pollmode_mbuf::Tally;
 use pollmode_mbuf::device::Head;
+use pollmode_mbuf::{Tally, prefetch};
 
 use super::super::layout::{Block, L2_HEADER, data_segment};
-use super::super::order::prefetch;
 use super::{Exchange, Handle, Kernels, Receiving, Writing};
 
 pub(in super::super) struct Scalar;
