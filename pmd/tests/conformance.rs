@@ -62,7 +62,7 @@ conformance!(af_packet, over_veth("net_af_packet", ",qpairs=2"));
 conformance!(pcap_interface, over_veth("net_pcap", ""));
 conformance!(pcap_file, through_pipe());
 conformance!(af_xdp, over_veth("net_af_xdp", ""));
-conformance!(af_xdp_generic, over_veth("net_af_xdp", ",mode=skb,shared_umem=1,busy_budget=0"));
+conformance!(af_xdp_generic, over_veth("net_af_xdp", ",mode=skb,shared_umem=1,busy_budget=64"));
 conformance!(tap, through_taps());
 conformance!(memif_to_server, Requirement::Ok(memif("role=client", "role=server")));
 conformance!(memif_to_client, Requirement::Ok(memif("role=server", "role=client")));

@@ -23,6 +23,8 @@ use crate::traffic::{self, FCS, Rate, Station, with_bits};
 const TICK: Duration = Duration::from_millis(20);
 /// Time for the workers to start before the first frame is due, in nanoseconds.
 const HEAD_START: u64 = 5_000_000;
+/// Seconds. Less than this is one interruption by the kernel, however short the run.
+const LEAST_LATENESS: f64 = 0.001;
 
 pub fn run(options: &Options) -> Result<()> {
     let interruption = Interruption::catch()?;
@@ -188,7 +190,7 @@ fn report(
         sent.owing_since.map_or(sent.last.saturating_sub(sent.next_due), |since| end - since)
     };
     let behind = sent.iter().map(lateness).max().unwrap_or(0) as f64 / 1e9;
-    if options.rate() != Some(Rate::Max) && behind > seconds / 100.0 {
+    if options.rate() != Some(Rate::Max) && behind > (seconds / 100.0).max(LEAST_LATENESS) {
         log::warn!(
             "the generator could not keep to its schedule, and ended {behind:.3} s behind; ask for less, use more cores, or see that the far end receives"
         );

@@ -96,7 +96,7 @@ fn receiving_goes_on_after_a_stall_a_dry_pool_and_many_laps() {
 fn one_call_sends_a_whole_burst_and_a_port_that_only_sends_leaves_arrivals_to_the_kernel() {
     require!(isolate());
     veth("a", "b");
-    for arguments in ["", ",busy_budget=0"] {
+    for arguments in ["", ",busy_budget=64"] {
         let mut port =
             Hand::with(&format!("net_af_xdp,iface=a{arguments}"), |port| port.rx_queues = 0)
                 .unwrap();

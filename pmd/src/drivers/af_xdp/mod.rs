@@ -45,9 +45,8 @@ const SHARED_UMEM: Arg =
 const BUSY_BUDGET: Arg = Arg::new(
     "busy_budget",
     ArgKind::Number(0, 65535),
-    "packets for each busy poll; 0 leaves it to interrupts",
-)
-.or("64");
+    "packets for each busy poll; 0 leaves it to interrupts; by default 64 with zero-copy, else 0",
+);
 const FORCE_COPY: Arg = Arg::new("force_copy", ArgKind::Switch, "do not try zero-copy").or("0");
 const MODE: Arg = Arg::new(
     "mode",
@@ -137,7 +136,7 @@ fn depth(asked: Option<u32>) -> u32 {
 struct Options {
     queues: Range<u32>,
     shares_umem: bool,
-    busy_budget: u16,
+    busy_budget: Option<u16>,
     force_copy: bool,
     mode: Option<Mode>,
     pinned_map: Option<PathBuf>,
@@ -174,7 +173,7 @@ impl Options {
         Ok(Self {
             queues,
             shares_umem: args.is_on(&SHARED_UMEM),
-            busy_budget: args.number(&BUSY_BUDGET).unwrap_or(0) as u16,
+            busy_budget: args.number(&BUSY_BUDGET).map(|budget| budget as u16),
             force_copy: args.is_on(&FORCE_COPY),
             mode,
             pinned_map,

@@ -23,6 +23,7 @@ use crate::{Pool, Result};
 /// The kernel lets go of a queue, a program and locked memory some time after they are closed.
 const RELEASE: Duration = Duration::from_secs(2);
 const BUSY_POLL_MICROSECONDS: i32 = 20;
+const ZERO_COPY_BUSY_BUDGET: u16 = 64;
 
 pub(super) const COUNTERS: [&str; 5] = [
     "xsk_rx_dropped",
@@ -69,7 +70,7 @@ pub(super) struct Berth<'a> {
     pub(super) queue: u32,
     pub(super) rx_depth: u32,
     pub(super) tx_depth: u32,
-    pub(super) busy_budget: u16,
+    pub(super) busy_budget: Option<u16>,
 }
 
 pub(super) struct Rings {
@@ -118,10 +119,13 @@ impl Socket {
         })?;
 
         let options = sockopt::xdp_options(&descriptor).or_cannot("query an XDP socket")?;
+        let is_zero_copy = options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
+        // Where the kernel copies, a busy poll only contends with the interrupt for the queue.
+        let budget =
+            berth.busy_budget.unwrap_or(if is_zero_copy { ZERO_COPY_BUSY_BUDGET } else { 0 });
         let socket = Self {
-            is_zero_copy: options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY),
-            busy_polls: berth.busy_budget > 0
-                && prefer_busy_polling(descriptor.as_fd(), berth.busy_budget),
+            is_zero_copy,
+            busy_polls: budget > 0 && prefer_busy_polling(descriptor.as_fd(), budget),
             descriptor,
             umem: umem.clone(),
             remains: Mutex::default(),
