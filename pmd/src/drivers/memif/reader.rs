@@ -76,7 +76,7 @@ impl CopyingReader {
             frame.prefetch();
             count += 1;
         }
-        Ok(if shared::deliver(&frames[..count], cache, burst) { count } else { 0 })
+        Ok(if shared::deliver(&frames[..count], Span::read_once, cache, burst) { count } else { 0 })
     }
 
     /// Takes or drops the first frame. Returns how many descriptors it had, or none if it must wait.

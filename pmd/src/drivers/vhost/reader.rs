@@ -102,7 +102,7 @@ impl<R: DeviceRing> Reader<R> {
                 .map(|header| Unfinished::read(&header));
             count = work.take_while(|work| matches!(work, Unfinished::Nothing)).count();
         }
-        if !shared::deliver(&frames[..count], cache, burst) {
+        if !shared::deliver(&frames[..count], Span::read, cache, burst) {
             return Ok(0);
         }
         ring.complete_read(chains[..count].iter().map(|&(id, _)| Chain { id, width: 1 }));

@@ -7,6 +7,7 @@
 //! bytes, and nothing unchecked depends on them.
 
 mod bus;
+mod copy;
 mod memory;
 mod register;
 mod span;
