@@ -224,7 +224,7 @@ fn impossible_shapes_are_refused() {
         change(&mut config);
         Pool::new(config).unwrap_err()
     };
-    assert!(matches!(refusal(|config| config.count = 0), PoolError::Count(0)));
+    assert!(matches!(refusal(|config| config.buffers = 0), PoolError::Buffers(0)));
     assert!(matches!(refusal(|config| config.buffer_size = 100), PoolError::BufferSize { .. }));
     assert!(matches!(refusal(|config| config.stride = Some(2048)), PoolError::Stride { .. }));
 }

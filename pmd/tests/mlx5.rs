@@ -395,7 +395,7 @@ fn each_call_of_the_loops_set_up_may_fail_and_leaves_nothing() {
             runtime.ports()[0].start().inspect(|()| softnic::command("fail 0"))
         });
         assert!(
-            pools.drain(..).all(|pool| pool.available() == pool.config().count as usize),
+            pools.drain(..).all(|pool| pool.available() == pool.config().buffers as usize),
             "call {call}"
         );
         assert_eq!((softnic::objects(), &Holdings::now()), (0, &before), "call {call}");

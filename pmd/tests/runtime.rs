@@ -52,7 +52,7 @@ fn runtimes_run_side_by_side_and_give_every_buffer_back() {
         let pools = runtimes.each_ref().map(|runtime| runtime.ports()[0].pool());
         drop((runtimes, workers));
         assert!(
-            pools.iter().all(|pool| pool.available() == pool.config().count as usize),
+            pools.iter().all(|pool| pool.available() == pool.config().buffers as usize),
             "{pools:?}"
         );
     }
@@ -371,7 +371,7 @@ fn an_idle_worker_reaps_so_that_buffers_cannot_all_wait_in_a_transmit_ring() {
     config.drivers.add(Hoarder);
     let runtime = start(config);
     let _workers = runtime.launch(untouched).unwrap();
-    wait_for_packets(&runtime, 20 * u64::from(runtime.ports()[0].pool().config().count));
+    wait_for_packets(&runtime, 20 * u64::from(runtime.ports()[0].pool().config().buffers));
     assert!(runtime.ports()[0].stats().rx.alloc_failures > 0);
     assert_eq!(
         runtime.ports().iter().map(|port| port.stats().missed_is_unknown).collect::<Vec<_>>(),

@@ -303,7 +303,7 @@ fn each_call_of_set_up_may_fail_and_leaves_nothing(rig: &Rig, is_mlx4: bool) {
             });
             let hit = hit.or_else(softnic::failed_call);
             assert!(
-                pools.drain(..).all(|pool| pool.available() == pool.config().count as usize),
+                pools.drain(..).all(|pool| pool.available() == pool.config().buffers as usize),
                 "call {call}"
             );
             assert_eq!((softnic::objects(), &Holdings::now()), (0, &before), "call {call}");

@@ -225,6 +225,18 @@ fn a_cut_off_capture_gives_its_whole_packets_and_says_where_it_ended() {
 }
 
 #[test]
+fn a_block_over_the_limit_is_refused_with_the_limit() {
+    let folder = Folder::new();
+    let section = [0x0a0d_0d0a, 28, 0x1a2b_3c4d, 1, u32::MAX, u32::MAX, 28];
+    let words = section.into_iter().chain([0xbad, 17 << 20, 0]);
+    fs::write(folder.path("in.pcap"), words.flat_map(u32::to_le_bytes).collect::<Vec<_>>())
+        .unwrap();
+    folder
+        .run(&format!("{FILE_TO_FILE} -- --exit-on-eof"))
+        .failed(1, &["a block of 17825792 bytes at byte 28", "the limit is 16 MiB"]);
+}
+
+#[test]
 fn other_links_are_refused_or_given_an_ethernet_header() {
     let (folder, frame) = (Folder::new(), numbered(1, 60));
     let cooked = [&[0, 0, 0, 1, 0, 6][..], &frames::SOURCE, &[0, 0, 8, 0]].concat();

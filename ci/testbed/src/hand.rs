@@ -139,6 +139,6 @@ impl Hand {
     pub fn finish(self) {
         let pool = self.port.pool();
         drop(self);
-        assert_eq!(pool.available(), pool.config().count as usize);
+        assert_eq!(pool.available(), pool.config().buffers as usize);
     }
 }

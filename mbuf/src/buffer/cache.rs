@@ -92,6 +92,7 @@ impl Cache {
 
     /// Like [`alloc_burst`](Self::alloc_burst), but a buffer may keep the [user word](Mbuf::user) that it was
     /// freed with, if nothing has had it since. A generator can so know its own frames, and write only what differs.
+    #[doc(hidden)]
     #[inline]
     pub fn reclaim_burst(&mut self, burst: &mut Burst, len: usize) -> usize {
         self.alloc_burst_keeping(burst, len, Flags::USER)

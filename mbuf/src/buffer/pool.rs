@@ -16,7 +16,7 @@ const CACHE_LINE: usize = 64;
 #[non_exhaustive]
 pub struct PoolConfig {
     /// How many buffers.
-    pub count: u32,
+    pub buffers: u32,
     /// The bytes in each, headroom included.
     pub buffer_size: u16,
     /// The bytes left free before a new packet.
@@ -33,10 +33,10 @@ impl PoolConfig {
     /// The fewest bytes that a buffer must have after its headroom: a minimal Ethernet frame.
     pub(crate) const MIN_DATA_ROOM: u16 = 64;
 
-    /// `count` buffers, each with 2048 bytes after 128 of headroom.
-    pub fn new(count: u32) -> Self {
+    /// That many buffers, each with 2048 bytes after 128 of headroom.
+    pub fn new(buffers: u32) -> Self {
         Self {
-            count,
+            buffers,
             buffer_size: 2176,
             headroom: 128,
             stride: None,
@@ -61,13 +61,13 @@ impl PoolConfig {
     /// The most buffers that one cache can keep from the others.
     #[doc(hidden)]
     pub fn cache_limit(&self) -> usize {
-        (self.cache_size.min(self.count) as usize).max(2 * CHUNK)
+        (self.cache_size.min(self.buffers) as usize).max(2 * CHUNK)
     }
 
     /// Checks the shape without mapping anything.
     pub fn check(&self) -> Result<(), PoolError> {
-        if !(1..=MAX_BUFFERS).contains(&self.count) {
-            Err(PoolError::Count(self.count))
+        if !(1..=MAX_BUFFERS).contains(&self.buffers) {
+            Err(PoolError::Buffers(self.buffers))
         } else if self.data_room() < Self::MIN_DATA_ROOM.into() {
             Err(PoolError::BufferSize { size: self.buffer_size, headroom: self.headroom })
         } else if self.stride() < self.buffer_size.into() {
@@ -84,7 +84,7 @@ impl PoolConfig {
 pub enum PoolError {
     /// There cannot be so many buffers, or so few.
     #[error("a pool cannot have {0} buffers; ask for 1 to {max}", max = MAX_BUFFERS)]
-    Count(u32),
+    Buffers(u32),
     /// A buffer has no room for a frame.
     #[error(
         "buffers of {size} bytes are too small; they need {headroom} bytes of headroom and at least {min} more",

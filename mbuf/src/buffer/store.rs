@@ -136,8 +136,8 @@ unsafe impl Sync for Open {}
 impl Open {
     /// Maps and fills a store. `config` has been checked.
     pub(super) fn new(config: &PoolConfig) -> Result<Self, MemoryError> {
-        let (count, stride) = (config.count as usize, config.stride());
-        assert!(stride >= config.buffer_size.into() && config.count < u32::MAX);
+        let (count, stride) = (config.buffers as usize, config.stride());
+        assert!(stride >= config.buffer_size.into() && config.buffers < u32::MAX);
         let data = Region::new(count * stride, config.placement)?;
 
         let metadata_size = count * size_of::<Meta>();

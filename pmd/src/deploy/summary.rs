@@ -81,7 +81,7 @@ impl Deployment {
         writeln!(f, "Memory")?;
         let mut pages = 0;
         for pool in &self.outline.plan.pools {
-            let (count, stride) = (pool.config.count as usize, pool.config.stride());
+            let (count, stride) = (pool.config.buffers as usize, pool.config.stride());
             let names: Vec<_> =
                 pool.ports.iter().map(|&port| printable(&self.outline.ports[port].name)).collect();
             let mebibytes = (count * (stride + METADATA)) as f64 / f64::from(1 << 20);

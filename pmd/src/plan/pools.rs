@@ -135,7 +135,7 @@ impl Sizing {
         let Demand { caches, bursts, posted, rings } = self.demand(&pool, members, all);
         let held = memory.reserved as usize;
         let least = caches + bursts + posted + held;
-        pool.count = match memory.buffers {
+        pool.buffers = match memory.buffers {
             Some(count) if (count as usize) < least => {
                 let held = if held > 0 { format!(" + {held} reserved") } else { String::new() };
                 return Err(Error::config(format!(
@@ -161,7 +161,7 @@ impl Sizing {
         let Demand { caches, bursts, posted, rings } =
             self.demand(pool, &users.iter().map(|&user| &all[user]).collect::<Vec<_>>(), &outputs);
         let least = caches + bursts + posted + self.memory.reserved as usize;
-        least + if self.memory.buffers.is_none() { rings } else { 0 } <= pool.count as usize
+        least + if self.memory.buffers.is_none() { rings } else { 0 } <= pool.buffers as usize
     }
 
     fn demand(&self, pool: &PoolConfig, members: &[&PortPlan], all: &[Output<'_>]) -> Demand {

@@ -16,8 +16,8 @@ impl State {
         }
         let (mut alone, mut pool) = (self.sizing.alone(&plan)?, self.pool.clone());
         // A pool never grows, so a port that outgrows its share gets a pool of its own.
-        let share = self.share.max(alone.count);
-        if alone.count > self.share || plan.needs.buffers != self.plan.needs.buffers {
+        let share = self.share.max(alone.buffers);
+        if alone.buffers > self.share || plan.needs.buffers != self.plan.needs.buffers {
             alone.placement.node = pool.config().placement.node;
             pool = Pool::new(alone).map_err(Error::runtime)?;
         }
@@ -28,7 +28,7 @@ impl State {
 
     /// Takes on `plan` and `pool`, with a restart if nothing less will do.
     pub(super) fn adopt(&mut self, plan: &PortPlan, pool: &Pool, sizing: &Sizing) -> Result<()> {
-        let share = sizing.alone(plan)?.count;
+        let share = sizing.alone(plan)?.buffers;
         match self.phase {
             Phase::Closed => {}
             Phase::Stopped => self.change_stopped(plan, pool)?,

@@ -70,7 +70,7 @@ impl State {
         sizing: Sizing,
     ) -> Result<Self> {
         let mut state = Self {
-            share: sizing.alone(plan)?.count,
+            share: sizing.alone(plan)?.buffers,
             plan: plan.clone(),
             pool,
             rx: Vec::new(),

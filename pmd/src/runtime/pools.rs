@@ -31,7 +31,7 @@ pub(super) fn adapt(old: &Plan, plan: &Plan, ports: &[Port]) -> Result<Vec<Pool>
             is_same_memory && users.iter().all(has_enough)
         };
         let is_ideal = |&port: &PortId| {
-            pools[port] == pools[group[0]] && pools[port].config().count >= wanted.count
+            pools[port] == pools[group[0]] && pools[port].config().buffers >= wanted.buffers
         };
         if will_do(group) && (group.iter().all(is_ideal) || group.iter().any(is_started)) {
             continue;
@@ -61,7 +61,7 @@ pub(super) fn map(
         let device_node = planned.ports.iter().find_map(|&port| node_of(port));
         config.placement.node = device_node.or_else(|| node_of_cpu(*first_cpu?));
     }
-    let about = format!("a pool of {} buffers", config.count);
+    let about = format!("a pool of {} buffers", config.buffers);
     let pool = Pool::new(config).map_err(|error| Error::runtime(error).about(&about))?;
     if pool.region().pages() == Pages::Ordinary && plan.config.memory.hugepages == Hugepages::Prefer
     {

@@ -184,7 +184,7 @@ fn pools(outline: &Outline, ports: &[Port]) -> Vec<snapshot::Pool> {
     }
     let describe = |(pool, ports): (Pool, _)| snapshot::Pool {
         ports,
-        buffers: pool.config().count.into(),
+        buffers: pool.config().buffers.into(),
         free: pool.available() as u64,
         bytes: pool.region().size() as u64,
         hugepages: pool.region().pages() != Pages::Ordinary,

@@ -97,7 +97,7 @@ fn start_up_costs_grow_no_faster_than_ports_queues_and_rules() {
                 .unwrap()
         };
         runtime.ports()[0].set_rules((0..rules).map(rule)).unwrap();
-        let buffers = runtime.pools().iter().map(|pool| u64::from(pool.config().count)).sum();
+        let buffers = runtime.pools().iter().map(|pool| u64::from(pool.config().buffers)).sum();
         [allocations::on_this_thread() - before, buffers]
     };
     let costs = |times: usize| {

@@ -108,7 +108,7 @@ fn a_panic_stops_the_service_names_the_worker_and_leaks_nothing() {
     assert_balanced(&service.snapshot());
     assert_eq!(service.stop(), service.wait());
     let pool = service.ports()[0].pool();
-    assert_eq!(pool.available(), pool.config().count as usize);
+    assert_eq!(pool.available(), pool.config().buffers as usize);
     drop((service, pool));
     assert_eq!(Holdings::now(), before);
 }

@@ -135,7 +135,7 @@ fn every_queue_of_every_port_works_on_one_umem_in_any_order_of_closing() {
         port.start().unwrap();
         assert!(wire.carry(&sequence(9, 60)) == sequence(9, 60));
         drop((wire, port));
-        assert_eq!(pool.available(), pool.config().count as usize);
+        assert_eq!(pool.available(), pool.config().buffers as usize);
     }
 }
 

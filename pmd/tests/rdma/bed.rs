@@ -72,7 +72,7 @@ pub fn pool(count: u32) -> Pool {
 }
 
 pub fn is_full(pool: &Pool) -> bool {
-    pool.available() == pool.config().count as usize
+    pool.available() == pool.config().buffers as usize
 }
 
 /// It keeps no buffer in a cache, so that they can be counted.

@@ -359,5 +359,5 @@ impl Link {
 }
 
 fn is_home(pool: &Pool) -> bool {
-    pool.available() == pool.config().count as usize
+    pool.available() == pool.config().buffers as usize
 }

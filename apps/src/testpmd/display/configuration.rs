@@ -10,7 +10,7 @@ pub fn pools(runtime: &Runtime) -> String {
     for (index, pool) in runtime.pools().iter().enumerate() {
         let config = pool.config();
         let (count, size, socket) =
-            (config.count, config.buffer_size, config.placement.node.unwrap_or(0));
+            (config.buffers, config.buffer_size, config.placement.node.unwrap_or(0));
         add_line!(
             text,
             "testpmd: create a new mbuf pool <mb_pool_{index}>: n={count}, size={size}, socket={socket}"

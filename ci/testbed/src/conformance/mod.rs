@@ -137,7 +137,7 @@ pub fn buffers_of_any_pool_can_be_sent(rig: &Rig) {
     }
     assert!(wire.pass(burst, 32, 40) == sent);
     let Wire { foreign, .. } = { wire };
-    eventually("the buffers are back", || foreign.available() == foreign.config().count as usize);
+    eventually("the buffers are back", || foreign.available() == foreign.config().buffers as usize);
 }
 
 /// It is delivered whole or counted as one error: never cut short, and never handed back.
@@ -421,7 +421,7 @@ pub fn nothing_leaks(rig: &Rig) {
                 let pools = wire.runtime.pools();
                 drop(wire);
                 assert!(
-                    pools.iter().all(|pool| pool.available() == pool.config().count as usize),
+                    pools.iter().all(|pool| pool.available() == pool.config().buffers as usize),
                     "{pools:?}"
                 );
             }

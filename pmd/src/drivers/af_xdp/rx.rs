@@ -21,7 +21,7 @@ pub(super) struct Loans<T> {
 impl<T> Loans<T> {
     pub(super) fn new(pool: &Pool) -> Self {
         Self {
-            chunks: (0..pool.config().count).map(|_| None).collect(),
+            chunks: (0..pool.config().buffers).map(|_| None).collect(),
             shift: pool.config().stride().ilog2(),
         }
     }

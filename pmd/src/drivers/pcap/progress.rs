@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use pollmode_mbuf::Counter;
 
 use super::link_type::LinkType;
+use super::window;
 use crate::driver::Input;
 use crate::error::Attempt;
 use crate::{Error, Result};
@@ -19,6 +20,8 @@ pub(super) enum Ending {
     NotACapture,
     NotEthernet(LinkType),
     Damaged,
+    /// A block says that it has this many bytes, which the window cannot hold.
+    BlockTooLong(usize),
     Unreadable(io::Error),
 }
 
@@ -77,6 +80,11 @@ impl Progress {
                 "`{path}` is damaged at byte {position}, after {packets} whole packets"
             ))
             .with_remedy("copy it again, or repair it with `pcapfix`")),
+            Ending::BlockTooLong(len) => Err(Error::runtime(format!(
+                "`{path}` has a block of {len} bytes at byte {position}, after {packets} whole packets, and the limit is {} MiB",
+                window::MAX_SIZE >> 20
+            ))
+            .with_remedy("write it with shorter blocks, or if it is damaged, repair it with `pcapfix`")),
             Ending::Unreadable(error) => Err(io::Error::new(error.kind(), error.to_string()))
                 .or_cannot(format!("read `{path}` beyond byte {position}")),
         }
