@@ -84,8 +84,11 @@ impl Reader {
             }
             Ok((len, packet)) => self.skip(len, packet.map(|packet| packet.link)),
             Err(Unreadable::Incomplete(needed)) if needed <= window::MAX_SIZE => self.read_more(),
-            Err(Unreadable::Incomplete(needed)) => self.end(Ending::BlockTooLong(needed)),
-            Err(Unreadable::Damaged) => self.end(Ending::Damaged),
+            // A pcapng block may hold anything, but no frame is this long.
+            Err(Unreadable::Incomplete(needed)) if matches!(self.format, Format::PcapNg(_)) => {
+                self.end(Ending::BlockTooLong(needed))
+            }
+            Err(Unreadable::Incomplete(_) | Unreadable::Damaged) => self.end(Ending::Damaged),
             Err(Unreadable::NotACapture) => self.end(Ending::NotACapture),
         }
     }
