@@ -5,12 +5,14 @@ use std::ptr;
 
 const LINE: usize = 64;
 
-/// For the shortest frames, a call to `memcpy` costs more than the copy.
+type Copier = unsafe fn(*const u8, *mut u8, usize);
+
+/// Copies the shortest frames, for which a call costs more than the copy, and leaves the rest to `other`.
 ///
 /// # Safety
-/// As for [`ptr::copy_nonoverlapping`].
+/// As for [`ptr::copy_nonoverlapping`], and `other` must ask for no more.
 #[inline(always)]
-pub(super) unsafe fn plainly(from: *const u8, to: *mut u8, len: usize) {
+unsafe fn short_or(other: Copier, from: *const u8, to: *mut u8, len: usize) {
     const HALF: usize = LINE / 2;
     // SAFETY: the caller's promise. The two halves may overlap each other, and stay within `len`.
     unsafe {
@@ -18,9 +20,17 @@ pub(super) unsafe fn plainly(from: *const u8, to: *mut u8, len: usize) {
             ptr::copy_nonoverlapping(from, to, HALF);
             ptr::copy_nonoverlapping(from.add(len - HALF), to.add(len - HALF), HALF);
         } else {
-            ptr::copy_nonoverlapping(from, to, len);
+            other(from, to, len);
         }
     }
+}
+
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub(super) unsafe fn plainly(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { short_or(ptr::copy_nonoverlapping, from, to, len) };
 }
 
 /// Copies into cache lines that the peer's CPU holds.
@@ -29,6 +39,26 @@ pub(super) unsafe fn plainly(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`ptr::copy_nonoverlapping`].
 #[inline(always)]
 pub(super) unsafe fn for_peer(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { short_or(long_for_peer, from, to, len) };
+}
+
+/// Copies out of cache lines that the peer will overwrite before they are read again.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub(super) unsafe fn once(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { short_or(long_once, from, to, len) };
+}
+
+// These two are out of line, or they would take registers from the loop over short frames.
+
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(never)]
+unsafe fn long_for_peer(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if len >= x86::LONG {
         match x86::Cpu::this() {
@@ -42,21 +72,19 @@ pub(super) unsafe fn for_peer(from: *const u8, to: *mut u8, len: usize) {
         }
     }
     // SAFETY: the caller's promise.
-    unsafe { plainly(from, to, len) };
+    unsafe { ptr::copy_nonoverlapping(from, to, len) };
 }
 
-/// Copies out of cache lines that the peer will overwrite before they are read again.
-///
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
-#[inline(always)]
-pub(super) unsafe fn once(from: *const u8, to: *mut u8, len: usize) {
+#[inline(never)]
+unsafe fn long_once(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if len >= x86::LONG && x86::Cpu::this() == x86::Cpu::EarlyZen {
         x86::lines(from, len).for_each(x86::fetch_without_keeping);
     }
     // SAFETY: the caller's promise.
-    unsafe { plainly(from, to, len) };
+    unsafe { ptr::copy_nonoverlapping(from, to, len) };
 }
 
 /// Starts taking a cache line from whoever read it last, to be written.
@@ -152,7 +180,7 @@ mod tests {
     #[test]
     fn every_way_copies_exactly_the_bytes_asked_for() {
         let source: Vec<u8> = (1..=251).cycle().take(2048).collect();
-        let ways: &[unsafe fn(*const u8, *mut u8, usize)] = &[
+        let ways: &[Copier] = &[
             plainly,
             for_peer,
             once,
