@@ -1,12 +1,16 @@
 //! XDP sockets on veth pairs, in a namespace of the test's own.
 
+use std::process::Command;
+
 use pollmode::{Burst, DropReason};
 use pollmode_testbed::conformance::{Rig, Wire};
 use pollmode_testbed::frames::{mixed, numbered, sequence};
 use pollmode_testbed::hand::Hand;
-use pollmode_testbed::host::run;
+use pollmode_testbed::host::{alone, program, run};
 use pollmode_testbed::network::{isolate, veth, veth_with_queues};
 use pollmode_testbed::{eventually, extra, require};
+use rustix::net::{AddressFamily, sockopt};
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 
 use crate::assert_says;
 
@@ -107,6 +111,36 @@ fn one_call_sends_a_whole_burst_and_a_port_that_only_sends_leaves_arrivals_to_th
         assert_eq!(port.tx[0].send(&mut burst, &mut port.caches), 500);
         assert!(far.receive(500) == frames);
         far.expect_to_reach(&mut packet("a"), &frames[..5], 5);
+    }
+}
+
+/// Asks the kernel about this process's only XDP socket.
+fn is_busy_polled() -> bool {
+    let process = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
+    let socket = (0..1024)
+        .filter_map(|number| pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).ok())
+        .find(|socket| sockopt::socket_domain(socket) == Ok(AddressFamily::XDP))
+        .unwrap();
+    let ask = format!(
+        "from socket import *; print(socket({}, SOCK_RAW, 0, fileno=0).getsockopt(SOL_SOCKET, {}))",
+        libc::AF_XDP,
+        libc::SO_BUSY_POLL
+    );
+    let answer = Command::new("python3").args(["-c", &ask]).stdin(socket).output().unwrap();
+    String::from_utf8(answer.stdout).unwrap().trim().parse::<u32>().unwrap() > 0
+}
+
+#[test]
+fn a_socket_that_copies_is_busy_polled_only_on_request() {
+    require!(program("python3"));
+    require!(alone());
+    require!(isolate());
+    veth("a", "b");
+    for (arguments, expected) in
+        [("a", false), ("a,busy_budget=64", true), ("a,busy_budget=0", false)]
+    {
+        let _port = xdp(arguments);
+        assert_eq!(is_busy_polled(), expected, "{arguments}");
     }
 }
 
