@@ -59,6 +59,7 @@ mod port;
 mod queue;
 #[cfg(feature = "verbs")]
 pub mod rdma;
+mod release;
 mod runtime;
 pub mod service;
 mod signal;

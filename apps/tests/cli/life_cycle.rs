@@ -192,7 +192,7 @@ fn the_flags_that_scripts_paste_are_accepted() {
 fn two_instances_run_on_one_cpu_without_root_or_a_core_list() {
     require!(root().and(program("setpriv")).and(program("taskset")));
     let (folder, cpu) = (Folder::new(), *pollmode::allowed_cpus().last().unwrap());
-    fs::copy(TESTPMD, folder.path("testpmd")).unwrap();
+    folder.copy_program(TESTPMD, "testpmd");
     fs::set_permissions(folder.path(""), std::os::unix::fs::PermissionsExt::from_mode(0o755))
         .unwrap();
     let arguments = format!(

@@ -56,6 +56,11 @@ impl Folder {
         self.spawn_command(Command::new(program.as_ref()).args(arguments.split_whitespace()))
     }
 
+    /// Has `cp` do it, since a file that any of our children has open for writing cannot be run.
+    pub fn copy_program(&self, program: &str, name: &str) {
+        self.spawn_command(Command::new("cp").args([program, name])).wait().printed(&[]);
+    }
+
     /// Instances that are started here find only each other.
     pub fn spawn_command(&self, command: &mut Command) -> Running {
         let number = self.1.fetch_add(1, Ordering::Relaxed);

@@ -6,6 +6,7 @@ pub mod conformance;
 pub mod frames;
 pub mod guest;
 pub mod hand;
+pub mod heir;
 pub mod host;
 pub mod network;
 pub mod peer;

@@ -16,7 +16,7 @@ use rustix::net::{
 };
 
 use crate::error::Attempt;
-use crate::{Error, Result};
+use crate::{Error, Result, release};
 
 /// The most descriptors that a message can carry. The kernel closes any more.
 pub(crate) const MOST_DESCRIPTORS: usize = 8;
@@ -86,10 +86,13 @@ impl Listener {
             }
             Address::Abstract(_) => None,
         };
-        if let Some(path) = path.as_ref().filter(|_| address.is_stale()) {
-            fs::remove_file(path).or_cannot(format!("replace {address}"))?;
-        }
-        match address.raw().and_then(|raw| net::bind(&socket, &raw)) {
+        let attempt = || -> Result<_> {
+            if let Some(path) = path.as_ref().filter(|_| address.is_stale()) {
+                fs::remove_file(path).or_cannot(format!("replace {address}"))?;
+            }
+            Ok(address.raw().and_then(|raw| net::bind(&socket, &raw)))
+        };
+        match release::outwait(attempt, |bound| matches!(bound, Ok(Err(Errno::ADDRINUSE))))? {
             Err(Errno::ADDRINUSE) if path.as_deref().is_some_and(|path| !is_socket(path)) => {
                 let other = Error::runtime(format!("{address} exists, and is not a socket"));
                 return Err(other.with_remedy("remove it, or choose another name"));

@@ -253,3 +253,14 @@ fn counters_reasons_and_overflows_are_in_the_metrics() {
     }
     assert!(service.reload().unwrap_err().to_string().contains("no file"));
 }
+
+#[test]
+fn the_metrics_address_is_waited_for_while_a_child_has_the_old_socket() {
+    require!(pollmode_testbed::host::alone());
+    let mut app = connected(SILENT);
+    app.stage(|_, _| ());
+    app.serve_metrics(own_loopback());
+    let old = std::net::TcpListener::bind(own_loopback()).unwrap();
+    let _service = pollmode_testbed::heir::Heir::between(old, || app.start().unwrap());
+    std::net::TcpStream::connect(own_loopback()).unwrap();
+}

@@ -2,6 +2,7 @@
 
 mod af_xdp;
 mod af_xdp_isolation;
+mod children;
 mod memif;
 mod memif_mock;
 mod tap;

@@ -158,12 +158,7 @@ fn a_stale_socket_file_is_replaced_and_a_live_one_or_another_file_is_not() {
 
     std::fs::remove_file(&path).unwrap();
     drop(UnixListener::bind(&path).unwrap());
-    // Another test's child may have the listener open for a moment, between its fork and its exec.
-    let mut server = None;
-    eventually("the stale file is replaced", || {
-        server = Hand::with(&device("master"), |_| ()).ok();
-        server.is_some()
-    });
+    let server = Hand::new(&device("master"));
     assert_says(&Hand::refusal(&device("server")), &["is in use"]);
     Hand::new(&device("slave")).until_link(true);
     drop(server);

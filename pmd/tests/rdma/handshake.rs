@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use pollmode::{Config, Hugepages, Plan, PortConfig, Runtime};
 use pollmode_testbed::conformance::{Rig, Wire};
 use pollmode_testbed::frames::sequence;
+use pollmode_testbed::heir::Heir;
 use pollmode_testbed::network::own_loopback;
 use pollmode_testbed::{PATIENCE, eventually, extra, require};
 
@@ -154,4 +155,13 @@ fn the_secret_stays_off_the_wire_and_a_recording_is_useless() {
     let _replay = call(&heard[0]);
     expect_logged("the secrets differ", 1);
     assert_eq!(extra(&listener.ports()[0], "link_connections"), 1);
+}
+
+#[test]
+fn an_address_can_be_listened_on_again_while_a_child_has_the_old_socket() {
+    let bed = require!(enter());
+    let listen = || start(&bed.end("listen", "transport=rc"), 1);
+    let listener = Heir::between(listen(), listen);
+    let _caller = start(&bed.end("connect", "transport=rc"), 1);
+    eventually("the link is up", || listener.ports()[0].info().link_up);
 }

@@ -19,7 +19,7 @@ fn unit() -> String {
 /// A folder that the user `nobody` owns, with the program in it.
 fn nobodys_folder() -> Folder {
     let folder = Folder::new();
-    folder.spawn_program("cp", &format!("{POLLMODE} pollmode")).wait().printed(&[]);
+    folder.copy_program(POLLMODE, "pollmode");
     std::os::unix::fs::chown(folder.path("."), Some(65534), Some(65534)).unwrap();
     folder
 }

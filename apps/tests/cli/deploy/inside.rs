@@ -98,8 +98,7 @@ fn only_its_owner_can_use_the_control_socket() {
     require!(root().and(program("setpriv")));
     let folder = Folder::new();
     let _running = folder.deploy(NULLS);
-    // In another process, since a file that any of our children has open for writing cannot be run.
-    folder.spawn_program("cp", &format!("{POLLMODE} pollmode")).wait().printed(&[]);
+    folder.copy_program(POLLMODE, "pollmode");
     let open =
         |name| fs::set_permissions(folder.path(name), fs::Permissions::from_mode(0o777)).unwrap();
     let stranger = || {

@@ -18,6 +18,7 @@ const OBJECT_GET: c_int = 7;
 const OBJECT_INFO: c_int = 15;
 const LINK_CREATE: c_int = 28;
 const LINK_UPDATE: c_int = 29;
+const LINK_DETACH: c_int = 34;
 
 const SOCKET_MAP: u32 = 17;
 const XDP_PROGRAM: u32 = 6;
@@ -147,7 +148,7 @@ impl Program {
     }
 }
 
-/// Keeps a program on an interface until it is closed, as it is when the process dies.
+/// Keeps a program on an interface until it is dropped, or the process dies.
 pub(super) struct Link(OwnedFd);
 
 impl Link {
@@ -155,5 +156,13 @@ impl Link {
     pub(super) fn replace(&self, program: &Program) -> Result<()> {
         // SAFETY: there is no address.
         unsafe { Attributes::of(&[number(&self.0), number(&program.0)]).run(LINK_UPDATE).map(drop) }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // Closing does the same, unless a child that is being started has a copy of the descriptor.
+        // SAFETY: there is no address.
+        let _ = unsafe { Attributes::of(&[number(&self.0)]).run(LINK_DETACH) };
     }
 }

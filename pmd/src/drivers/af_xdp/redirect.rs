@@ -11,14 +11,16 @@ use rustix::io::Errno;
 
 use super::bpf::{Link, Mode, Program, SocketMap};
 use super::program::{self, Isolation};
-use super::socket::while_busy;
 use super::{Options, QUEUE_LIMIT, advice};
 use crate::error::Attempt;
 use crate::flow::Masked;
 use crate::lock::lock;
 use crate::transport::interface::{Interface, Snapshot};
 use crate::transport::netlink::Details;
-use crate::{Error, Result};
+use crate::{Error, Result, release};
+
+/// The interface has a program in the mode asked for, or in the other.
+const OCCUPIED: [Errno; 2] = [Errno::BUSY, Errno::EXIST];
 
 pub(super) fn check_host() -> Result<()> {
     let map = SocketMap::new(1).map_err(advice::no_program)?;
@@ -61,9 +63,12 @@ impl Redirect {
         let map = SocketMap::new(QUEUE_LIMIT).map_err(advice::no_program)?;
         let program = Program::load(&program::assemble(&map, &[]), takes_fragments)
             .map_err(advice::no_program)?;
-        let attach = |mode| match while_busy(|| program.attach(seen.index.cast_unsigned(), mode)) {
+        let index = seen.index.cast_unsigned();
+        let attach = |mode| match release::retry(&OCCUPIED, || program.attach(index, mode)) {
             Ok(link) => Ok(Ok((link, mode))),
-            Err(Errno::BUSY | Errno::EXIST) => Err(advice::foreign_program(interface, present())),
+            Err(error) if OCCUPIED.contains(&error) => {
+                Err(advice::foreign_program(interface, present()))
+            }
             Err(Errno::PERM) => Err(advice::no_program(Errno::PERM)),
             Err(error) => Ok(Err(error)),
         };

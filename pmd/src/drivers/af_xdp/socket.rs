@@ -2,7 +2,6 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::xdp::{
@@ -18,10 +17,8 @@ use crate::error::Attempt;
 use crate::lock::lock;
 use crate::transport::interface::Interface;
 use crate::transport::socket_option;
-use crate::{Pool, Result};
+use crate::{Pool, Result, release};
 
-/// The kernel lets go of a queue, a program and locked memory some time after they are closed.
-const RELEASE: Duration = Duration::from_secs(2);
 const BUSY_POLL_MICROSECONDS: i32 = 20;
 const ZERO_COPY_BUSY_BUDGET: u16 = 64;
 
@@ -36,22 +33,6 @@ pub(super) const COUNTERS: [&str; 5] = [
 pub(super) fn open() -> Result<OwnedFd> {
     net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)
         .map_err(advice::no_socket)
-}
-
-pub(super) fn while_busy<T>(attempt: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
-    persist(Errno::BUSY, attempt)
-}
-
-fn persist<T>(passing: Errno, attempt: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
-    let deadline = Instant::now() + RELEASE;
-    loop {
-        match attempt() {
-            Err(error) if error == passing && Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(2));
-            }
-            result => return result,
-        }
-    }
 }
 
 /// What the sockets that share a registration have in common.
@@ -107,7 +88,7 @@ impl Socket {
         let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
         flags.set(BindFlags::XDP_COPY, umem.force_copy);
         flags.set(BindFlags::XDP_USE_SG, umem.takes_fragments);
-        while_busy(|| match sibling.map(AsFd::as_fd) {
+        release::retry(&[Errno::BUSY], || match sibling.map(AsFd::as_fd) {
             Some(shared_umem_fd) => {
                 let addr = address(BindFlags::XDP_SHARED_UMEM);
                 net::bind(&descriptor, &SocketAddrXdpWithSharedUmem { addr, shared_umem_fd })
@@ -184,7 +165,8 @@ fn register(socket: &OwnedFd, pool: &Pool) -> Result<()> {
         flags: XdpUmemRegFlags::empty(),
         tx_metadata_len: 0,
     };
-    match persist(Errno::NOBUFS, || sockopt::set_xdp_umem_reg(socket, umem)) {
+    // The memory of a closed socket counts as locked for a while.
+    match release::retry(&[Errno::NOBUFS], || sockopt::set_xdp_umem_reg(socket, umem)) {
         Err(Errno::NOBUFS) => Err(advice::locked_memory(region.size())),
         result => result.or_cannot("register the pool with an XDP socket"),
     }

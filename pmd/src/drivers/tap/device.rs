@@ -14,7 +14,7 @@ use crate::transport::growth::Growth;
 use crate::transport::interface::{Setting, Snapshot};
 use crate::transport::netlink::Details;
 use crate::transport::offload::CutTotals;
-use crate::{Error, PortConfig, Result};
+use crate::{Error, PortConfig, Result, release};
 
 const SURVEY_PERIOD: Duration = Duration::from_secs(1);
 
@@ -141,7 +141,8 @@ impl Drop for Attachment {
 
 impl TapDevice {
     pub(super) fn open(name: Option<&str>, mac: Option<MacAddr>, persists: bool) -> Result<Self> {
-        let target = name.and_then(Attachment::existing).unwrap_or(Ok(Target::New))?;
+        let look = || name.and_then(Attachment::existing).unwrap_or(Ok(Target::New));
+        let target = release::outwait(look, Result::is_err)?;
         let tap = Attachment::new(name.unwrap_or("dtap%d"), target, mac)?;
         let (seen, details) = tap.survey()?;
         Ok(Self {

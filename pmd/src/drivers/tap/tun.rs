@@ -7,12 +7,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::error::Attempt;
 use crate::header::MacAddr;
 use crate::transport::net_header::HEADER_LEN;
-use crate::{Error, Result};
+use crate::{Error, Result, release};
 
 const PATH: &str = "/dev/net/tun";
 const TCP_OFFLOADS: c_uint =
@@ -77,7 +78,7 @@ impl Tun {
         let mut request: Request = [0; _];
         request[..name.len()].copy_from_slice(name.as_bytes());
         request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_ne_bytes());
-        match tun.exchange(libc::TUNSETIFF, request) {
+        match release::retry_io(Errno::BUSY, || tun.exchange(libc::TUNSETIFF, request)) {
             Err(error) if error.raw_os_error() == Some(libc::EPERM) => return Err(unprivileged()),
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => return Err(in_use(name)),
             result => drop(result.or_cannot(format!("open `{name}`"))?),

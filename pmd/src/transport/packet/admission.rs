@@ -2,6 +2,7 @@
 //! for them closes, even after SIGKILL.
 
 use std::ffi::c_int;
+use std::io;
 
 use super::socket::{Membership, Socket};
 use crate::error::Attempt;
@@ -9,15 +10,42 @@ use crate::transport::interface::Interface;
 use crate::{MacFilter, Result};
 
 pub(crate) struct Admission {
-    socket: Socket,
-    /// The interface and the filter that the socket is for.
+    member: Member,
+    /// The interface and the filter that the member is for.
     admitted: Option<(c_int, MacFilter)>,
+}
+
+/// A socket, and what it has asked of which interface.
+struct Member {
+    socket: Socket,
+    memberships: Vec<(c_int, Membership)>,
+}
+
+impl Member {
+    fn new() -> Result<Self> {
+        Ok(Self { socket: Socket::open()?, memberships: Vec::new() })
+    }
+
+    fn join(&mut self, interface: c_int, membership: Membership) -> io::Result<()> {
+        self.socket.add_membership(interface, membership)?;
+        self.memberships.push((interface, membership));
+        Ok(())
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        // Closing does the same, unless a child that is being started has a copy of the descriptor.
+        for &(interface, membership) in &self.memberships {
+            let _ = self.socket.drop_membership(interface, membership);
+        }
+    }
 }
 
 impl Admission {
     /// Fails unless we may open packet sockets. One that is bound to nothing sees nothing.
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self { socket: Socket::open()?, admitted: None })
+        Ok(Self { member: Member::new()?, admitted: None })
     }
 
     /// Has the next [`admit`](Self::admit) ask again. An interface that visits another namespace forgets.
@@ -32,7 +60,7 @@ impl Admission {
             return Ok(());
         }
         // The new set is complete before the old one goes, so a failure changes nothing.
-        let socket = Socket::open()?;
+        let mut member = Member::new()?;
         let modes = [
             (filter.admits_everything(), Membership::Everything),
             (filter.all_multicast, Membership::AllMulticast),
@@ -40,11 +68,11 @@ impl Admission {
         let modes = modes.into_iter().filter_map(|(on, membership)| on.then_some(membership));
         let addresses = filter.macs.iter().chain(&filter.mac);
         for membership in modes.chain(addresses.copied().map(Membership::Address)) {
-            socket
-                .add_membership(wanted.0, membership)
+            member
+                .join(wanted.0, membership)
                 .or_cannot(format!("set the filter of `{}`", interface.name()))?;
         }
-        (self.socket, self.admitted) = (socket, Some(wanted));
+        (self.member, self.admitted) = (member, Some(wanted));
         Ok(())
     }
 }

@@ -165,6 +165,23 @@ impl Socket {
         interface: c_int,
         membership: Membership,
     ) -> io::Result<()> {
+        self.set_membership(libc::PACKET_ADD_MEMBERSHIP, interface, membership)
+    }
+
+    pub(super) fn drop_membership(
+        &self,
+        interface: c_int,
+        membership: Membership,
+    ) -> io::Result<()> {
+        self.set_membership(libc::PACKET_DROP_MEMBERSHIP, interface, membership)
+    }
+
+    fn set_membership(
+        &self,
+        option: c_int,
+        interface: c_int,
+        membership: Membership,
+    ) -> io::Result<()> {
         let mut request =
             libc::packet_mreq { mr_ifindex: interface, mr_type: 0, mr_alen: 0, mr_address: [0; 8] };
         request.mr_type = match membership {
@@ -177,7 +194,7 @@ impl Socket {
             }
         }
         .cast_unsigned() as u16;
-        self.set(libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, &request)
+        self.set(libc::SOL_PACKET, option, &request)
     }
 
     /// The packets that the kernel had no slot for, since this was last asked.

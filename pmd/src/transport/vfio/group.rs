@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use pollmode_mbuf::Region;
+use rustix::io::Errno;
 
 use super::{calls, physical};
 use crate::driver::Host;
@@ -16,7 +17,7 @@ use crate::error::Attempt;
 use crate::lock::lock;
 use crate::transport::pci::Function;
 use crate::transport::shared::BusAddresses;
-use crate::{Error, Result};
+use crate::{Error, Result, release};
 
 /// The addresses that we choose lie above the window for interrupts, and low enough for any IOMMU.
 const FIRST_ADDRESS: u64 = 1 << 32;
@@ -63,7 +64,7 @@ impl Group {
         if let Some(group) = known.upgrade() {
             return Ok(group);
         }
-        let file = match open(&path) {
+        let file = match release::retry_io(Errno::BUSY, || open(&path)) {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
                 let busy = Error::runtime(format!(
                     "{function} is in use, or another in its IOMMU group is"

@@ -5,6 +5,7 @@ use pollmode_testbed::conformance::{Rig, Wire};
 use pollmode_testbed::frames::mixed;
 use pollmode_testbed::guest::{self, CARDS};
 use pollmode_testbed::hand::Hand;
+use pollmode_testbed::heir::Heir;
 use pollmode_testbed::require;
 
 use crate::assert_says;
@@ -36,7 +37,8 @@ fn a_card_with_few_features_works_and_is_held_once() {
     );
     let jumbo = Hand::with(&card(0, ""), |port| port.mtu = Some(9000));
     assert_says(&jumbo.err().unwrap().to_string(), &["cannot spread a frame", "mrg_rxbuf=on"]);
-    Hand::new(&card(0, "")).expect_to_reach(&mut second, &mixed(10, 1414), 10);
+    let open = || Hand::new(&card(0, ""));
+    Heir::between(open(), open).expect_to_reach(&mut second, &mixed(10, 1414), 10);
 }
 
 #[test]
