@@ -110,17 +110,27 @@ fn two_ports_move_a_capture_over_srd() {
             address.0, address.1
         )
     };
-    let devices = format!(
-        "--vdev net_pcap0,rx_pcap=in.pcap {} {} --vdev net_pcap1,tx_pcap=out.pcap",
-        link("listen"),
-        link("connect")
-    );
-    for flags in ["", "--rxq=3 --txq=3 --nb-cores=2"] {
-        on_model(&folder, "efa", &format!("{devices} -- --exit-on-eof {flags}")).succeeded();
-        let mut arrived = folder.frames("out.pcap");
+    let links = format!("{} {}", link("listen"), link("connect"));
+    for (queues, workers) in [(1, 1), (3, 2)] {
+        // What comes off the link is live, and would be dropped while a stalled worker held a shared file.
+        let files: Vec<_> = (0..queues).map(|queue| format!("{queue}-of-{queues}.pcap")).collect();
+        let arguments = format!(
+            "--model efa -- {TESTPMD} --vdev net_pcap0,rx_pcap=in.pcap {links} --vdev net_pcap1,tx_pcap={} \
+             -- --rxq={queues} --txq={queues} --nb-cores={workers}",
+            files.join(",tx_pcap=")
+        );
+        let running = folder.spawn_program(softnic::RUN, &arguments).until_it_prints("Press enter");
+        let size = |file: &String| folder.path(file).metadata().unwrap().len();
+        eventually("all is written", || {
+            files.iter().map(size).sum::<u64>()
+                >= size_of_capture(&sent) + (queues - 1) * size_of_capture(&[])
+        });
+        let ended = running.interrupt();
+        assert!(!ended.stderr.contains("softnic:"), "{}", ended.stderr);
+        let mut arrived: Vec<_> = files.iter().flat_map(|file| folder.frames(file)).collect();
         assert!(arrived != sent, "the model shuffles");
         arrived.sort_by_key(|frame| frames::serial(frame));
-        assert!(arrived == sent, "{} with {flags}", arrived.len());
+        assert!(arrived == sent, "{} on {queues} queues", arrived.len());
     }
 }
 
