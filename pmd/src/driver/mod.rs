@@ -21,6 +21,7 @@ pub use pollmode_txq::Transmit;
 pub use table::Drivers;
 
 use crate::header::MacAddr;
+use crate::release::Patience;
 use crate::{DeviceSpec, MacFilter, Pool, PortConfig, Result};
 
 /// A kind of device.
@@ -131,6 +132,8 @@ pub struct Setup<'a> {
     pub needs: &'a Needs,
     /// The pool to receive into.
     pub pool: &'a Pool,
+    /// Whether to wait for what is taken.
+    pub(crate) patience: Patience,
 }
 
 /// A started device's queues, as many as its [`Needs`] said.
@@ -160,6 +163,10 @@ pub trait Device: Send {
 
     /// Releases what `start` made. The queues have been closed and dropped.
     fn stop(&mut self) {}
+
+    /// Waits until no peer has the stopped device's buffers. Its last counts are read next, and then it is dropped.
+    #[doc(hidden)]
+    fn await_peer(&mut self) {}
 
     /// Makes the device admit at least what `filter` does, and says who applies it exactly.
     /// If this fails, the filter is as it was.

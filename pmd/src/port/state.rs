@@ -11,6 +11,7 @@ use crate::capture::Session;
 use crate::driver::{Device, DeviceCounters, FilterBy, Health, Queues, Setup, Status};
 use crate::plan::{PortPlan, Sizing};
 use crate::queue::{RxSlot, TxSlot};
+use crate::release::Patience;
 use crate::{Caches, DropReason, Error, Mbuf, Pool, PortConfig, Result};
 
 /// How long stopping waits for packets that were sent to leave.
@@ -55,6 +56,8 @@ pub(crate) struct State {
     /// The link state that was last reported; `None` while the user has the port stopped.
     reported_link: Option<bool>,
     reported_removed: bool,
+    /// For the control thread's next attempt. Only its first after a fault may wait, since that holds up other ports.
+    recovery_patience: Patience,
     pub(super) failure: Option<Error>,
     pub(super) history: History,
     /// Added to what the device has missed, so that the count goes on across devices.
@@ -86,6 +89,7 @@ impl State {
             unread: Vec::new(),
             reported_link: None,
             reported_removed: false,
+            recovery_patience: Patience::None,
             failure: None,
             history: History::default(),
             missed_before: 0,
@@ -119,6 +123,7 @@ impl State {
 
     /// Takes the device of a stopped port, and leaves its last words.
     pub(super) fn release_device(&mut self) -> Box<dyn Device> {
+        self.device.await_peer();
         let remains = Closed { status: self.status(), counters: self.device.counters() };
         std::mem::replace(&mut self.device, Box::new(remains))
     }
@@ -130,10 +135,14 @@ impl State {
     }
 
     pub(super) fn start(&mut self) -> Result<()> {
+        self.attempt_start(Patience::ForKernel)
+    }
+
+    fn attempt_start(&mut self, patience: Patience) -> Result<()> {
         if self.is_started() {
             return Ok(());
         }
-        let queues = self.start_device().map_err(|error| error.about(&self.plan.name))?;
+        let queues = self.start_device(patience).map_err(|error| error.about(&self.plan.name))?;
         let before = std::mem::replace(&mut self.phase, Phase::Started);
         let placed = self.place_rules();
         let sinks = wiring::sinks(&self.plan, queues.tx, &self.tx, &self.pool);
@@ -168,10 +177,11 @@ impl State {
         }
     }
 
-    fn start_device(&mut self) -> Result<Queues> {
+    fn start_device(&mut self, patience: Patience) -> Result<Queues> {
         let PortPlan { config, needs, .. } = &self.plan;
         self.filter_by = self.device.set_filter(&config.filter)?;
-        let queues = self.device.start(Setup { port: config, needs, pool: &self.pool })?;
+        let queues =
+            self.device.start(Setup { port: config, needs, pool: &self.pool, patience })?;
         if (queues.rx.len(), queues.tx.len()) != (needs.rx_queues.into(), needs.tx_queues.into()) {
             drop(queues);
             self.device.stop();
@@ -223,7 +233,7 @@ impl State {
 
     pub(super) fn recover(&mut self) {
         self.halt();
-        self.phase = Phase::Recovering;
+        (self.phase, self.recovery_patience) = (Phase::Recovering, Patience::ForKernel);
     }
 
     /// Stops the port and lets go of its device. Its counts can still be read.
@@ -269,7 +279,8 @@ impl State {
         }
         self.settle();
         if self.phase == Phase::Recovering {
-            match self.start() {
+            let patience = std::mem::replace(&mut self.recovery_patience, Patience::None);
+            match self.attempt_start(patience) {
                 Ok(()) => log::info!("{}: restarted", self.plan.name),
                 Err(error) => log::debug!("{error}"),
             }

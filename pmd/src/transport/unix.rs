@@ -16,7 +16,8 @@ use rustix::net::{
 };
 
 use crate::error::Attempt;
-use crate::{Error, Result, release};
+use crate::release::Patience;
+use crate::{Error, Result};
 
 /// The most descriptors that a message can carry. The kernel closes any more.
 pub(crate) const MOST_DESCRIPTORS: usize = 8;
@@ -92,8 +93,10 @@ impl Listener {
             }
             Ok(address.raw().and_then(|raw| net::bind(&socket, &raw)))
         };
-        match release::outwait(attempt, |bound| matches!(bound, Ok(Err(Errno::ADDRINUSE))))? {
-            Err(Errno::ADDRINUSE) if path.as_deref().is_some_and(|path| !is_socket(path)) => {
+        let is_other_file = || path.as_deref().is_some_and(|path| !is_socket(path));
+        let is_taken = |bound: &_| matches!(bound, Ok(Err(Errno::ADDRINUSE))) && !is_other_file();
+        match Patience::ForChildren.outwait(attempt, is_taken)? {
+            Err(Errno::ADDRINUSE) if is_other_file() => {
                 let other = Error::runtime(format!("{address} exists, and is not a socket"));
                 return Err(other.with_remedy("remove it, or choose another name"));
             }

@@ -1,5 +1,6 @@
 //! Closing and opening ports while a child of the application has copies of their descriptors.
 
+use pollmode_testbed::frames::sequence;
 use pollmode_testbed::hand::Hand;
 use pollmode_testbed::heir::Heir;
 use pollmode_testbed::host::{alone, run};
@@ -55,4 +56,20 @@ fn an_abstract_socket_can_be_listened_on_again() {
     require!(alone().and_then(|()| isolate()));
     let _server = reopen("net_memif,role=server", "net_memif,role=server");
     Hand::new("net_memif,role=client").until_link(true);
+}
+
+#[test]
+fn a_tap_that_gives_up_queues_gets_no_frame_on_them() {
+    require!(alone().and_then(|()| isolate()));
+    let mut tap = Hand::with("net_tap,iface=t", |port| port.rx_queues = 3).unwrap();
+    let _heir = Heir::fork();
+    tap.port.stop();
+    let mut config = tap.port.info().config;
+    config.rx_queues = 1;
+    tap.port.configure(config).and_then(|()| tap.port.start()).unwrap();
+    tap.caches.of(&tap.port.pool());
+    tap.until_link(true);
+    let mut kernel = Hand::new("net_af_packet,iface=t,qdisc_bypass=0");
+    kernel.until_link(true);
+    kernel.expect_to_reach(&mut tap, &sequence(251, 60), 251);
 }

@@ -462,3 +462,14 @@ fn a_client_seals_what_it_shares_and_distrusts_its_server() {
         client.finish();
     }
 }
+
+#[test]
+fn closing_a_zero_copy_client_waits_for_its_server_to_let_go() {
+    let name = socket_name();
+    let (listener, address) = Mock::socket(&name);
+    net::bind(&listener, &address).and_then(|()| net::listen(&listener, 8)).unwrap();
+    let client = Hand::new(&format!("net_memif,socket={name},zero-copy=1"));
+    let (_server, start) = (serve(&listener, &client), std::time::Instant::now());
+    client.finish();
+    assert!(start.elapsed().as_secs() >= 1, "it never hung up");
+}

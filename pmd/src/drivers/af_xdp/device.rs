@@ -16,6 +16,7 @@ use crate::driver::{
 };
 use crate::header::{Ethernet, Header, Vlan};
 use crate::lock::lock;
+use crate::release::Patience;
 use crate::transport::frame::Mtu;
 use crate::transport::growth::Watch;
 use crate::transport::interface::{Conditions, Interface, Snapshot};
@@ -81,22 +82,40 @@ impl XdpDevice {
         })
     }
 
-    fn berth(&self, queue: u32, [rx_depth, tx_depth]: [u32; 2]) -> Berth<'_> {
+    fn berth(&self, queue: u32, [rx_depth, tx_depth]: [u32; 2], patience: Patience) -> Berth<'_> {
         let (index, busy_budget) = (self.seen.index.cast_unsigned(), self.options.busy_budget);
-        Berth { interface: &self.interface, index, queue, rx_depth, tx_depth, busy_budget }
+        Berth {
+            interface: &self.interface,
+            index,
+            queue,
+            rx_depth,
+            tx_depth,
+            busy_budget,
+            patience,
+        }
     }
 
     fn needs_fragments(&self, pool: &Pool) -> bool {
         self.seen.mtu as usize + Ethernet::LEN + 2 * Vlan::LEN > pool.config().data_room()
     }
 
-    fn redirect(&self, commons: &mut Commons, takes_fragments: bool) -> Result<Arc<Redirect>> {
+    fn redirect(
+        &self,
+        commons: &mut Commons,
+        takes_fragments: bool,
+        patience: Patience,
+    ) -> Result<Arc<Redirect>> {
         commons.redirects.retain(|_, redirect| redirect.strong_count() > 0);
         if let Some(redirect) = commons.redirects.get(&self.seen.index).and_then(Weak::upgrade) {
             return Ok(redirect);
         }
-        let redirect =
-            Arc::new(Redirect::new(&self.interface, &self.seen, &self.options, takes_fragments)?);
+        let redirect = Arc::new(Redirect::new(
+            &self.interface,
+            &self.seen,
+            &self.options,
+            takes_fragments,
+            patience,
+        )?);
         commons.redirects.insert(self.seen.index, Arc::downgrade(&redirect));
         Ok(redirect)
     }
@@ -106,12 +125,13 @@ impl XdpDevice {
         commons: &mut Commons,
         umem: &Umem,
         depths: [u32; 2],
+        patience: Patience,
     ) -> Result<Vec<(Arc<Socket>, Rings)>> {
         commons.sockets.retain(|socket| socket.strong_count() > 0);
         let others = commons.sockets.iter().filter(|_| self.options.shares_umem);
         let stranger = others.filter_map(Weak::upgrade).find(|socket| socket.umem == *umem);
         let mut bound: Vec<(Arc<Socket>, _)> = Vec::new();
-        for berth in self.options.queues.clone().map(|queue| self.berth(queue, depths)) {
+        for berth in self.options.queues.clone().map(|queue| self.berth(queue, depths, patience)) {
             let (socket, rings) = match (bound.first(), &stranger) {
                 (Some((first, _)), _) => Socket::bind(berth, umem, Some(first))?,
                 // A socket inherits its sibling's zero-copy, which this card may lack.
@@ -146,8 +166,10 @@ impl XdpDevice {
     /// A card lets go of its buffers some time after its socket is closed, and then the queue can be bound.
     fn has_released(&self, umem: Umem) -> bool {
         let umem = Umem { force_copy: true, ..umem };
-        let is_free =
-            |queue| Socket::bind(self.berth(queue, [LEAST_DEPTH; 2]), &umem, None).is_ok();
+        let is_free = |queue| {
+            Socket::bind(self.berth(queue, [LEAST_DEPTH; 2], Patience::ForKernel), &umem, None)
+                .is_ok()
+        };
         self.is_removed || self.options.queues.clone().all(is_free)
     }
 }
@@ -162,7 +184,7 @@ impl Device for XdpDevice {
         }
     }
 
-    fn start(&mut self, Setup { port, needs, pool, .. }: Setup<'_>) -> Result<Queues> {
+    fn start(&mut self, Setup { port, needs, pool, patience }: Setup<'_>) -> Result<Queues> {
         if let Some(mtu) = port.mtu {
             self.interface.raise_mtu(mtu.into())?;
         }
@@ -172,15 +194,19 @@ impl Device for XdpDevice {
         let mut commons = lock(&commons);
         let takes_fragments = self.needs_fragments(pool);
         // Even a port that only sends has a program, without which a card does no zero-copy.
-        let redirect = self.redirect(&mut commons, takes_fragments)?;
+        let redirect = self.redirect(&mut commons, takes_fragments, patience)?;
         let is_generic = redirect.mode == Mode::Generic;
         let umem = Umem {
             pool: pool.clone(),
             force_copy: self.options.force_copy || is_generic,
             takes_fragments,
         };
-        let bound =
-            self.bind_all(&mut commons, &umem, [port.rx_depth, port.tx_depth].map(depth))?;
+        let bound = self.bind_all(
+            &mut commons,
+            &umem,
+            [port.rx_depth, port.tx_depth].map(depth),
+            patience,
+        )?;
         let is_zero_copy = bound.iter().all(|(socket, _)| socket.is_zero_copy);
 
         let mut claim = Claim::new(redirect, self.options.queues.clone());
@@ -210,8 +236,10 @@ impl Device for XdpDevice {
             sockets.push(socket);
         }
         let mut entries = self.options.queues.clone().zip(&sockets).take(needs.rx_queues.into());
-        let entered =
-            entries.try_for_each(|(queue, socket)| claim.entries.insert(queue, socket.as_fd()));
+        let entered = entries
+            .try_for_each(|(queue, socket)| claim.entries.insert(queue, socket.as_fd()))
+            // No queue will be closed, and the kernel must be done with their buffers.
+            .inspect_err(|_| claim.entries.withdraw());
         self.running = Some(Running {
             unread,
             sockets,

@@ -15,9 +15,10 @@ use super::{Options, QUEUE_LIMIT, advice};
 use crate::error::Attempt;
 use crate::flow::Masked;
 use crate::lock::lock;
+use crate::release::Patience;
 use crate::transport::interface::{Interface, Snapshot};
 use crate::transport::netlink::Details;
-use crate::{Error, Result, release};
+use crate::{Error, Result};
 
 /// The interface has a program in the mode asked for, or in the other.
 const OCCUPIED: [Errno; 2] = [Errno::BUSY, Errno::EXIST];
@@ -49,6 +50,7 @@ impl Redirect {
         seen: &Snapshot,
         options: &Options,
         takes_fragments: bool,
+        patience: Patience,
     ) -> Result<Self> {
         let present = || Details::of(interface.name()).ok()?.xdp_program();
         let make =
@@ -64,7 +66,7 @@ impl Redirect {
         let program = Program::load(&program::assemble(&map, &[]), takes_fragments)
             .map_err(advice::no_program)?;
         let index = seen.index.cast_unsigned();
-        let attach = |mode| match release::retry(&OCCUPIED, || program.attach(index, mode)) {
+        let attach = |mode| match patience.retry(&OCCUPIED, || program.attach(index, mode)) {
             Ok(link) => Ok(Ok((link, mode))),
             Err(error) if OCCUPIED.contains(&error) => {
                 Err(advice::foreign_program(interface, present()))

@@ -15,9 +15,10 @@ use super::advice;
 use super::ring::Ring;
 use crate::error::Attempt;
 use crate::lock::lock;
+use crate::release::Patience;
 use crate::transport::interface::Interface;
 use crate::transport::socket_option;
-use crate::{Pool, Result, release};
+use crate::{Pool, Result};
 
 const BUSY_POLL_MICROSECONDS: i32 = 20;
 const ZERO_COPY_BUSY_BUDGET: u16 = 64;
@@ -52,6 +53,7 @@ pub(super) struct Berth<'a> {
     pub(super) rx_depth: u32,
     pub(super) tx_depth: u32,
     pub(super) busy_budget: Option<u16>,
+    pub(super) patience: Patience,
 }
 
 pub(super) struct Rings {
@@ -79,7 +81,7 @@ impl Socket {
     ) -> Result<(Self, Rings)> {
         let descriptor = open()?;
         if sibling.is_none() {
-            register(&descriptor, &umem.pool)?;
+            register(&descriptor, &umem.pool, berth.patience)?;
         }
         let rings =
             map_rings(descriptor.as_fd(), berth).or_cannot("make the rings of an XDP socket")?;
@@ -88,16 +90,18 @@ impl Socket {
         let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
         flags.set(BindFlags::XDP_COPY, umem.force_copy);
         flags.set(BindFlags::XDP_USE_SG, umem.takes_fragments);
-        release::retry(&[Errno::BUSY], || match sibling.map(AsFd::as_fd) {
-            Some(shared_umem_fd) => {
-                let addr = address(BindFlags::XDP_SHARED_UMEM);
-                net::bind(&descriptor, &SocketAddrXdpWithSharedUmem { addr, shared_umem_fd })
-            }
-            None => net::bind(&descriptor, &address(flags)),
-        })
-        .map_err(|error| {
-            advice::cannot_bind(berth.interface, berth.queue, error, umem.takes_fragments)
-        })?;
+        berth
+            .patience
+            .retry(&[Errno::BUSY], || match sibling.map(AsFd::as_fd) {
+                Some(shared_umem_fd) => {
+                    let addr = address(BindFlags::XDP_SHARED_UMEM);
+                    net::bind(&descriptor, &SocketAddrXdpWithSharedUmem { addr, shared_umem_fd })
+                }
+                None => net::bind(&descriptor, &address(flags)),
+            })
+            .map_err(|error| {
+                advice::cannot_bind(berth.interface, berth.queue, error, umem.takes_fragments)
+            })?;
 
         let options = sockopt::xdp_options(&descriptor).or_cannot("query an XDP socket")?;
         let is_zero_copy = options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
@@ -155,7 +159,7 @@ impl AsFd for Socket {
     }
 }
 
-fn register(socket: &OwnedFd, pool: &Pool) -> Result<()> {
+fn register(socket: &OwnedFd, pool: &Pool, patience: Patience) -> Result<()> {
     let region = pool.region();
     let umem = XdpUmemReg {
         addr: region.base().as_ptr().expose_provenance() as u64,
@@ -166,7 +170,7 @@ fn register(socket: &OwnedFd, pool: &Pool) -> Result<()> {
         tx_metadata_len: 0,
     };
     // The memory of a closed socket counts as locked for a while.
-    match release::retry(&[Errno::NOBUFS], || sockopt::set_xdp_umem_reg(socket, umem)) {
+    match patience.retry(&[Errno::NOBUFS], || sockopt::set_xdp_umem_reg(socket, umem)) {
         Err(Errno::NOBUFS) => Err(advice::locked_memory(region.size())),
         result => result.or_cannot("register the pool with an XDP socket"),
     }

@@ -293,6 +293,13 @@ impl Device for MemifDevice {
         self.started = None;
     }
 
+    fn await_peer(&mut self) {
+        while self.options.zero_copy && matches!(self.state, State::Parting(_)) {
+            std::thread::sleep(Duration::from_millis(1));
+            self.advance();
+        }
+    }
+
     fn counters(&mut self) -> DeviceCounters {
         let Counts { connections, peer_faults, unsealed_regions, left_in_rings } = self.counts;
         let extra = [

@@ -9,12 +9,13 @@ use super::tun::{self, Condition, Target, Tun};
 use crate::driver::{Device, DeviceCounters, Health, Queues, Setup, Status};
 use crate::error::Attempt;
 use crate::header::MacAddr;
+use crate::release::Patience;
 use crate::transport::frame::Mtu;
 use crate::transport::growth::Growth;
 use crate::transport::interface::{Setting, Snapshot};
 use crate::transport::netlink::Details;
 use crate::transport::offload::CutTotals;
-use crate::{Error, PortConfig, Result, release};
+use crate::{Error, PortConfig, Result};
 
 const SURVEY_PERIOD: Duration = Duration::from_secs(1);
 
@@ -91,6 +92,7 @@ impl Attachment {
     }
 
     fn resize(&mut self, queues: usize) -> Result<()> {
+        self.queues.iter().skip(queues).for_each(|surplus| surplus.detach());
         self.queues.truncate(queues);
         let more = queues - self.queues.len();
         if more > 0 && self.target == Target::WithOneQueue {
@@ -141,9 +143,17 @@ impl Drop for Attachment {
 
 impl TapDevice {
     pub(super) fn open(name: Option<&str>, mac: Option<MacAddr>, persists: bool) -> Result<Self> {
-        let look = || name.and_then(Attachment::existing).unwrap_or(Ok(Target::New));
-        let target = release::outwait(look, Result::is_err)?;
-        let tap = Attachment::new(name.unwrap_or("dtap%d"), target, mac)?;
+        let attempt = || {
+            let was_tap =
+                name.is_some_and(|name| Details::of(name).is_ok_and(|it| it.tap().is_some()));
+            let target = name.and_then(Attachment::existing).unwrap_or(Ok(Target::New));
+            (
+                was_tap,
+                target.and_then(|target| Attachment::new(name.unwrap_or("dtap%d"), target, mac)),
+            )
+        };
+        let tap =
+            Patience::ForChildren.outwait(attempt, |(was_tap, tap)| *was_tap && tap.is_err()).1?;
         let (seen, details) = tap.survey()?;
         Ok(Self {
             name: tap.first().name().or_cannot("find the TAP")?,

@@ -7,13 +7,12 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
-use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::error::Attempt;
 use crate::header::MacAddr;
 use crate::transport::net_header::HEADER_LEN;
-use crate::{Error, Result, release};
+use crate::{Error, Result};
 
 const PATH: &str = "/dev/net/tun";
 const TCP_OFFLOADS: c_uint =
@@ -73,12 +72,8 @@ impl Tun {
             Target::WithQueues => libc::IFF_MULTI_QUEUE,
             Target::WithOneQueue => 0,
         };
-        let flags =
-            (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | kind).cast_unsigned() as u16;
-        let mut request: Request = [0; _];
-        request[..name.len()].copy_from_slice(name.as_bytes());
-        request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_ne_bytes());
-        match release::retry_io(Errno::BUSY, || tun.exchange(libc::TUNSETIFF, request)) {
+        let request = request(name, libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | kind);
+        match tun.exchange(libc::TUNSETIFF, request) {
             Err(error) if error.raw_os_error() == Some(libc::EPERM) => return Err(unprivileged()),
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => return Err(in_use(name)),
             result => drop(result.or_cannot(format!("open `{name}`"))?),
@@ -139,6 +134,11 @@ impl Tun {
         let _ = self.command(libc::TUNSETOFFLOAD, 0);
     }
 
+    /// Has the kernel send on the other queues. Closing does so only once no child has a copy of the descriptor.
+    pub(super) fn detach(&self) {
+        let _ = self.exchange(libc::TUNSETQUEUE, request("", libc::IFF_DETACH_QUEUE));
+    }
+
     fn exchange(&self, code: libc::Ioctl, mut request: Request) -> io::Result<Request> {
         // SAFETY: this file's requests of this kind read and write one `ifreq`, and follow no pointer in it.
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), code, request.as_mut_ptr()) })
@@ -154,6 +154,13 @@ impl Tun {
         // SAFETY: those of this kind take a number, and touch no memory.
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), code, value) })
     }
+}
+
+fn request(name: &str, flags: c_int) -> Request {
+    let mut request = [0; _];
+    request[..name.len()].copy_from_slice(name.as_bytes());
+    request[libc::IFNAMSIZ..][..2].copy_from_slice(&(flags.cast_unsigned() as u16).to_ne_bytes());
+    request
 }
 
 pub(super) fn in_use(name: &str) -> Error {

@@ -193,6 +193,13 @@ impl Device for VirtioUserDevice {
         self.started = None;
     }
 
+    fn await_peer(&mut self) {
+        while self.peer.is_some() {
+            std::thread::sleep(Duration::from_millis(1));
+            self.advance();
+        }
+    }
+
     fn counters(&mut self) -> DeviceCounters {
         let Counts { connections, missed, left_in_rings } = self.counts;
         let extra = [

@@ -15,9 +15,10 @@ use super::{calls, physical};
 use crate::driver::Host;
 use crate::error::Attempt;
 use crate::lock::lock;
+use crate::release::Patience;
 use crate::transport::pci::Function;
 use crate::transport::shared::BusAddresses;
-use crate::{Error, Result, release};
+use crate::{Error, Result};
 
 /// The addresses that we choose lie above the window for interrupts, and low enough for any IOMMU.
 const FIRST_ADDRESS: u64 = 1 << 32;
@@ -64,7 +65,7 @@ impl Group {
         if let Some(group) = known.upgrade() {
             return Ok(group);
         }
-        let file = match release::retry_io(Errno::BUSY, || open(&path)) {
+        let file = match Patience::ForChildren.retry_io(Errno::BUSY, || open(&path)) {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
                 let busy = Error::runtime(format!(
                     "{function} is in use, or another in its IOMMU group is"

@@ -1,5 +1,7 @@
 //! `net_virtio_user` against a back end that does what the specifications allow, however odd.
 
+use std::time::{Duration, Instant};
+
 use pollmode::Burst;
 use pollmode_testbed::extra;
 use pollmode_testbed::frames::{numbered, sequence};
@@ -96,4 +98,14 @@ fn the_back_end_is_kicked_only_when_it_asks() {
         raised(&mock.kicks[1])
     };
     assert_eq!([0, 1, 0].map(kicks), [1, 0, 1]);
+}
+
+#[test]
+fn closing_waits_for_the_back_end_to_let_go_and_counts_what_it_left() {
+    let (mut port, _mock, _socket) = linked(0);
+    port.send(0, &sequence(3, 60));
+    let (closed, start) = (port.port.clone(), Instant::now());
+    port.finish();
+    assert!(start.elapsed() >= Duration::from_secs(1), "it never hung up");
+    assert_eq!(extra(&closed, "tx_left_in_rings"), 3);
 }
