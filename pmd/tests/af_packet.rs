@@ -151,6 +151,10 @@ fn a_frame_that_the_interface_refuses_does_not_strand_the_rest() {
 fn a_slow_interface_pushes_back_and_closing_waits_for_it() {
     require!(isolate().and(host::program("tc")));
     veth("a", "b");
+    // A veth has a queue for each CPU, so frames from the shaper's timer could be overtaken from another.
+    assert!(core_affinity::set_for_current(core_affinity::CoreId {
+        id: rustix::thread::sched_getcpu()
+    }));
     run("tc qdisc add dev a root tbf rate 20mbit burst 2000 limit 100000");
     let mut wire = Wire::new(&rig("a,qdisc_bypass=0,framecnt=16", "b"), |_| ());
     let sent = sequence(400, 1000);
@@ -161,7 +165,8 @@ fn a_slow_interface_pushes_back_and_closing_waits_for_it() {
         burst.is_empty()
     });
     wire.sender.stop();
-    assert!(refusals > 0 && wire.settle(400) == sent);
+    assert!(refusals > 0);
+    assert!(wire.settle(400) == sent);
 }
 
 #[test]
