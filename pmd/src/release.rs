@@ -69,6 +69,11 @@ impl Patience {
     }
 }
 
+#[cfg(any(feature = "metrics", feature = "verbs"))]
+pub(crate) fn bind_tcp(address: std::net::SocketAddr) -> io::Result<std::net::TcpListener> {
+    Patience::ForChildren.retry_io(Errno::ADDRINUSE, || std::net::TcpListener::bind(address))
+}
+
 /// This neither waits for a child nor reaps one.
 fn has_children() -> bool {
     let only_look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;

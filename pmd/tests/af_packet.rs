@@ -152,9 +152,7 @@ fn a_slow_interface_pushes_back_and_closing_waits_for_it() {
     require!(isolate().and(host::program("tc")));
     veth("a", "b");
     // A veth has a queue for each CPU, so frames from the shaper's timer could be overtaken from another.
-    assert!(core_affinity::set_for_current(core_affinity::CoreId {
-        id: rustix::thread::sched_getcpu()
-    }));
+    pollmode::pin_current_thread(&[rustix::thread::sched_getcpu()]).unwrap();
     run("tc qdisc add dev a root tbf rate 20mbit burst 2000 limit 100000");
     let mut wire = Wire::new(&rig("a,qdisc_bypass=0,framecnt=16", "b"), |_| ());
     let sent = sequence(400, 1000);

@@ -164,9 +164,12 @@ pub trait Device: Send {
     /// Releases what `start` made. The queues have been closed and dropped.
     fn stop(&mut self) {}
 
-    /// Waits until no peer has the stopped device's buffers. Its last counts are read next, and then it is dropped.
+    /// Whether a peer may still have the stopped device's buffers. `service` ends that within a bounded time,
+    /// and the device is not dropped before.
     #[doc(hidden)]
-    fn await_peer(&mut self) {}
+    fn is_parting(&self) -> bool {
+        false
+    }
 
     /// Makes the device admit at least what `filter` does, and says who applies it exactly.
     /// If this fails, the filter is as it was.

@@ -123,7 +123,9 @@ impl State {
 
     /// Takes the device of a stopped port, and leaves its last words.
     pub(super) fn release_device(&mut self) -> Box<dyn Device> {
-        self.device.await_peer();
+        while self.device.is_parting() && self.device.service().is_ok() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         let remains = Closed { status: self.status(), counters: self.device.counters() };
         std::mem::replace(&mut self.device, Box::new(remains))
     }

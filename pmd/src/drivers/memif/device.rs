@@ -293,11 +293,8 @@ impl Device for MemifDevice {
         self.started = None;
     }
 
-    fn await_peer(&mut self) {
-        while self.options.zero_copy && matches!(self.state, State::Parting(_)) {
-            std::thread::sleep(Duration::from_millis(1));
-            self.advance();
-        }
+    fn is_parting(&self) -> bool {
+        self.options.zero_copy && matches!(self.state, State::Parting(_))
     }
 
     fn counters(&mut self) -> DeviceCounters {

@@ -56,20 +56,13 @@ impl Attachment {
         Ok(tap)
     }
 
-    /// How to open `name`, if it exists.
-    fn existing(name: &str) -> Option<Result<Target>> {
-        Some(
-            match Details::of(name)
-                .ok()?
-                .tap()
-                .filter(|tap| tap.is_persistent)
-                .map(|tap| tap.queues)
-            {
-                Some(Some(0)) => Ok(Target::WithQueues),
-                Some(None) => Ok(Target::WithOneQueue),
-                _ => Err(tun::in_use(name)),
-            },
-        )
+    /// How to open `name`, which exists and has these `details`.
+    fn target_of(name: &str, details: &Details) -> Result<Target> {
+        match details.tap().filter(|tap| tap.is_persistent).map(|tap| tap.queues) {
+            Some(Some(0)) => Ok(Target::WithQueues),
+            Some(None) => Ok(Target::WithOneQueue),
+            _ => Err(tun::in_use(name)),
+        }
     }
 
     fn first(&self) -> &Tun {
@@ -144,16 +137,15 @@ impl Drop for Attachment {
 impl TapDevice {
     pub(super) fn open(name: Option<&str>, mac: Option<MacAddr>, persists: bool) -> Result<Self> {
         let attempt = || {
-            let was_tap =
-                name.is_some_and(|name| Details::of(name).is_ok_and(|it| it.tap().is_some()));
-            let target = name.and_then(Attachment::existing).unwrap_or(Ok(Target::New));
-            (
-                was_tap,
-                target.and_then(|target| Attachment::new(name.unwrap_or("dtap%d"), target, mac)),
-            )
+            let details = name.and_then(|name| Details::of(name).ok());
+            let name = name.unwrap_or("dtap%d");
+            let target =
+                details.as_ref().map_or(Ok(Target::New), |it| Attachment::target_of(name, it));
+            let tap = target.and_then(|target| Attachment::new(name, target, mac));
+            let is_taken = tap.is_err() && details.is_some_and(|it| it.tap().is_some());
+            (tap, is_taken)
         };
-        let tap =
-            Patience::ForChildren.outwait(attempt, |(was_tap, tap)| *was_tap && tap.is_err()).1?;
+        let tap = Patience::ForChildren.outwait(attempt, |&(_, is_taken)| is_taken).0?;
         let (seen, details) = tap.survey()?;
         Ok(Self {
             name: tap.first().name().or_cannot("find the TAP")?,
@@ -195,8 +187,8 @@ impl Device for TapDevice {
             let deleted = Error::runtime(format!("`{name}` was deleted")).with_remedy(format!(
                 "make it again with `ip tuntap add {name} mode tap multi_queue`"
             ));
-            self.tap =
-                Attachment::new(name, Attachment::existing(name).ok_or(deleted)??, self.mac)?;
+            let details = Details::of(name).map_err(|_| deleted)?;
+            self.tap = Attachment::new(name, Attachment::target_of(name, &details)?, self.mac)?;
             self.missed.0.last = self.tap.survey()?.1.tx_dropped().unwrap_or(0);
         }
         self.tap.follow(port)?;

@@ -193,11 +193,8 @@ impl Device for VirtioUserDevice {
         self.started = None;
     }
 
-    fn await_peer(&mut self) {
-        while self.peer.is_some() {
-            std::thread::sleep(Duration::from_millis(1));
-            self.advance();
-        }
+    fn is_parting(&self) -> bool {
+        self.peer.is_some()
     }
 
     fn counters(&mut self) -> DeviceCounters {

@@ -6,24 +6,19 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
-use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 
 use super::Shared;
 use super::door::{Door, Guest};
-use crate::release::Patience;
-use crate::{Error, Result};
+use crate::{Error, Result, release};
 
 const LONGEST_REQUEST: usize = 16 << 10;
 
 pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener> {
-    Patience::ForChildren.retry_io(Errno::ADDRINUSE, || TcpListener::bind(address)).map_err(
-        |error| {
-            let failure =
-                Error::runtime(format!("cannot listen for metrics on {address}: {error}"));
-            failure.with_remedy("give it an address of this host, and a free port above 1023")
-        },
-    )
+    release::bind_tcp(address).map_err(|error| {
+        let failure = Error::runtime(format!("cannot listen for metrics on {address}: {error}"));
+        failure.with_remedy("give it an address of this host, and a free port above 1023")
+    })
 }
 
 pub(crate) fn serve(listener: TcpListener, service: &Arc<Shared>) -> Result<Door> {

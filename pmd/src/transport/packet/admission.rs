@@ -27,7 +27,7 @@ impl Member {
     }
 
     fn join(&mut self, interface: c_int, membership: Membership) -> io::Result<()> {
-        self.socket.add_membership(interface, membership)?;
+        self.socket.set_membership(interface, membership, true)?;
         self.memberships.push((interface, membership));
         Ok(())
     }
@@ -37,7 +37,7 @@ impl Drop for Member {
     fn drop(&mut self) {
         // Closing does the same, unless a child that is being started has a copy of the descriptor.
         for &(interface, membership) in &self.memberships {
-            let _ = self.socket.drop_membership(interface, membership);
+            let _ = self.socket.set_membership(interface, membership, false);
         }
     }
 }

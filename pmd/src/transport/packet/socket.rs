@@ -160,27 +160,11 @@ impl Socket {
         self.get::<1>(libc::PACKET_FANOUT).map(|[joined]| joined as u16)
     }
 
-    pub(super) fn add_membership(
+    pub(super) fn set_membership(
         &self,
         interface: c_int,
         membership: Membership,
-    ) -> io::Result<()> {
-        self.set_membership(libc::PACKET_ADD_MEMBERSHIP, interface, membership)
-    }
-
-    pub(super) fn drop_membership(
-        &self,
-        interface: c_int,
-        membership: Membership,
-    ) -> io::Result<()> {
-        self.set_membership(libc::PACKET_DROP_MEMBERSHIP, interface, membership)
-    }
-
-    fn set_membership(
-        &self,
-        option: c_int,
-        interface: c_int,
-        membership: Membership,
+        is_on: bool,
     ) -> io::Result<()> {
         let mut request =
             libc::packet_mreq { mr_ifindex: interface, mr_type: 0, mr_alen: 0, mr_address: [0; 8] };
@@ -194,6 +178,7 @@ impl Socket {
             }
         }
         .cast_unsigned() as u16;
+        let option = if is_on { libc::PACKET_ADD_MEMBERSHIP } else { libc::PACKET_DROP_MEMBERSHIP };
         self.set(libc::SOL_PACKET, option, &request)
     }
 

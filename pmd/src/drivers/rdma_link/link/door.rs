@@ -4,15 +4,12 @@ use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
-
 use super::conversation::Conversation;
 use super::handshake::{Handshake, Terms};
 use super::message::{Offer, Refusal};
 use crate::error::Attempt;
-use crate::release::Patience;
 use crate::transport::complaint::Complaints;
-use crate::{Error, Result};
+use crate::{Error, Result, release};
 
 /// The handshakes that may be under way. One more pushes out one that has not even said hello.
 const MOST_PENDING: usize = 64;
@@ -143,9 +140,7 @@ fn listen(address: SocketAddr) -> Result<TcpListener> {
         };
         Error::runtime(format!("cannot listen on {address}: {error}")).with_remedy(remedy)
     };
-    let listener = Patience::ForChildren
-        .retry_io(Errno::ADDRINUSE, || TcpListener::bind(address))
-        .map_err(failure)?;
+    let listener = release::bind_tcp(address).map_err(failure)?;
     listener.set_nonblocking(true).or_cannot("set up the listening socket")?;
     Ok(listener)
 }
