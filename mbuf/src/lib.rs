@@ -22,6 +22,6 @@ pub use buffer::{
 pub use clock::{Clock, cycles};
 pub use ledger::{Counter, Counts, DropReason, Ledger};
 pub use memory::{
-    Backing, Hugepages, MemoryError, Pages, Placement, Region, available_memory, barrier, prefetch,
-    prefetch_for_write,
+    Backing, HugeArray, Hugepages, MemoryError, Pages, Placement, Region, available_memory,
+    barrier, prefetch, prefetch_for_write,
 };

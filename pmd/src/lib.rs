@@ -20,6 +20,7 @@
 //! | Poll queues on threads of your own | [`Runtime`], [`RxQueue`], [`TxQueue`] |
 //! | Stop it, read its statistics, talk to it | [`Service`], [`Table`], [`channel`] |
 //! | Read, change and make packets | [`Mbuf`], [`Burst`], [`header`] |
+//! | Look up routes, flows and rules, a burst at a time | [`lookup`] |
 //! | Test it | [`testkit`] |
 //! | Drop and steer by rule | [`flow`] |
 //! | Run a TOML file, with modes of your own | `deploy`, [`Forward`] |
@@ -80,6 +81,8 @@ pub use base::output_file::OutputFile;
 pub use base::table::Table;
 pub use base::{channel, limits, logging};
 pub use plan::{Config, Idle, MemoryConfig, Plan, Retry, Steering, Stream, WorkerConfig};
+#[doc(inline)]
+pub use pollmode_lookup as lookup;
 pub use pollmode_mbuf::quota::{cpu_quota, hugepages_left};
 pub use pollmode_mbuf::{
     Burst, Cache, Caches, Clock, Counts, DropReason, Flags, Hugepages, Mbuf, MemoryError, NoRoom,

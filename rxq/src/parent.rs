@@ -31,7 +31,7 @@ pub fn spread(
             (ChildRing { ring, sorted, abandoned: 0, state: Arc::clone(state) }, consumer)
         })
         .unzip();
-    let arrivals = Burst::new(PARENT_BURST.min(depth));
+    let arrivals = Burst::for_receiving(PARENT_BURST.min(depth));
     let parent =
         Arc::new(TryLock::new(Parent { inputs, next_input: 0, arrivals, children, patient }));
     let child = |(index, ring)| {

@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::{fmt, ptr, slice};
 
 use super::{Flags, Mbuf};
+use crate::header::ParseResults;
 
 /// The most packets that a burst can hold.
 pub const MAX_BURST: usize = 512;
@@ -47,6 +48,9 @@ pub struct Burst {
     /// freeing share one pass over the metadata.
     tally: Tally,
     limit: usize,
+    /// How many packets, from the first on, still are as `parse_results` describes them.
+    parsed: usize,
+    parse_results: Option<Box<ParseResults>>,
 }
 
 impl Burst {
@@ -58,7 +62,17 @@ impl Burst {
             end: 0,
             limit: limit.clamp(1, MAX_BURST),
             tally: Tally::default(),
+            parsed: 0,
+            parse_results: None,
         }
+    }
+
+    /// The same, with room for what [`parse`](Self::parse) finds, so that a poll loop need not allocate it.
+    #[doc(hidden)]
+    pub fn for_receiving(limit: usize) -> Self {
+        let mut burst = Self::new(limit);
+        burst.parse_results = Some(ParseResults::new());
+        burst
     }
 
     /// Changes how many packets the burst takes. Those already in it stay.
@@ -84,6 +98,16 @@ impl Burst {
         Ok(())
     }
 
+    /// Appends a packet without reading it, or gives it back if the array ends here. It ignores the limit.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn push_unread(&mut self, packet: Mbuf) -> Result<(), Mbuf> {
+        let Some(slot) = self.slots.get_mut(self.end) else { return Err(packet) };
+        slot.write(packet);
+        (self.end, self.tally.flags) = (self.end + 1, Tally::UNKNOWN.flags);
+        Ok(())
+    }
+
     /// Takes the first packet.
     #[inline]
     pub fn pop_front(&mut self) -> Option<Mbuf> {
@@ -96,7 +120,50 @@ impl Burst {
     /// Takes the packets one by one, from the front. Those that are not taken stay.
     #[inline]
     pub fn drain(&mut self) -> impl Iterator<Item = Mbuf> {
-        std::iter::from_fn(|| self.pop_front())
+        self.drain_beside_results().0
+    }
+
+    #[inline(always)]
+    fn drain_beside_results(&mut self) -> (Drain<'_>, Option<&ParseResults>) {
+        let Self { slots, start, end, tally, parsed, parse_results, .. } = self;
+        // The burst is empty meanwhile, so that forgetting the iterator only leaks.
+        let rest = std::mem::take(start)..std::mem::take(end);
+        (*tally, *parsed) = (Tally::default(), 0);
+        (Drain { slots, rest, extent: (start, end), tally }, parse_results.as_deref())
+    }
+
+    #[inline(always)]
+    pub(crate) fn drain_parsed(&mut self) -> (impl Iterator<Item = Mbuf>, &ParseResults) {
+        let (packets, results) = self.drain_beside_results();
+        (packets, results.expect("it was parsed"))
+    }
+
+    /// Parses the packets that have come or changed since the last call.
+    #[inline]
+    pub(crate) fn parse_new_packets(&mut self) {
+        if self.parsed < self.len() || self.parse_results.is_none() {
+            // Gathering a chain's headers may leave it in one piece.
+            if self.tally.flags.contains(Flags::CHAINED) {
+                self.tally = Tally::UNKNOWN;
+            }
+            let mut results = self.parse_results.take().unwrap_or_else(ParseResults::new);
+            let first = self.parsed;
+            results.fill(first, &mut self.packets_mut()[first..]);
+            (self.parsed, self.parse_results) = (self.len(), Some(results));
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn parse_results(&self) -> &ParseResults {
+        self.parse_results.as_deref().expect("it was parsed")
+    }
+
+    #[inline(always)]
+    pub(crate) fn split_parsed(&mut self) -> (&mut [Mbuf], &ParseResults) {
+        self.tally = Tally::UNKNOWN;
+        // SAFETY: `slots[start..end]` are initialised.
+        let packets = unsafe { self.slots[self.start..self.end].assume_init_mut() };
+        (packets, self.parse_results.as_deref().expect("it was parsed"))
     }
 
     /// Moves up to `count` packets from the front of `other` to the back of this burst.
@@ -132,6 +199,7 @@ impl Burst {
 
         let unvisited = self.start + from.min(self.len())..self.end;
         (self.end, self.tally) = (unvisited.start, Tally::UNKNOWN);
+        self.parsed = self.parsed.min(from);
         let CloseGap { burst, unvisited } = &mut CloseGap { burst: self, unvisited };
         for index in unvisited {
             // SAFETY: the slot was initialised, is now beyond `end`, and is read once.
@@ -151,6 +219,7 @@ impl Burst {
         if self.tally().flags.intersects(Flags::CHAINED | Flags::FROM_BYTES) {
             self.prepare_for_editing();
         }
+        self.parsed = 0;
         let (groups, rest) = self.packets_mut().as_chunks_mut::<GROUP>();
         for group in groups {
             for frame in group.each_mut().map(|packet| packet.split_first_mut().0) {
@@ -218,6 +287,7 @@ impl Burst {
     /// Gives up the first `count` packets without dropping them; the caller has moved them away.
     #[inline]
     pub(super) fn forget_front(&mut self, count: usize) {
+        self.parsed = 0;
         if count >= self.len() {
             (self.start, self.end, self.tally) = (0, 0, Tally::default());
         } else {
@@ -238,6 +308,40 @@ impl Burst {
         let len = self.len();
         // SAFETY: `slots[start..end]` are initialised.
         unsafe { slice::from_raw_parts_mut(self.slots.as_mut_ptr().add(self.start).cast(), len) }
+    }
+}
+
+/// Takes a burst's packets, and gives it back those that are left.
+struct Drain<'a> {
+    slots: &'a [MaybeUninit<Mbuf>; MAX_BURST],
+    /// These slots are initialised.
+    rest: Range<usize>,
+    extent: (&'a mut usize, &'a mut usize),
+    tally: &'a mut Tally,
+}
+
+impl Iterator for Drain<'_> {
+    type Item = Mbuf;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Mbuf> {
+        // SAFETY: each index of `rest` is that of an initialised slot, and comes once.
+        self.rest.next().map(|index| unsafe { self.slots.get_unchecked(index).assume_init_read() })
+    }
+
+    #[inline(always)]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.rest.size_hint()
+    }
+}
+
+impl Drop for Drain<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.rest.is_empty() {
+            (*self.extent.0, *self.extent.1) = (self.rest.start, self.rest.end);
+            *self.tally = Tally::UNKNOWN;
+        }
     }
 }
 
@@ -280,7 +384,7 @@ impl Deref for Burst {
 impl DerefMut for Burst {
     #[inline]
     fn deref_mut(&mut self) -> &mut [Mbuf] {
-        self.tally = Tally::UNKNOWN;
+        (self.tally, self.parsed) = (Tally::UNKNOWN, 0);
         self.packets_mut()
     }
 }

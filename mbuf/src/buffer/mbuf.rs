@@ -92,6 +92,15 @@ impl Mbuf {
         unsafe { slice::from_raw_parts(self.start(), self.meta().state.len.into()) }
     }
 
+    /// The `N` bytes of the buffer from the packet's start on, whether or not the packet is that long.
+    #[cfg(target_arch = "x86_64")]
+    #[inline]
+    pub(crate) fn buffer_from_start<const N: usize>(&self) -> Option<&[u8; N]> {
+        let fits = self.headroom() + N <= self.meta().buffer_size.into();
+        // SAFETY: they are inside the buffer, which is initialised and which `self` owns.
+        fits.then(|| unsafe { &*self.start().cast() })
+    }
+
     /// The bytes of the first segment, to change. This drops the hash and the checksum verdicts.
     #[inline]
     pub fn data_mut(&mut self) -> &mut [u8] {

@@ -1,10 +1,13 @@
 //! Reading, changing and making protocol headers.
 //!
 //! [`Mbuf::parse`](crate::Mbuf::parse) gives [`Headers`], with a view of each header and changes that keep
-//! checksums right. A view is the packet's own bytes, seen as a struct. [`Frame`] makes new packets, and
+//! checksums right. A view is the packet's own bytes, seen as a struct. [`Burst::parse`](crate::Burst::parse) does
+//! the same faster for a whole burst, and gives the [keys](FlowKey) that tables look up. [`Frame`] makes new packets, and
 //! [`Tunnel`] wraps them. Nothing that reads a packet allocates or panics, whatever its bytes.
 
 mod build;
+mod burst;
+mod flow_key;
 mod layout;
 mod mac;
 mod parsed;
@@ -18,6 +21,8 @@ mod tunnel;
 mod wire;
 
 pub use build::Frame;
+pub use burst::{PackedLayout, ParseResults, ParsedBurst, ParsedPacket};
+pub use flow_key::FlowKey;
 pub use layout::{Fragment, IpVersion, Layout, Network, Transport};
 pub use mac::{MacAddr, ParseMacError};
 pub use parsed::{FiveTuple, Headers, Malformed};

@@ -1,5 +1,6 @@
 //! Regions of prefaulted memory, on the largest pages that the host has to give.
 
+mod array;
 pub mod barrier;
 mod host;
 mod mapping;
@@ -9,6 +10,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
+pub use array::HugeArray;
 pub use host::available_memory;
 use mapping::Mapping;
 pub use prefetch::{prefetch, prefetch_for_write};

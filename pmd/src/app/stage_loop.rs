@@ -62,7 +62,7 @@ impl StageLoop {
             let streams = &worker.streams;
             let inputs = streams.iter().filter_map(|&stream| Some(input(stream, stream.rx?)));
             Ok(Self {
-                burst: Burst::new(config.burst),
+                burst: Burst::for_receiving(config.burst),
                 worker: Worker::new(runtime, index, began, streams, &mut outputs, (&waits, &graph)),
                 inputs: inputs.collect::<Result<_>>()?,
                 has_handlers: program.inboxes() > 0 || program.next_timer().is_some(),

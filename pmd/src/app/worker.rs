@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::deadlock::WaitGraph;
 use super::order::{Anchor, Order};
 use super::output::{Origin, StageOutput};
-use crate::header::{Frame, MacAddr};
+use crate::header::{Frame, MacAddr, ParsedPacket};
 use crate::worker::{Allocations, AppCounters, TxHandles, Wait, Waits};
 use crate::{
     Burst, Cache, Caches, Clock, MAX_BURST, Mbuf, Pool, PortId, Runtime, Stream, StreamReport,
@@ -152,7 +152,7 @@ impl Worker {
             return self.discard(packet, "no_such_port");
         };
         self.handled += 1;
-        if let Err(packet) = staged.push(packet) {
+        if let Err(packet) = staged.push_unread(packet) {
             self.make_room_and_stage(port, packet);
         }
         if self.allocations.has_begun() && self.route == Some(port) {
@@ -218,6 +218,25 @@ impl Worker {
             None
         });
         self.anchor = Anchor::Late;
+    }
+
+    /// [Parses](Burst::parse) `burst`, and sends each packet on the port that `choose` names, or
+    /// [discards](Self::discard) it under the reason that it gives. It gets this worker too, to send or count with.
+    ///
+    /// Look the burst's keys up first, and find each packet's answer by its [position](ParsedPacket::position):
+    /// [`lookup`](crate::lookup) has an example.
+    #[inline(always)]
+    pub fn dispatch(
+        &mut self,
+        burst: &mut Burst,
+        mut choose: impl FnMut(&mut ParsedPacket<'_>, &mut Self) -> Result<PortId, &'static str>,
+    ) {
+        for mut packet in burst.parse().drain() {
+            match choose(&mut packet, self) {
+                Ok(port) => self.send(port, packet.into_mbuf()),
+                Err(reason) => self.discard(packet.into_mbuf(), reason),
+            }
+        }
     }
 
     /// Adds to the counter `name`, which `pollmode stats` and `/metrics` show from then on.

@@ -20,7 +20,7 @@ impl<F: Forward> FanOut<F> {
         spread: Spread,
         burst: usize,
     ) -> Self {
-        Self { rx, burst: Burst::new(burst), spread, streams }
+        Self { rx, burst: Burst::for_receiving(burst), spread, streams }
     }
 
     /// Moves one burst. Returns whether any packet moved.

@@ -37,7 +37,7 @@ impl<F: Forward> FwdStream<F> {
     ) -> Self {
         let (ports, config) = (runtime.ports(), runtime.plan().config());
         Self {
-            burst: Burst::new(config.burst),
+            burst: Burst::for_receiving(config.burst),
             rx,
             output,
             forwarder,

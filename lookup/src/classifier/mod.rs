@@ -1,0 +1,1 @@
+//! Many rules with prefixes, ranges and priorities.

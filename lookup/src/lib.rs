@@ -1,0 +1,7 @@
+//! Tables that are looked up a burst at a time, so that the cache misses of its packets overlap.
+
+mod classifier;
+mod flow_table;
+mod route_table;
+
+pub use ipnet::IpNet;
