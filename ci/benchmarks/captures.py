@@ -22,7 +22,18 @@ def write_udp(path, flows, lengths=None):
     with open(path, "wb") as capture:
         capture.write(struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 65535, 1))
         for (source, destination, *ports), length in zip(flows, lengths or itertools.repeat(64)):
-            start, addresses = struct.pack(">BBHHHBB", 0x45, 0, length - 14, 0, 0, 64, 17), source + destination
-            ip = start + struct.pack(">H", -int.from_bytes(start + addresses, "big") % 0xFFFF) + addresses
-            frame = b"\x02pcap\0" + bytes([2] * 6) + b"\x08\x00" + ip + struct.pack(">HHHH", *ports, length - 34, 0) + bytes(length - 42)
+            packet = (ipv4_udp if len(source) == 4 else ipv6_udp)(source + destination, ports, length - 14)
+            frame = (b"\x02pcap\0" + bytes([2] * 6) + packet).ljust(length, b"\0")
             capture.write(struct.pack("<IIII", 0, 0, len(frame), len(frame)) + frame)
+
+
+def ipv4_udp(addresses, ports, length):
+    start = struct.pack(">BBHHHBB", 0x45, 0, length, 0, 0, 64, 17)
+    checksum = struct.pack(">H", -int.from_bytes(start + addresses, "big") % 0xFFFF)
+    return b"\x08\x00" + start + checksum + addresses + struct.pack(">HHHH", *ports, length - 20, 0)
+
+
+def ipv6_udp(addresses, ports, length):
+    udp = struct.pack(">HHH", *ports, length - 40)
+    checksum = -(int.from_bytes(addresses + udp, "big") + length - 40 + 17) % 0xFFFF or 0xFFFF
+    return b"\x86\xdd" + struct.pack(">IHBB", 6 << 28, length - 40, 17, 64) + addresses + udp + struct.pack(">H", checksum)

@@ -1,5 +1,6 @@
 //! Each example between network namespaces, against Linux's own stack, ping and curl.
 
+use std::fmt::Write;
 use std::io::{BufRead, BufReader};
 use std::net::{SocketAddr, UdpSocket};
 use std::process::{Child, Command, Stdio};
@@ -84,6 +85,31 @@ fn the_router_joins_two_networks_and_one_beyond() {
     eventually("ping crosses", || pings(&a, "198.51.100.2"));
     assert!(a.inside(|| run("ping -c1 -W30 203.0.113.7")).contains("ttl=63"));
     a.copy_to(&b, "203.0.113.7", 4 << 20);
+}
+
+#[test]
+fn the_router_joins_two_ipv6_networks() {
+    let hosts = require!(two_hosts());
+    let mut routes = String::new();
+    for (number, (host, (device, near))) in (1..).zip(hosts.iter().zip([(A, "a"), (B, "b")])) {
+        let (own, router) = (format!("3fff:{number}::2"), format!("3fff:{number}::1"));
+        run(&format!("ip link set dev {near} address 02:00:00:00:01:0{number}"));
+        host.inside(|| {
+            run(&format!("ip link set dev eth0 address 02:00:00:00:02:0{number}"));
+            run("ip -6 address flush dev eth0 scope global");
+            run(&format!("ip address add {own}/64 dev eth0 nodad"));
+            run(&format!("ip neighbour add {router} lladdr 02:00:00:00:01:0{number} dev eth0"));
+            run(&format!("ip route add default via {router}"));
+        });
+        writeln!(routes, "port {device} {router}/64\r\nneighbour {own} 02:00:00:00:02:0{number}")
+            .unwrap();
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!("\u{feff}{routes}")).unwrap();
+    let (_example, [a, b]) = (start!("router", file.path(), "2"), &hosts);
+    eventually("ping crosses", || pings(a, "3fff:2::2"));
+    assert!(a.inside(|| run("ping -c1 -W30 3fff:2::2")).contains("ttl=63"));
+    a.copy_to(b, "3fff:2::2", 4 << 20);
 }
 
 #[test]

@@ -5,3 +5,4 @@ mod flow_table;
 mod route_table;
 
 pub use ipnet::IpNet;
+pub use route_table::{MAX_NEXT_HOP, MAX_ROUTES, RouteError, RouteTable};

@@ -4,6 +4,7 @@
 mod biased;
 mod pool;
 mod ring;
+mod routes;
 mod rss;
 mod shared_txq;
 mod tables;

@@ -173,6 +173,14 @@ headers! {
     }
 }
 
+impl Ethernet {
+    /// Changes the sender and the receiver.
+    #[inline]
+    pub const fn set_addresses(&mut self, source: MacAddr, destination: MacAddr) {
+        (self.source, self.destination) = (source, destination);
+    }
+}
+
 impl Vlan {
     /// The VLAN id, without the priority bits.
     #[inline]

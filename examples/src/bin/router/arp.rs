@@ -1,14 +1,13 @@
 //! The slow stage: it answers ARP, asks for next hops, and holds their packets meanwhile.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use pollmode::header::{Arp, Frame};
+use pollmode::header::{Arp, Frame, MacAddr};
+use pollmode::lookup::IpNet;
 use pollmode::{Burst, Mbuf, PortId, Table, Worker};
 
-use crate::Neighbours;
 use crate::routes::{Hop, Routes};
 
 pub const RETRY: Duration = Duration::from_secs(1);
@@ -16,22 +15,16 @@ pub const MOST_WAITING: usize = 1024;
 const ATTEMPTS: u8 = 3;
 
 pub struct Resolver {
-    routes: Arc<Routes>,
-    known: Neighbours,
-    published: Table<Neighbours>,
-    sought: BTreeMap<Ipv4Addr, Search>,
+    routes: Routes,
+    published: Table<Vec<Hop>>,
+    /// How often each address was asked for, and the packets that wait for it.
+    sought: BTreeMap<(PortId, Ipv4Addr), (u8, Vec<Mbuf>)>,
     waiting: usize,
 }
 
-struct Search {
-    hop: Hop,
-    attempts: u8,
-    packets: Vec<Mbuf>,
-}
-
 impl Resolver {
-    pub fn new(routes: Arc<Routes>, known: Neighbours, published: Table<Neighbours>) -> Self {
-        Self { routes, known, published, sought: BTreeMap::new(), waiting: 0 }
+    pub fn new(routes: Routes, published: Table<Vec<Hop>>) -> Self {
+        Self { routes, published, sought: BTreeMap::new(), waiting: 0 }
     }
 
     pub fn handle(&mut self, burst: &mut Burst, worker: &mut Worker) {
@@ -40,70 +33,78 @@ impl Resolver {
             let Ok(headers) = packet.parse() else { continue };
             if let Some(arp) = headers.arp() {
                 self.hear(arp, input, worker);
-            } else if let Some(hop) =
-                headers.ipv4().and_then(|ip| self.routes.find(ip.destination.into()).ok())
-            {
-                self.deliver(packet, hop, worker);
+            } else if let Some(flow) = headers.five_tuple() {
+                self.deliver(packet, flow.destination.ip(), worker);
             }
         }
     }
 
     pub fn retry(&mut self, worker: &mut Worker) {
-        self.sought.retain(|_, search| {
-            if search.attempts < ATTEMPTS {
-                search.ask(&self.routes, worker);
+        self.sought.retain(|&(port, address), (attempts, packets)| {
+            if *attempts < ATTEMPTS {
+                *attempts += 1;
+                ask(&self.routes, port, address, worker);
                 return true;
             }
-            self.waiting -= search.packets.len();
-            search.packets.drain(..).for_each(|packet| worker.discard(packet, "unreachable"));
+            self.waiting -= packets.len();
+            packets.drain(..).for_each(|packet| worker.discard(packet, "unreachable"));
             false
         });
     }
 
     fn hear(&mut self, arp: &Arp, port: PortId, worker: &mut Worker) {
-        let (own, sender) = (self.routes.own[port], Ipv4Addr::from(arp.sender_ip));
-        let is_for_us = arp.target_ip == own.addr().octets();
+        let (sender, target) = (Ipv4Addr::from(arp.sender_ip), IpAddr::from(arp.target_ip));
+        let is_for_us = self.routes.own.iter().any(|&(on, own)| on == port && own.addr() == target);
         if is_for_us && arp.operation.get() == Arp::REQUEST {
             worker.send_frame(port, &Frame::arp_reply(arp, worker.mac(port)));
         }
-        if !own.contains(&sender) || !(is_for_us || self.known.contains_key(&sender)) {
+        let is_wanted = is_for_us || self.routes.places.contains_key(&sender.into());
+        if !is_wanted || own_address(&self.routes, port, sender).is_none() {
             return;
         }
-        if self.known.insert(sender, arp.sender_mac) != Some(arp.sender_mac) {
-            self.published.publish(self.known.clone());
+        if self.routes.learn(sender.into(), arp.sender_mac) == Some(true) {
+            self.published.publish(self.routes.hops.clone());
         }
-        for packet in self.sought.remove(&sender).into_iter().flat_map(|search| search.packets) {
+        for packet in self.sought.remove(&(port, sender)).unwrap_or_default().1 {
             self.waiting -= 1;
-            crate::send(worker, port, arp.sender_mac, packet);
+            send(worker, port, arp.sender_mac, packet);
         }
     }
 
-    fn deliver(&mut self, packet: Mbuf, hop: Hop, worker: &mut Worker) {
-        if let Some(&mac) = self.known.get(&hop.address) {
-            return crate::send(worker, hop.port, mac, packet);
-        } else if self.waiting == MOST_WAITING {
-            return worker.discard(packet, "too_many_waiting");
-        }
-        let search = self.sought.entry(hop.address).or_insert(Search {
-            hop,
-            attempts: 0,
-            packets: Vec::new(),
+    fn deliver(&mut self, packet: Mbuf, destination: IpAddr, worker: &mut Worker) {
+        let (port, address) = match (self.routes.find(destination), destination) {
+            (Some(Hop::Neighbour(port, mac)), _) => return send(worker, port, mac, packet),
+            _ if self.waiting == MOST_WAITING => return worker.discard(packet, "too_many_waiting"),
+            (Some(Hop::Via(port, IpAddr::V4(address))), _)
+            | (Some(Hop::Connected(port)), IpAddr::V4(address)) => (port, address),
+            _ => return worker.discard(packet, "no_neighbour"),
+        };
+        let (_, packets) = self.sought.entry((port, address)).or_insert_with(|| {
+            ask(&self.routes, port, address, worker);
+            (1, Vec::new())
         });
-        search.packets.push(packet);
+        packets.push(packet);
         self.waiting += 1;
-        if search.attempts == 0 {
-            search.ask(&self.routes, worker);
-        }
     }
 }
 
-impl Search {
-    fn ask(&mut self, routes: &Routes, worker: &mut Worker) {
-        let Hop { port, address } = self.hop;
-        worker.send_frame(
-            port,
-            &Frame::arp_request(worker.mac(port), routes.own[port].addr(), address),
-        );
-        self.attempts += 1;
+/// The address that `port` has on the network of `neighbour`.
+fn own_address(routes: &Routes, port: PortId, neighbour: Ipv4Addr) -> Option<Ipv4Addr> {
+    routes.own.iter().find_map(|&(on, own)| match own {
+        IpNet::V4(own) if on == port && own.contains(&neighbour) => Some(own.addr()),
+        _ => None,
+    })
+}
+
+fn ask(routes: &Routes, port: PortId, address: Ipv4Addr, worker: &mut Worker) {
+    if let Some(own) = own_address(routes, port, address) {
+        worker.send_frame(port, &Frame::arp_request(worker.mac(port), own, address));
     }
+}
+
+fn send(worker: &mut Worker, port: PortId, to: MacAddr, mut packet: Mbuf) {
+    if let Ok(mut headers) = packet.parse() {
+        headers.ethernet_mut().set_addresses(worker.mac(port), to);
+    }
+    worker.send(port, packet);
 }

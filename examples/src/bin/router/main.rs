@@ -1,4 +1,4 @@
-//! An IPv4 router. It sends no ICMP, and has no services of its own.
+//! A router for IPv4 and IPv6. It sends no ICMP, and knows only the IPv6 neighbours that its file lists.
 //!
 //! ```text
 //! router FILE [WORKERS]
@@ -6,77 +6,72 @@
 //!
 //! ```text
 //! port net_af_packet0,iface=eth1 192.0.2.1/24
-//! port net_af_packet1,iface=eth2 198.51.100.1/24
+//! port net_af_packet1,iface=eth2 198.51.100.1/24 2001:db8::1/64
 //! route 203.0.113.0/24 198.51.100.2
 //! neighbour 198.51.100.2 02:00:00:00:00:02
 //! ```
 //!
 //! The fast stage only reads tables. It hands ARP, and packets whose next hop is not known yet, through a ring
-//! to the slow stage, which publishes what it learns.
+//! to the slow stage, which adds a route for each neighbour that it hears of.
 #![forbid(unsafe_code)]
 
 mod arp;
 mod routes;
 
-use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::error::Error;
+use std::net::Ipv6Addr;
 
 use arp::Resolver;
-use pollmode::checksum::Sum;
-use pollmode::header::{Ethernet, Header, MacAddr};
-use pollmode::{App, Mbuf, PortId, Table, Worker};
+use pollmode::header::ParsedPacket;
+use pollmode::{App, PortId, Table, Worker};
 use routes::{Hop, Routes};
 
-type Neighbours = BTreeMap<Ipv4Addr, MacAddr>;
-
-/// Checks a packet that came to `own`, and decrements its TTL. ARP has no next hop.
+/// Checks a packet and rewrites it for `hop`. Returns its port, or none if it is for the slow stage.
 #[inline]
-fn next_hop(packet: &mut Mbuf, own: MacAddr, routes: &Routes) -> Result<Option<Hop>, &'static str> {
-    let mut headers = packet.parse().or(Err("malformed"))?;
-    if headers.vlan().is_some() {
-        return Err("tagged");
-    }
-    let Some(ip) = headers.ipv4() else { return headers.arp().map(|_| None).ok_or("not_ipv4") };
-    if headers.ethernet().destination != own {
-        return Err("not_for_us");
-    }
-    if Sum::of(&headers.bytes()[headers.layout().link_len..][..ip.header_len()]).checksum() != 0 {
-        return Err("bad_checksum");
-    }
-    let hop = routes.find(ip.destination.into())?;
-    if headers.take_hop() { Ok(Some(hop)) } else { Err("ttl_expired") }
-}
-
-#[inline]
-fn send(worker: &mut Worker, port: PortId, to: MacAddr, mut packet: Mbuf) {
-    if let Some(ethernet) = Ethernet::at_mut(packet.data_mut(), 0) {
-        (ethernet.source, ethernet.destination) = (worker.mac(port), to);
-    }
-    worker.send(port, packet);
-}
-
-fn app(file: &str, workers: usize) -> Result<App, String> {
-    let mut app = App::new();
-    let (routes, fixed) = routes::read(file, &mut app)?;
-    let (routes, mut neighbours, slow) =
-        (Arc::new(routes), Table::new(fixed.clone()), app.ring("slow"));
-
-    let resolver = Resolver::new(Arc::clone(&routes), fixed, neighbours.clone());
-    app.stage(move |burst, worker| {
-        let (neighbours, input) = (neighbours.get(), worker.input());
-        for mut packet in burst.drain() {
-            match next_hop(&mut packet, worker.mac(input), &routes) {
-                Ok(Some(hop)) if let Some(&mac) = neighbours.get(&hop.address) => {
-                    send(worker, hop.port, mac, packet);
-                }
-                Ok(_) => {
-                    packet.set_user(input as u64);
-                    worker.send(slow, packet);
-                }
-                Err(reason) => worker.discard(packet, reason),
-            }
+fn forward(
+    packet: &mut ParsedPacket,
+    hop: Option<Hop>,
+    worker: &Worker,
+) -> Result<Option<PortId>, &'static str> {
+    let (is_damaged, mut headers) =
+        (packet.has_bad_checksum(), packet.headers().or(Err("malformed"))?);
+    match hop {
+        _ if headers.vlan().is_some() => Err("tagged"),
+        _ if headers.layout().network.is_none() => headers.arp().map(|_| None).ok_or("not_ip"),
+        _ if headers.ethernet().destination != worker.mac(worker.input()) => Err("not_for_us"),
+        _ if is_damaged => Err("bad_checksum"),
+        _ if headers.ipv6().is_some_and(|ip| Ipv6Addr::from(ip.source).is_unicast_link_local()) => {
+            Err("link_local")
         }
+        None => Err("no_route"),
+        Some(Hop::Local) => Err("local"),
+        _ if !headers.take_hop() => Err("ttl_expired"),
+        Some(Hop::Neighbour(port, mac)) => {
+            headers.ethernet_mut().set_addresses(worker.mac(port), mac);
+            Ok(Some(port))
+        }
+        Some(_) => Ok(None),
+    }
+}
+
+fn app(file: &str, workers: usize) -> Result<App, Box<dyn Error>> {
+    let mut app = App::new();
+    let routes = Routes::read(file, &mut app)?;
+    let (mut table, mut hops, slow) =
+        (routes.table.clone(), Table::new(routes.hops.clone()), app.ring("slow"));
+
+    let resolver = Resolver::new(routes, hops.clone());
+    app.stage(move |burst, worker| {
+        let (places, hops) = (table.lookup(burst.parse().keys()), hops.get());
+        worker.dispatch(burst, |packet, worker| {
+            // A neighbour's route comes just before its hop, and the slow stage has both.
+            let hop = |place| hops.get(place as usize).copied().unwrap_or(Hop::Connected(slow));
+            let port = forward(packet, places[packet.position()].map(hop), worker)?;
+            Ok(port.unwrap_or_else(|| {
+                packet.set_user(worker.input() as u64);
+                slow
+            }))
+        });
     })
     .name("fast")
     .workers(workers);
@@ -90,7 +85,7 @@ fn app(file: &str, workers: usize) -> Result<App, String> {
     Ok(app)
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+fn main() -> Result<(), Box<dyn Error>> {
     let mut arguments = std::env::args().skip(1);
     let file = std::fs::read_to_string(arguments.next().ok_or("usage: router FILE [WORKERS]")?)?;
     let mut app = app(&file, arguments.next().map_or(Ok(1), |workers| workers.parse())?)?;
@@ -100,13 +95,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
 #[cfg(test)]
 mod tests {
-    use pollmode::header::{Frame, Headers};
+    use pollmode::header::{Frame, Headers, MacAddr};
     use pollmode::testkit::Bench;
 
     use super::*;
 
     const FILE: &str = "port net_null0 192.0.2.1/24
-        port net_null1 198.51.100.1/24
+        port net_null1 198.51.100.1/24 2001:db8::1/64
+        neighbour 2001:db8::9 02:00:00:00:00:06
+        route ::/0 2001:db8::9
         route 10.0.0.0/8 192.0.2.9
         route 10.1.0.0/16 198.51.100.9
         neighbour 192.0.2.9 02:00:00:00:00:09";
@@ -140,6 +137,22 @@ mod tests {
     }
 
     #[test]
+    fn ipv6_goes_to_listed_neighbours_and_link_local_packets_go_nowhere() {
+        let (mut bench, [near, far]) = router();
+        let frame = |from: &str, to: &str| {
+            let [from, to] = [from, to].map(|host| (host.parse::<Ipv6Addr>().unwrap(), 9).into());
+            Frame::udp(from, to, b"hello").between(Frame::SOURCE, near)
+        };
+        let routed = frame("3fff::1", "3fff::2");
+        bench.feed(0, routed).feed(0, routed.ttl(1)).feed(0, frame("3fff::1", "2001:db8::7"));
+        bench.feed(0, frame("fe80::1", "3fff::2")).feed(0, frame("3fff::1", "fe80::2")).run();
+        assert_eq!(bench.sent(1), [routed.ttl(63).between(far, MacAddr([2, 0, 0, 0, 0, 6]))]);
+        for reason in ["ttl_expired", "no_neighbour", "link_local", "local"] {
+            assert_eq!(bench.snapshot().dropped(reason), 1, "{reason}");
+        }
+    }
+
+    #[test]
     fn it_gives_up_on_a_silent_host_and_names_every_drop() {
         let (mut bench, [near, _]) = router();
         let mut damaged = to([10, 2, 0, 1], near).to_vec();
@@ -149,11 +162,14 @@ mod tests {
             .feed(0, to([10, 2, 0, 1], near).ttl(1))
             .feed(0, damaged);
         bench
+            .feed(0, to([10, 2, 0, 1], near).to_vec()[..40].to_vec())
             .feed(0, to([8, 8, 8, 8], near))
             .feed(0, to([192, 0, 2, 1], near))
             .advance(10 * arp::RETRY);
         assert_eq!((bench.sent(0).len(), bench.sent(1).len()), (0, 3));
-        for reason in ["unreachable", "ttl_expired", "bad_checksum", "no_route", "local"] {
+        for reason in
+            ["unreachable", "ttl_expired", "bad_checksum", "no_route", "local", "malformed"]
+        {
             assert_eq!(bench.snapshot().dropped(reason), 1, "{reason}");
         }
     }

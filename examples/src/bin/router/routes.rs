@@ -1,75 +1,94 @@
-//! The routing table, and the file that it comes from.
+//! The routes and their next hops, and the file that they come from.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::error::Error;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
-use ipnet::Ipv4Net;
+use pollmode::header::MacAddr;
+use pollmode::lookup::{IpNet, RouteTable};
 use pollmode::{App, PortId};
-use poptrie::Poptrie;
 
-use crate::Neighbours;
+const SYNTAX: &str = "expected `port DEVICE IP/LEN...`, `route IP/LEN IP` or `neighbour IP MAC`";
 
 pub struct Routes {
-    /// By port.
-    pub own: Vec<Ipv4Net>,
-    table: Poptrie<Ipv4Net, Route>,
+    /// It gives places in `hops`.
+    pub table: RouteTable,
+    pub hops: Vec<Hop>,
+    pub own: Vec<(PortId, IpNet)>,
+    /// The place of each gateway and neighbour.
+    pub places: HashMap<IpAddr, usize>,
 }
 
-#[derive(Clone, Copy)]
-enum Route {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hop {
     Local,
+    /// The destination is on this port's network, and its Ethernet address is not known yet.
     Connected(PortId),
-    Via(Hop),
-}
-
-#[derive(Clone, Copy)]
-pub struct Hop {
-    pub port: PortId,
-    pub address: Ipv4Addr,
+    /// Likewise a gateway.
+    Via(PortId, IpAddr),
+    Neighbour(PortId, MacAddr),
 }
 
 impl Routes {
-    #[inline]
-    pub fn find(&self, address: Ipv4Addr) -> Result<Hop, &'static str> {
-        match *self.table.lookup(address).ok_or("no_route")? {
-            Route::Local => Err("local"),
-            Route::Connected(port) => Ok(Hop { port, address }),
-            Route::Via(hop) => Ok(hop),
+    /// Adds the file's ports to `app`.
+    pub fn read(file: &str, app: &mut App) -> Result<Self, Box<dyn Error>> {
+        let (table, hops) = (RouteTable::new()?, vec![Hop::Local]);
+        let mut routes = Self { table, hops, own: Vec::new(), places: HashMap::new() };
+        let mut lines: Vec<_> = (1..).zip(file.trim_start_matches('\u{feff}').lines()).collect();
+        lines.sort_by_key(|(_, line)| line.trim_start().starts_with("neighbour"));
+        for (number, line) in lines {
+            routes.add(line, app).map_err(|error| format!("line {number}, {line}: {error}"))?;
         }
+        // No router passes these on, whatever its default route (RFC 4291).
+        routes.table.insert("fe80::/10".parse()?, 0)?;
+        routes.table.insert("ff00::/8".parse()?, 0)?;
+        Ok(routes)
     }
-}
 
-/// Adds the file's ports to `app`.
-pub fn read(file: &str, app: &mut App) -> Result<(Routes, Neighbours), String> {
-    let (mut networks, mut table, mut neighbours) =
-        (Vec::<Ipv4Net>::new(), BTreeMap::new(), Neighbours::new());
-    let mut read_line = |line: &str| -> Result<(), Box<dyn Error>> {
+    fn add(&mut self, line: &str, app: &mut App) -> Result<(), Box<dyn Error>> {
         match *line.split_whitespace().collect::<Vec<_>>() {
-            ["port", device, address] => {
-                let (port, own): (_, Ipv4Net) = (app.port(device)?, address.parse()?);
-                table.insert(own.trunc(), Route::Connected(port));
-                table.insert(own.addr().into(), Route::Local);
-                networks.push(own);
+            ["port", device, ref addresses @ ..] if !addresses.is_empty() => {
+                let port = app.port(device)?;
+                self.hops.push(Hop::Connected(port));
+                for address in addresses {
+                    let own: IpNet = address.parse()?;
+                    self.table.insert(own.trunc(), self.hops.len() as u32 - 1)?;
+                    self.table.insert(own.addr().into(), 0)?;
+                    self.own.push((port, own));
+                }
             }
             ["route", prefix, gateway] => {
-                let address = gateway.parse()?;
-                let port = networks.iter().position(|own| own.contains(&address));
-                let port = port.ok_or("the gateway is on no port's network")?;
-                table.insert(prefix.parse::<Ipv4Net>()?.trunc(), Route::Via(Hop { port, address }));
+                let (_, place) =
+                    self.place_of(gateway.parse()?).ok_or("the gateway is on no port's network")?;
+                self.table.insert(prefix.parse::<IpNet>()?.trunc(), place as u32)?;
             }
-            ["neighbour", address, mac] => drop(neighbours.insert(address.parse()?, mac.parse()?)),
+            ["neighbour", address, mac] => drop(self.learn(address.parse()?, mac.parse()?)),
             [] => {}
-            _ => {
-                return Err(
-                    "expected `port DEVICE IP/LEN`, `route IP/LEN IP` or `neighbour IP MAC`".into(),
-                );
-            }
+            _ => return Err(SYNTAX.into()),
         }
         Ok(())
-    };
-    for (number, line) in (1..).zip(file.lines()) {
-        read_line(line).map_err(|error| format!("line {number}: {error}"))?;
     }
-    Ok((Routes { own: networks, table: table.into_iter().collect() }, neighbours))
+
+    pub fn find(&self, address: IpAddr) -> Option<Hop> {
+        self.table.find(address).map(|place| self.hops[place as usize])
+    }
+
+    /// Returns whether `hops` has changed.
+    pub fn learn(&mut self, address: IpAddr, mac: MacAddr) -> Option<bool> {
+        let (port, place) = self.place_of(address)?;
+        if self.find(address) == Some(Hop::Connected(port)) {
+            self.table.insert(address.into(), place as u32).ok()?;
+        }
+        let hop = Hop::Neighbour(port, mac);
+        Some(std::mem::replace(&mut self.hops[place], hop) != hop)
+    }
+
+    fn place_of(&mut self, address: IpAddr) -> Option<(PortId, usize)> {
+        let &(port, _) = self.own.iter().find(|(_, own)| own.contains(&address))?;
+        let place = self.places.entry(address).or_insert_with(|| {
+            self.hops.push(Hop::Via(port, address));
+            self.hops.len() - 1
+        });
+        Some((port, *place))
+    }
 }
