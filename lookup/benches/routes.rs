@@ -24,7 +24,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     let routes: Vec<_> = routes.lines().map(route).collect::<Option<_>>().ok_or("a bad route")?;
     let addresses: Vec<_> =
         addresses.lines().map(str::parse::<IpAddr>).collect::<Result<_, _>>()?;
-    let keys: Vec<_> = addresses.into_iter().map(key).collect();
 
     let (start, mut table) = (Instant::now(), RouteTable::new()?);
     for (prefix, hop) in routes {
@@ -32,20 +31,36 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let loading = start.elapsed().as_secs_f64();
 
-    let (start, mut passes, mut digest) = (Instant::now(), 0, 0_u64);
-    while start.elapsed() < Duration::from_millis(500) {
-        (passes, digest) = (passes + 1, 0);
-        for burst in keys.chunks(BURST) {
-            let sum: u32 = table.lookup(burst).iter().map(|hop| hop.unwrap_or(0)).sum();
-            digest = digest.wrapping_mul(31).wrapping_add(sum.into());
-        }
-    }
-    let rate = (passes * keys.len()) as f64 / start.elapsed().as_secs_f64() / 1e6;
+    let bytes: Vec<_> = addresses.iter().map(|&address| FlowKey::address(address).1).collect();
+    let (rate, digest) = if addresses[0].is_ipv4() {
+        let short: Vec<_> = bytes.iter().map(|&[a, b, c, d, ..]| [a, b, c, d]).collect();
+        measure(&mut table, FlowKey::IPV4, &short)
+    } else {
+        measure(&mut table, FlowKey::IPV6, &bytes)
+    };
     println!("{rate} {digest} {loading} {}", table.memory());
     Ok(())
 }
 
-fn key(address: IpAddr) -> FlowKey {
-    let end = (address, 9).into();
-    pollmode_mbuf::header::FiveTuple { source: end, destination: end, protocol: 17 }.into()
+/// Each burst's keys are written first, as parsing would, so that both sides read as many bytes of addresses.
+fn measure<const N: usize>(
+    table: &mut RouteTable,
+    family: u8,
+    addresses: &[[u8; N]],
+) -> (f64, u64) {
+    let mut keys = [FlowKey::default(); BURST];
+    keys.iter_mut().for_each(|key| key.family = family);
+    let (start, mut passes, mut digest) = (Instant::now(), 0, 0_u64);
+    while start.elapsed() < Duration::from_millis(500) {
+        (passes, digest) = (passes + 1, 0);
+        for burst in addresses.chunks(BURST) {
+            keys.iter_mut()
+                .zip(burst)
+                .for_each(|(key, address)| key.destination[..N].copy_from_slice(address));
+            let sum: u32 =
+                table.lookup(&keys[..burst.len()]).iter().map(|hop| hop.unwrap_or(0)).sum();
+            digest = digest.wrapping_mul(31).wrapping_add(sum.into());
+        }
+    }
+    ((passes * addresses.len()) as f64 / start.elapsed().as_secs_f64() / 1e6, digest)
 }

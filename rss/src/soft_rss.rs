@@ -1,7 +1,7 @@
 //! Software RSS: from packets to hashes, and through the redirection table to queues.
 
-use pollmode_mbuf::header::{Layout, protocol};
-use pollmode_mbuf::{Flags, Mbuf};
+use pollmode_mbuf::header::{FlowKey, Layout, protocol};
+use pollmode_mbuf::{Burst, Flags};
 
 use crate::symmetric::SymmetricHash;
 use crate::{Block, RssConfig, RssError, RssFields, Toeplitz};
@@ -37,48 +37,59 @@ impl SoftRss {
         })
     }
 
-    /// Sets the hash of each packet that has one, and clears that of the others.
-    pub fn set_hashes(&self, packets: &mut [Mbuf]) {
-        self.set_hashes_over(packets, |_| Some(self.fields));
+    /// Sets the hash of each packet that has one, from position `from` on, and clears that of the others.
+    pub fn set_hashes(&self, burst: &mut Burst, from: usize) {
+        self.set_hashes_over(burst, from, |_| Some(self.fields));
     }
 
-    /// Likewise, over the fields that `fields_of` gives for a packet's position. With none, it is left alone.
+    /// Likewise, over the fields that `fields_of` gives for a packet's position after `from`. With none, it is left alone.
+    #[inline(always)]
     pub(crate) fn set_hashes_over(
         &self,
-        packets: &mut [Mbuf],
+        burst: &mut Burst,
+        from: usize,
         fields_of: impl Fn(usize) -> Option<RssFields>,
     ) {
-        let toeplitz = match &self.function {
-            Function::Toeplitz(toeplitz) => toeplitz,
-            Function::Symmetric(hash) => return set_symmetric_hashes(*hash, packets, fields_of),
-        };
-        for (start, batch) in (0..).step_by(BATCH).zip(packets.chunks_mut(BATCH)) {
+        let (packets, parsed) = burst.parse().split();
+        for (start, batch) in (0..).step_by(BATCH).zip(packets[from..].chunks_mut(BATCH)) {
             // One column for each block of input. Zeros add nothing to a Toeplitz hash, so shorter
             // inputs need no special case, and a batch without IPv6 needs only the first column.
             let mut columns = [[Block::default(); BATCH]; Toeplitz::BLOCKS];
-            let (mut hashed, mut columns_used) = ([false; BATCH], 1);
-            for (row, packet) in batch.iter_mut().enumerate() {
+            let (mut hashes, mut hashed, mut columns_used) = ([0; BATCH], [false; BATCH], 1);
+            let keys = &parsed.keys()[from + start..];
+            for ((row, packet), key) in (0..BATCH).zip(batch.iter_mut()).zip(keys) {
                 let Some(fields) = fields_of(start + row) else { continue };
-                packet.gather_headers();
-                let Some((addresses, ports)) = input(fields, packet.data()) else {
+                let other_key;
+                let key = if parsed.layout(from + start + row).is_datagram() {
+                    key
+                } else {
+                    other_key = key_of(packet.data());
+                    &other_key
+                };
+                let Some(ports) = ports_to_hash(fields, key) else {
                     packet.remove_flags(Flags::HASH);
                     continue;
                 };
                 hashed[row] = true;
-                if let Ok(addresses) = <&[u8; 8]>::try_from(addresses) {
-                    columns[0][row][..8].copy_from_slice(addresses);
+                if let Function::Symmetric(hash) = self.function {
+                    hashes[row] = (hash.of(key, ports) >> 32) as u32;
+                } else if key.family == FlowKey::IPV4 {
+                    columns[0][row][..4].copy_from_slice(&key.source[..4]);
+                    columns[0][row][4..8].copy_from_slice(&key.destination[..4]);
                     columns[0][row][8..].copy_from_slice(&ports);
                 } else {
-                    columns[0][row].copy_from_slice(&addresses[..12]);
-                    columns[1][row].copy_from_slice(&addresses[12..24]);
-                    columns[2][row][..8].copy_from_slice(&addresses[24..]);
+                    columns[0][row].copy_from_slice(&key.source[..12]);
+                    columns[1][row][..4].copy_from_slice(&key.source[12..]);
+                    columns[1][row][4..].copy_from_slice(&key.destination[..8]);
+                    columns[2][row][..8].copy_from_slice(&key.destination[8..]);
                     columns[2][row][8..].copy_from_slice(&ports);
                     columns_used = Toeplitz::BLOCKS;
                 }
             }
-            let mut hashes = [0; BATCH];
-            for (position, column) in columns[..columns_used].iter().enumerate() {
-                toeplitz.accumulate(position, &column[..batch.len()], &mut hashes);
+            if let Function::Toeplitz(toeplitz) = &self.function {
+                for (position, column) in columns[..columns_used].iter().enumerate() {
+                    toeplitz.accumulate(position, &column[..batch.len()], &mut hashes);
+                }
             }
             for ((packet, hash), hashed) in batch.iter_mut().zip(hashes).zip(hashed) {
                 if hashed {
@@ -95,43 +106,43 @@ impl SoftRss {
     }
 }
 
-#[inline(never)]
-fn set_symmetric_hashes(
-    hash: SymmetricHash,
-    packets: &mut [Mbuf],
-    fields_of: impl Fn(usize) -> Option<RssFields>,
-) {
-    for (position, packet) in packets.iter_mut().enumerate() {
-        let Some(fields) = fields_of(position) else { continue };
-        packet.gather_headers();
-        match input(fields, packet.data()).map(|(addresses, ports)| hash.of(addresses, ports)) {
-            Some(hash) => packet.set_hash((hash >> 32) as u32),
-            None => packet.remove_flags(Flags::HASH),
-        }
-    }
-}
-
 /// Which of `count` outputs the connection that `frame` belongs to gets, in both its directions. A frame that is
 /// not IP gets the first.
 #[inline]
 pub fn share_of(frame: &[u8], count: usize) -> usize {
-    let Some((addresses, ports)) = input(RssFields::all(), frame) else { return 0 };
-    let hash = SymmetricHash::UNKEYED.of(addresses, ports);
-    ((u128::from(hash) * count as u128) >> 64) as usize
+    let key = key_of(frame);
+    let Some(ports) = ports_to_hash(RssFields::all(), &key) else { return 0 };
+    ((u128::from(SymmetricHash::UNKEYED.of(&key, ports)) * count as u128) >> 64) as usize
 }
 
-/// The addresses to hash, and the ports or zeros.
+/// The key as a card would hash it: a fragment has no ports, and a packet whose lengths are wrong is hashed too.
+fn key_of(frame: &[u8]) -> FlowKey {
+    let mut key = FlowKey::default();
+    let Some(network) = Layout::parse(frame).and_then(|layout| layout.network) else { return key };
+    let addresses = &frame[network.addresses()];
+    if let Ok(&[a, b, c, d, e, f, g, h]) = addresses.try_into() {
+        key.source[..4].copy_from_slice(&[a, b, c, d]);
+        key.destination[..4].copy_from_slice(&[e, f, g, h]);
+        key.family = FlowKey::IPV4;
+    } else {
+        key.source.copy_from_slice(&addresses[..16]);
+        key.destination.copy_from_slice(&addresses[16..]);
+        key.family = FlowKey::IPV6;
+    }
+    let ports = network.whole_transport().and(network.ports());
+    key.ports = ports.and_then(|ports| frame.get(ports)?.try_into().ok()).unwrap_or_default();
+    key.protocol = network.protocol;
+    key
+}
+
+/// The ports to hash after the addresses, or zeros. There are none if the packet gets no hash.
 #[inline(always)]
-fn input(fields: RssFields, frame: &[u8]) -> Option<(&[u8], [u8; 4])> {
-    let network = Layout::parse(frame)?.network?;
-    let (addresses, fields) = (frame.get(network.addresses())?, fields.over(network.version));
-    let wants_ports = match network.protocol {
+fn ports_to_hash(fields: RssFields, key: &FlowKey) -> Option<[u8; 4]> {
+    let fields = fields.over(key.version()?);
+    let wants_ports = match key.protocol {
         protocol::UDP => fields.intersects(RssFields::UDP),
         protocol::TCP => fields.intersects(RssFields::TCP),
         _ => false,
     };
-    let ports = network.whole_transport().and(network.ports()).filter(|_| wants_ports);
-    let ports = ports.and_then(|ports| frame.get(ports)?.try_into().ok());
-    (wants_ports || fields.intersects(RssFields::IP))
-        .then_some((addresses, ports.unwrap_or_default()))
+    if wants_ports { Some(key.ports) } else { fields.intersects(RssFields::IP).then_some([0; 4]) }
 }

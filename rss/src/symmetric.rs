@@ -3,6 +3,8 @@
 //! Toeplitz is symmetric only with a key that repeats every 16 bits. That folds the input into 16 bits, in which
 //! addresses and ports that count up together cancel. This hash mixes each end by itself, and adds the two.
 
+use pollmode_mbuf::header::FlowKey;
+
 use crate::RssKey;
 
 #[derive(Clone, Copy, Debug)]
@@ -17,13 +19,18 @@ impl SymmetricHash {
         Self { seed: key.0.as_chunks().0.iter().fold(Self::UNKEYED.seed, mix) }
     }
 
-    /// Both `addresses` and `ports` are the source's, and then the destination's.
+    /// The hash of the addresses of `key`, and of the source's port and then the destination's.
     #[inline]
-    pub(crate) fn of(self, addresses: &[u8], [a, b, c, d]: [u8; 4]) -> u64 {
-        let end =
-            |address: &[u8], port| address.as_chunks().0.iter().chain([&port]).fold(self.seed, mix);
-        let (source, destination) = addresses.split_at(addresses.len() / 2);
-        end(source, [a, b, 0, 0]).wrapping_add(end(destination, [c, d, 0, 0]))
+    pub(crate) fn of(self, key: &FlowKey, [a, b, c, d]: [u8; 4]) -> u64 {
+        let end = |address: &[u8; 16], port| {
+            let [first, rest @ ..]: &[[u8; 4]; 4] = zerocopy::transmute_ref!(address);
+            let start = mix(self.seed, first);
+            mix(
+                if key.family == FlowKey::IPV4 { start } else { rest.iter().fold(start, mix) },
+                &port,
+            )
+        };
+        end(&key.source, [a, b, 0, 0]).wrapping_add(end(&key.destination, [c, d, 0, 0]))
     }
 }
 

@@ -75,9 +75,11 @@ fn hashes(config: &RssConfig, frames: &[Vec<u8>]) -> Vec<Option<u32>> {
     let mut shape = PoolConfig::new(128);
     shape.placement.hugepages = Hugepages::Never;
     let (pool, mut caches) = (Pool::new(shape).unwrap(), Caches::default());
-    let mut packets: Vec<_> =
-        frames.iter().map(|frame| caches.of(&pool).alloc_copy(frame).unwrap()).collect();
-    SoftRss::new(config, 4).unwrap().set_hashes(&mut packets);
+    let mut packets = pollmode_mbuf::Burst::new(128);
+    for frame in frames {
+        packets.push(caches.of(&pool).alloc_copy(frame).unwrap()).unwrap();
+    }
+    SoftRss::new(config, 4).unwrap().set_hashes(&mut packets, 0);
     packets.iter().map(pollmode_mbuf::Mbuf::hash).collect()
 }
 

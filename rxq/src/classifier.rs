@@ -64,7 +64,7 @@ impl Classifier {
             verdicts.retain(|&verdict| verdict != Verdict::Drop);
         }
         policy.hash(burst, from);
-        rules.spread(&mut burst[from..], verdicts);
+        rules.spread(burst, from, verdicts);
     }
 
     /// The queue for the `nth` packet that the last call left, which came from the device's queue `input`.

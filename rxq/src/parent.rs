@@ -85,9 +85,9 @@ impl Parent {
     }
 
     fn sort(&mut self, classifier: &Classifier, input: usize) {
-        for (nth, packet) in std::iter::from_fn(|| self.arrivals.pop_front()).enumerate() {
-            let pushed =
-                self.children[classifier.queue(nth, packet.hash(), input)].sorted.push(packet);
+        for (nth, packet) in self.arrivals.drain().enumerate() {
+            let child = &mut self.children[classifier.queue(nth, packet.hash(), input)];
+            let pushed = child.sorted.push_unread(packet);
             debug_assert!(pushed.is_ok(), "`sorted` starts empty, and can hold all arrivals");
         }
     }

@@ -71,7 +71,7 @@ impl Policy {
 
     pub(crate) fn hash(&self, burst: &mut Burst, from: usize) {
         if let Some(soft_rss) = &self.soft_rss {
-            soft_rss.set_hashes(&mut burst[from..]);
+            soft_rss.set_hashes(burst, from);
         }
     }
 

@@ -3,10 +3,11 @@
 //! A route is expanded into every entry that it wins, so a lookup ends at its first leaf. Entries are atomics, and
 //! are changed in place. Nodes are never unmapped, only used again; a reader that may have been in one then starts over.
 
+use std::hint::select_unpredictable;
 use std::sync::OnceLock;
 
 use pollmode_mbuf::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use pollmode_mbuf::{HugeArray, MemoryError};
+use pollmode_mbuf::{HugeArray, MemoryError, prefetch};
 
 pub(super) const NODE_ENTRIES: usize = 256;
 /// Loom tracks each entry, so its trie is smaller.
@@ -18,7 +19,7 @@ pub(super) const FIRST_NODE: usize = 3 * ROOT_ENTRIES;
 pub(super) const CHUNK_ENTRIES: usize = 8 * ROOT_ENTRIES;
 pub(super) const MAX_CHUNKS: usize = 2048;
 /// The addresses that go down the trie together.
-const BATCH: usize = u64::BITS as usize;
+const BATCH: usize = 64;
 
 /// The highest next hop that a route can have.
 pub const MAX_NEXT_HOP: u32 = u32::MAX >> Entry::HOP_SHIFT;
@@ -100,8 +101,7 @@ impl Trie {
         }
     }
 
-    /// Goes down one level at a time, for all the items. Nothing within a level depends on what an entry holds, so the
-    /// CPU has all of that level's cache misses under way together.
+    /// Goes down one level at a time, and asks for all of a level's entries before it reads any.
     #[inline(always)]
     fn walk<T>(
         &self,
@@ -109,36 +109,38 @@ impl Trie {
         address: impl Fn(&T) -> (u8, &[u8; 16]),
         entries: &mut [Entry; BATCH],
     ) {
-        let (roots, mut unfinished) = (self.chunk(0), 0_u64);
-        for (item, entry) in items.iter().zip(entries.iter_mut()).rev() {
+        let (roots, entries) = (self.chunk(0), &mut entries[..items.len()]);
+        let (mut slots, mut any) = ([&roots[0]; BATCH], 0);
+        for (item, entry) in items.iter().zip(entries.iter_mut()) {
             let (family, bytes) = address(item);
-            *entry = read(roots, root_position(family, bytes));
-            unfinished = unfinished << 1 | u64::from(entry.0 & 1);
+            *entry = read(&roots[root_position(family % 4, bytes)]);
+            any |= entry.0;
         }
         for depth in ROOT_BYTES..16 {
-            let mut level = std::mem::take(&mut unfinished);
-            if level == 0 {
+            if Entry(std::mem::take(&mut any)).node().is_none() {
                 break;
             }
-            while level != 0 {
-                let nth = level.trailing_zeros() as usize;
-                let byte = usize::from(address(&items[nth]).1[depth]);
-                entries[nth] = self.get(entries[nth].0 as usize - 1 + byte);
-                unfinished |= u64::from(entries[nth].0 & 1) << nth;
-                level &= level - 1;
+            // An item that has reached its leaf reads an entry that is ignored, since a branch would often be mispredicted.
+            for ((item, entry), slot) in items.iter().zip(&*entries).zip(&mut slots) {
+                let node = select_unpredictable(entry.node().is_some(), entry.0 as usize & !1, 0);
+                *slot = self.slot(node + usize::from(address(item).1[depth]));
+                prefetch(*slot);
+            }
+            for (entry, slot) in entries.iter_mut().zip(&slots) {
+                *entry = select_unpredictable(entry.node().is_some(), read(slot), *entry);
+                any |= entry.0;
             }
         }
     }
 
     #[inline(always)]
     pub(super) fn get(&self, position: usize) -> Entry {
-        read(self.chunk(position / CHUNK_ENTRIES), position % CHUNK_ENTRIES)
+        read(self.slot(position))
     }
 
     /// Release pairs with `read`: whoever sees a link sees the node, and whoever sees a next hop sees what it stands for.
     pub(super) fn set(&self, position: usize, entry: Entry) {
-        self.chunk(position / CHUNK_ENTRIES)[position % CHUNK_ENTRIES]
-            .store(entry.0, Ordering::Release);
+        self.slot(position).store(entry.0, Ordering::Release);
     }
 
     pub(super) fn add_chunk(&self, index: usize) -> Result<(), MemoryError> {
@@ -153,12 +155,17 @@ impl Trie {
     }
 
     #[inline(always)]
+    fn slot(&self, position: usize) -> &AtomicU32 {
+        &self.chunk(position / CHUNK_ENTRIES)[position % CHUNK_ENTRIES]
+    }
+
+    #[inline(always)]
     fn chunk(&self, index: usize) -> &[AtomicU32] {
         self.chunks[index % MAX_CHUNKS].get().expect("a chunk is added before a link to it")
     }
 }
 
 #[inline(always)]
-fn read(chunk: &[AtomicU32], index: usize) -> Entry {
-    Entry(chunk[index].load(Ordering::Acquire))
+fn read(slot: &AtomicU32) -> Entry {
+    Entry(slot.load(Ordering::Acquire))
 }

@@ -24,7 +24,8 @@ pub struct FlowKey {
     /// As on the wire.
     #[doc(hidden)]
     pub ports: [u8; 4],
-    pub(super) protocol: u8,
+    #[doc(hidden)]
+    pub protocol: u8,
     /// 0, or one of the two constants.
     #[doc(hidden)]
     pub family: u8,

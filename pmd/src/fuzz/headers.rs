@@ -119,8 +119,14 @@ fn fuzz_headers() {
         let _ = (filter.passes(frame), vnet_header::delegate(&mut frame.to_vec(), Some(size)));
         for pool in &pools {
             let cache = caches.of(pool);
-            let mut packets = [(); 2].map(|()| cache.alloc_copy(frame).unwrap());
-            soft_rss.set_hashes(&mut packets);
+            let mut packets = crate::Burst::new(3);
+            while packets.push(cache.alloc_copy(frame).unwrap()).is_ok() {}
+            soft_rss.set_hashes(&mut packets, 0);
+            let mut parsed = packets.parse().drain().next().map(|mut packet| {
+                (packet.headers().map(|headers| *headers.layout()), packet.into_mbuf())
+            });
+            let (layout, alone) = parsed.as_mut().unwrap();
+            assert_eq!(*layout, alone.parse().map(|headers| *headers.layout()));
             let _ = format!("{packets:?}");
             rewrite(&mut packets[0]);
             wrap_and_unwrap(&mut packets[1], frame);

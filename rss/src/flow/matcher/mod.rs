@@ -233,7 +233,7 @@ impl Matcher {
     }
 
     /// Hashes the packets that a rule spreads, and turns their verdicts into queues.
-    pub fn spread(&self, packets: &mut [Mbuf], verdicts: &mut [Verdict]) {
+    pub fn spread(&self, burst: &mut pollmode_mbuf::Burst, from: usize, verdicts: &mut [Verdict]) {
         let Some(hasher) = self.hasher.as_ref().filter(|_| self.spreading_rules > 0) else {
             return;
         };
@@ -244,8 +244,8 @@ impl Matcher {
             },
             _ => None,
         };
-        hasher.set_hashes_over(packets, |index| Some(spread(verdicts[index])?.fields));
-        for (packet, verdict) in packets.iter().zip(verdicts) {
+        hasher.set_hashes_over(burst, from, |index| Some(spread(verdicts[index])?.fields));
+        for (packet, verdict) in burst[from..].iter().zip(verdicts) {
             if let Some(table) = spread(*verdict).map(|spread| &spread.table) {
                 *verdict =
                     Verdict::Queue(table[packet.hash().unwrap_or(0) as usize & (table.len() - 1)]);
