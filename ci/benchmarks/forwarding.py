@@ -36,6 +36,10 @@ def loop(must, goal, ports, mode, *flags, counter="Rx-pps", **more):
     return Case(must, goal, [(ports, [f"--forward-mode={mode}", *flags])], counter, **more)
 
 
+def replaying(capture):
+    return [f"--vdev=net_pcap0,rx_pcap={SCRATCH}/{capture},infinite_rx=1", "--vdev=net_null1,no-rx=1"]
+
+
 def over_veth(must, goal, device):
     ends = [([device.format("tx")], ["--forward-mode=txonly"]), ([device.format("rx")], ["--forward-mode=rxonly"])]
     return Case(must, goal, ends, needs_veth=True)
@@ -75,15 +79,18 @@ CASES = {
     "vhost-split-back": over_vhost(0, 2, 64, False, to_front_end=True),
     "vhost-packed-back": over_vhost(0, 2, 64, True, to_front_end=True),
     "two-workers": loop(0, 0, NULL_PORTS, "macswap", workers=2),
-    "imix": loop(0, 0, [f"--vdev=net_pcap0,rx_pcap={SCRATCH}/imix.pcap,infinite_rx=1", "--vdev=net_null1,no-rx=1"], "macswap"),
+    "replay": loop(1.5, 3, replaying("replay.pcap"), "io"),
+    "imix": loop(1.3, 2, replaying("imix.pcap"), "macswap"),
     # Half a million packets go round in 512 rings, so each has left every cache before its next turn.
-    "large-pool": loop(0, 0, [f"--vdev=net_ring{nth}" for nth in range(32)], "macswap", "--rxq=16", "--txq=16",
+    "large-pool": loop(1.3, 2, [f"--vdev=net_ring{nth}" for nth in range(32)], "macswap", "--rxq=16", "--txq=16",
                        f"--cmdline-file={SCRATCH}/fill", buffers=540_000),
 }
 
 
 def write_inputs():
-    """The simple IMIX, of 7, 4 and 1 frames, in no order; and the command that nearly fills every ring."""
+    """Frames of 64 bytes; the simple IMIX, of 7, 4 and 1 frames, in no order; and the command that nearly fills every ring."""
+    # DPDK keeps each frame in an mbuf, so this many suit its pool and its caches.
+    write_udp(SCRATCH / "replay.pcap", [(bytes([192, 0, 2, 1]), bytes([192, 0, 2, 2]), 1024 + nth, 9) for nth in range(4096)])
     lengths = [60] * 700 + [590] * 400 + [1514] * 100
     random.Random(1).shuffle(lengths)
     write_udp(SCRATCH / "imix.pcap", [(bytes([192, 0, 2, 1]), bytes([192, 0, 2, 2]), 9, 9)] * len(lengths), lengths)

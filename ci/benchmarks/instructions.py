@@ -142,6 +142,7 @@ def guard():
     write_flows(SCRATCH, 1000)
     replay = [f"--vdev=net_pcap0,rx_pcap={SCRATCH}/1000.pcap,infinite_rx=1", "--vdev=net_null1,no-rx=1"]
     loops = {name: CASES[name].ends[0] for name in ["null-io", "null-macswap", "txonly", "ring-macswap", "ring-5tswap"]}
+    loops["replay"] = (replay, [])
     loops["software-rss"] = (replay, ["--rxq=2", "--txq=2", "--rss-udp"])
     loops["rules"] = (replay, [f"--cmdline-file-noecho={SCRATCH}/1000.rules"])
     paths = {name: functools.partial(of_worker, *end) for name, end in loops.items()}

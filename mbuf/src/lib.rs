@@ -17,7 +17,7 @@ pub mod sync;
 
 pub use buffer::{
     Burst, Cache, Caches, DeviceAccess, Flags, MAX_BUFFERS, MAX_BURST, Mbuf, NoRoom, Pool,
-    PoolConfig, PoolError, Tally, device, ring, thread_counts,
+    PoolConfig, PoolError, Tally, device, packed, ring, thread_counts,
 };
 pub use clock::{Clock, cycles};
 pub use ledger::{Counter, Counts, DropReason, Ledger};

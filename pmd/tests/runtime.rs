@@ -138,11 +138,12 @@ fn clearing_and_restarting_under_traffic_never_wraps_a_count() {
 fn the_poll_loop_never_allocates() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("in.pcap");
-    // Longer than the reader's window, so that it is read again on each lap.
+    // Longer than the reader's window, so that a streamed one is read again on each lap.
     capture::write(&file, &[sequence(3000, 200), sequence(10, 5000)].concat());
     let replay = format!("net_pcap0,rx_pcap={},infinite_rx=1", file.display());
+    let (streamed, output) = (format!("{replay},preload_mib=0"), "net_pcap1,tx_pcap=/dev/null");
     for devices in
-        [["net_null0,copy=1", "net_null1,copy=1"], [&replay, "net_pcap1,tx_pcap=/dev/null"]]
+        [["net_null0,copy=1", "net_null1,copy=1"], [&replay, output], [&streamed, output]]
     {
         let mut config = config(&devices, 3);
         (config.record_bursts, config.record_cycles, config.idle) = (true, true, Idle::Sleep);

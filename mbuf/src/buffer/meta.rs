@@ -75,7 +75,7 @@ impl Flags {
 
 /// The bits of `Meta::time_nanos` that hold the time, which is enough until the year 2116.
 const TIME_BITS: u32 = 62;
-const MAX_NANOS: u64 = (1 << TIME_BITS) - 1;
+pub(super) const MAX_NANOS: u64 = (1 << TIME_BITS) - 1;
 /// The most bytes that a truncated packet can be known to lack.
 const MAX_MISSING: usize = (1 << (u16::BITS + u64::BITS - TIME_BITS)) - 1;
 
@@ -110,7 +110,7 @@ pub(super) struct Meta {
     /// A truncated packet cannot be segmented, so there this counts the bytes that it lacks. The cache line is
     /// full, so the two highest bits of that count are those of `time_nanos`.
     segment_size: u16,
-    time_nanos: u64,
+    pub(super) time_nanos: u64,
     /// The application's word; on the return list, the link to the next buffer.
     pub(super) user: u64,
 }

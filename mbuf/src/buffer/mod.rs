@@ -16,6 +16,7 @@ mod chain;
 pub mod device;
 mod mbuf;
 mod meta;
+pub mod packed;
 mod pool;
 pub mod ring;
 mod store;

@@ -20,12 +20,20 @@ pub struct HugeArray<T> {
 
 impl<T> HugeArray<T> {
     /// An array of `len` elements, each made from its index.
-    pub fn new(len: usize, mut element: impl FnMut(usize) -> T) -> Result<Self, MemoryError> {
+    pub fn new(len: usize, element: impl FnMut(usize) -> T) -> Result<Self, MemoryError> {
+        Self::placed(len, Placement::default(), element)
+    }
+
+    /// The same, with the hugepages and the node of `placement`. It is private whatever that says.
+    pub fn placed(
+        len: usize,
+        Placement { hugepages, node, .. }: Placement,
+        mut element: impl FnMut(usize) -> T,
+    ) -> Result<Self, MemoryError> {
         const { assert!(align_of::<T>() <= 4096, "a region is aligned to a page") };
         let size = len.saturating_mul(size_of::<T>());
-        let hugepages =
-            if size < LEAST_FOR_HUGEPAGES { Hugepages::Never } else { Hugepages::Prefer };
-        let region = Region::new(size, Placement { hugepages, ..Placement::default() })?;
+        let hugepages = if size < LEAST_FOR_HUGEPAGES { Hugepages::Never } else { hugepages };
+        let region = Region::new(size, Placement { hugepages, node, ..Placement::default() })?;
         let mut array = Self { region, len: 0, elements: PhantomData };
         for index in 0..len {
             // SAFETY: the region has room for `len` elements, and is aligned for them.

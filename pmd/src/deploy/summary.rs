@@ -66,6 +66,9 @@ impl Deployment {
             let peer =
                 if port.needs.maps_peer_memory { ", besides what its peer shares" } else { "" };
             parts.push((port.memory(), format!("the queues of {}{peer}", name(id))));
+            for (bytes, file) in port.driver.preloads(&port.args, &port.needs) {
+                parts.push((bytes, format!("{}, which {} preloads", printable(&file), name(id))));
+            }
         }
         let rules: usize = ports.iter().map(|port| port.rules.len()).sum();
         parts.extend((rules > 0).then(|| (rules * RULE, counted(rules, "rule"))));

@@ -77,6 +77,13 @@ pub trait Driver: Send + Sync {
         0
     }
 
+    /// The bytes and the name of each file that a device holds in memory, if the host can spare that. This may read
+    /// the files.
+    #[doc(hidden)]
+    fn preloads(&self, _args: &Args, _needs: &Needs) -> Vec<(usize, String)> {
+        Vec::new()
+    }
+
     /// The NUMA node that the device is attached to, if that can be told without opening it.
     fn node(&self, _args: &Args) -> Option<u32> {
         None

@@ -9,6 +9,7 @@ mod memif_mock;
 mod memif_peer;
 mod negotiation;
 mod pcap;
+mod pcap_loops;
 mod restarts;
 mod tap;
 mod tunnels;

@@ -127,6 +127,33 @@ fn software_queues_replayed_files_and_rules_are_counted() {
 }
 
 #[test]
+fn a_preloaded_capture_is_counted_and_a_host_that_cannot_spare_it_streams() {
+    require!(program("prlimit").and(program("gzip")));
+    let folder = Folder::with_input(&sequence(2000, 1500));
+    let lap = std::fs::read(folder.path("in.pcap")).unwrap();
+    folder.write("in.pcap", lap.repeat(60));
+    let looped = |keys: &str| {
+        one_port(&format!("driver = 'pcap'\ninfinite_rx = true\ntx_pcap = '/dev/null'\n{keys}"))
+    };
+    let streamed =
+        takes_what_is_printed(&folder, &looped("rx_pcap = 'in.pcap'\npreload_mib = 100"));
+    let preloaded = takes_what_is_printed(&folder, &looped("rx_pcap = 'in.pcap'"));
+    // Each of the 120,000 frames takes 24 cache lines, a length and a time.
+    assert!((176.0..=178.0).contains(&(preloaded - streamed)), "{preloaded}, {streamed}");
+
+    let capped = format!("--as={} {POLLMODE} run main.toml", 400 << 20);
+    let running = folder.spawn_program("prlimit", &capped).until_it_prints("Forwarding");
+    eventually("it loops", || folder.stats()["ports"][0]["rx"]["packets"].as_u64() > Some(130_000));
+    assert!(resident_mib(&running) < streamed);
+    drop(running);
+
+    folder.write("lap.pcap", lap);
+    run(&format!("gzip -1 {}", folder.path("lap.pcap").display()));
+    folder.write("main.toml", looped("rx_pcap = 'lap.pcap.gz'"));
+    folder.pollmode("check main.toml").wait().printed(&["2.9 MiB for", "which a preloads"]);
+}
+
+#[test]
 fn rings_that_do_not_fit_are_refused_before_the_kernel_makes_any() {
     require!(isolate().and(program("prlimit")));
     veth("near", "far");

@@ -1,17 +1,16 @@
 //! A pcap port's files and interfaces, each of which is one queue.
 
-use std::sync::Arc;
-
+use super::input::InputFile;
 use super::output::Output;
 use super::progress::Progress;
-use super::reader::{FileQueue, Reader, Replay};
+use super::reader::Replay;
 use super::writer::RecordFormat;
 use super::{
-    ADD_ETHERNET, EOF, IFACE, INFINITE_RX, INPUTS, KEEP_TIME, OUTPUTS, PHY_MAC, RX_IFACE, RX_PCAP,
-    SNAPLEN, TX_PCAP,
+    EOF, IFACE, INPUTS, KEEP_TIME, OUTPUTS, PHY_MAC, RX_IFACE, RX_PCAP, SNAPLEN, TX_PCAP,
+    preload_limit,
 };
 use crate::driver::{
-    Args, Device, DeviceCounters, FilterBy, Health, Host, Input, Lender, Queues, Setup, Status,
+    Args, Device, DeviceCounters, FilterBy, Health, Host, Input, Queues, Setup, Status,
 };
 use crate::drivers::common::packet::{Link, Options};
 use crate::header::MacAddr;
@@ -26,7 +25,7 @@ pub(super) struct PcapDevice {
 }
 
 enum End {
-    Input(Lender<Reader>, Arc<Progress>),
+    Input(InputFile),
     Output(Box<Output>),
     Interface { link: Box<Link>, receives: bool, sends: bool },
 }
@@ -40,10 +39,7 @@ impl PcapDevice {
         let Opened(opened) = host.shared();
         let mut mac = MacAddr([0x02, b'p', b'c', b'a', b'p', *opened]);
         *opened = opened.wrapping_add(1);
-        let replay = Replay {
-            endless: args.is_on(&INFINITE_RX),
-            add_ethernet: args.is_on(&ADD_ETHERNET).then_some(mac),
-        };
+        let replay = Replay::new(args, mac);
         let record_format = RecordFormat {
             snaplen: args.number(&SNAPLEN).unwrap_or_default(),
             keep_time: args.is_on(&KEEP_TIME),
@@ -53,8 +49,7 @@ impl PcapDevice {
         for (arg, value) in args.given() {
             let (receives, sends) = (INPUTS.contains(arg), OUTPUTS.contains(arg));
             if *arg == RX_PCAP {
-                let (reader, progress) = Reader::open(value, replay)?;
-                ends.push(End::Input(Lender::new(reader), progress));
+                ends.push(End::Input(InputFile::open(value, replay, preload_limit(args))?));
             } else if *arg == TX_PCAP {
                 let output = Output::open(value, record_format.clone(), host.old_contents)?;
                 ends.push(End::Output(Box::new(output)));
@@ -83,20 +78,17 @@ impl PcapDevice {
     }
 
     fn inputs(&self) -> impl Iterator<Item = &Progress> {
-        self.ends.iter().filter_map(|end| {
-            if let End::Input(_, progress) = end { Some(&**progress) } else { None }
-        })
+        self.ends
+            .iter()
+            .filter_map(|end| if let End::Input(file) = end { Some(&*file.progress) } else { None })
     }
 
     fn make_queues(&mut self, setup: Setup<'_>) -> Result<Queues> {
         let (mut queues, receiving) = (Queues::default(), setup.needs.rx_queues > 0);
         for end in &mut self.ends {
             match end {
-                End::Input(reader, _) if receiving => {
-                    let (reader, pool) = (reader.lend()?, setup.pool.clone());
-                    queues.rx.push(Box::new(FileQueue { reader, pool }));
-                }
-                End::Input(..) => {}
+                End::Input(file) if receiving => queues.rx.push(file.queue(setup.pool)?),
+                End::Input(_) => {}
                 End::Output(output) => queues.tx.push(Box::new(output.queue(setup.handover)?)),
                 End::Interface { link, receives, sends } => {
                     let Queues { rx, tx } =
@@ -173,7 +165,7 @@ impl Device for PcapDevice {
         // One file's failure must not keep another from healing.
         for end in &mut self.ends {
             match end {
-                End::Input(_, progress) => verdict = verdict.and(progress.check()),
+                End::Input(file) => verdict = verdict.and(file.progress.check()),
                 End::Output(output) => verdict = verdict.and(output.service()),
                 End::Interface { link, .. } => {
                     if link.service()? == Health::Restart {

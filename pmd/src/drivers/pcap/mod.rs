@@ -5,13 +5,17 @@ mod compression;
 mod decompressor;
 mod device;
 mod format;
+mod input;
 mod link_type;
 mod other_formats;
 mod output;
 mod pcapng;
+mod playback;
+mod preload;
 mod progress;
 mod reader;
 mod reader_watch;
+mod record;
 mod source;
 mod window;
 mod writer;
@@ -19,9 +23,12 @@ mod writer;
 use std::io;
 
 use device::PcapDevice;
+use input::InputFile;
+use reader::Replay;
 
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
 use crate::drivers::common::packet::RingSize;
+use crate::header::MacAddr;
 use crate::{Error, PortConfig, Result};
 
 /// The longest packet that capture tools accept.
@@ -47,6 +54,12 @@ const RX_IFACE_IN: Arg =
 const TX_IFACE: Arg = Arg::new("tx_iface", INTERFACE, "send on an interface").repeated();
 const IFACE: Arg = Arg::new("iface", INTERFACE, "both `rx_iface_in` and `tx_iface`");
 const INFINITE_RX: Arg = Arg::flag("infinite_rx", "replay the files for ever");
+const PRELOAD_MIB: Arg = Arg::new(
+    "preload_mib",
+    ArgKind::Number(0, 1 << 20),
+    "with `infinite_rx`, replay a file of up to so many MiB from memory",
+)
+.or("512");
 const PHY_MAC: Arg = Arg::flag("phy_mac", "use the address of `iface` as the port's");
 const EOF: Arg = Arg::flag("eof", "take the link down when the files end");
 const SNAPLEN: Arg = Arg::new(
@@ -73,6 +86,12 @@ fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }
 
+/// The most bytes of each file to hold in memory, if the files loop.
+fn preload_limit(args: &Args) -> Option<usize> {
+    let mebibytes = args.number(&PRELOAD_MIB).filter(|_| args.is_on(&INFINITE_RX))?;
+    Some((mebibytes as usize).saturating_mul(1 << 20))
+}
+
 pub(super) struct Pcap;
 
 impl Driver for Pcap {
@@ -89,6 +108,7 @@ impl Driver for Pcap {
             TX_IFACE,
             IFACE,
             INFINITE_RX,
+            PRELOAD_MIB,
             PHY_MAC,
             EOF,
             SNAPLEN,
@@ -118,7 +138,7 @@ impl Driver for Pcap {
     fn memory(&self, args: &Args, port: &PortConfig, needs: &Needs) -> usize {
         let each = |(arg, value): (&Arg, &str)| {
             if *arg == RX_PCAP {
-                window::memory(value, args.is_on(&INFINITE_RX))
+                window::USUAL_SIZE
             } else if *arg != TX_PCAP && (INPUTS.contains(arg) || OUTPUTS.contains(arg)) {
                 let sockets = [INPUTS.contains(arg) && needs.rx_queues > 0, OUTPUTS.contains(arg)];
                 RingSize::default().memory(value, port, sockets.map(u16::from))
@@ -127,6 +147,16 @@ impl Driver for Pcap {
             }
         };
         args.given().map(each).sum()
+    }
+
+    fn preloads(&self, args: &Args, needs: &Needs) -> Vec<(usize, String)> {
+        let limit = preload_limit(args).filter(|_| needs.rx_queues > 0);
+        let replay = Replay::new(args, MacAddr::default());
+        let files = args.given().filter(|(arg, _)| **arg == RX_PCAP);
+        let each = |(_, path): (_, &str)| {
+            Some((InputFile::preloaded_size(path, replay, limit?)?, path.to_owned()))
+        };
+        files.filter_map(each).collect()
     }
 
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {

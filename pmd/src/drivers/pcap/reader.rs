@@ -11,18 +11,18 @@ use rustix::event::{PollFd, PollFlags, poll};
 use super::format::{Format, Packet, Unreadable};
 use super::link_type::LinkType;
 use super::progress::{EndReason, Progress};
+use super::record::{RECORDS_PER_POLL, Record};
+use super::source::Source;
 use super::window::{self, Window};
-use super::{LONGEST_PACKET, is_transient, other_formats};
+use super::{ADD_ETHERNET, INFINITE_RX, LONGEST_PACKET, is_transient, other_formats};
 use crate::base::error::OrCannot;
-use crate::driver::{Lease, Ledger, Receive};
+use crate::driver::{Args, Lease, Ledger, Receive};
 use crate::header::{Header, MacAddr};
 use crate::{Burst, Cache, Caches, DropReason, Error, Mbuf, Pool, Result, Sleeper};
 
 /// A pcapng file may describe an Ethernet interface late. After this many packets of other links, the file is
 /// refused.
 const FOREIGN_PACKET_LIMIT: u64 = 100_000;
-/// The most records that one poll steps over, so that it ends soon whatever the file holds.
-const RECORDS_PER_POLL: usize = 4096;
 
 const BATCH: usize = 32;
 
@@ -31,6 +31,20 @@ pub(super) struct Replay {
     pub(super) endless: bool,
     /// Give packets of other links an Ethernet header with this destination.
     pub(super) add_ethernet: Option<MacAddr>,
+}
+
+impl Replay {
+    pub(super) fn new(args: &Args, mac: MacAddr) -> Self {
+        let add_ethernet = args.is_on(&ADD_ETHERNET).then_some(mac);
+        Self { endless: args.is_on(&INFINITE_RX), add_ethernet }
+    }
+}
+
+/// What a pass over a capture meets.
+pub(super) enum Item<'a> {
+    Record(Record<'a>),
+    /// So many packets of links that cannot be used.
+    OtherLinks(usize),
 }
 
 pub(super) struct Reader {
@@ -52,27 +66,102 @@ pub(super) struct Reader {
 
 impl Reader {
     /// Opens a capture and reads up to its first packet, so that the wrong file is refused at once.
-    pub(super) fn open(path: &str, replay: Replay) -> Result<(Self, Arc<Progress>)> {
-        let window = Window::open(path, replay.endless).or_cannot(format!("open `{path}`"))?;
+    pub(super) fn open(path: &str, replay: Replay) -> Result<Self> {
+        let window =
+            Source::open(path).and_then(Window::new).or_cannot(format!("open `{path}`"))?;
         if replay.endless && window.is_pipe() {
             return Err(Error::config(format!("`{path}` cannot be read twice"))
                 .with_remedy("save it to a file, to replay it again and again"));
         }
-        let progress = Arc::new(Progress::new(path));
-        let mut reader = Self {
+        let mut reader = Self::new(window, replay, Progress::new(path));
+        reader.find_packet(u64::MAX);
+        reader.progress.check().map(|()| reader)
+    }
+
+    /// Opens a capture only to [`scan`](Self::scan) it.
+    pub(super) fn look_at(path: &str, replay: Replay) -> Option<Self> {
+        let window = Source::open(path).and_then(Window::new).ok()?;
+        Some(Self::new(window, replay, Progress::new(path)))
+    }
+
+    fn new(window: Window, replay: Replay, progress: Progress) -> Self {
+        Self {
             window,
             format: Format::default(),
             replay,
-            progress: Arc::clone(&progress),
+            progress: Arc::new(progress),
             next: None,
             packets: 0,
             is_starved: false,
             has_usable_link: false,
             has_usable_packet: false,
             skipped: (None, 0),
+        }
+    }
+
+    pub(super) fn progress(&self) -> &Arc<Progress> {
+        &self.progress
+    }
+
+    /// Shows `visit` the whole capture, without moving this reader. Returns whether it would start again at its end,
+    /// or `false` as soon as `visit` gives up or it proves longer than `limit` bytes.
+    pub(super) fn scan(
+        &self,
+        limit: usize,
+        mut visit: impl FnMut(&Item<'_>) -> Option<()>,
+    ) -> bool {
+        let (source, limit) = (self.window.source(), limit as u64);
+        let source = source.second_reader().filter(|_| source.len() <= Some(limit));
+        let Some(Ok(window)) = source.map(Window::new) else { return false };
+        let replay = Replay { endless: false, ..self.replay };
+        let mut pass = Self::new(window, replay, Progress::default());
+        loop {
+            pass.find_packet(limit);
+            let skipped = std::mem::take(&mut pass.skipped.1);
+            if skipped > 0 && visit(&Item::OtherLinks(skipped)).is_none() {
+                return false;
+            }
+            match pass.with_next(|record| visit(&Item::Record(record))) {
+                Some(Some(())) => pass.consume_next(),
+                Some(None) => return false,
+                None => break,
+            }
+        }
+        let end_reason = pass.progress.end_reason.get();
+        pass.has_usable_packet
+            && matches!(end_reason, Some((EndReason::Complete | EndReason::CutOff, ..)))
+    }
+
+    /// Reads up to the next usable packet, if that begins within `limit` bytes. This waits for a decompressor.
+    fn find_packet(&mut self, limit: u64) {
+        while self.next.is_none()
+            && self.window.position() <= limit
+            && (self.step() || self.wait_for_decompressor())
+        {}
+    }
+
+    /// Calls `then` with the packet that has been found, if any.
+    #[inline]
+    fn with_next<R>(&self, then: impl FnOnce(Record<'_>) -> R) -> Option<R> {
+        let (Packet { bytes, missing, time, link }, _) = self.next.clone()?;
+        let bytes = &self.window.bytes()[bytes];
+        let destination = self.replay.add_ethernet.filter(|_| link != LinkType::Ethernet);
+        let converted = destination.map(|destination| link.as_ethernet(bytes, destination));
+        let (parts, drop_reason) = match &converted {
+            _ if bytes.len() > LONGEST_PACKET => ([&[][..], bytes], Some(DropReason::Oversize)),
+            None => ([&[][..], bytes], None),
+            Some(None) => ([&[][..], bytes], Some(DropReason::Malformed)),
+            Some(Some((header, payload))) => ([header.bytes(), payload], None),
         };
-        while reader.next.is_none() && (reader.step() || reader.wait_for_decompressor()) {}
-        progress.check().map(|()| (reader, progress))
+        Some(then(Record { parts, time, missing, drop_reason }))
+    }
+
+    #[inline]
+    fn consume_next(&mut self) {
+        if let Some((_, record_len)) = self.next.take() {
+            self.window.consume(record_len);
+            self.packets += 1;
+        }
     }
 
     /// Returns `false` at once unless a file's decompressor is what the reader waits for.
@@ -215,46 +304,19 @@ impl Receive for FileQueue {
             while reader.take_plain(burst, cache) && burst.room() > 0 {}
         }
         for _ in 0..RECORDS_PER_POLL {
-            let Some((packet, record_len)) = &reader.next else {
+            if reader.next.is_none() {
                 if reader.step() {
                     continue;
                 }
                 break;
+            }
+            let deliver = |record: Record<'_>| {
+                burst.room() > 0 && record.deliver(burst, cache, ledger, &reader.progress)
             };
-            if burst.room() == 0 {
+            if reader.with_next(deliver) != Some(true) {
                 break;
             }
-            let bytes = &reader.window.bytes()[packet.bytes.clone()];
-            let copy =
-                match reader.replay.add_ethernet.filter(|_| packet.link != LinkType::Ethernet) {
-                    _ if bytes.len() > LONGEST_PACKET => Err(DropReason::Oversize),
-                    None => Ok(cache.alloc_copy(bytes)),
-                    Some(destination) => packet
-                        .link
-                        .as_ethernet(bytes, destination)
-                        .ok_or(DropReason::Malformed)
-                        .map(|(header, payload)| cache.alloc_joined(&[header.bytes(), payload])),
-                };
-            match copy {
-                Ok(Some(mut copy)) => {
-                    if let Some(time) = packet.time {
-                        copy.set_time(time);
-                    }
-                    if packet.missing > 0 {
-                        copy.set_wire_len(copy.len() + packet.missing as usize);
-                        reader.progress.cut_short.add(1);
-                    }
-                    let pushed = burst.push(copy);
-                    debug_assert!(pushed.is_ok(), "there was room");
-                }
-                Ok(None) => {
-                    ledger.alloc_failed();
-                    break;
-                }
-                Err(reason) => ledger.dropped_frame(reason, bytes),
-            }
-            reader.window.consume(*record_len);
-            (reader.next, reader.packets) = (None, reader.packets + 1);
+            reader.consume_next();
         }
         reader.record_skipped(ledger);
     }

@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -14,6 +15,8 @@ pub(super) struct Source {
     file: File,
     /// Where the capture starts, and its length; `None` for a pipe.
     extent: Option<(u64, u64)>,
+    /// How far a [second reader](Self::second_reader) has come.
+    own_offset: Option<AtomicU64>,
 }
 
 impl Source {
@@ -29,12 +32,19 @@ impl Source {
         }
         let metadata = file.metadata()?;
         if !metadata.is_file() {
-            return Ok(Self { file, extent: None });
+            return Ok(Self { file, extent: None, own_offset: None });
         }
         // This keeps our outputs from overwriting it. One that is being written can be read all the same.
         let _ = file.try_lock_shared();
         let start = file.stream_position()?;
-        Ok(Self { file, extent: Some((start, metadata.len().saturating_sub(start))) })
+        let extent = Some((start, metadata.len().saturating_sub(start)));
+        Ok(Self { file, extent, own_offset: None })
+    }
+
+    /// The same file, for one pass that leaves this reader where it is. A pipe has none.
+    pub(super) fn second_reader(&self) -> Option<Self> {
+        let own_offset = Some(self.extent?.0.into());
+        Some(Self { file: self.file.try_clone().ok()?, extent: self.extent, own_offset })
     }
 
     /// `None` for a pipe.
@@ -59,6 +69,11 @@ impl AsFd for Source {
 
 impl Read for &Source {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if let Some(offset) = &self.own_offset {
+            let count = self.file.read_at(into, offset.load(Ordering::Relaxed))?;
+            offset.fetch_add(count as u64, Ordering::Relaxed);
+            return Ok(count);
+        }
         // A pipe that has had no writer yet reads as if it had ended, but does not poll as ready.
         if self.is_pipe()
             && poll(&mut [PollFd::new(&self.file, PollFlags::IN)], Some(&Timespec::default()))? == 0
@@ -72,6 +87,8 @@ impl Read for &Source {
 impl Drop for Source {
     fn drop(&mut self) {
         // Closing would not unlock it while another process has a copy of the descriptor.
-        let _ = self.file.unlock();
+        if self.own_offset.is_none() {
+            let _ = self.file.unlock();
+        }
     }
 }

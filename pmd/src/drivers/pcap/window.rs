@@ -9,7 +9,7 @@ use super::decompressor::Decompressor;
 use super::source::Source;
 
 /// Room for the longest packet record. The window grows only for a longer block of another kind.
-const USUAL_SIZE: usize = 288 << 10;
+pub(super) const USUAL_SIZE: usize = 288 << 10;
 /// The longest block that capture tools accept.
 pub(super) const MAX_SIZE: usize = 16 << 20;
 
@@ -27,31 +27,23 @@ pub(super) struct Window {
     at_end: bool,
 }
 
-/// A file that `is_replayed` is held whole, if it is not too long.
-fn first_size(file_len: Option<u64>, is_replayed: bool) -> usize {
-    let whole = file_len.filter(|&len| is_replayed && len < MAX_SIZE as u64);
-    whole.map_or(0, |len| len as usize + 1).max(USUAL_SIZE)
-}
-
-/// The bytes of the window over the file at `path`.
-pub(super) fn memory(path: &str, is_replayed: bool) -> usize {
-    first_size(std::fs::metadata(path).ok().map(|file| file.len()), is_replayed)
-}
-
 impl Window {
-    pub(super) fn open(path: &str, is_replayed: bool) -> io::Result<Self> {
-        let source = Arc::new(Source::open(path)?);
-        let size = first_size(source.len(), is_replayed);
+    pub(super) fn new(source: Source) -> io::Result<Self> {
+        let source = Arc::new(source);
         Ok(Self {
             decompressor: source.is_pipe().then(|| Decompressor::spawn(&source)).transpose()?,
             source,
             is_compressed: None,
-            bytes: vec![0; size],
+            bytes: vec![0; USUAL_SIZE],
             start: 0,
             end: 0,
             origin: 0,
             at_end: false,
         })
+    }
+
+    pub(super) fn source(&self) -> &Source {
+        &self.source
     }
 
     pub(super) fn is_pipe(&self) -> bool {
