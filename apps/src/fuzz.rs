@@ -31,6 +31,8 @@ fn fuzz_flags() {
         format!("{ports} -c 0x3 -- --eth-peer=0,02:00:00:00:00:01 --rx-offloads=0x80001 --max-pkt-len=9000 --duration=1s"),
         "gen --tx net_null0 --rate 1.5Mpps --size 64-1518 --flows 9 --duration 1s --cpus 0-1".into(),
         "gen --tx net_null0 --rate 10% --size imix --count 5".into(),
+        "gen --tx net_null0 --dst-ip 10.0.0.0/8,11.0.0.1-11.0.0.9 --dst-port 53,80-90".into(),
+        "gen --tx net_null0 --dst-ip ::/0,2001:db8::1-2001:db8::9 --seed 1".into(),
         "bench rfc2544 --tx net_ring0 --rx net_ring1 --sizes 64,128 --line-rate 10Gbps --trial 1s".into(),
     ]);
     for command in Command::command().get_subcommands() {

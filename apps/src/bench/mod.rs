@@ -34,7 +34,7 @@ use crate::signals::Interruption;
 
 pub fn run(options: &Options) -> Result<()> {
     let interruption = Interruption::catch()?;
-    let endpoints = options.flow.endpoints(options.rx_gateway)?;
+    let (endpoints, destinations) = options.flow.load(options.rx_gateway)?;
     let method = Method::new(options, &endpoints)?;
     // A sender and a receiver, unless that would leave no CPU for the system or for a device that is a program.
     let cpus = options.cores.cpus(if pollmode::allowed_cpus().len() > 2 { 2 } else { 1 })?;
@@ -43,6 +43,7 @@ pub fn run(options: &Options) -> Result<()> {
     let setup = Setup {
         method: &method,
         endpoints,
+        destinations: destinations.as_ref(),
         cpus: &cpus,
         queues,
         timer: Timer::calibrate(),
@@ -50,6 +51,7 @@ pub fn run(options: &Options) -> Result<()> {
     };
 
     let mut config = Config::default();
+    config.input_files = options.flow.files();
     config.reserved_files = Outputs::paths(&options.outputs);
     let ports = if options.is_round_trip() { 1 } else { 2 };
     let runtime = setup.open(&[&options.tx, &options.rx][..ports], config)?;

@@ -13,7 +13,7 @@ use super::stamp::Stamp;
 use super::tester::{PortTester, Side};
 use super::trial::{Amount, Offer, Purpose, Stop, Tester};
 use crate::signals::Interruption;
-use crate::traffic::{self, Endpoints, IpHost, Size};
+use crate::traffic::{self, Destinations, Endpoints, IpHost, Size};
 
 /// Deep enough that a short stall of our receiver loses nothing.
 const RX_DEPTH: u32 = 4096;
@@ -26,6 +26,8 @@ const MOST_COPIES: u64 = 16;
 pub struct Setup<'a> {
     pub method: &'a Method,
     pub endpoints: Endpoints,
+    /// Those of the frames that go forward, if they have several.
+    pub destinations: Option<&'a Destinations>,
     pub cpus: &'a [usize],
     pub queues: u16,
     pub timer: Timer,
@@ -89,7 +91,8 @@ impl<'a> Setup<'a> {
             (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros() as u16).max(1);
         let stamp = Stamp { run, trial: 0, stream: 0, sequence: 0, sent: 0 };
         let sides = runtime.ports().iter().map(|port| Side::new(port, self.endpoints));
-        let sides = sides.collect::<Result<_>>()?;
+        let mut sides: Vec<_> = sides.collect::<Result<_>>()?;
+        sides[0].destinations = self.destinations.cloned();
         Ok(PortTester { sides, runtime, setup: *self, stamp, delay: Duration::ZERO })
     }
 

@@ -115,7 +115,7 @@ struct Line {
 
 fn method(arguments: &str) -> Method {
     let options = Line::parse_from(format!("bench --tx a --rx b {arguments}").split(' ')).options;
-    Method::new(&options, &options.flow.endpoints(None).unwrap()).unwrap()
+    Method::new(&options, &options.flow.load(None).unwrap().0).unwrap()
 }
 
 fn measure(simulation: &mut Simulation, arguments: &str) -> Vec<Entry> {

@@ -20,7 +20,7 @@ use source::{Source, Synthetic};
 use crate::console;
 use crate::signals::Interruption;
 use crate::text::format::drops;
-use crate::traffic::{self, FCS, IpHost, Rate, with_bits};
+use crate::traffic::{self, FCS, Frames, IpHost, Rate, with_bits};
 
 /// How often to look for signals and failures.
 const TICK: Duration = Duration::from_millis(20);
@@ -33,7 +33,7 @@ const MIN_FAILING_LATENESS: f64 = 1.0;
 
 pub fn run(options: &Options) -> Result<()> {
     let interruption = Interruption::catch()?;
-    let (mut endpoints, cpus) = (options.flow.endpoints(None)?, options.cores.cpus(1)?);
+    let ((mut endpoints, destinations), cpus) = (options.flow.load(None)?, options.cores.cpus(1)?);
     let (sizes, queues) = (options.sizes(&endpoints)?, options.queues(cpus.len())?);
     let longest = sizes.iter().copied().max().unwrap_or_default();
 
@@ -47,7 +47,9 @@ pub fn run(options: &Options) -> Result<()> {
     });
     let mut devices = vec![(&options.tx, output)];
     devices.extend(capture.iter().map(|capture| (capture, PortConfig::default())));
-    let runtime = traffic::open(&devices, longest, &endpoints, Config::default())?;
+    let mut config = Config::default();
+    config.input_files = options.flow.files();
+    let runtime = traffic::open(&devices, longest, &endpoints, config)?;
     let port = runtime.ports()[0].clone();
     traffic::check_fit(&port, longest, &endpoints)?;
     traffic::start(&runtime, &interruption)?;
@@ -75,7 +77,8 @@ pub fn run(options: &Options) -> Result<()> {
             Source::Replay(Box::new(replay))
         } else {
             let queue = (nth, queues.into());
-            Source::Synthetic(Synthetic::new(options, &endpoints, &sizes, queue, start))
+            let frames = Frames::new(&endpoints, destinations.as_ref(), &sizes, queue);
+            Source::Synthetic(Synthetic::new(options, frames, queue, start))
         };
         let share =
             options.count.map_or(u64::MAX, |count| traffic::queue_share(count, nth, queues.into()));

@@ -43,7 +43,7 @@ pub struct Options {
     pub spacing: Spacing,
 
     /// Send the frames of a capture; `-` is standard input
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["size", "flows", "src_ip", "dst_ip", "src_port", "dst_port", "gateway", "vlan", "ipv6"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["size", "flows", "src_ip", "dst_ip", "dst_ip_file", "src_port", "dst_port", "dst_port_file", "order", "seed", "gateway", "vlan", "ipv6"])]
     pub replay: Option<String>,
 
     /// Replay so many times as fast as it was recorded

@@ -5,7 +5,7 @@ use pollmode::{Burst, Caches, Pool};
 
 use super::options::{Options, Spacing};
 use super::replay::Replay;
-use crate::traffic::{Endpoints, FCS, Frames, Rate, WIRE_OVERHEAD};
+use crate::traffic::{FCS, Frames, Rate, WIRE_OVERHEAD};
 
 pub enum Source {
     Synthetic(Synthetic),
@@ -88,18 +88,12 @@ pub struct Synthetic {
 
 impl Synthetic {
     /// The source for queue `nth` of `queues`.
-    pub fn new(
-        options: &Options,
-        endpoints: &Endpoints,
-        sizes: &[usize],
-        (nth, queues): (u64, u64),
-        start: u64,
-    ) -> Self {
+    pub fn new(options: &Options, frames: Frames, (nth, queues): (u64, u64), start: u64) -> Self {
         let rate = options.rate().unwrap_or(Rate::Max);
         // Offset each queue by one gap, so that the combined traffic is evenly spaced too.
-        let gap = Pacer::constant(start, rate.frames_per_second(sizes[0] as f64));
+        let gap = Pacer::constant(start, rate.frames_per_second(frames.size_after(0) as f64));
         Self {
-            frames: Frames::new(endpoints, sizes).staggered(nth, queues),
+            frames,
             schedule: Schedule::new(rate, options.spacing, (nth, queues), gap.due_after(nth)),
         }
     }

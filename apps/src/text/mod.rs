@@ -1,4 +1,5 @@
-//! Tables and numbers, as several commands print them.
+//! Tables and numbers, as several commands print them, and the files of text that they read.
 
+pub mod file;
 pub mod format;
 pub mod table;

@@ -8,6 +8,8 @@ use pollmode::checksum::Sum;
 use pollmode::header::{Frame, Header, Ipv4, MacAddr, Udp, protocol};
 use pollmode::{Burst, Cache};
 
+use super::destinations::{Destination, Destinations, Sequence};
+
 pub const FCS: usize = 4;
 const SHORTEST: u16 = 64;
 const LONGEST: u16 = 16_383;
@@ -132,17 +134,29 @@ struct Flow {
     hosts_left: u32,
 }
 
-/// An endless run of frames.
-pub struct Frames {
+/// The frames of each size in turn, and the flows.
+struct Rotation {
     templates: Vec<Template>,
     next_template: usize,
-    first: Flow,
     next: Flow,
 }
 
+/// An endless run of frames.
+pub struct Frames {
+    rotation: Rotation,
+    first: Flow,
+    destinations: Option<Box<Sequence>>,
+}
+
 impl Frames {
-    /// Frames of these sizes in turn, each of which has room for the headers.
-    pub fn new(endpoints: &Endpoints, sizes: &[usize]) -> Self {
+    /// Frames of these sizes in turn, each of which has room for the headers. Queue `nth` of `queues` starts at its
+    /// own offset in the flows, so that even a short run covers them all.
+    pub fn new(
+        endpoints: &Endpoints,
+        destinations: Option<&Destinations>,
+        sizes: &[usize],
+        (nth, queues): (u64, u64),
+    ) -> Self {
         let (udp_at, is_ipv4) =
             (endpoints.frame(0).len() - Udp::LEN, endpoints.addresses[0].is_ipv4());
         let addresses_at = udp_at - if is_ipv4 { 8 } else { 32 };
@@ -151,6 +165,10 @@ impl Frames {
             let mut bytes = endpoints.frame(size - endpoints.size_with(0));
             bytes[host_at] = 0;
             bytes[udp_at..udp_at + 2].fill(0);
+            if destinations.is_some() {
+                // The destination address lies between the source's and the ports.
+                bytes[host_at + 1..udp_at + 4].fill(0);
+            }
             let rest_of_pseudo_header = [0, protocol::UDP, bytes[udp_at + 4], bytes[udp_at + 5]];
             let udp_sum = !Sum::of(&rest_of_pseudo_header).and(&bytes[addresses_at..]).checksum();
             let ip_sum = !Sum::of(&bytes[udp_at - Ipv4::LEN..udp_at]).checksum();
@@ -165,27 +183,21 @@ impl Frames {
             left: endpoints.flows,
             hosts_left: if endpoints.varies[0] { ADDRESSES } else { 1 },
         };
+        let mut next = first;
+        (0..u64::from(first.left) * nth / queues).for_each(|_| next.advance(&first));
+        let templates = sizes.iter().map(template).collect();
         Self {
-            templates: sizes.iter().map(template).collect(),
-            next_template: 0,
+            rotation: Rotation { templates, next_template: 0, next },
             first,
-            next: first,
+            destinations: destinations.map(|lists| Box::new(Sequence::new(lists, nth, queues))),
         }
-    }
-
-    /// Starts queue `nth` of `queues` at its own offset in the flows, so that even a short run covers them all.
-    pub fn staggered(mut self, nth: u64, queues: u64) -> Self {
-        let mut scratch = self.templates[0].bytes.clone();
-        for _ in 0..u64::from(self.first.left) * nth / queues {
-            self.next.finish(&mut scratch, &self.templates[0], &[], &self.first);
-        }
-        self
     }
 
     /// The size of the frame that comes after `skipped` more.
     #[inline]
     pub fn size_after(&self, skipped: usize) -> usize {
-        self.templates[(self.next_template + skipped) % self.templates.len()].bytes.len() + FCS
+        let Rotation { templates, next_template, .. } = &self.rotation;
+        templates[(next_template + skipped) % templates.len()].bytes.len() + FCS
     }
 
     /// Puts up to `count` frames in the empty `burst`. Each payload begins with what `stamp` gives, an
@@ -198,8 +210,48 @@ impl Frames {
         count: usize,
         mut stamp: impl FnMut() -> [u8; N],
     ) {
+        let first = &self.first;
+        match self.destinations.as_deref_mut() {
+            None => self.rotation.fill(
+                burst,
+                cache,
+                count,
+                #[inline(always)]
+                |flow, frame, template| {
+                    flow.finish(frame, template, &stamp(), [0, 0]);
+                    flow.advance(first);
+                },
+            ),
+            Some(destinations) => self.rotation.fill(
+                burst,
+                cache,
+                count,
+                #[inline(always)]
+                |flow, frame, template| {
+                    let destination = destinations.take();
+                    let sums = flow.write_destination(frame, destination);
+                    flow.finish(frame, template, &stamp(), sums);
+                    if destination.ends_turn {
+                        flow.advance(first);
+                    }
+                },
+            ),
+        }
+    }
+}
+
+impl Rotation {
+    /// Puts up to `count` copies of the templates in the empty `burst`, and has `finish` complete each.
+    #[inline(always)]
+    fn fill(
+        &mut self,
+        burst: &mut Burst,
+        cache: &mut Cache,
+        count: usize,
+        mut finish: impl FnMut(&mut Flow, &mut [u8], &Template),
+    ) {
         // A copy, so that it can stay in registers.
-        let (first, mut flow) = (&self.first, self.next);
+        let mut flow = self.next;
         burst.set_limit(count);
         match &self.templates[..] {
             _ if count == 0 => {}
@@ -215,13 +267,13 @@ impl Frames {
                         |frame| {
                             frame[len - 32..len].copy_from_slice(&back);
                             frame[..32].copy_from_slice(&front);
-                            flow.finish(frame, only, &stamp(), first);
+                            finish(&mut flow, frame, only);
                         },
                     );
                 } else {
                     burst.edit_headers(|frame| {
                         frame.copy_from_slice(bytes);
-                        flow.finish(frame, only, &stamp(), first);
+                        finish(&mut flow, frame, only);
                     });
                 }
             }
@@ -229,7 +281,7 @@ impl Frames {
                 while burst.room() > 0
                     && let Some(mut packet) = cache.alloc_copy(&all[self.next_template].bytes)
                 {
-                    flow.finish(packet.data_mut(), &all[self.next_template], &stamp(), first);
+                    finish(&mut flow, packet.data_mut(), &all[self.next_template]);
                     self.next_template = (self.next_template + 1) % all.len();
                     let pushed = burst.push(packet);
                     debug_assert!(pushed.is_ok(), "there was room");
@@ -241,24 +293,49 @@ impl Frames {
 }
 
 impl Flow {
-    /// Writes this flow's fields and checksums into a copy of `template`, and moves on to the next flow.
+    /// Returns what the address and the port add to the checksums.
     #[inline(always)]
-    fn finish(&mut self, frame: &mut [u8], template: &Template, stamp: &[u8], first: &Self) {
+    fn write_destination(&self, frame: &mut [u8], to: Destination) -> [u32; 2] {
+        let halves = |word: u32| (word >> 16) + (word & 0xffff);
+        let address_sum = if self.ip_checksum_at.is_some() {
+            frame[self.udp_at - 4..self.udp_at].copy_from_slice(&(to.address as u32).to_be_bytes());
+            halves(to.address as u32)
+        } else {
+            frame[self.udp_at - 16..self.udp_at].copy_from_slice(&to.address.to_be_bytes());
+            (0..4).map(|word| halves((to.address >> (32 * word)) as u32)).sum()
+        };
+        frame[self.udp_at + 2..self.udp_at + 4].copy_from_slice(&to.port.to_be_bytes());
+        [address_sum, to.port.into()]
+    }
+
+    /// Writes this flow's fields and checksums into a copy of `template`, which lacked a destination with these sums.
+    #[inline(always)]
+    fn finish(
+        &self,
+        frame: &mut [u8],
+        template: &Template,
+        stamp: &[u8],
+        [address_sum, port_sum]: [u32; 2],
+    ) {
+        let (addresses, ports) =
+            (u32::from(self.host) + address_sum, u32::from(self.port) + port_sum);
         frame[self.host_at] = self.host;
         if let Some(at) = self.ip_checksum_at {
-            frame[at..at + 2]
-                .copy_from_slice(&(!fold(template.ip_sum + u32::from(self.host))).to_be_bytes());
+            frame[at..at + 2].copy_from_slice(&(!fold(template.ip_sum + addresses)).to_be_bytes());
         }
         let stamp_sum: u32 =
             stamp.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum();
-        let checksum =
-            !fold(template.udp_sum + u32::from(self.host) + u32::from(self.port) + stamp_sum);
+        let checksum = !fold(template.udp_sum + addresses + ports + stamp_sum);
         let udp = &mut frame[self.udp_at..self.udp_at + Udp::LEN + stamp.len()];
         udp[..2].copy_from_slice(&self.port.to_be_bytes());
         // A UDP checksum of zero means "none".
         udp[6..8].copy_from_slice(&if checksum == 0 { u16::MAX } else { checksum }.to_be_bytes());
         udp[Udp::LEN..].copy_from_slice(stamp);
+    }
 
+    /// Moves on to the next flow.
+    #[inline(always)]
+    fn advance(&mut self, first: &Self) {
         (self.left, self.hosts_left) = (self.left - 1, self.hosts_left - 1);
         (self.host, self.port) =
             (self.host.wrapping_add(1), self.port.checked_add(1).unwrap_or(1024));

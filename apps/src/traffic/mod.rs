@@ -1,5 +1,6 @@
 //! What `gen` and `bench` share: their options, frames, rates, ports and neighbours.
 
+mod destinations;
 mod frames;
 mod neighbours;
 mod options;
@@ -7,6 +8,7 @@ mod ports;
 mod rate;
 mod workers;
 
+pub use destinations::Destinations;
 pub use frames::{Endpoints, FCS, Frames, Size};
 pub use neighbours::{IpHost, NeighbourMessage};
 pub use options::{CoreOptions, FlowOptions};

@@ -1,11 +1,13 @@
 //! The options that say what frames look like, and who sends them.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
 
-use clap::{Args, value_parser};
+use clap::{Args, ValueEnum, value_parser};
 use pollmode::header::MacAddr;
 use pollmode::{Error, Result};
 
+use super::destinations::{Destinations, List, Order, Range};
 use super::frames::{ADDRESSES, Endpoints, PORTS};
 use crate::values::{self, Numbers};
 
@@ -13,6 +15,16 @@ use crate::values::{self, Numbers};
 const IPV4_DEFAULTS: [Ipv4Addr; 2] = [Ipv4Addr::new(198, 18, 0, 2), Ipv4Addr::new(198, 19, 0, 2)];
 const IPV6_DEFAULTS: [Ipv6Addr; 2] =
     [Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 2), Ipv6Addr::new(0x2001, 2, 0, 1, 0, 0, 0, 2)];
+
+const DEFAULT_SEED: u64 = 1;
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum OrderName {
+    /// Each address in turn, then the next port, then the next source
+    Sequential,
+    /// Any entry of each list, and any value in it
+    Random,
+}
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Frames")]
@@ -33,17 +45,33 @@ pub struct FlowOptions {
     #[arg(long, value_name = "IP")]
     pub src_ip: Option<IpAddr>,
 
-    /// [default: 198.19.0.2, or `2001:2:0:1::2`]
-    #[arg(long, value_name = "IP")]
-    pub dst_ip: Option<IpAddr>,
+    /// Addresses, ranges and prefixes, such as 10.0.0.1-10.0.0.9,10.1.0.0/16 [default: 198.19.0.2, or `2001:2:0:1::2`]
+    #[arg(long, value_name = "IP", value_parser = List::of_addresses)]
+    dst_ip: Option<List>,
+
+    /// The same, one on each line
+    #[arg(long, value_name = "FILE", conflicts_with = "dst_ip")]
+    dst_ip_file: Option<PathBuf>,
 
     /// The first flow's
     #[arg(long, value_name = "PORT", default_value_t = 49184)]
     pub src_port: u16,
 
-    /// Every flow's
-    #[arg(long, value_name = "PORT", default_value_t = 7)]
-    pub dst_port: u16,
+    /// Ports and ranges, such as 53,1024-2047
+    #[arg(long, value_name = "PORT", default_value = "7", value_parser = List::of_ports)]
+    dst_port: List,
+
+    /// The same, one on each line
+    #[arg(long, value_name = "FILE", conflicts_with = "dst_port")]
+    dst_port_file: Option<PathBuf>,
+
+    /// How each frame's destination is chosen [default: sequential]
+    #[arg(long, value_name = "KIND")]
+    order: Option<OrderName>,
+
+    /// Choose at random, from this seed [default: 1]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
 
     /// Send to this router, found by ARP or neighbour discovery
     #[arg(long, value_name = "IP")]
@@ -59,15 +87,53 @@ pub struct FlowOptions {
 }
 
 impl FlowOptions {
-    /// The frames' endpoints. MAC addresses that depend on the ports are left at their defaults.
-    pub fn endpoints(&self, other_gateway: Option<IpAddr>) -> Result<Endpoints> {
-        let given = [self.src_ip, self.dst_ip, self.gateway, other_gateway];
+    /// The files that it reads, which no output may overwrite.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.dst_ip_file.iter().chain(&self.dst_port_file).cloned().collect()
+    }
+
+    /// The first frame's endpoints, and the destinations if there are more than its own. MAC addresses that depend
+    /// on the ports are left at their defaults.
+    pub fn load(&self, other_gateway: Option<IpAddr>) -> Result<(Endpoints, Option<Destinations>)> {
+        let order = match (self.order, self.seed) {
+            (Some(OrderName::Sequential), Some(_)) => {
+                return Err(
+                    Error::config("--seed is for --order random").with_remedy("leave one out")
+                );
+            }
+            (Some(OrderName::Sequential) | None, None) => Order::Sequential,
+            (_, seed) => Order::Random { seed: seed.unwrap_or(DEFAULT_SEED) },
+        };
+        let addresses = match &self.dst_ip_file {
+            Some(path) => Some(List::read(path, Range::of_addresses)?),
+            None => self.dst_ip.clone(),
+        };
+        let ports = match &self.dst_port_file {
+            Some(path) => List::read(path, Range::of_ports)?,
+            None => self.dst_port.clone(),
+        };
+        let dst_ip = addresses.as_ref().map(|list| list.kind.address(list.first()));
+        let endpoints = self.endpoints(dst_ip, ports.first() as u16, other_gateway)?;
+        let by_default = || List::of_addresses(&endpoints.addresses[1].to_string());
+        let addresses = addresses.map_or_else(by_default, Ok).map_err(Error::config)?;
+        let are_many = addresses.count > 1 || ports.count > 1;
+        let (addresses, ports) = (addresses.into(), ports.into());
+        Ok((endpoints, are_many.then_some(Destinations { addresses, ports, order })))
+    }
+
+    fn endpoints(
+        &self,
+        dst_ip: Option<IpAddr>,
+        dst_port: u16,
+        other_gateway: Option<IpAddr>,
+    ) -> Result<Endpoints> {
+        let given = [self.src_ip, dst_ip, self.gateway, other_gateway];
         let is_ipv6 = self.ipv6 || given.iter().flatten().any(IpAddr::is_ipv6);
         if let Some(address) = given.iter().flatten().find(|address| address.is_ipv6() != is_ipv6) {
             return Err(Error::config(format!("{address} is IPv4, and the frames are IPv6"))
                 .with_remedy("give all addresses in one version"));
         }
-        let varies = [self.src_ip.is_none(), self.dst_ip.is_none()];
+        let varies = [self.src_ip.is_none(), dst_ip.is_none()];
         if self.flows > PORTS && varies != [true; 2] {
             let many = Error::config(format!(
                 "an address that is given has ports for {PORTS} flows, not {}",
@@ -82,9 +148,9 @@ impl FlowOptions {
                 self.src_mac.unwrap_or_default(),
                 self.dst_mac.unwrap_or(MacAddr([2, 0, 0, 0, 0, 0])),
             ],
-            addresses: [self.src_ip.unwrap_or(source), self.dst_ip.unwrap_or(destination)],
+            addresses: [self.src_ip.unwrap_or(source), dst_ip.unwrap_or(destination)],
             varies,
-            ports: [self.src_port, self.dst_port],
+            ports: [self.src_port, dst_port],
             vlan: self.vlan,
             flows: self.flows,
         })

@@ -24,7 +24,7 @@ fn generated(flags: &str) -> Vec<Frame> {
 }
 
 /// Checks the lengths and checksums, and returns the source address and port.
-fn source_of(frame: &[u8]) -> (Vec<u8>, u16) {
+pub fn source_of(frame: &[u8]) -> (Vec<u8>, u16) {
     let packet = SlicedPacket::from_ethernet(frame).unwrap();
     let Some(TransportSlice::Udp(udp)) = &packet.transport else { panic!("{packet:?}") };
     let (source, checksum) = match packet.net.as_ref().unwrap() {

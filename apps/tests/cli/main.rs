@@ -13,6 +13,7 @@ mod connectx;
 #[cfg(feature = "verbs")]
 mod connectx_dpdk;
 mod deploy;
+mod destinations;
 mod end_of_input;
 mod exit_status;
 mod extremes;

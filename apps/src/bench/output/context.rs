@@ -10,7 +10,7 @@ use crate::bench::setup::Setup;
 use crate::text::format::list;
 
 pub fn blank_report(options: &Options, setup: &Setup<'_>) -> Report {
-    let Setup { method, endpoints, cpus, queues, timer, .. } = setup;
+    let Setup { method, endpoints, destinations, cpus, queues, timer, .. } = setup;
     let (system, processors) =
         (rustix::system::uname(), std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
     let processor = processors
@@ -30,6 +30,7 @@ pub fn blank_report(options: &Options, setup: &Setup<'_>) -> Report {
         ("rate", method.latency_rate.map(|rate| rate.to_string())),
     ];
     let [source, destination] = endpoints.addresses;
+    let others = if destinations.is_some() { " and others" } else { "" };
     let settings = [
         ("tx", format!("{:?}", options.tx)),
         ("rx", format!("{:?}", options.rx)),
@@ -38,7 +39,7 @@ pub fn blank_report(options: &Options, setup: &Setup<'_>) -> Report {
         ("max_rate", method.max_rate.to_string()),
         ("loss_tolerance", percent(method.tolerance)),
         ("resolution", percent(method.resolution)),
-        ("flows", format!("{} of UDP, from {source} to {destination}", endpoints.flows)),
+        ("flows", format!("{} of UDP, from {source} to {destination}{others}", endpoints.flows)),
         ("queues", queues.to_string()),
         ("cpus", list(cpus)),
     ];
@@ -52,6 +53,7 @@ pub fn blank_report(options: &Options, setup: &Setup<'_>) -> Report {
         settings: settings
             .into_iter()
             .chain(given.into_iter().filter_map(|(name, value)| Some((name, value?))))
+            .chain(destinations.iter().flat_map(|lists| lists.settings()))
             .collect(),
         departures: method.departures(),
         warnings: Vec::new(),

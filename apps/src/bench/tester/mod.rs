@@ -18,7 +18,7 @@ use super::rx_counter::RxCounter;
 use super::setup::Setup;
 use super::stamp::Stamp;
 use super::trial::{DirectionStats, Offer, Purpose, Stop, Tester, Trial};
-use crate::traffic::{Endpoints, Frames, IpHost, queue_share, run_workers};
+use crate::traffic::{Destinations, Endpoints, Frames, IpHost, queue_share, run_workers};
 
 /// The receive drops that mean that the tester was too slow. Others can be of foreign frames, and must not explain
 /// a loss.
@@ -35,6 +35,7 @@ pub struct Side {
     pub port: Port,
     /// The endpoints of the frames that this port sends.
     pub endpoints: Endpoints,
+    pub destinations: Option<Destinations>,
     pub pool: Pool,
     pub tx: Vec<TxQueue>,
     pub rx: Vec<RxQueue>,
@@ -46,6 +47,7 @@ impl Side {
         Ok(Self {
             port: port.clone(),
             endpoints,
+            destinations: None,
             pool: port.pool(),
             tx: queues.clone().map(|queue| port.tx_queue(queue)).collect::<Result<_>>()?,
             rx: queues.map(|queue| port.rx_queue(queue)).collect::<Result<_>>()?,
@@ -127,7 +129,7 @@ fn tasks<'a>(
         .map(|queue| Pacer::constant(together.due_after(queue), offer.rate / queues as f64))
         .collect();
     let (mut busy, mut idle) = (Vec::new(), Vec::new());
-    for (side, Side { endpoints, pool, tx, rx, .. }) in sides.iter_mut().enumerate() {
+    for (side, Side { endpoints, destinations, pool, tx, rx, .. }) in sides.iter_mut().enumerate() {
         let (request_sender, requests) = mpsc::sync_channel(16);
         let (mut requests, peer) = (Some((IpHost(*endpoints), requests)), count - 1 - side);
         for (queue, (tx, rx)) in tx.iter_mut().zip(rx).enumerate() {
@@ -138,8 +140,12 @@ fn tasks<'a>(
                 tx,
                 pool,
                 status: &sent[stream],
-                frames: Frames::new(endpoints, &offer.size.cycle(method.least_size))
-                    .staggered(queue as u64, queues as u64),
+                frames: Frames::new(
+                    endpoints,
+                    destinations.as_ref(),
+                    &offer.size.cycle(method.least_size),
+                    (queue as u64, queues as u64),
+                ),
                 stamp: Stamp { stream: stream as u8, ..stamp },
                 pacer: schedules[queue].clone(),
                 planned: queue_share(frames, queue as u64, queues as u64),

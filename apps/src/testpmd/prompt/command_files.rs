@@ -9,10 +9,11 @@ use pollmode::{Error, Result};
 
 use super::Line;
 use super::error::CommandError;
-use super::script::{Identity, Script, check_nesting};
+use super::script::{Script, check_nesting};
 use crate::console;
 use crate::testpmd::cli::AppFlags;
 use crate::testpmd::session::Session;
+use crate::text::file::Identity;
 
 /// Each file, and whether its lines are shown.
 pub struct CommandFiles(Vec<(Rc<CheckedFile>, bool)>);

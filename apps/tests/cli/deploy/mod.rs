@@ -38,7 +38,7 @@ const NULLS: &str = "ports.a = { driver = 'null' }\nports.b = { driver = 'null' 
 impl Folder {
     /// Runs `text` as `main.toml`.
     #[track_caller]
-    fn deploy(&self, text: &str) -> Running {
+    pub fn deploy(&self, text: &str) -> Running {
         self.write("main.toml", text);
         self.pollmode("run main.toml").until_it_prints("Forwarding")
     }
@@ -49,7 +49,7 @@ impl Folder {
     }
 
     #[track_caller]
-    fn stats(&self) -> Value {
+    pub fn stats(&self) -> Value {
         serde_json::from_str(&self.pollmode("stats --json").wait().printed(&[]).stdout).unwrap()
     }
 
@@ -62,7 +62,7 @@ impl Folder {
 
 impl Running {
     #[track_caller]
-    fn terminate(self) -> Ended {
+    pub fn terminate(self) -> Ended {
         self.signal(Signal::TERM);
         self.wait().printed(&["RX PACKETS"])
     }

@@ -58,7 +58,10 @@ fn every_json_key_stays() {
 
     let rings = "--tx net_ring0,nodeaction=r:0:CREATE --rx net_ring1,nodeaction=r:0:ATTACH";
     let options = "--sizes 64 --rate 1kpps --trial 20ms --repeat 1 --wait 5s --json bench.json --csv bench.csv";
-    folder.pollmode(&format!("bench latency {rings} {options}")).wait().printed(&[]);
+    folder
+        .pollmode(&format!("bench latency {rings} {options} --dst-port 1-2 --seed 1"))
+        .wait()
+        .printed(&[]);
     check("json", "bench", keys(&folder.json("bench.json"), &["host", "counters"]));
     let table = std::fs::read_to_string(folder.path("bench.csv")).unwrap();
     let columns = table.lines().next().unwrap().split(',').enumerate();
