@@ -4,4 +4,5 @@ mod classifier;
 mod flow_table;
 mod route_table;
 
+pub use flow_table::{FlowTable, FlowTableError, FlowTableFull, Found};
 pub use ipnet::IpNet;
