@@ -35,7 +35,7 @@ def flows(peers: list[str], rounds: int) -> bool:
     eal = ["--no-pci", *pages, "--no-telemetry", "--log-level=error", "-l", CPUS[-1]]
     # rte_hash is smallest when it is just large enough, and may be faster with twice the buckets.
     tables = {
-        f"{peer}, {entries} entries": [compiled(peer, "flows"), *eal, "--", FLOWS, entries]
+        f"{peer}, {entries} entries": [compiled(peer, "flows", static=True), *eal, "--", FLOWS, entries]
         for peer in peers
         for entries in (FLOWS, 2 * FLOWS)
     }

@@ -13,8 +13,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use pollmode::channel::{Receiver, Sender};
-use pollmode::header::{Arp, FiveTuple, Frame, MacAddr, protocol};
-use pollmode::{App, Mbuf, PortId, Table, Worker};
+use pollmode::header::{Arp, FlowKey, Frame, MacAddr, protocol::UDP};
+use pollmode::{App, Burst, PortId, Table, Worker, lookup::FlowTable};
 use tokio::time::{Instant, interval};
 
 const PROBE_PERIOD: Duration = Duration::from_millis(200);
@@ -24,59 +24,64 @@ const CLIENTS: PortId = 0;
 const SERVERS: PortId = 1;
 
 type Backend = (SocketAddr, MacAddr);
+type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
-#[derive(Clone)]
 struct Balancer {
     address: SocketAddr,
     backends: Vec<SocketAddr>,
     healthy: Table<Vec<Backend>>,
     answers: Sender<Backend>,
+    clients: FlowTable<FlowKey, Backend>,
 }
 
 impl Balancer {
-    /// Rewrites a packet for the other port, or says why it ends here.
-    fn translate(&mut self, packet: &mut Mbuf, worker: &mut Worker) -> Result<(), &'static str> {
-        let (input, mut headers) = (worker.input(), packet.parse().or(Err("malformed"))?);
-        let asks_for_us = |arp: &&Arp| {
-            arp.operation.get() == Arp::REQUEST && self.address.ip() == IpAddr::from(arp.target_ip)
-        };
-        if let Some(request) = headers.arp().filter(asks_for_us) {
-            worker.send_frame(input, &Frame::arp_reply(request, worker.mac(input)));
-            return Err("arp_answered");
-        }
-        let is_balanced = |flow: FiveTuple| {
-            let is_backend = self.backends.iter().any(|backend| backend.ip() == flow.source.ip());
-            flow.protocol == protocol::UDP
-                && (is_backend || flow.destination.ip() == self.address.ip())
-        };
-        // Only the first fragment has the ports, so the others could not be sent the same way.
-        if headers.is_fragment() && headers.five_tuple().is_some_and(is_balanced) {
-            return Err("fragment");
-        }
-        let Some(flow) = headers.udp().and(headers.five_tuple()) else { return Ok(()) };
-        if input == CLIENTS && flow.destination == self.address {
-            // Rendezvous hashing: a client moves only if its own back end dies, or a new one suits it better.
-            let weight = |&&(backend, _): &&Backend| {
-                BuildHasherDefault::<DefaultHasher>::new().hash_one((flow.source, backend))
-            };
-            let &(backend, mac) =
-                self.healthy.get().iter().max_by_key(weight).ok_or("no_backend")?;
-            headers.set_destination(backend).then_some(()).ok_or("other_ip_version")?;
-            headers.ethernet_mut().destination = mac;
-        } else if input == SERVERS && self.backends.contains(&flow.source) {
-            if flow.destination == self.prober() {
-                // If the task is behind, the channel counts that.
-                let _ = self.answers.try_send((flow.source, headers.ethernet().source));
-                return Err("probe_answer");
+    fn translate(&mut self, burst: &mut Burst, worker: &mut Worker) {
+        let (input, address, healthy) = (worker.input(), self.address, self.healthy.get());
+        let output = if input == CLIENTS { SERVERS } else { CLIENTS };
+        let mut clients = self.clients.lookup(burst.parse().keys().iter().copied(), worker.now());
+        worker.dispatch(burst, |packet, worker| {
+            let (at, flow) = (packet.position(), packet.key().five_tuple());
+            let mut headers = packet.headers().or(Err("malformed"))?;
+            let arp = headers.arp().filter(|arp| arp.operation.get() == Arp::REQUEST);
+            if let Some(request) = arp.filter(|arp| address.ip() == IpAddr::from(arp.target_ip)) {
+                worker.send_frame(input, &Frame::arp_reply(request, worker.mac(input)));
+                return Err("arp_answered");
             }
-            headers.set_source(self.address).then_some(()).ok_or("other_ip_version")?;
-        }
-        Ok(())
+            let Some(flow) = flow.filter(|flow| flow.protocol == UDP) else { return Ok(output) };
+            let from_backend = || self.backends.iter().any(|each| each.ip() == flow.source.ip());
+            // Only the first fragment has the ports, so the others could not be sent the same way.
+            if headers.is_fragment() && (flow.destination.ip() == address.ip() || from_backend()) {
+                return Err("fragment");
+            }
+            if headers.udp().is_none() {
+                return Ok(output);
+            }
+            if input == CLIENTS && flow.destination == address {
+                let known = clients.get_mut(at).copied().filter(|known| healthy.contains(known));
+                let chosen = known.or_else(|| choose(healthy, flow.source));
+                let (backend, mac) = chosen.ok_or("no_backend")?;
+                if known.is_none() && clients.insert(at, (backend, mac)).is_err() {
+                    worker.count("not_remembered", 1);
+                }
+                headers.set_destination(backend).then_some(()).ok_or("other_ip_version")?;
+                headers.ethernet_mut().destination = mac;
+            } else if input == SERVERS && self.backends.contains(&flow.source) {
+                if flow.destination == (address.ip(), PROBE_PORT).into() {
+                    // If the task is behind, the channel counts that.
+                    let _ = self.answers.try_send((flow.source, headers.ethernet().source));
+                    return Err("probe_answer");
+                }
+                headers.set_source(address).then_some(()).ok_or("other_ip_version")?;
+            }
+            Ok(output)
+        });
     }
+}
 
-    fn prober(&self) -> SocketAddr {
-        (self.address.ip(), PROBE_PORT).into()
-    }
+/// Rendezvous hashing: a client that a full table could not remember still gets the same back end.
+fn choose(healthy: &[Backend], client: SocketAddr) -> Option<Backend> {
+    let hasher = BuildHasherDefault::<DefaultHasher>::new();
+    healthy.iter().copied().max_by_key(|(backend, _)| hasher.hash_one((client, backend)))
 }
 
 /// The task's ends of what it shares with the workers.
@@ -107,41 +112,30 @@ impl Checker {
     }
 }
 
-fn app(
-    devices: [&str; 2],
-    address: SocketAddr,
-    backends: &[SocketAddr],
-) -> pollmode::Result<(App, Checker)> {
-    let mut app = App::new();
-    let ports = (app.port(devices[CLIENTS])?, app.port(devices[SERVERS])?);
-    app.connect(ports.0, ports.1);
+fn app(devices: [&str; 2], address: SocketAddr, backends: &[SocketAddr]) -> Result<(App, Checker)> {
+    let (mut app, backends, healthy) = (App::new(), backends.to_vec(), Table::default());
+    devices.iter().try_for_each(|device| app.port(device).map(drop))?;
     let (probes, to_probe) = app.channel("probes", 64);
     let (answered, answers) = app.channel("answers", 64);
-    let healthy = Table::default();
-    let balancer = Balancer {
+    let checker = Checker { healthy: healthy.clone(), probes, answers };
+    let balancer = move |_| Balancer {
         address,
-        backends: backends.to_vec(),
+        backends: backends.clone(),
         healthy: healthy.clone(),
-        answers: answered,
+        answers: answered.clone(),
+        clients: FlowTable::new(100_000, Duration::from_mins(1)).expect("a few MiB are free"),
     };
-
-    app.stage_with(
-        move |_| balancer.clone(),
-        |balancer, burst, worker| {
-            worker.filter(burst, |packet, worker| balancer.translate(packet, worker));
-        },
-    )
-    .workers(2)
-    .on_message(to_probe, |balancer, backend, worker| {
+    let stage = app.stage_with(balancer, Balancer::translate).workers(2);
+    stage.on_message(to_probe, move |_, backend, worker| {
         // Broadcast, so that the answer tells the back end's Ethernet address.
-        let probe = Frame::udp(balancer.prober(), backend, b"health");
+        let probe = Frame::udp((address.ip(), PROBE_PORT).into(), backend, b"health");
         worker.send_frame(SERVERS, &probe.between(worker.mac(SERVERS), MacAddr::BROADCAST));
     });
-    Ok((app, Checker { healthy, probes, answers }))
+    Ok((app, checker))
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
+async fn main() -> Result<()> {
     let [clients, servers, address, backends @ ..] =
         &std::env::args().skip(1).collect::<Vec<_>>()[..]
     else {
@@ -161,8 +155,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 }
 
 #[test]
-fn a_client_reaches_the_back_end_that_answered_its_probe() -> Result<(), Box<dyn std::error::Error>>
-{
+fn a_client_reaches_the_back_end_that_answered_its_probe_and_stays_while_that_lives() -> Result<()> {
     let (address, backend, client) =
         ("192.0.2.9:53".parse()?, "192.0.2.2:5353".parse()?, "192.0.2.1:7".parse()?);
     let (app, checker) = app(["net_null0", "net_null1"], address, &[backend])?;
@@ -175,12 +168,17 @@ fn a_client_reaches_the_back_end_that_answered_its_probe() -> Result<(), Box<dyn
     bench.feed(SERVERS, Frame::udp(probe.destination, probe.source, b"fine")).run();
     checker.healthy.publish(checker.answers.try_receive().into_iter().collect());
 
-    bench.feed(CLIENTS, Frame::udp(client, address, b"query"));
-    bench.feed(SERVERS, Frame::udp(backend, client, b"answer")).run();
-    assert_eq!(
-        bench.sent(SERVERS),
-        [Frame::udp(client, backend, b"query").between(Frame::SOURCE, Frame::SOURCE)]
-    );
+    let query = Frame::udp(client, address, b"query");
+    let sent = Frame::udp(client, backend, b"query").between(Frame::SOURCE, Frame::SOURCE);
+    bench.feed(CLIENTS, query).feed(SERVERS, Frame::udp(backend, client, b"answer")).run();
+    assert_eq!(bench.sent(SERVERS), [sent]);
     assert_eq!(bench.sent(CLIENTS), [Frame::udp(address, client, b"answer")]);
+    let more = (5000..6000).map(|port| ((backend.ip(), port).into(), Frame::SOURCE));
+    checker.healthy.publish(more.collect());
+    assert_eq!(bench.feed(CLIENTS, query).run().sent(SERVERS), [sent]);
+    checker.healthy.publish(vec![("192.0.2.3:53".parse()?, Frame::SOURCE)]);
+    let moved = Frame::udp(client, "192.0.2.3:53".parse()?, b"query");
+    let moved = moved.between(Frame::SOURCE, Frame::SOURCE);
+    assert_eq!(bench.feed(CLIENTS, query).run().sent(SERVERS), [moved]);
     Ok(())
 }

@@ -8,75 +8,62 @@
 //! and none shares anything. ICMP errors belong to no connection here, so path MTU discovery does not work through it.
 #![forbid(unsafe_code)]
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use pollmode::header::{FiveTuple, Icmp};
-use pollmode::{App, Burst, Mbuf, PortId, Rss, RssConfig, RssFields, Worker};
+use pollmode::header::{FlowKey, Icmp};
+use pollmode::lookup::FlowTable;
+use pollmode::{App, Burst, PortId, Rss, RssConfig, RssFields, Worker};
 
 const MOST_CONNECTIONS: usize = 50_000;
 const TIMEOUT: Duration = Duration::from_mins(2);
+const INSIDE: PortId = 0;
+const OUTSIDE: PortId = 1;
 
-struct Firewall {
-    inside: PortId,
-    /// As seen from inside, with when each was last used.
-    connections: HashMap<FiveTuple, Duration>,
-}
+/// As seen from inside.
+type Connections = FlowTable<FlowKey, ()>;
 
-impl Firewall {
-    fn filter(&mut self, burst: &mut Burst, worker: &mut Worker) {
-        let (is_outbound, now) = (worker.input() == self.inside, worker.now());
-        worker.filter(burst, |packet, _| self.admit(packet, is_outbound, now));
-    }
-
-    fn admit(
-        &mut self,
-        packet: &mut Mbuf,
-        is_outbound: bool,
-        now: Duration,
-    ) -> Result<(), &'static str> {
-        let headers = packet.parse().or(Err("malformed"))?;
+fn filter(connections: &mut Connections, burst: &mut Burst, worker: &mut Worker) {
+    let is_outbound = worker.input() == INSIDE;
+    let output = if is_outbound { OUTSIDE } else { INSIDE };
+    let from_inside = |key: &FlowKey| if is_outbound { *key } else { key.reversed() };
+    let mut found = connections.lookup(burst.parse().keys().iter().map(from_inside), worker.now());
+    worker.dispatch(burst, |packet, _| {
+        let (position, key) = (packet.position(), packet.key());
+        let headers = packet.headers().or(Err("malformed"))?;
         let finds_neighbours =
             |icmp: &Icmp| headers.ipv6().is_some() && matches!(icmp.kind, 135 | 136);
         if headers.arp().is_some() || headers.icmp().is_some_and(finds_neighbours) {
-            return Ok(());
+            return Ok(output);
         }
         // These are hashed without their ports, and so reach another worker than their connection.
         if headers.is_fragment() {
             return Err("fragment");
         }
-        let flow = headers.five_tuple().ok_or("not_ip")?;
-        let is_full = self.connections.len() >= MOST_CONNECTIONS;
-        match self.connections.get_mut(&if is_outbound { flow } else { flow.reversed() }) {
-            Some(used) => *used = now,
-            None if !is_outbound => return Err("unsolicited"),
-            None if is_full => return Err("table_full"),
-            None => drop(self.connections.insert(flow, now)),
+        key.version().ok_or("not_ip")?;
+        if is_outbound {
+            found.get_or_insert(position, ())?;
+        } else {
+            found.get_mut(position).ok_or("unsolicited")?;
         }
-        Ok(())
-    }
+        Ok(output)
+    });
+    expire(connections, worker);
+}
 
-    fn expire(&mut self, worker: &mut Worker) {
-        let (now, before) = (worker.now(), self.connections.len());
-        self.connections.retain(|_, used| now < *used + TIMEOUT);
-        worker.count("expired", (before - self.connections.len()) as u64);
-    }
+fn expire(connections: &mut Connections, worker: &mut Worker) {
+    let expired = connections.expire(worker.now()).count();
+    worker.count("expired", expired as u64);
 }
 
 fn app(inside: &str, outside: &str, workers: usize) -> pollmode::Result<App> {
     let mut app = App::new();
-    let (inside, outside) = (app.port(inside)?, app.port(outside)?);
-    app.connect(inside, outside);
     let mut rss = RssConfig::new(RssFields::all());
     rss.symmetric = true;
-    for port in [inside, outside] {
+    for port in [app.port(inside)?, app.port(outside)?] {
         app.port_config(port).rss = Rss::Toeplitz(rss.clone());
     }
-    let firewall =
-        move |_| Firewall { inside, connections: HashMap::with_capacity(2 * MOST_CONNECTIONS) };
-    app.stage_with(firewall, Firewall::filter)
-        .workers(workers)
-        .every(Duration::from_secs(10), Firewall::expire);
+    let connections = |_| Connections::new(MOST_CONNECTIONS, TIMEOUT).expect("a few MiB are free");
+    app.stage_with(connections, filter).workers(workers).every(Duration::from_secs(1), expire);
     Ok(app)
 }
 

@@ -5,37 +5,41 @@
 //! ```
 #![forbid(unsafe_code)]
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use pollmode::header::{Ethernet, Header, MacAddr};
-use pollmode::{App, Burst, PortId, Worker};
+use pollmode::lookup::FlowTable;
+use pollmode::{App, Burst, Mbuf, PortId, Worker};
 
 const MOST_STATIONS: usize = 8192;
 const AGE: Duration = Duration::from_mins(5);
 
 struct Switch {
     ports: usize,
-    /// The port on which each source address was last seen, and when.
-    stations: HashMap<MacAddr, (PortId, Duration)>,
+    /// The port on which each source address was last seen.
+    stations: FlowTable<MacAddr, PortId>,
+}
+
+fn addresses(packet: &Mbuf) -> Option<[MacAddr; 2]> {
+    Ethernet::at(packet.data(), 0).map(|header| [header.source, header.destination])
 }
 
 impl Switch {
     fn forward(&mut self, burst: &mut Burst, worker: &mut Worker) {
-        let (input, now) = (worker.input(), worker.now());
-        for packet in burst.drain() {
-            let Some(&Ethernet { source, destination, .. }) = Ethernet::at(packet.data(), 0) else {
+        let keys = burst.iter().flat_map(|packet| addresses(packet).unwrap_or_default());
+        let (input, mut found) = (worker.input(), self.stations.lookup(keys, worker.now()));
+        for (position, packet) in burst.drain().enumerate() {
+            let Some([source, _]) = addresses(&packet) else {
                 worker.discard(packet, "runt");
                 continue;
             };
-            let has_room =
-                self.stations.len() < MOST_STATIONS || self.stations.contains_key(&source);
-            if has_room && !source.is_multicast() {
-                self.stations.insert(source, (input, now));
+            if !source.is_multicast() && found.insert(2 * position, input).is_err() {
+                worker.count("not_learnt", 1);
             }
-            match self.stations.get(&destination) {
-                Some(&(port, _)) if port == input => worker.discard(packet, "same_port"),
-                Some(&(port, _)) => worker.send(port, packet),
+            // Only what a station sends shows that it is still there, so this must not refresh it.
+            match found.peek(2 * position + 1) {
+                Some(&port) if port == input => worker.discard(packet, "same_port"),
+                Some(&port) => worker.send(port, packet),
                 None => {
                     for port in (0..self.ports).filter(|&port| port != input) {
                         worker.send_copy(port, &packet);
@@ -45,11 +49,6 @@ impl Switch {
             }
         }
     }
-
-    fn forget_the_silent(&mut self, worker: &mut Worker) {
-        let now = worker.now();
-        self.stations.retain(|_, &mut (_, heard)| now < heard + AGE);
-    }
 }
 
 fn app(devices: &[String]) -> pollmode::Result<App> {
@@ -57,9 +56,8 @@ fn app(devices: &[String]) -> pollmode::Result<App> {
     for device in devices {
         app.port(device)?;
     }
-    let switch = move |_| Switch { ports, stations: HashMap::with_capacity(2 * MOST_STATIONS) };
-    app.stage_with(switch, Switch::forward)
-        .every(Duration::from_secs(10), Switch::forget_the_silent);
+    let stations = || FlowTable::new(MOST_STATIONS, AGE).expect("a MiB is free");
+    app.stage_with(move |_| Switch { ports, stations: stations() }, Switch::forward);
     Ok(app)
 }
 

@@ -139,12 +139,12 @@ impl<K: Eq, V> Cuckoo<K, V> {
 
     /// A free slot in `place`, for which other entries may have moved.
     #[inline]
-    pub(super) fn make_room(&mut self, place: Place) -> Option<usize> {
+    pub(super) fn make_room(&mut self, place: Place, now: u64) -> Option<usize> {
         let free = self.matches(place, FREE);
         if free == 0 {
             // The shortest way is found first, and that passes no bucket twice.
             return (1..=MOST_MOVES).find_map(|moves| {
-                place.buckets.into_iter().find_map(|bucket| self.vacate(bucket, moves))
+                place.buckets.into_iter().find_map(|bucket| self.vacate(bucket, moves, now))
             });
         }
         // Buckets fill from their first slot, so the one whose free slot is earlier is likely the emptier.
@@ -154,18 +154,24 @@ impl<K: Eq, V> Cuckoo<K, V> {
     }
 
     /// Frees a slot of a full `bucket` by moving so many entries, each to its other bucket.
-    fn vacate(&mut self, bucket: u32, moves: usize) -> Option<usize> {
+    fn vacate(&mut self, bucket: u32, moves: usize, now: u64) -> Option<usize> {
         (0..WAYS).find_map(|way| {
             let tag = self.tags[bucket as usize].0[way];
             let other = self.other_bucket(bucket, tag);
             let to = if moves == 1 {
                 let place = Place { buckets: [other; 2], tag };
-                Some(self.matches(place, FREE)).filter(|&free| free != 0).map(|free| place.slot(free))?
+                Some(self.matches(place, FREE))
+                    .filter(|&free| free != 0)
+                    .map(|free| place.slot(free))?
             } else {
-                self.vacate(other, moves - 1)?
+                self.vacate(other, moves - 1, now)?
             };
             let from = bucket as usize * WAYS + way;
             let entry = self.take(from)?;
+            if entry.deadline.get() <= now {
+                // Or else the search for expired entries would spend its steps on the groups that they have left.
+                self.review_group(from);
+            }
             self.put(to, Place { buckets: [other, bucket], tag }, entry);
             Some(from)
         })
@@ -194,14 +200,24 @@ impl<K: Eq, V> Cuckoo<K, V> {
         while *steps > 0 {
             *steps -= 1;
             let group = self.deadlines.due(now)?;
-            let deadline = |slot| self.entry(slot).map_or(NEVER, |entry| entry.deadline.get());
-            if let Some(slot) = group.clone().find(|&slot| deadline(slot) <= now) {
+            if let Some(slot) = group.clone().find(|&slot| self.deadline(slot) <= now) {
                 return self.take(slot);
             }
-            let earliest = group.clone().map(deadline).fold(NEVER, u64::min);
-            self.deadlines.postpone(group.start, earliest);
+            self.review_group(group.start);
         }
         None
+    }
+
+    #[inline]
+    fn deadline(&self, slot: usize) -> u64 {
+        self.entry(slot).map_or(NEVER, |entry| entry.deadline.get())
+    }
+
+    /// Notes when the group of `slot` is really due.
+    fn review_group(&mut self, slot: usize) {
+        let first = slot - slot % GROUP;
+        let earliest = (first..first + GROUP).map(|slot| self.deadline(slot)).fold(NEVER, u64::min);
+        self.deadlines.postpone(slot, earliest);
     }
 
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry<K, V>> {

@@ -20,7 +20,9 @@ pub enum FlowTableError {
     )]
     ZeroTimeout,
     /// The host has too little memory.
-    #[error("a flow table for {capacity} flows does not fit in memory: {cause}; give it a smaller capacity")]
+    #[error(
+        "a flow table for {capacity} flows does not fit in memory: {cause}; give it a smaller capacity"
+    )]
     #[non_exhaustive]
     Memory {
         /// The flows that were asked for.

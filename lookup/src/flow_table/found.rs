@@ -3,9 +3,9 @@
 use std::hash::Hash;
 use std::time::Duration;
 
+use super::FlowTableFull;
 use super::cuckoo::Place;
 use super::store::{Store, Time};
-use super::FlowTableFull;
 
 /// A key that has been looked up.
 pub(super) struct Probe<K> {
@@ -85,7 +85,9 @@ impl<K: Copy + Eq + Hash, V> Found<'_, K, V> {
     /// later for one that is established. A refresh still gives it at least the table's timeout.
     #[inline]
     pub fn expire_after(&mut self, position: usize, timeout: Duration) {
-        if let Some(slot) = self.slot(position).filter(|&slot| self.store.peek(slot, self.time).is_some()) {
+        if let Some(slot) =
+            self.slot(position).filter(|&slot| self.store.peek(slot, self.time).is_some())
+        {
             self.store.cuckoo.set_deadline(slot, self.time.after(timeout));
         }
     }

@@ -85,3 +85,83 @@ impl Hasher for Message<'_> {
         (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::net::{IpAddr, Ipv6Addr};
+
+    use pollmode_mbuf::header::{FiveTuple, FlowKey, MacAddr};
+
+    use super::*;
+
+    const KEYS: u16 = 1 << 14;
+
+    /// No two hashes are equal, and the bits that choose the bucket and the tag are as even as random ones.
+    #[track_caller]
+    fn assert_spread<K: Hash>(key: impl Fn(u16) -> K) {
+        let hash = KeyedHash::random();
+        let hashes: HashSet<_> = (0..KEYS).map(|number| hash.of(&key(number))).collect();
+        assert_eq!(hashes.len(), KEYS.into());
+        for shift in [54, 44, 22, 16] {
+            let mut counts = [0; 1024];
+            hashes.iter().for_each(|hash| counts[(hash >> shift) as usize % 1024] += 1);
+            let chi_squared =
+                counts.iter().map(|count| (count - 16) * (count - 16)).sum::<i32>() / 16;
+            // Its mean is 1023, and its standard deviation 45.
+            assert!((700..1400).contains(&chi_squared), "{chi_squared} from bit {shift}");
+        }
+    }
+
+    #[test]
+    fn keys_that_count_up_at_any_bit_are_spread() {
+        for word in 0..5 {
+            for shift in 0..=50 {
+                assert_spread(|number| {
+                    let mut words = [0; 5];
+                    words[word] = u64::from(number) << shift;
+                    <[u64; 5] as Into<(_, _, _, _, _)>>::into(words)
+                });
+            }
+        }
+    }
+
+    #[test]
+    fn five_tuples_whose_fields_move_together_are_spread() {
+        let v4 = |number| IpAddr::from((0x0a00_0000 | u32::from(number)).to_be_bytes());
+        let v6 = |number| IpAddr::from(Ipv6Addr::from([number; 8]));
+        let flow = |source: (IpAddr, u16), destination: (IpAddr, u16)| {
+            FlowKey::from(FiveTuple {
+                source: source.into(),
+                destination: destination.into(),
+                protocol: 6,
+            })
+        };
+        assert_spread(|number| flow((v4(1), number), (v4(2), 80)));
+        assert_spread(|number| flow((v4(number), number), (v4(number), number)));
+        assert_spread(|number| flow((v4(number), number), (v4(KEYS - number), KEYS - number)));
+        assert_spread(|number| flow((v4(number >> 7), 1), (v4(number & 127), 1)));
+        assert_spread(|number| flow((v6(number), 1), (v6(!number), 1)));
+    }
+
+    #[test]
+    fn keys_of_other_shapes_and_lengths_are_spread() {
+        assert_spread(|number| MacAddr([2, 0, 0, 0, (number >> 8) as u8, number as u8]));
+        // Only the top bits of words differ, which a product loses if it is cut to 64 bits.
+        assert_spread(|number| {
+            std::array::from_fn::<_, 14, _>(|bit| u64::from(number >> bit) << 63)
+        });
+        assert_spread(|number| {
+            ("\0".repeat(usize::from(number >> 7)), "\0".repeat(usize::from(number & 127)))
+        });
+        assert_spread(|number| (number >> 7, [0_u8; 300], number & 127));
+    }
+
+    #[test]
+    fn keys_that_share_a_bucket_in_one_table_are_spread_in_another() {
+        let hash = KeyedHash::random();
+        let keys: Vec<_> =
+            (0_u32..).filter(|key| hash.of(key) >> 58 == 0).take(KEYS.into()).collect();
+        assert_spread(|number| keys[usize::from(number)]);
+    }
+}

@@ -71,8 +71,14 @@ impl<K: Copy + Eq + Hash, V> FlowTable<K, V> {
         if timeout.is_zero() {
             return Err(FlowTableError::ZeroTimeout);
         }
-        let store = Store::new(capacity).map_err(|error| FlowTableError::memory(capacity, error))?;
-        Ok(Self { hash: KeyedHash::random(), store, timeout, probes: Vec::with_capacity(MOST_KEYS) })
+        let store =
+            Store::new(capacity).map_err(|error| FlowTableError::memory(capacity, error))?;
+        Ok(Self {
+            hash: KeyedHash::random(),
+            store,
+            timeout,
+            probes: Vec::with_capacity(MOST_KEYS),
+        })
     }
 
     /// Looks up all of `keys` together, so that their cache misses overlap. Ask the result for each by its position.

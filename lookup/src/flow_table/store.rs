@@ -55,7 +55,11 @@ pub(super) struct Store<K, V> {
 
 impl<K: Copy + Eq, V> Store<K, V> {
     pub(super) fn new(capacity: usize) -> Result<Self, MemoryError> {
-        Ok(Self { cuckoo: Cuckoo::new(capacity)?, capacity, evicted: VecDeque::with_capacity(MOST_KEYS) })
+        Ok(Self {
+            cuckoo: Cuckoo::new(capacity)?,
+            capacity,
+            evicted: VecDeque::with_capacity(MOST_KEYS),
+        })
     }
 
     #[inline(always)]
@@ -84,7 +88,11 @@ impl<K: Copy + Eq, V> Store<K, V> {
             return self.refresh(slot, time).ok_or(FlowTableFull);
         }
         let slot = self.make_room(slot, place, time).ok_or(FlowTableFull)?;
-        Ok(self.cuckoo.put(slot, place, Entry { key: *key, deadline: time.deadline, value: value() }))
+        Ok(self.cuckoo.put(
+            slot,
+            place,
+            Entry { key: *key, deadline: time.deadline, value: value() },
+        ))
     }
 
     #[inline(always)]
@@ -108,7 +116,7 @@ impl<K: Copy + Eq, V> Store<K, V> {
         if expired.is_some() || self.cuckoo.len() == self.capacity {
             self.evict(expired, time)?;
         }
-        self.cuckoo.make_room(place)
+        self.cuckoo.make_room(place, time.now)
     }
 
     /// Evicts the entry in `slot`, or else any that has expired.

@@ -21,7 +21,8 @@ pub(super) fn matches([first, second]: [&Tags; 2], tag: u16) -> u32 {
     // SAFETY: every x86-64 CPU has SSE2, and `Tags` has the size and the alignment of a vector.
     unsafe {
         let tag = _mm_set1_epi16(tag.cast_signed());
-        let equal = |tags| _mm_cmpeq_epi16(_mm_load_si128(std::ptr::from_ref::<Tags>(tags).cast()), tag);
+        let equal =
+            |tags| _mm_cmpeq_epi16(_mm_load_si128(std::ptr::from_ref::<Tags>(tags).cast()), tag);
         _mm_movemask_epi8(_mm_packs_epi16(equal(first), equal(second))).cast_unsigned()
     }
 }
