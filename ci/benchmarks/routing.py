@@ -102,7 +102,7 @@ def route_tables(peers: list[str], rounds: int) -> bool:
         files[1].write_text("".join(f"{text_of(host)}\n" for host in made.destinations))
         commands = {"pollmode": own}
         for peer in peers:
-            choices = [[compiled(peer, "routes"), *EAL, width, "--"] for width in VECTOR_WIDTHS]
+            choices = [[compiled(peer, "routes", static=True), *EAL, width, "--"] for width in VECTOR_WIDTHS]
             commands[peer] = max(choices, key=lambda command: float(run(command)[0]))
         runs = [{owner: run(command) for owner, command in commands.items()} for _ in range(rounds)]
         if len({figures[1] for each in runs for figures in each.values()}) != 1:

@@ -4,5 +4,6 @@ mod classifier;
 mod flow_table;
 mod route_table;
 
+pub use flow_table::{FlowTable, FlowTableError, FlowTableFull, Found};
 pub use ipnet::IpNet;
 pub use route_table::{MAX_NEXT_HOP, MAX_ROUTES, RouteError, RouteTable};
