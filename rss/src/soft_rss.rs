@@ -120,7 +120,7 @@ fn key_of(frame: &[u8]) -> FlowKey {
     let mut key = FlowKey::default();
     let Some(network) = Layout::parse(frame).and_then(|layout| layout.network) else { return key };
     let addresses = &frame[network.addresses()];
-    if let Ok(&[a, b, c, d, e, f, g, h]) = addresses.try_into() {
+    if let &[a, b, c, d, e, f, g, h] = addresses {
         key.source[..4].copy_from_slice(&[a, b, c, d]);
         key.destination[..4].copy_from_slice(&[e, f, g, h]);
         key.family = FlowKey::IPV4;
