@@ -155,7 +155,8 @@ async fn main() -> Result<()> {
 }
 
 #[test]
-fn a_client_reaches_the_back_end_that_answered_its_probe_and_stays_while_that_lives() -> Result<()> {
+fn a_client_reaches_the_back_end_that_answered_its_probe_and_stays_while_that_lives() -> Result<()>
+{
     let (address, backend, client) =
         ("192.0.2.9:53".parse()?, "192.0.2.2:5353".parse()?, "192.0.2.1:7".parse()?);
     let (app, checker) = app(["net_null0", "net_null1"], address, &[backend])?;

@@ -124,7 +124,7 @@ impl<K: Copy + Eq + Hash, V> FlowTable<K, V> {
     /// Sets the value of one flow, and refreshes or adds it. Returns the value that it had.
     ///
     /// A full table evicts a flow that has expired, and never a live one. Its search is bounded, so it can miss one
-    /// among many that were refreshed or removed since [`expire`](Self::expire) last read them. The next search goes on
+    /// among many that were refreshed, moved or removed since [`expire`](Self::expire) last read them. The next search goes on
     /// from there.
     #[inline]
     pub fn insert(&mut self, key: K, value: V, now: Duration) -> Result<Option<V>, FlowTableFull> {

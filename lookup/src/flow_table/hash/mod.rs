@@ -1,29 +1,37 @@
-//! The keyed hash: NH, then multiply-shift, then a fixed permutation.
-//!
-//! The first two are universal, so two keys that were chosen without the secret have the same 64 bits with a
-//! probability below 2⁻⁶¹. They are also nearly linear, and the permutation keeps evenly spaced keys from getting
-//! evenly spaced buckets.
+//! The keyed hash. It is universal: keys that were chosen without its secrets are unlikely to collide.
+
+#[cfg(target_arch = "x86_64")]
+mod aes;
+mod nh;
 
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 
-/// NH multiplies the two halves of each block.
 const BLOCK: usize = 16;
-/// The bound holds for keys of this many bytes. A longer one is hashed in pieces, each beginning with the last hash.
+/// The bounds hold for keys of this many bytes. A longer one is hashed in pieces, each beginning with the last hash.
 const PIECE: usize = 128;
 
+type Block = [u8; BLOCK];
+
 pub(super) struct KeyedHash {
-    addends: [[u64; 2]; PIECE / BLOCK],
-    /// Odd.
-    multiplier: u128,
+    /// This is faster, where the CPU has it.
+    #[cfg(target_arch = "x86_64")]
+    aes: Option<Box<aes::Aes>>,
+    nh: nh::Nh,
+}
+
+fn secret() -> u128 {
+    // This is SipHash, under a key from the operating system that differs for each call.
+    let source = RandomState::new();
+    u128::from(source.hash_one(0)) << 64 | u128::from(source.hash_one(1))
 }
 
 impl KeyedHash {
     pub(super) fn random() -> Self {
-        // This is SipHash, under a key from the operating system that differs for each call.
-        let source = RandomState::new();
-        let pair = |index: usize| [0, 1].map(|half| source.hash_one((index, half)));
-        let [low, high] = pair(PIECE).map(u128::from);
-        Self { addends: std::array::from_fn(pair), multiplier: high << 64 | low | 1 }
+        Self {
+            #[cfg(target_arch = "x86_64")]
+            aes: aes::Aes::random().map(Box::new),
+            nh: nh::Nh::random(),
+        }
     }
 
     #[inline(always)]
@@ -70,19 +78,12 @@ impl Hasher for Message<'_> {
 
     #[inline(always)]
     fn finish(&self) -> u64 {
-        let words = self.bytes.as_chunks::<8>().0;
-        // The length tells a key's own zeros from the padding.
-        let mut sum = self.len as u128;
-        for block in 0..self.len.div_ceil(BLOCK) {
-            let half = |half: usize| {
-                let word = u64::from_le_bytes(words[2 * block + half]);
-                u128::from(word.wrapping_add(self.hash.addends[block][half]))
-            };
-            sum = sum.wrapping_add(half(0) * half(1));
+        let blocks = &self.bytes.as_chunks().0[..self.len.div_ceil(BLOCK)];
+        #[cfg(target_arch = "x86_64")]
+        if let Some(aes) = &self.hash.aes {
+            return aes.of(blocks, self.len);
         }
-        let hash = (sum.wrapping_mul(self.hash.multiplier) >> 64) as u64;
-        // The multiplier is 2⁶⁴ over the golden ratio.
-        (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        self.hash.nh.of(blocks, self.len)
     }
 }
 
@@ -99,8 +100,7 @@ mod tests {
 
     /// No two hashes are equal, and the bits that choose the bucket and the tag are as even as random ones.
     #[track_caller]
-    fn assert_spread<K: Hash>(key: impl Fn(u16) -> K) {
-        let hash = KeyedHash::random();
+    fn assert_spread_by<K: Hash>(hash: &KeyedHash, key: impl Fn(u16) -> K) {
         let hashes: HashSet<_> = (0..KEYS).map(|number| hash.of(&key(number))).collect();
         assert_eq!(hashes.len(), KEYS.into());
         for shift in [54, 44, 22, 16] {
@@ -111,6 +111,13 @@ mod tests {
             // Its mean is 1023, and its standard deviation 45.
             assert!((700..1400).contains(&chi_squared), "{chi_squared} from bit {shift}");
         }
+    }
+
+    #[track_caller]
+    fn assert_spread<K: Hash>(key: impl Fn(u16) -> K) {
+        assert_spread_by(&KeyedHash::random(), &key);
+        #[cfg(target_arch = "x86_64")]
+        assert_spread_by(&KeyedHash { aes: None, nh: nh::Nh::random() }, &key);
     }
 
     #[test]
