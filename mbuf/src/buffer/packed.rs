@@ -1,17 +1,21 @@
 //! Copying frames that lie packed in memory into new buffers, a burst at a time.
 #![expect(unsafe_code, reason = "fills buffers with vector moves, after one check for them all")]
 
+use std::ptr;
 use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::burst::GROUP;
 use super::meta::{MAX_NANOS, Meta, State};
 use super::{Burst, Cache, Flags, Tally, device};
 use crate::prefetch;
 
+/// The most frames that are copied at a time.
+const BATCH: usize = 32;
+/// The usual group, doubled because each loop here follows only one pointer of a packet.
+const GROUP: usize = 2 * super::burst::GROUP;
 /// How many lines ahead of the copying to prefetch.
-const AHEAD: usize = 64;
+const AHEAD: usize = 128;
 
 /// A cache line of a frame.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -77,7 +81,7 @@ impl Copier {
         vector.into_iter().flatten().chain([Self(portable)])
     }
 
-    /// Appends the first of `frames` to `burst`, up to one that is empty or whose lines do not fit a buffer.
+    /// Appends a batch of `frames` to `burst`, or those before one that is empty or whose lines do not fit a buffer.
     /// Does nothing unless the cache has a buffer for each.
     #[inline]
     pub fn copy(self, frames: &Frames<'_>, cache: &mut Cache, burst: &mut Burst) -> Copied {
@@ -98,52 +102,43 @@ fn avx2(frames: &Frames<'_>, cache: &mut Cache, burst: &mut Burst) -> Copied {
     portable(frames, cache, burst)
 }
 
-/// What some lengths add up to.
-#[derive(Default)]
-struct Totals {
-    bytes: u32,
-    lines: u32,
-    /// The greatest length less one, which for an empty frame wraps.
-    last_byte: u16,
-}
-
-impl Totals {
-    /// Without a branch, the loop becomes vector code.
-    #[inline(always)]
-    fn of(lens: &[u16]) -> Self {
-        let mut totals = Self::default();
-        let mut add = |&len: &u16| {
-            totals.bytes += u32::from(len);
-            totals.lines += u32::from(len.wrapping_sub(1) / Line::LEN as u16 + 1);
-            totals.last_byte = totals.last_byte.max(len.wrapping_sub(1));
-        };
-        let (runs, rest) = lens.as_chunks::<32>();
-        for run in runs {
-            run.iter().for_each(&mut add);
-        }
-        rest.iter().for_each(add);
-        totals
-    }
-}
-
 #[inline(always)]
 fn portable(frames: &Frames<'_>, cache: &mut Cache, burst: &mut Burst) -> Copied {
     let room = (cache.data_room() / Line::LEN * Line::LEN) as u16;
-    let fits = |len: &&u16| len.wrapping_sub(1) < room;
-    let mut lens = &frames.lens[..frames.lens.len().min(burst.room())];
-    if lens.first().is_none_or(|len| !fits(&len)) {
-        return (0, 0);
+    // An empty frame wraps. With a known count and no branch, this and the loops after it become vector code.
+    if let Some(lens) = frames.lens.first_chunk::<BATCH>().filter(|_| burst.room() >= BATCH) {
+        let last_byte = lens.iter().fold(0, |most, len| len.wrapping_sub(1).max(most));
+        if usize::from(last_byte) < Line::LEN.min(room.into()) {
+            // SAFETY: the burst has room, and each frame is one line, which a buffer has room for.
+            return unsafe { copy_run::<true>(frames, BATCH, cache, burst) };
+        } else if last_byte < room {
+            // SAFETY: the burst has room, and each frame's lines fit a buffer.
+            return unsafe { copy_run::<false>(frames, BATCH, cache, burst) };
+        }
     }
-    let mut totals = Totals::of(lens);
-    if totals.last_byte >= room {
-        lens = &lens[..lens.iter().take_while(fits).count()];
-        totals = Totals::of(lens);
+    let lens = frames.lens.iter().take(burst.room().min(BATCH));
+    match lens.take_while(|len| len.wrapping_sub(1) < room).count() {
+        0 => (0, 0),
+        // SAFETY: likewise.
+        count => unsafe { copy_run::<false>(frames, count, cache, burst) },
     }
-    let (count, headroom) = (lens.len(), cache.headroom());
-    let (times, lines) = (&frames.times[..count], &frames.lines[..totals.lines as usize]);
-    let mut run = Run { lens, times, line: lines.as_ptr(), headroom };
-    // SAFETY: the burst has room for `count`, the free buffers are that many and ours, and each becomes a packet.
-    // `lines` has the lines of all the frames, and each frame's fit a buffer after its headroom.
+}
+
+/// # Safety
+/// `burst` has room for `count` frames, and the lines of each fit a buffer. With `ONE_LINE`, each has just one.
+#[inline(always)]
+unsafe fn copy_run<const ONE_LINE: bool>(
+    frames: &Frames<'_>,
+    count: usize,
+    cache: &mut Cache,
+    burst: &mut Burst,
+) -> Copied {
+    let lines_of = |len: u16| if ONE_LINE { 1 } else { u32::from(len).div_ceil(Line::LEN as u32) };
+    let (lens, times) = (&frames.lens[..count], &frames.times[..count]);
+    let lines = &frames.lines[..lens.iter().map(|&len| lines_of(len)).sum::<u32>() as usize];
+    let (headroom, mut line) = (cache.headroom(), lines.as_ptr());
+    // SAFETY: the free buffers are ours, and each becomes a packet. `at` is less than `count`. `lines` has the lines
+    // of all the frames, and the caller vouches for the room.
     let is_copied = unsafe {
         device::exchange_runs(
             cache,
@@ -151,73 +146,51 @@ fn portable(frames: &Frames<'_>, cache: &mut Cache, burst: &mut Burst) -> Copied
             count,
             #[inline(always)]
             |fresh, out| {
-                if lines.len() == count {
-                    run.fill::<true>(fresh.cast(), out.cast());
-                } else {
-                    run.fill::<false>(fresh.cast(), out.cast());
-                }
-                Tally { bytes: totals.bytes as usize, flags: Flags::TIME }
+                ptr::copy_nonoverlapping(fresh, out, count);
+                let meta = |at| fresh.add(at).read().cast::<Meta>();
+                let buffer = |at| (*meta(at)).buffer.as_ptr();
+                in_groups(
+                    count,
+                    buffer,
+                    #[inline(always)]
+                    |at, buffer| {
+                        let start = buffer.add(headroom.into()).cast::<[u8; Line::LEN]>();
+                        for nth in 0..lines_of(*lens.get_unchecked(at)) as usize {
+                            prefetch(line.wrapping_add(AHEAD));
+                            start.add(nth).write((*line).0);
+                            line = line.add(1);
+                        }
+                    },
+                );
+                in_groups(
+                    count,
+                    meta,
+                    #[inline(always)]
+                    |at, meta| {
+                        let mut state = State::new(headroom, *lens.get_unchecked(at));
+                        state.flags = Flags::TIME;
+                        ((*meta).state, (*meta).time_nanos) = (state, times.get_unchecked(at).0);
+                    },
+                );
+                let bytes: u32 = lens.iter().map(|&len| u32::from(len)).sum();
+                Tally { bytes: bytes as usize, flags: Flags::TIME }
             },
         )
     };
     if is_copied { (count, lines.len()) } else { (0, 0) }
 }
 
-/// Frames that have been checked against the buffers, with a time for each.
-struct Run<'a> {
-    lens: &'a [u16],
-    times: &'a [Timestamp],
-    /// The first that has yet to be copied.
-    line: *const Line,
-    headroom: u16,
-}
-
-impl Run<'_> {
-    /// # Safety
-    /// `fresh` has a free buffer for each frame, and `out` a place. With `ONE_LINE`, no frame is longer.
-    #[inline(always)]
-    unsafe fn fill<const ONE_LINE: bool>(&mut self, fresh: *const *mut Meta, out: *mut *mut Meta) {
-        let mut at = 0;
-        while at + GROUP <= self.lens.len() {
-            // SAFETY: the caller's promise, and the frames from `at` on are a group.
-            unsafe { self.fill_group::<ONE_LINE, GROUP>(at, fresh, out) };
-            at += GROUP;
-        }
-        for at in at..self.lens.len() {
-            // SAFETY: likewise.
-            unsafe { self.fill_group::<ONE_LINE, 1>(at, fresh, out) };
+/// Calls `store` with each index below `count` and what `load` gives for it, a group's loads before its stores.
+#[inline(always)]
+fn in_groups<T>(count: usize, load: impl Fn(usize) -> T, mut store: impl FnMut(usize, T)) {
+    for first in (0..count / GROUP).map(|group| group * GROUP) {
+        let loaded: [T; GROUP] = std::array::from_fn(|nth| load(first + nth));
+        for (nth, value) in loaded.into_iter().enumerate() {
+            store(first + nth, value);
         }
     }
-
-    /// # Safety
-    /// As for `fill`, and the next `N` frames are those from `at` on.
-    #[inline(always)]
-    unsafe fn fill_group<const ONE_LINE: bool, const N: usize>(
-        &mut self,
-        at: usize,
-        fresh: *const *mut Meta,
-        out: *mut *mut Meta,
-    ) {
-        let mut state = State::new(self.headroom, 0);
-        state.flags = Flags::TIME;
-        // SAFETY: the caller's promise.
-        unsafe {
-            let metas = fresh.add(at).cast::<[*mut Meta; N]>().read();
-            let buffers = metas.map(|meta| (*meta).buffer.as_ptr());
-            out.add(at).cast::<[*mut Meta; N]>().write(metas);
-            for (nth, (meta, buffer)) in metas.into_iter().zip(buffers).enumerate() {
-                state.len = *self.lens.get_unchecked(at + nth);
-                (*meta).state = state;
-                (*meta).time_nanos = self.times.get_unchecked(at + nth).0;
-                let start = buffer.add(self.headroom.into()).cast::<[u8; Line::LEN]>();
-                let lines = if ONE_LINE { 1 } else { usize::from(state.len).div_ceil(Line::LEN) };
-                for line in 0..lines {
-                    prefetch(self.line.wrapping_add(line + AHEAD));
-                    start.add(line).write((*self.line.add(line)).0);
-                }
-                self.line = self.line.add(lines);
-            }
-        }
+    for at in count / GROUP * GROUP..count {
+        store(at, load(at));
     }
 }
 
@@ -254,7 +227,7 @@ mod tests {
                 ends.push(lines.len());
             }
             let times: Vec<_> = (0..lens.len()).map(|nth| time(nth).into()).collect();
-            let count = lens.iter().take(limit).take_while(|len| (1..=256).contains(*len)).count();
+            let count = lens.iter().take(limit.min(BATCH)).take_while(|len| (1..=256).contains(*len)).count();
 
             for copier in Copier::all() {
                 let (mut burst, frames) = (Burst::new(limit), Frames { lens: &lens, times: &times, lines: &lines });
