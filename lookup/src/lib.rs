@@ -4,4 +4,9 @@ mod classifier;
 mod flow_table;
 mod route_table;
 
+#[doc(hidden)]
+pub use classifier::tuple_merge;
+pub use classifier::{
+    Classifier, ClassifierError, ClassifierRule, MAX_CLASSIFIER_RULES, Matches, RuleHandle,
+};
 pub use ipnet::IpNet;

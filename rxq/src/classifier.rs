@@ -43,8 +43,8 @@ impl Classifier {
         let Self { policy, rules, hits, verdicts } = self;
         let Some(rules) = rules else { return policy.apply(burst, from, caches, ledger) };
         verdicts.clear();
-        rules.classify(&mut burst[from..], |packet| policy.stripped(packet), hits, verdicts);
-        if policy.has_per_packet_work() || verdicts.contains(&Verdict::Drop) {
+        rules.classify(burst, from, policy.device_annotates, hits, verdicts);
+        if policy.has_per_packet_work() || (rules.drops() && verdicts.contains(&Verdict::Drop)) {
             let mut pending = verdicts.iter_mut();
             burst.filter_from(from, |mut packet| {
                 let verdict = pending.next()?;
@@ -64,7 +64,7 @@ impl Classifier {
             verdicts.retain(|&verdict| verdict != Verdict::Drop);
         }
         policy.hash(burst, from);
-        rules.spread(&mut burst[from..], verdicts);
+        rules.spread(burst, from, verdicts);
     }
 
     /// The queue for the `nth` packet that the last call left, which came from the device's queue `input`.

@@ -4,7 +4,7 @@ use pollmode_rss::flow::{Hits, Matcher, Prepared};
 
 use crate::driver::{Backing, Drivers};
 use crate::flow::{Rule, parse_pattern};
-use crate::{Caches, Config, DeviceSpec, ErrorKind, Plan, PortConfig};
+use crate::{Burst, Caches, Config, DeviceSpec, ErrorKind, Plan, PortConfig};
 
 #[test]
 fn fuzz_devices() {
@@ -67,11 +67,11 @@ fn fuzz_rules() {
         };
         matcher.check_room(&prepared).unwrap();
         matcher.insert(0, &prepared);
-        let mut packets =
-            [caches.of(&pool).alloc_copy(&pollmode_testbed::frames::numbered(1, 60)).unwrap()];
+        let (mut burst, frame) = (Burst::new(1), pollmode_testbed::frames::numbered(1, 60));
+        burst.push(caches.of(&pool).alloc_copy(&frame).unwrap()).unwrap();
         let mut verdicts = Vec::new();
-        matcher.classify(&mut packets, |_| None, &mut [Hits::default()], &mut verdicts);
-        matcher.spread(&mut packets, &mut verdicts);
+        matcher.classify(&mut burst, 0, false, &mut [Hits::default()], &mut verdicts);
+        matcher.spread(&mut burst, 0, &mut verdicts);
         matcher.remove(0, &prepared);
     });
 }

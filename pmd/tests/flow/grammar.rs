@@ -111,12 +111,25 @@ fn the_limits_are_enforced() {
         assert_eq!(port.add_rule(exact(0)), Ok(MAX_RULES as u32));
 
         port.clear_rules();
+        // Without the port's first bit, none is a prefix.
         let masked = |mask| Rule::new([Field::UDP_DST.masked(0, mask)], [Action::Drop]);
         (1..=4096).for_each(|mask| assert!(port.add_rule(masked(mask)).is_ok()));
         assert!(
             port.add_rule(masked(4097)).unwrap_err().to_string().contains("4096 different masks")
         );
         port.add_rule(masked(1)).unwrap();
+        port.remove_rule(port.rules()[1].id).unwrap();
+        port.add_rule(masked(4097)).unwrap();
+        for (source, destination) in
+            (0..=128).flat_map(|one| (0..=64).map(move |other| (one, other)))
+        {
+            let address = std::net::Ipv6Addr::LOCALHOST;
+            let pattern = [
+                Field::IPV6_SRC.prefix(address, source),
+                Field::IPV6_DST.prefix(address, destination),
+            ];
+            port.add_rule(Rule::new(pattern, [Action::Drop])).unwrap();
+        }
 
         port.clear_rules();
         let ranges = rule("udp src spec 1 src last 65534 dst spec 1 dst last 65534", "drop");

@@ -207,6 +207,11 @@ impl Condition {
     pub fn layer(&self) -> Layer {
         self.layer
     }
+
+    /// Whether its mask, if it has one, is the first bits of its field.
+    pub(super) fn is_prefix(&self) -> bool {
+        self.test.as_ref().is_none_or(|test| test.mask == test.info.prefix(test.mask.count_ones()))
+    }
 }
 
 impl From<Layer> for Condition {

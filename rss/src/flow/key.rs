@@ -1,13 +1,23 @@
 //! A frame's fields, gathered at fixed places, so that any pattern is a mask over them.
 
+use std::mem::offset_of;
+
 use pollmode_mbuf::Mbuf;
-use pollmode_mbuf::header::{Fragment, IpVersion, Layout, Network, ether_type, protocol};
+use pollmode_mbuf::header::{
+    FlowKey, Fragment, IpVersion, Layout, Network, PackedLayout, ether_type, protocol,
+};
+use zerocopy::IntoBytes;
 
 use super::Masked;
 
 /// The length of a key.
 pub const LEN: usize = 8 * WORDS;
 pub(super) const WORDS: usize = 8;
+/// How many 32-bit words the engine takes a key for, and its [narrow](Key::narrow) part.
+pub(super) const WIDE: usize = LEN / 4;
+pub(super) const NARROW: usize = 4;
+const NARROW_START: usize = at::PORTS / 4;
+const PLAIN_IPV4: u8 = has::IPV4 | has::PORTS | has::ANY_PORTS;
 /// IPv6's extension headers can fill a payload of 64 KiB. The rest is for its header and the link's.
 const LONGEST_HEADERS: usize = (1 << 16) + 256;
 const LONGEST_IPV4_HEADER: usize = 60;
@@ -66,6 +76,39 @@ impl Key {
         std::array::from_fn(|index| self.0[index / 8].to_le_bytes()[index % 8])
     }
 
+    #[inline(always)]
+    pub(super) fn wide(&self) -> [u32; WIDE] {
+        std::array::from_fn(|half| (self.0[half / 2] >> (32 * (half % 2))) as u32)
+    }
+
+    /// The part from the ports to IPv4's addresses.
+    #[inline(always)]
+    pub(super) fn narrow(&self) -> [u32; NARROW] {
+        std::array::from_fn(|nth| self.wide()[NARROW_START + nth])
+    }
+
+    /// Whether it has no bits outside the narrow part.
+    pub(super) fn is_narrow(&self) -> bool {
+        let narrow = NARROW_START..NARROW_START + NARROW;
+        (0..WIDE).all(|word| self.wide()[word] == 0 || narrow.contains(&word))
+    }
+
+    /// Whether it has bits that [`narrow_of_plain_ipv4`](Self::narrow_of_plain_ipv4) does not give.
+    pub(super) fn needs_frame(&self) -> bool {
+        !self.is_narrow() || self.to_bytes()[at::TOS..=at::TTL] != [0; 2]
+    }
+
+    /// The narrow part of the key of a plain IPv4 frame, with a wrong type of service and time to live.
+    #[inline(always)]
+    pub(super) fn narrow_of_plain_ipv4(flow: &FlowKey) -> [u32; NARROW] {
+        // Its ports and protocol are in the same order, and its addresses are padded with zeros.
+        let word = |at| u64::from_le_bytes(std::array::from_fn(|nth| flow.as_bytes()[at + nth]));
+        let transport = word(offset_of!(FlowKey, ports)) | byte(PLAIN_IPV4, at::HAS);
+        let addresses =
+            word(offset_of!(FlowKey, source)) | word(offset_of!(FlowKey, destination) - 4);
+        Self([0, 0, 0, transport, addresses, 0, 0, 0]).narrow()
+    }
+
     /// The bits of [`has`].
     #[inline(always)]
     pub(super) fn parts(&self) -> u8 {
@@ -94,18 +137,48 @@ impl Key {
                 *self = Self::of_plain_ipv4(headers);
                 true
             }
-            _ => {
-                let key = Self::of_any(frame, stripped);
-                *self = key.unwrap_or_default();
-                key.is_some()
-            }
+            _ => self.set(
+                Layout::parse(frame).and_then(|layout| Self::of_any(frame, &layout, stripped)),
+            ),
         }
+    }
+
+    /// Like [`read`](Self::read), for a packet whose burst has been parsed. That gives up on a malformed one, of
+    /// which rules still match what is there.
+    #[inline(always)]
+    pub(super) fn read_parsed(
+        &mut self,
+        packet: &Mbuf,
+        layout: PackedLayout,
+        stripped: Option<u16>,
+    ) -> bool {
+        match packet.data().first_chunk() {
+            Some(headers) if stripped.is_none() && layout.is_plain_ipv4() => {
+                *self = Self::of_plain_ipv4(headers);
+                true
+            }
+            _ => self.read_unusual(packet, layout, stripped),
+        }
+    }
+
+    #[inline(never)]
+    fn read_unusual(&mut self, packet: &Mbuf, layout: PackedLayout, stripped: Option<u16>) -> bool {
+        match layout.unpack() {
+            Ok(layout) => self.set(Self::of_any(packet.data(), &layout, stripped)),
+            Err(_) if packet.is_chained() => self.read_chain(packet, stripped),
+            Err(_) => self.read(packet.data(), stripped),
+        }
+    }
+
+    #[inline(always)]
+    fn set(&mut self, key: Option<Self>) -> bool {
+        *self = key.unwrap_or_default();
+        key.is_some()
     }
 
     /// Like [`read`](Self::read), for a chain, whose headers may go on past its first segment.
     #[inline(never)]
-    pub(super) fn read_chain(&mut self, packet: &mut Mbuf, stripped: Option<u16>) -> bool {
-        packet.gather_headers();
+    fn read_chain(&mut self, packet: &Mbuf, stripped: Option<u16>) -> bool {
         let has_key = self.read(packet.data(), stripped);
         if self.parts() & has::ANY_PORTS == 0 && may_end_before_ports(packet.data()) {
             return self.read_copy(packet, stripped);
@@ -126,18 +199,17 @@ impl Key {
     #[inline(always)]
     fn of_plain_ipv4(headers: &[u8; 38]) -> Self {
         let word = |offset: usize| u64::from_le_bytes(std::array::from_fn(|n| headers[offset + n]));
-        let byte = |value: u8, place: usize| u64::from(value) << (8 * (place % 8));
         let transport = word(30) >> 32
             | byte(headers[23], at::PROTOCOL)
             | byte(headers[15], at::TOS)
             | byte(headers[22], at::TTL)
-            | byte(has::IPV4 | has::PORTS | has::ANY_PORTS, at::HAS);
+            | byte(PLAIN_IPV4, at::HAS);
         Self([word(0), word(8) & (u64::MAX >> 16), 0, transport, word(26), 0, 0, 0])
     }
 
     #[inline(never)]
-    fn of_any(frame: &[u8], stripped: Option<u16>) -> Option<Self> {
-        let (layout, mut key) = (Layout::parse(frame)?, [0; 8 * WORDS]);
+    fn of_any(frame: &[u8], layout: &Layout, stripped: Option<u16>) -> Option<Self> {
+        let mut key = [0; 8 * WORDS];
         let mut put = |offset: usize, bytes: &[u8]| {
             key[offset..offset + bytes.len()].copy_from_slice(bytes);
         };
@@ -175,6 +247,12 @@ impl Key {
         put(at::HAS, &[parts]);
         Some(Self::from_bytes(&key))
     }
+}
+
+/// `value` in its word of a key, where it is at `place`.
+#[inline(always)]
+fn byte(value: u8, place: usize) -> u64 {
+    u64::from(value) << (8 * (place % 8))
 }
 
 /// Whether more bytes after `start` could show ports.

@@ -9,7 +9,7 @@ pub const MAX_RULES: usize = 250_000;
 pub(super) const MAX_ALTERNATIVES: usize = 1024;
 /// The most prefixes of all a port's rules together.
 pub(super) const MAX_ENTRIES: usize = 1_000_000;
-/// The most different masks. A packet may be looked up once for each.
+/// The most different masks that are not prefixes. They may have so little in common that each needs a lookup.
 pub(super) const MAX_MASKS: usize = 4096;
 /// The most queues that an RSS action can name.
 pub(super) const MAX_SPREAD: usize = 512;
@@ -176,9 +176,9 @@ pub enum RuleError {
     /// The port's rules have all the prefixes that they can.
     #[error("a port's rules can split into {MAX_ENTRIES} prefixes; use fewer ranges")]
     TooManyEntries,
-    /// The port's rules have all the masks that they can.
+    /// The port's rules have all the masks that they can, other than prefixes.
     #[error(
-        "a port's rules can have {MAX_MASKS} different masks; let more of them look at the same bits"
+        "a port's rules can have {MAX_MASKS} different masks that are not prefixes; use prefixes, or let more of them look at the same bits"
     )]
     TooManyMasks,
 }

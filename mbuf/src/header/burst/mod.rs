@@ -61,6 +61,13 @@ impl ParseResults {
         let row = row % MAX_BURST;
         PackedLayout { link: self.links[row], network: self.networks[row], end: self.ends[row] }
     }
+
+    /// Whether the packets at `rows` are all [plain IPv4](PackedLayout::is_plain_ipv4).
+    #[inline(always)]
+    pub fn are_plain_ipv4(&self, rows: std::ops::Range<usize>) -> bool {
+        let is_plain = |&network| PackedLayout { network, link: 0, end: 0 }.is_plain_ipv4();
+        self.networks[rows].iter().map(|row| u32::from(!is_plain(row))).sum::<u32>() == 0
+    }
 }
 
 /// A burst whose packets have been parsed. [`Burst::parse`] gives one.

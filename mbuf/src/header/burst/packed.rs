@@ -1,7 +1,9 @@
 //! What parsing one packet found, in three words.
 
 use crate::checksum::Sum;
-use crate::header::{FlowKey, Fragment, IpVersion, Layout, Malformed, Network, Transport};
+use crate::header::{
+    FlowKey, Fragment, IpVersion, Layout, Malformed, Network, Transport, protocol,
+};
 use crate::{Flags, Mbuf};
 
 /// A [`Layout`] or a [`Malformed`], and whether an IPv4 header's checksum is wrong.
@@ -95,6 +97,14 @@ impl PackedLayout {
     #[inline(always)]
     pub fn is_datagram(self) -> bool {
         self.has(Self::IPV4 | Self::IPV6) && !self.has(Self::FIRST_FRAGMENT | Self::LATER_FRAGMENT)
+    }
+
+    /// Whether the packet is well formed, and [of the commonest shape](Layout::is_plain_ipv4).
+    #[inline(always)]
+    pub fn is_plain_ipv4(self) -> bool {
+        let plain = |protocol: u8| Self::IPV4 | u32::from(protocol) << 8 | (14 + 20) << 16;
+        let network = self.network & !Self::BAD_CHECKSUM;
+        (network == plain(protocol::TCP)) | (network == plain(protocol::UDP))
     }
 
     #[inline(always)]

@@ -1,22 +1,20 @@
-//! Matching in software: one hash table for each mask, so that the cost of a packet follows the number
-//! of masks and not that of rules.
+//! A port's rules in software.
 
+mod classify;
+mod group;
 mod prepared;
-mod table;
 
-use pollmode_mbuf::Mbuf;
-use pollmode_mbuf::header::{Header, Vlan};
+use std::collections::{BTreeMap, BTreeSet};
+
+use classify::Shortcut;
+use group::Group;
 pub use prepared::Prepared;
 use prepared::{Effect, Fate};
-use table::{Candidate, Table};
 
 use super::RuleError;
 use super::key::Key;
 use super::rule::{MAX_ENTRIES, MAX_MASKS, MAX_RULES};
 use crate::{RssConfig, RssFields, SoftRss};
-
-/// Packets that are matched in one go.
-const BATCH: usize = 16;
 
 /// What a rule has counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,13 +49,20 @@ pub enum Verdict {
 /// A set of rules. The caller gives each a slot: a small number, by which its hits are kept.
 #[derive(Default)]
 pub struct Matcher {
-    /// Sorted by group, and then by `min_rank`, so that a search can stop at the first that cannot win.
-    tables: Vec<Table>,
+    /// Group 0, which every frame meets.
+    first_group: Group,
+    later_groups: BTreeMap<u32, Group>,
     /// By slot.
     effects: Vec<Effect>,
+    /// Likewise.
+    shortcuts: Vec<Shortcut>,
     rules: usize,
     entries: usize,
+    /// How many entries have each mask that is not of prefixes, by group.
+    irregular_masks: BTreeMap<(u32, Key), usize>,
     spreading_rules: usize,
+    /// The rules of group 0 that look at more than a burst's keys have.
+    frame_rules: usize,
     /// The rules that look at a port, and drop or jump.
     port_drop_rules: usize,
     /// The rules that drop.
@@ -69,15 +74,13 @@ pub struct Matcher {
 impl Matcher {
     /// Fails if adding `rule` would pass a limit.
     pub fn check_room(&self, rule: &Prepared) -> Result<(), RuleError> {
-        let mut new_masks: Vec<_> = rule.alternatives.iter().map(|way| way.mask).collect();
-        new_masks.sort_unstable();
-        new_masks.dedup();
-        new_masks.retain(|mask| self.position(rule.group, mask).is_none());
+        let is_new = |mask: &_| !self.irregular_masks.contains_key(mask);
+        let new_masks: BTreeSet<_> = rule.irregular_masks().filter(is_new).collect();
         if self.rules == MAX_RULES {
             Err(RuleError::TooManyRules)
         } else if self.entries + rule.alternatives.len() > MAX_ENTRIES {
             Err(RuleError::TooManyEntries)
-        } else if self.tables.len() + new_masks.len() > MAX_MASKS {
+        } else if self.irregular_masks.len() + new_masks.len() > MAX_MASKS {
             Err(RuleError::TooManyMasks)
         } else {
             Ok(())
@@ -86,20 +89,14 @@ impl Matcher {
 
     /// Adds `rule` in a free slot.
     pub fn insert(&mut self, slot: u32, rule: &Prepared) {
-        let mut is_sorted = true;
-        for way in &rule.alternatives {
-            let table = match self.position(rule.group, &way.mask) {
-                Some(position) => &mut self.tables[position],
-                None => self.tables.push_mut(Table::new(rule.group, way.mask)),
-            };
-            is_sorted &= table.min_rank <= rule.rank && !table.is_empty();
-            table.insert(way.value, Candidate { rank: rule.rank, slot });
-        }
-        if !is_sorted {
-            self.tables.sort_by_key(|table| (table.group, table.min_rank));
-        }
+        let group = self.group_mut(rule.group);
+        rule.alternatives.iter().for_each(|way| group.insert(way, rule.rank, slot));
+        rule.irregular_masks().for_each(|mask| *self.irregular_masks.entry(mask).or_default() += 1);
+        self.frame_rules += usize::from(rule.group == 0 && rule.needs_frame);
         self.effects.resize_with(self.effects.len().max(slot as usize + 1), Effect::default);
         self.effects[slot as usize] = rule.effect.clone();
+        self.shortcuts.resize(self.effects.len(), Shortcut::default());
+        self.shortcuts[slot as usize] = Shortcut::of(&rule.effect, slot);
         (self.rules, self.entries) = (self.rules + 1, self.entries + rule.alternatives.len());
         self.port_drop_rules += usize::from(rule.may_drop_by_port);
         self.drop_rules += usize::from(matches!(rule.effect.fate, Fate::Drop));
@@ -113,13 +110,17 @@ impl Matcher {
 
     /// Removes `rule`, which is in `slot`.
     pub fn remove(&mut self, slot: u32, rule: &Prepared) {
-        for way in &rule.alternatives {
-            let position = self.position(rule.group, &way.mask).expect("the rule was inserted");
-            self.tables[position].remove(way.value, Candidate { rank: rule.rank, slot });
-            if self.tables[position].is_empty() {
-                self.tables.remove(position);
+        let group = self.group_mut(rule.group);
+        rule.alternatives.iter().for_each(|way| group.remove(way, rule.rank));
+        if group.is_empty() {
+            self.later_groups.remove(&rule.group);
+        }
+        for mask in rule.irregular_masks() {
+            if let Some(count @ 2..) = self.irregular_masks.remove(&mask) {
+                self.irregular_masks.insert(mask, count - 1);
             }
         }
+        self.frame_rules -= usize::from(rule.group == 0 && rule.needs_frame);
         let effect = std::mem::take(&mut self.effects[slot as usize]);
         self.spreading_rules -= usize::from(matches!(effect.fate, Fate::Spread(_)));
         self.port_drop_rules -= usize::from(rule.may_drop_by_port);
@@ -138,139 +139,12 @@ impl Matcher {
         self.port_drop_rules > 0 && self.drop_rules > 0
     }
 
-    /// Applies the rules to `packets`, and appends a verdict for each. `stripped` gives the tag that the
-    /// device took off a packet, and `hits` has a place for each slot.
-    #[inline(always)]
-    pub fn classify(
-        &self,
-        packets: &mut [Mbuf],
-        stripped: impl Fn(&Mbuf) -> Option<u16>,
-        hits: &mut [Hits],
-        verdicts: &mut Vec<Verdict>,
-    ) {
-        // Each step is a short loop of its own, so that the cache misses of many packets overlap.
-        let mut keys = [Key::default(); BATCH];
-        for batch in packets.chunks_mut(BATCH) {
-            let (mut has_key, mut slots) = ([false; BATCH], [None; BATCH]);
-            for ((packet, key), has_key) in batch.iter_mut().zip(&mut keys).zip(&mut has_key) {
-                *has_key = if packet.is_chained() {
-                    key.read_chain(packet, stripped(packet))
-                } else {
-                    key.read(packet.data(), stripped(packet))
-                };
-            }
-            for ((slot, key), has_key) in slots[..batch.len()].iter_mut().zip(&keys).zip(has_key) {
-                *slot = winner(&self.tables, 0, key).filter(|_| has_key);
-            }
-            verdicts.extend(batch.iter_mut().zip(&keys).zip(slots).map(|((packet, key), slot)| {
-                let hidden = if stripped(packet).is_some() { Vlan::LEN } else { 0 };
-                if key.is_first_fragment() && self.drops_first_fragment(packet, key, hidden, hits) {
-                    return Verdict::Drop;
-                }
-                self.act(packet, key, slot, hidden, hits)
-            }));
-        }
+    /// Whether any verdict can be to drop.
+    pub fn drops(&self) -> bool {
+        self.drop_rules > 0
     }
 
-    /// Carries out the rules that the whole datagram would meet, if they drop it. Otherwise the ports must
-    /// not count, so that all its fragments go one way.
-    #[cold]
-    fn drops_first_fragment(
-        &self,
-        packet: &mut Mbuf,
-        key: &Key,
-        hidden: usize,
-        hits: &mut [Hits],
-    ) -> bool {
-        let Some(whole) = key.reassembled() else {
-            // Such a fragment serves only to get past a filter (RFC 1858, RFC 7112).
-            return self.drops_by_port();
-        };
-        let fate = |slot: u32| &self.effects[slot as usize].fate;
-        let first = winner(&self.tables, 0, &whole);
-        let last = std::iter::successors(first, |&slot| match fate(slot) {
-            Fate::Jump(group) => self.winner_in(*group, &whole),
-            _ => None,
-        })
-        .last();
-        last.is_some_and(|slot| matches!(fate(slot), Fate::Drop))
-            && self.act(packet, &whole, first, hidden, hits) == Verdict::Drop
+    fn group_mut(&mut self, group: u32) -> &mut Group {
+        if group == 0 { &mut self.first_group } else { self.later_groups.entry(group).or_default() }
     }
-
-    /// Carries out the rule in slot `next`, and any that it leads to. On the wire, `packet` had `hidden` more bytes.
-    #[inline(always)]
-    fn act(
-        &self,
-        packet: &mut Mbuf,
-        key: &Key,
-        mut next: Option<u32>,
-        hidden: usize,
-        hits: &mut [Hits],
-    ) -> Verdict {
-        // A jump always goes to a higher group, so this ends.
-        while let Some(slot) = next {
-            let effect = &self.effects[slot as usize];
-            if effect.counts {
-                hits[slot as usize] += Hits { packets: 1, bytes: (packet.len() + hidden) as u64 };
-            }
-            if let Some(mark) = effect.mark {
-                packet.set_mark(mark);
-            }
-            match effect.fate {
-                Fate::None => break,
-                Fate::Drop => return Verdict::Drop,
-                Fate::Queue(queue) => return Verdict::Queue(queue),
-                Fate::Spread(_) => return Verdict::Spread(slot),
-                Fate::Jump(group) => next = self.winner_in(group, key),
-            }
-        }
-        Verdict::Pass
-    }
-
-    #[inline(never)]
-    fn winner_in(&self, group: u32, key: &Key) -> Option<u32> {
-        winner(&self.tables[self.tables.partition_point(|table| table.group < group)..], group, key)
-    }
-
-    /// Hashes the packets that a rule spreads, and turns their verdicts into queues.
-    pub fn spread(&self, packets: &mut [Mbuf], verdicts: &mut [Verdict]) {
-        let Some(hasher) = self.hasher.as_ref().filter(|_| self.spreading_rules > 0) else {
-            return;
-        };
-        let spread = |verdict| match verdict {
-            Verdict::Spread(slot) => match &self.effects[slot as usize].fate {
-                Fate::Spread(spread) => Some(spread),
-                _ => None,
-            },
-            _ => None,
-        };
-        hasher.set_hashes_over(packets, |index| Some(spread(verdicts[index])?.fields));
-        for (packet, verdict) in packets.iter().zip(verdicts) {
-            if let Some(table) = spread(*verdict).map(|spread| &spread.table) {
-                *verdict =
-                    Verdict::Queue(table[packet.hash().unwrap_or(0) as usize & (table.len() - 1)]);
-            }
-        }
-    }
-
-    fn position(&self, group: u32, mask: &Key) -> Option<usize> {
-        self.tables.iter().position(|table| table.group == group && table.mask == *mask)
-    }
-}
-
-/// The slot of the best rule of `group` that matches. No earlier group is among `tables`.
-#[inline(always)]
-fn winner(tables: &[Table], group: u32, key: &Key) -> Option<u32> {
-    let mut best = None::<Candidate>;
-    for table in tables {
-        if table.group != group || best.is_some_and(|best| best.rank < table.min_rank) {
-            break;
-        }
-        if let Some(candidate) = table.find(key)
-            && best.is_none_or(|best| candidate.rank < best.rank)
-        {
-            best = Some(candidate);
-        }
-    }
-    best.map(|candidate| candidate.slot)
 }

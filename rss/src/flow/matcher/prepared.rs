@@ -1,8 +1,10 @@
 //! A rule that has been checked against its port, in the form that the matcher takes.
 
+use super::Verdict;
 use crate::RssFields;
 use crate::config::default_table;
-use crate::flow::{Action, Masked, Rule, RuleError};
+use crate::flow::key::Key;
+use crate::flow::{Action, Condition, Masked, Rule, RuleError};
 
 /// A checked rule.
 #[derive(Clone, Debug)]
@@ -14,6 +16,9 @@ pub struct Prepared {
     pub(super) effect: Effect,
     /// Whether it looks at a port, and drops or jumps.
     pub(super) may_drop_by_port: bool,
+    /// Whether it looks at more than the five-tuple and which headers there are.
+    pub(super) needs_frame: bool,
+    has_only_prefixes: bool,
     hull: Masked,
 }
 
@@ -23,6 +28,19 @@ pub(super) struct Effect {
     pub(super) fate: Fate,
     pub(super) mark: Option<u32>,
     pub(super) counts: bool,
+}
+
+impl Effect {
+    /// The verdict of the rule in `slot`, or else the group to go on with.
+    pub(super) fn verdict(&self, slot: u32) -> Result<Verdict, u32> {
+        match self.fate {
+            Fate::None => Ok(Verdict::Pass),
+            Fate::Drop => Ok(Verdict::Drop),
+            Fate::Queue(queue) => Ok(Verdict::Queue(queue)),
+            Fate::Spread(_) => Ok(Verdict::Spread(slot)),
+            Fate::Jump(group) => Err(group),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,9 +87,17 @@ impl Prepared {
             rank: u64::from(rule.priority) << 32 | u64::from(id),
             hull: alternatives.iter().copied().reduce(Masked::hull).unwrap_or_default(),
             may_drop_by_port: rule.may_drop() && alternatives.iter().any(Masked::needs_ports),
+            needs_frame: alternatives.iter().any(|way| way.mask.needs_frame()),
+            has_only_prefixes: rule.pattern.iter().all(Condition::is_prefix),
             alternatives,
             effect,
         })
+    }
+
+    /// Its group with each of its masks, unless they are prefixes.
+    pub(super) fn irregular_masks(&self) -> impl Iterator<Item = (u32, Key)> {
+        let ways = if self.has_only_prefixes { &[] } else { &self.alternatives[..] };
+        ways.iter().map(|way| (self.group, way.mask))
     }
 
     /// Orders the rules of a group: the least wins.

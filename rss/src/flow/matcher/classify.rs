@@ -1,0 +1,271 @@
+//! Matching a burst, and carrying out the rules that win.
+
+use pollmode_lookup::tuple_merge::{BATCH, Winners};
+use pollmode_mbuf::header::{FlowKey, Header, PackedLayout, ParseResults, Vlan};
+use pollmode_mbuf::{Burst, Mbuf};
+
+use super::group::Group;
+use super::prepared::{Effect, Fate};
+use super::{Hits, Matcher, Verdict};
+use crate::flow::key::{Key, NARROW, WIDE};
+
+/// In place of a winner's slot: the packet needs more than one lookup.
+const FIRST_FRAGMENT: u32 = Winners::NONE - 1;
+
+/// What most rules do, in few bytes and with no choice to make.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Shortcut {
+    /// `None` if the rule marks or jumps.
+    verdict: Option<Verdict>,
+    counts: bool,
+}
+
+impl Shortcut {
+    pub(super) fn of(effect: &Effect, slot: u32) -> Self {
+        let verdict = effect.verdict(slot).ok().filter(|_| effect.mark.is_none());
+        Self { verdict, counts: effect.counts }
+    }
+}
+
+/// How a batch of packets arrived.
+#[derive(Clone, Copy)]
+struct Arrivals<'a> {
+    parsed: &'a ParseResults,
+    first_row: usize,
+    /// Whether the device has taken a tag off any of them.
+    has_stripped: bool,
+}
+
+impl Arrivals<'_> {
+    #[inline(always)]
+    fn layout(&self, nth: usize) -> PackedLayout {
+        self.parsed.layout(self.first_row + nth)
+    }
+
+    #[inline(always)]
+    fn stripped(&self, packet: &Mbuf) -> Option<u16> {
+        if self.has_stripped { packet.stripped_vlan() } else { None }
+    }
+
+    /// Counts `packet` as it was on the wire.
+    #[inline(always)]
+    fn count(&self, packet: &Mbuf, hits: &mut Hits) {
+        let tag = self.stripped(packet).map_or(0, |_| Vlan::LEN);
+        *hits += Hits { packets: 1, bytes: (packet.len() + tag) as u64 };
+    }
+
+    fn key(&self, nth: usize, packet: &Mbuf) -> Key {
+        let mut key = Key::default();
+        key.read_parsed(packet, self.layout(nth), self.stripped(packet));
+        key
+    }
+}
+
+impl Matcher {
+    /// Applies the rules to the packets from position `from` on, and appends a verdict for each. If the
+    /// `device_strips`, a packet's stripped tag was on the wire. `hits` has a place for each slot.
+    #[inline(always)]
+    pub fn classify(
+        &self,
+        burst: &mut Burst,
+        from: usize,
+        device_strips: bool,
+        hits: &mut [Hits],
+        verdicts: &mut Vec<Verdict>,
+    ) {
+        let (packets, parsed) = burst.parse().split();
+        for (first_row, batch) in (from..).step_by(BATCH).zip(packets[from..].chunks_mut(BATCH)) {
+            let has_stripped =
+                device_strips && batch.iter().any(|packet| packet.stripped_vlan().is_some());
+            let (arrivals, rows) =
+                (Arrivals { parsed, first_row, has_stripped }, first_row..first_row + batch.len());
+            let slots =
+                if self.frame_rules == 0 && !has_stripped && parsed.are_plain_ipv4(rows.clone()) {
+                    self.search_flows(&parsed.keys()[rows])
+                } else {
+                    self.search_frames(batch, arrivals)
+                };
+            let start = verdicts.len();
+            verdicts.resize(start + batch.len(), Verdict::Pass);
+            let verdicts = &mut verdicts[start..];
+            let mut left = if has_stripped {
+                u32::MAX >> (BATCH - batch.len())
+            } else {
+                take_shortcuts(&self.shortcuts, batch, &slots, hits, verdicts)
+            };
+            while left != 0 {
+                let nth = left.trailing_zeros() as usize;
+                left &= left - 1;
+                verdicts[nth] = self.act(&mut batch[nth], nth, slots[nth], arrivals, hits);
+            }
+        }
+    }
+
+    /// The slots of the winners of group 0, for plain IPv4 and rules that need no more than its keys.
+    #[inline(always)]
+    fn search_flows(&self, flows: &[FlowKey]) -> [u32; BATCH] {
+        let (mut keys, mut winners) = ([[0; NARROW]; BATCH], Winners::default());
+        keys.iter_mut().zip(flows).for_each(|(key, flow)| *key = Key::narrow_of_plain_ipv4(flow));
+        self.first_group.narrow.search(&keys, flows.len(), &mut winners);
+        winners.ids()
+    }
+
+    /// The same for any packets and rules.
+    #[inline(never)]
+    fn search_frames(&self, batch: &[Mbuf], arrivals: Arrivals<'_>) -> [u32; BATCH] {
+        let (mut narrow_keys, mut wide_keys) = ([[0; NARROW]; BATCH], [[0; WIDE]; BATCH]);
+        let mut exceptions = [None; BATCH];
+        for (nth, packet) in (0..BATCH).zip(batch) {
+            let mut key = Key::default();
+            if !key.read_parsed(packet, arrivals.layout(nth), arrivals.stripped(packet)) {
+                exceptions[nth] = Some(Winners::NONE);
+            } else if key.is_first_fragment() {
+                exceptions[nth] = Some(FIRST_FRAGMENT);
+            }
+            (narrow_keys[nth], wide_keys[nth]) = (key.narrow(), key.wide());
+        }
+        let (Group { narrow, wide }, mut winners) = (&self.first_group, Winners::default());
+        narrow.search(&narrow_keys, batch.len(), &mut winners);
+        wide.search(&wide_keys, batch.len(), &mut winners);
+        let slots = winners.ids();
+        std::array::from_fn(|nth| exceptions[nth].unwrap_or(slots[nth]))
+    }
+
+    /// Carries out the rule in `slot` on the `nth` packet, and any rule that it leads to.
+    #[inline(always)]
+    fn act(
+        &self,
+        packet: &mut Mbuf,
+        nth: usize,
+        slot: u32,
+        arrivals: Arrivals<'_>,
+        hits: &mut [Hits],
+    ) -> Verdict {
+        let next_group = match slot {
+            Winners::NONE => return Verdict::Pass,
+            FIRST_FRAGMENT => 0,
+            _ => match self.apply(slot, packet, arrivals, hits) {
+                Ok(verdict) => return verdict,
+                Err(group) => group,
+            },
+        };
+        let key = arrivals.key(nth, packet);
+        if slot == FIRST_FRAGMENT && self.drops_first_fragment(packet, &key, arrivals, hits) {
+            return Verdict::Drop;
+        }
+        self.jump(next_group, packet, &key, arrivals, hits)
+    }
+
+    /// Carries out one rule, and returns its verdict, or else the group to go on with.
+    #[inline(always)]
+    fn apply(
+        &self,
+        slot: u32,
+        packet: &mut Mbuf,
+        arrivals: Arrivals<'_>,
+        hits: &mut [Hits],
+    ) -> Result<Verdict, u32> {
+        let effect = &self.effects[slot as usize];
+        if effect.counts {
+            arrivals.count(packet, &mut hits[slot as usize]);
+        }
+        if let Some(mark) = effect.mark {
+            packet.set_mark(mark);
+        }
+        effect.verdict(slot)
+    }
+
+    /// Carries out the best rule of `group`, and any that it leads to.
+    #[inline(never)]
+    fn jump(
+        &self,
+        mut group: u32,
+        packet: &mut Mbuf,
+        key: &Key,
+        arrivals: Arrivals<'_>,
+        hits: &mut [Hits],
+    ) -> Verdict {
+        // A jump always goes to a higher group, so this ends.
+        while let Some(slot) = self.winner_in(group, key) {
+            match self.apply(slot, packet, arrivals, hits) {
+                Ok(verdict) => return verdict,
+                Err(next) => group = next,
+            }
+        }
+        Verdict::Pass
+    }
+
+    /// Carries out the rules that the whole datagram would meet, if they drop it. Otherwise the ports must
+    /// not count, so that all its fragments go one way.
+    #[cold]
+    fn drops_first_fragment(
+        &self,
+        packet: &mut Mbuf,
+        key: &Key,
+        arrivals: Arrivals<'_>,
+        hits: &mut [Hits],
+    ) -> bool {
+        let Some(whole) = key.reassembled() else {
+            // Such a fragment serves only to get past a filter (RFC 1858, RFC 7112).
+            return self.drops_by_port();
+        };
+        let fate = |slot: u32| &self.effects[slot as usize].fate;
+        let last = std::iter::successors(self.winner_in(0, &whole), |&slot| match fate(slot) {
+            Fate::Jump(group) => self.winner_in(*group, &whole),
+            _ => None,
+        })
+        .last();
+        last.is_some_and(|slot| matches!(fate(slot), Fate::Drop))
+            && self.jump(0, packet, &whole, arrivals, hits) == Verdict::Drop
+    }
+
+    fn winner_in(&self, group: u32, key: &Key) -> Option<u32> {
+        if group == 0 { &self.first_group } else { self.later_groups.get(&group)? }.winner(key)
+    }
+
+    /// Hashes the packets from position `from` on that a rule spreads, and turns their verdicts into queues.
+    pub fn spread(&self, burst: &mut Burst, from: usize, verdicts: &mut [Verdict]) {
+        let Some(hasher) = self.hasher.as_ref().filter(|_| self.spreading_rules > 0) else {
+            return;
+        };
+        let packets = &mut burst.parse().split().0[from..];
+        let spread = |verdict| match verdict {
+            Verdict::Spread(slot) => match &self.effects[slot as usize].fate {
+                Fate::Spread(spread) => Some(spread),
+                _ => None,
+            },
+            _ => None,
+        };
+        hasher.set_hashes_over(packets, |index| Some(spread(verdicts[index])?.fields));
+        for (packet, verdict) in packets.iter().zip(verdicts) {
+            if let Some(table) = spread(*verdict).map(|spread| &spread.table) {
+                *verdict =
+                    Verdict::Queue(table[packet.hash().unwrap_or(0) as usize & (table.len() - 1)]);
+            }
+        }
+    }
+}
+
+/// Deals with the packets whose rules have a shortcut, and those that match none. Returns a bit for each of the others.
+#[inline(never)]
+fn take_shortcuts(
+    shortcuts: &[Shortcut],
+    batch: &[Mbuf],
+    slots: &[u32; BATCH],
+    hits: &mut [Hits],
+    verdicts: &mut [Verdict],
+) -> u32 {
+    let (hits, mut left) = (&mut hits[..shortcuts.len()], 0);
+    for (nth, ((packet, &slot), place)) in batch.iter().zip(slots).zip(verdicts).enumerate() {
+        match shortcuts.get(slot as usize) {
+            Some(&Shortcut { verdict: Some(verdict), counts }) => {
+                *place = verdict;
+                if counts {
+                    hits[slot as usize] += Hits { packets: 1, bytes: packet.len() as u64 };
+                }
+            }
+            _ => left |= u32::from(slot != Winners::NONE) << nth,
+        }
+    }
+    left
+}
