@@ -95,7 +95,7 @@ def key_within(rule: Rule, dice: random.Random) -> tuple[int, int, int, int, int
 def write_rule_set(folder: Path, name: str, count: int) -> list[Path]:
     """Writes a file of rules and one of keys, with a line of decimal numbers for each."""
     rules, dice = make_rules(MIXES[name], count), random.Random(0)
-    lines = {
+    lines: dict[str, list[tuple[int, ...]]] = {
         "rules": [(*rule[:4], *rule.source_ports, *rule.destination_ports, rule.protocol) for rule in rules],
         "keys": [key_within(rule, dice) for rule in dice.choices(rules, k=KEYS)],
     }

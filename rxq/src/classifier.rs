@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pollmode_mbuf::header::ParseResults;
 use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, MAX_BURST};
 use pollmode_rss::flow::{Hits, Matcher, Verdict};
 
@@ -15,6 +16,8 @@ pub(crate) struct Classifier {
     pub(crate) hits: Vec<Hits>,
     /// For each packet that the last call left, if there are rules.
     verdicts: Vec<Verdict>,
+    /// Lent to a caller's burst that has never been parsed, since receiving must not allocate.
+    parse_room: Option<Box<ParseResults>>,
 }
 
 impl Classifier {
@@ -27,6 +30,7 @@ impl Classifier {
         if let Some(rules) = rules {
             self.hits.resize(self.hits.len().max(rules.slots()), Hits::default());
             self.verdicts.reserve(MAX_BURST);
+            self.parse_room.get_or_insert_with(ParseResults::new);
         }
         self.rules = rules.cloned();
     }
@@ -40,7 +44,20 @@ impl Classifier {
         caches: &mut Caches,
         ledger: &Ledger,
     ) {
-        let Self { policy, rules, hits, verdicts } = self;
+        let mut room = self.parse_room.take();
+        burst.with_parse_room(&mut room, |burst| self.apply_with_room(burst, from, caches, ledger));
+        self.parse_room = room;
+    }
+
+    #[inline(always)]
+    fn apply_with_room(
+        &mut self,
+        burst: &mut Burst,
+        from: usize,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) {
+        let Self { policy, rules, hits, verdicts, .. } = self;
         let Some(rules) = rules else { return policy.apply(burst, from, caches, ledger) };
         verdicts.clear();
         rules.classify(burst, from, policy.device_annotates, hits, verdicts);

@@ -138,6 +138,24 @@ impl Burst {
         (packets, results.expect("it was parsed"))
     }
 
+    /// Runs `work`, in which [`parse`](Self::parse) does not allocate: a burst with no room for the results borrows `spare`.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn with_parse_room(
+        &mut self,
+        spare: &mut Option<Box<ParseResults>>,
+        work: impl FnOnce(&mut Self),
+    ) {
+        let borrows = self.parse_results.is_none();
+        if borrows {
+            (self.parse_results, self.parsed) = (spare.take(), 0);
+        }
+        work(self);
+        if borrows {
+            (*spare, self.parsed) = (self.parse_results.take(), 0);
+        }
+    }
+
     /// Parses the packets that have come or changed since the last call.
     #[inline]
     pub(crate) fn parse_new_packets(&mut self) {

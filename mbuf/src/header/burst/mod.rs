@@ -26,8 +26,9 @@ pub struct ParseResults {
 }
 
 impl ParseResults {
+    /// Room for a burst's results.
     #[cold]
-    pub(crate) fn new() -> Box<Self> {
+    pub fn new() -> Box<Self> {
         let keys = [FlowKey::default(); ROWS];
         Box::new(Self { keys, links: [0; ROWS], networks: [0; ROWS], ends: [0; ROWS] })
     }

@@ -68,8 +68,8 @@ instruction_set!(Avx512, "avx512vl", 16, pack_avx512, gather_avx512);
 fn opaque(mut value: u64) -> u64 {
     // SAFETY: there is no instruction.
     unsafe {
-        std::arch::asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags))
-    };
+        std::arch::asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    }
     value
 }
 
