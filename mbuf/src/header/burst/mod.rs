@@ -26,8 +26,9 @@ pub struct ParseResults {
 }
 
 impl ParseResults {
+    /// Room for a burst's results.
     #[cold]
-    pub(crate) fn new() -> Box<Self> {
+    pub fn new() -> Box<Self> {
         let keys = [FlowKey::default(); ROWS];
         Box::new(Self { keys, links: [0; ROWS], networks: [0; ROWS], ends: [0; ROWS] })
     }
@@ -60,6 +61,13 @@ impl ParseResults {
     pub fn layout(&self, row: usize) -> PackedLayout {
         let row = row % MAX_BURST;
         PackedLayout { link: self.links[row], network: self.networks[row], end: self.ends[row] }
+    }
+
+    /// Whether the packets at `rows` are all [plain IPv4](PackedLayout::is_plain_ipv4).
+    #[inline(always)]
+    pub fn are_plain_ipv4(&self, rows: std::ops::Range<usize>) -> bool {
+        let is_plain = |&network| PackedLayout { network, link: 0, end: 0 }.is_plain_ipv4();
+        self.networks[rows].iter().map(|row| u32::from(!is_plain(row))).sum::<u32>() == 0
     }
 }
 
