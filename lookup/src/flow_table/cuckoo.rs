@@ -137,6 +137,18 @@ impl<K: Eq, V> Cuckoo<K, V> {
         }
     }
 
+    #[inline]
+    pub(super) fn has_room(&self, place: Place) -> bool {
+        self.matches(place, FREE) != 0
+    }
+
+    /// A slot in `place` whose entry has expired.
+    pub(super) fn find_expired(&self, place: Place, now: u64) -> Option<usize> {
+        let firsts = place.buckets.into_iter().map(|bucket| bucket as usize * WAYS);
+        let due = firsts.filter(|&first| self.deadlines.is_due(first, now));
+        due.flat_map(|first| first..first + WAYS).find(|&slot| self.deadline(slot) <= now)
+    }
+
     /// A free slot in `place`, for which other entries may have moved.
     #[inline]
     pub(super) fn make_room(&mut self, place: Place, now: u64) -> Option<usize> {
@@ -167,11 +179,8 @@ impl<K: Eq, V> Cuckoo<K, V> {
                 self.vacate(other, moves - 1, now)?
             };
             let from = bucket as usize * WAYS + way;
-            let entry = self.take(from)?;
-            if entry.deadline.get() <= now {
-                // Or else the search for expired entries would spend its steps on the groups that they have left.
-                self.review_group(from);
-            }
+            let is_expired = self.deadline(from) <= now;
+            let entry = if is_expired { self.take_unswept(from) } else { self.take(from) }?;
             self.put(to, Place { buckets: [other, bucket], tag }, entry);
             Some(from)
         })
@@ -192,6 +201,13 @@ impl<K: Eq, V> Cuckoo<K, V> {
         self.tags[slot / WAYS].0[slot % WAYS] = FREE;
         self.len -= 1;
         Some(entry)
+    }
+
+    /// Takes an expired entry ahead of the sweep, which would otherwise spend a step on the group that it has left.
+    pub(super) fn take_unswept(&mut self, slot: usize) -> Option<Entry<K, V>> {
+        let entry = self.take(slot);
+        self.review_group(slot);
+        entry
     }
 
     /// Takes an entry that has expired. Each group that it reads costs one of the `steps`.

@@ -35,6 +35,12 @@ impl Deadlines {
         }
     }
 
+    /// Whether an entry in the group of `slot` may have expired.
+    #[inline]
+    pub(super) fn is_due(&self, slot: usize, now: u64) -> bool {
+        self.nodes[self.groups() + slot / GROUP] <= now
+    }
+
     /// The slots of the group that has been due for longest, if any is due.
     #[inline]
     pub(super) fn due(&self, now: u64) -> Option<Range<usize>> {

@@ -113,8 +113,13 @@ impl<K: Copy + Eq, V> Store<K, V> {
     /// A free slot for a key, which may still have an `expired` entry.
     #[inline]
     fn make_room(&mut self, expired: Option<usize>, place: Place, time: Time) -> Option<usize> {
-        if expired.is_some() || self.cuckoo.len() == self.capacity {
-            self.evict(expired, time)?;
+        let is_full = self.cuckoo.len() == self.capacity;
+        if expired.is_some() || is_full || !self.cuckoo.has_room(place) {
+            // A sweep frees whole buckets and leaves the others full, so an entry of the key's own goes first.
+            let expired = expired.or_else(|| self.cuckoo.find_expired(place, time.now));
+            if expired.is_some() || is_full {
+                self.evict(expired, time)?;
+            }
         }
         self.cuckoo.make_room(place, time.now)
     }
@@ -123,7 +128,7 @@ impl<K: Copy + Eq, V> Store<K, V> {
     #[inline(never)]
     fn evict(&mut self, slot: Option<usize>, time: Time) -> Option<()> {
         let Entry { key, value, .. } = match slot {
-            Some(slot) => self.cuckoo.take(slot),
+            Some(slot) => self.cuckoo.take_unswept(slot),
             None => self.cuckoo.take_expired(time.now, &mut { INSERTION_STEPS }),
         }?;
         if self.evicted.len() == MOST_KEYS {

@@ -28,6 +28,15 @@ fn a_table_full_of_expired_flows_takes_as_many_new_ones_unswept() {
 }
 
 #[test]
+fn a_sweep_that_only_keeps_pace_with_new_flows_leaves_room_for_each() {
+    let mut table = full(50_000);
+    for key in 50_000..100_000 {
+        table.expire(TIMEOUT).next();
+        assert_eq!(table.insert(key, key, TIMEOUT), Ok(None), "key {key}");
+    }
+}
+
+#[test]
 fn one_expired_flow_among_many_gives_way() {
     let mut table = full(50_000);
     table.lookup([777], START).expire_after(0, TIMEOUT / 2);

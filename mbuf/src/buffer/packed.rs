@@ -147,6 +147,7 @@ unsafe fn copy_run<const ONE_LINE: bool>(
             #[inline(always)]
             |fresh, out| {
                 ptr::copy_nonoverlapping(fresh, out, count);
+                #[expect(clippy::cast_ptr_alignment, reason = "a head begins a `Meta`")]
                 let meta = |at| fresh.add(at).read().cast::<Meta>();
                 let buffer = |at| (*meta(at)).buffer.as_ptr();
                 in_groups(

@@ -81,10 +81,17 @@ impl Hasher for Message<'_> {
         let blocks = &self.bytes.as_chunks().0[..self.len.div_ceil(BLOCK)];
         #[cfg(target_arch = "x86_64")]
         if let Some(aes) = &self.hash.aes {
-            return aes.of(blocks, self.len);
+            return mixed(aes.of(blocks, self.len));
         }
-        self.hash.nh.of(blocks, self.len)
+        mixed(self.hash.nh.of(blocks, self.len))
     }
+}
+
+/// A fixed permutation. Both hashes are linear over a key's blocks, so keys in a grid would get buckets in a grid.
+#[inline(always)]
+fn mixed(hash: u64) -> u64 {
+    // The multiplier is 2⁶⁴ over the golden ratio.
+    (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 #[cfg(test)]

@@ -1,7 +1,6 @@
-//! The hash for any CPU: NH, then multiply-shift, then a fixed permutation.
+//! The hash for any CPU: NH, then multiply-shift.
 //!
-//! The first two are universal, so two keys have the same 64 bits with a probability below 2⁻⁶¹. They are also nearly
-//! linear, and the permutation keeps evenly spaced keys from getting evenly spaced buckets.
+//! Both are universal, so two keys have the same 64 bits with a probability below 2⁻⁶¹.
 
 use super::{BLOCK, Block, PIECE, secret};
 
@@ -27,8 +26,6 @@ impl Nh {
                 (low.wrapping_add(block as u64), high.wrapping_add((block >> 64) as u64));
             sum = sum.wrapping_add(u128::from(low) * u128::from(high));
         }
-        let hash = (sum.wrapping_mul(self.multiplier) >> 64) as u64;
-        // The multiplier is 2⁶⁴ over the golden ratio.
-        (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        (sum.wrapping_mul(self.multiplier) >> 64) as u64
     }
 }
