@@ -30,6 +30,16 @@ fn address(dice: &mut fastrand::Rng) -> IpAddr {
     }
 }
 
+/// Any value in one byte, so that its node outgrows a cache line.
+fn crowded_address(dice: &mut fastrand::Rng) -> IpAddr {
+    let any = dice.u8(..);
+    match dice.u8(..3) {
+        0 => [0x55, 0x55, any, 0x55].into(),
+        1 => [0x55, 0x55, 0x55, any].into(),
+        _ => Ipv6Addr::from(u128::from(any) << 80).into(),
+    }
+}
+
 /// The first and last addresses of `prefix`, and those on either side.
 fn edges(prefix: IpNet) -> [IpAddr; 4] {
     let step = |address: IpAddr, by: i32| match address {
@@ -45,6 +55,7 @@ fn it_agrees_with_a_list_through_inserts_and_removals() {
     for seed in 0..12 {
         let (mut dice, mut table) = (fastrand::Rng::with_seed(seed), RouteTable::new().unwrap());
         let mut list = BTreeMap::<IpNet, u32>::new();
+        let address = if seed % 3 == 0 { crowded_address } else { address };
         for step in 0..900 {
             let at = address(&mut dice);
             let mut prefix =
@@ -124,14 +135,14 @@ fn lone_host(nth: u16) -> IpAddr {
 fn it_grows_as_needed_and_routes_that_come_and_go_use_the_same_memory() {
     let (table, mut most) = (RouteTable::new().unwrap(), 0);
     for round in 0..10 {
-        let hosts = || (0..500).map(|nth| (lone_host(500 * round + nth), u32::from(nth)));
+        let hosts = || (0..6000).map(|nth| (lone_host(6000 * round + nth), u32::from(nth)));
         hosts().for_each(|(host, hop)| assert_eq!(table.insert(host.into(), hop).unwrap(), None));
         assert!(hosts().all(|(host, hop)| table.find(host) == Some(hop)));
         most = most.max(table.memory());
         assert!(hosts().all(|(host, hop)| table.remove(host.into()) == Some(hop)));
     }
-    // Each of 500 routes takes 14 nodes of 1 KiB.
-    assert!((7 << 20..9 << 20).contains(&most), "{most}");
+    // Each of 6,000 routes takes 14 nodes of 64 bytes.
+    assert!((6 << 20..7 << 20).contains(&most), "{most}");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Longest-prefix match, for IPv4 and IPv6.
 
+mod allocator;
+mod node;
 mod trie;
 mod update;
 
@@ -8,10 +10,10 @@ use std::sync::{Arc, PoisonError};
 
 use crossbeam::utils::CachePadded;
 use ipnet::IpNet;
+pub use node::MAX_NEXT_HOP;
 use pollmode_mbuf::header::FlowKey;
 use pollmode_mbuf::sync::{Mutex, MutexGuard};
 use pollmode_mbuf::{MAX_BURST, MemoryError};
-pub use trie::MAX_NEXT_HOP;
 use trie::Trie;
 use update::Updater;
 

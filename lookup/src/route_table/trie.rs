@@ -4,57 +4,26 @@
 //! are changed in place. Nodes are never unmapped, only used again; a reader that may have been in one then starts over.
 
 use std::hint::select_unpredictable;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use pollmode_mbuf::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use pollmode_mbuf::{HugeArray, MemoryError, prefetch};
 
-pub(super) const NODE_ENTRIES: usize = 256;
+use super::node::{DENSE_ENTRIES, Entry, LINE, Node, RUN_WORDS, Runs};
+
 /// Loom tracks each entry, so its trie is smaller.
 pub(super) const ROOT_BYTES: usize = if cfg!(pollmode_loom) { 1 } else { 2 };
 const ROOT_ENTRIES: usize = 1 << (8 * ROOT_BYTES);
 /// A root for each IP, after an empty one for packets that have neither.
 pub(super) const FIRST_NODE: usize = 3 * ROOT_ENTRIES;
 /// The trie grows by one hugepage at a time, so nothing is ever copied.
-pub(super) const CHUNK_ENTRIES: usize = 8 * ROOT_ENTRIES;
+pub(super) const CHUNK_WORDS: usize = 8 * ROOT_ENTRIES;
 pub(super) const MAX_CHUNKS: usize = 2048;
 /// The addresses that go down the trie together.
 const BATCH: usize = 64;
 
-/// The highest next hop that a route can have.
-pub const MAX_NEXT_HOP: u32 = u32::MAX >> Entry::HOP_SHIFT;
-
-/// Either a node's position, with the lowest bit set, or a leaf: a next hop, and one more than its prefix's length.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Entry(u32);
-
-impl Entry {
-    pub(super) const NO_ROUTE: Self = Self(0);
-    const HOP_SHIFT: u32 = 9;
-
-    pub(super) fn leaf(prefix_len: u8, next_hop: u32) -> Self {
-        Self(next_hop << Self::HOP_SHIFT | (u32::from(prefix_len) + 1) << 1)
-    }
-
-    pub(super) fn link(node: usize) -> Self {
-        Self(node as u32 | 1)
-    }
-
-    #[inline(always)]
-    pub(super) fn node(self) -> Option<usize> {
-        (self.0 & 1 == 1).then_some(self.0 as usize & !1)
-    }
-
-    /// Whether it is a leaf whose route, if it has one, is no longer than `prefix_len`.
-    pub(super) fn is_leaf_within(self, prefix_len: u8) -> bool {
-        self.node().is_none() && (self.0 >> 1) & 0xff <= u32::from(prefix_len) + 1
-    }
-
-    #[inline(always)]
-    fn next_hop(self) -> Option<u32> {
-        (self != Self::NO_ROUTE).then_some(self.0 >> Self::HOP_SHIFT)
-    }
-}
+type Line = [AtomicU32; LINE];
 
 /// Where the root's entry for `address` is. `family` is as in a key.
 #[inline(always)]
@@ -63,8 +32,9 @@ pub(super) fn root_position(family: u8, address: &[u8; 16]) -> usize {
     address[..ROOT_BYTES].iter().fold(family.into(), index)
 }
 
+/// A position is the number of a word, counted through all the chunks.
 pub(super) struct Trie {
-    chunks: Box<[OnceLock<HugeArray<AtomicU32>>; MAX_CHUNKS]>,
+    chunks: Box<[OnceLock<HugeArray<Line>>; MAX_CHUNKS]>,
     /// It rises before nodes that were unlinked are used again.
     generation: AtomicUsize,
 }
@@ -101,7 +71,8 @@ impl Trie {
         }
     }
 
-    /// Goes down one level at a time, and asks for all of a level's entries before it reads any.
+    /// Goes down one level at a time, and asks for all of a level's lines before it reads any. Nothing branches on an
+    /// entry, since that would often be mispredicted.
     #[inline(always)]
     fn walk<T>(
         &self,
@@ -109,42 +80,77 @@ impl Trie {
         address: impl Fn(&T) -> (u8, &[u8; 16]),
         entries: &mut [Entry; BATCH],
     ) {
-        let (roots, entries) = (self.chunk(0), &mut entries[..items.len()]);
-        let (mut slots, mut any) = ([&roots[0]; BATCH], 0);
-        for (item, entry) in items.iter().zip(entries.iter_mut()) {
+        let roots = &self.chunk(0).as_flattened()[..4 * ROOT_ENTRIES];
+        // The first `count` are the items that have not reached a leaf.
+        let (mut pending, mut count) = ([0_u8; BATCH], 0);
+        for (nth, (item, entry)) in items.iter().zip(entries.iter_mut()).enumerate() {
             let (family, bytes) = address(item);
             *entry = read(&roots[root_position(family % 4, bytes)]);
-            any |= entry.0;
+            pending[count % BATCH] = nth as u8;
+            count += usize::from(entry.is_link());
         }
+        let (mut lines, mut values) = ([self.line(0); BATCH], [0; BATCH]);
         for depth in ROOT_BYTES..16 {
-            if Entry(std::mem::take(&mut any)).node().is_none() {
+            let level = 0..std::mem::take(&mut count).min(BATCH);
+            if level.is_empty() {
                 break;
             }
-            // An item that has reached its leaf reads an entry that is ignored, since a branch would often be mispredicted.
-            for ((item, entry), slot) in items.iter().zip(&*entries).zip(&mut slots) {
-                let node = select_unpredictable(entry.node().is_some(), entry.0 as usize & !1, 0);
-                *slot = self.slot(node + usize::from(address(item).1[depth]));
-                prefetch(*slot);
+            for at in level.clone() {
+                let nth = usize::from(pending[at]) % BATCH;
+                let (node, value) = (entries[nth].target(), address(&items[nth]).1[depth]);
+                let offset = select_unpredictable(node.is_sparse, 0, usize::from(value));
+                (lines[at], values[at]) = (self.line(node.position + offset), value);
+                prefetch(lines[at]);
             }
-            for (entry, slot) in entries.iter_mut().zip(&slots) {
-                *entry = select_unpredictable(entry.node().is_some(), read(slot), *entry);
-                any |= entry.0;
+            for at in level {
+                let (nth, line, value) = (pending[at], lines[at], values[at]);
+                let entry = &mut entries[usize::from(nth) % BATCH];
+                let run = RUN_WORDS + runs_in(line).find(value);
+                let word = select_unpredictable(entry.target().is_sparse, run, value.into());
+                *entry = read(&line[word % LINE]);
+                pending[count % BATCH] = nth;
+                count += usize::from(entry.is_link());
             }
         }
     }
 
     #[inline(always)]
     pub(super) fn get(&self, position: usize) -> Entry {
-        read(self.slot(position))
+        read(&self.line(position)[position % LINE])
     }
 
     /// Release pairs with `read`: whoever sees a link sees the node, and whoever sees a next hop sees what it stands for.
     pub(super) fn set(&self, position: usize, entry: Entry) {
-        self.slot(position).store(entry.0, Ordering::Release);
+        self.line(position)[position % LINE].store(entry.0, Ordering::Release);
+    }
+
+    /// Writes the words of a node that is not linked yet.
+    pub(super) fn fill(&self, node: Node, words: &[u32]) {
+        for (position, words) in (node.position..).step_by(LINE).zip(words.chunks(LINE)) {
+            let line = self.line(position).iter().zip(words);
+            line.for_each(|(slot, &word)| slot.store(word, Ordering::Release));
+        }
+    }
+
+    /// Those of a sparse node. They stay the same while it is linked.
+    pub(super) fn runs(&self, node: Node) -> Runs {
+        runs_in(self.line(node.position))
+    }
+
+    /// The position of the entry that `node` has for `value`.
+    pub(super) fn position_in(&self, node: Node, value: usize) -> usize {
+        node.position
+            + if node.is_sparse { RUN_WORDS + self.runs(node).find(value as u8) } else { value }
+    }
+
+    /// The positions of all its entries.
+    pub(super) fn entries_in(&self, node: Node) -> Range<usize> {
+        self.position_in(node, 0)..self.position_in(node, DENSE_ENTRIES - 1) + 1
     }
 
     pub(super) fn add_chunk(&self, index: usize) -> Result<(), MemoryError> {
-        let chunk = HugeArray::new(CHUNK_ENTRIES, |_| AtomicU32::new(Entry::NO_ROUTE.0))?;
+        let line = |_| std::array::from_fn(|_| AtomicU32::new(Entry::NO_ROUTE.0));
+        let chunk = HugeArray::new(CHUNK_WORDS / LINE, line)?;
         self.chunks[index].get_or_init(|| chunk);
         Ok(())
     }
@@ -155,14 +161,19 @@ impl Trie {
     }
 
     #[inline(always)]
-    fn slot(&self, position: usize) -> &AtomicU32 {
-        &self.chunk(position / CHUNK_ENTRIES)[position % CHUNK_ENTRIES]
+    fn line(&self, position: usize) -> &Line {
+        &self.chunk(position / CHUNK_WORDS)[position % CHUNK_WORDS / LINE]
     }
 
     #[inline(always)]
-    fn chunk(&self, index: usize) -> &[AtomicU32] {
+    fn chunk(&self, index: usize) -> &[Line] {
         self.chunks[index % MAX_CHUNKS].get().expect("a chunk is added before a link to it")
     }
+}
+
+#[inline(always)]
+fn runs_in(line: &Line) -> Runs {
+    Runs::from_words(std::array::from_fn(|nth| line[nth].load(Ordering::Acquire)))
 }
 
 #[inline(always)]

@@ -7,24 +7,20 @@ use ipnet::IpNet;
 use pollmode_mbuf::header::FlowKey;
 
 use super::RouteError;
-use super::trie::{
-    CHUNK_ENTRIES, Entry, FIRST_NODE, MAX_CHUNKS, NODE_ENTRIES, ROOT_BYTES, Trie, root_position,
-};
+use super::allocator::Allocator;
+use super::node::{DENSE_ENTRIES, Entry, LINE, MAX_RUNS, Node, RUN_WORDS, Runs};
+use super::trie::{ROOT_BYTES, Trie, root_position};
 
 /// What only the thread that changes the trie needs.
 pub(super) struct Updater {
     /// The trie forgets a route where longer ones hide it.
     pub(super) routes: HashMap<IpNet, u32>,
-    /// The position of the first node that has never been used.
-    unused: usize,
-    /// Nodes that a reader may still be in.
-    unlinked: Vec<usize>,
-    free: Vec<usize>,
+    nodes: Allocator,
 }
 
 impl Updater {
     pub(super) fn new() -> Self {
-        Self { routes: HashMap::new(), unused: FIRST_NODE, unlinked: Vec::new(), free: Vec::new() }
+        Self { routes: HashMap::new(), nodes: Allocator::new() }
     }
 
     pub(super) fn insert(
@@ -42,7 +38,7 @@ impl Updater {
         let next_hop = self.routes.remove(&prefix)?;
         let covering = std::iter::successors(prefix.supernet(), IpNet::supernet)
             .find_map(|wider| Some(Entry::leaf(wider.prefix_len(), *self.routes.get(&wider)?)));
-        let entries = self.entries_of(trie, prefix).expect("a route's nodes stay while it does");
+        let entries = self.entries_of(trie, prefix).expect("a route's runs stay while it does");
         overwrite(trie, entries, prefix.prefix_len(), covering.unwrap_or(Entry::NO_ROUTE));
         self.prune(trie, prefix);
         Some(next_hop)
@@ -50,28 +46,62 @@ impl Updater {
 
     /// The bytes of the trie and of the list of routes.
     pub(super) fn memory(&self) -> usize {
-        self.unused.next_multiple_of(CHUNK_ENTRIES) * size_of::<Entry>()
-            + self.routes.capacity() * 8 / 7 * (size_of::<(IpNet, u32)>() + 1)
+        self.nodes.memory() + self.routes.capacity() * 8 / 7 * (size_of::<(IpNet, u32)>() + 1)
     }
 
-    /// The entries that `prefix` expands into, after making any node that is missing on the way.
+    /// The entries that `prefix` expands into, after making any node or run that is missing on the way.
     fn entries_of(&mut self, trie: &Trie, prefix: IpNet) -> Result<Range<usize>, RouteError> {
         let ((family, address), len) =
-            (FlowKey::address(prefix.addr()), prefix.prefix_len().into());
-        let (mut position, mut depth) = (root_position(family, &address), ROOT_BYTES);
-        while 8 * depth < len {
-            let entry = trie.get(position);
-            let node = if let Some(node) = entry.node() {
-                node
-            } else {
-                let node = self.allocate(trie)?;
-                (node..node + NODE_ENTRIES).for_each(|each| trie.set(each, entry));
-                trie.set(position, Entry::link(node));
-                node
-            };
-            (position, depth) = (node + usize::from(address[depth]), depth + 1);
+            (FlowKey::address(prefix.addr()), usize::from(prefix.prefix_len()));
+        let span =
+            |first: usize, bytes: usize| first..first + (1 << (8 * bytes).saturating_sub(len));
+        let mut entries = span(root_position(family, &address), ROOT_BYTES);
+        for depth in ROOT_BYTES..len.div_ceil(8) {
+            let values = span(address[depth].into(), depth + 1);
+            let node = self.node_for(trie, entries.start, &values)?;
+            entries =
+                trie.position_in(node, values.start)..trie.position_in(node, values.end - 1) + 1;
         }
-        Ok(position..position + (1 << (8 * depth - len)))
+        Ok(entries)
+    }
+
+    /// The node below the entry at `parent`, in which `values` share no entry with others. If that takes a new node,
+    /// it gives the same answers as what it replaces.
+    fn node_for(
+        &mut self,
+        trie: &Trie,
+        parent: usize,
+        values: &Range<usize>,
+    ) -> Result<Node, RouteError> {
+        let entry = trie.get(parent);
+        let runs = match entry.node() {
+            None => Runs::ONE.cut(values),
+            Some(old) if !old.is_sparse => return Ok(old),
+            Some(old) => match trie.runs(old).cut(values) {
+                same if same == trie.runs(old) => return Ok(old),
+                more => more,
+            },
+        };
+        let of_run = |run| {
+            let last = runs.last_of(run).into();
+            entry.node().map_or(entry, |old| trie.get(trie.position_in(old, last))).0
+        };
+        let new = self.nodes.allocate(trie, runs.count() <= MAX_RUNS)?;
+        if new.is_sparse {
+            let mut words = [Entry::NO_ROUTE.0; LINE];
+            words[..RUN_WORDS].copy_from_slice(&runs.words());
+            (0..runs.count()).for_each(|run| words[RUN_WORDS + run] = of_run(run));
+            trie.fill(new, &words);
+        } else {
+            let mut words = [Entry::NO_ROUTE.0; DENSE_ENTRIES];
+            for run in (0..runs.count()).rev() {
+                words[..=runs.last_of(run).into()].fill(of_run(run));
+            }
+            trie.fill(new, &words);
+        }
+        trie.set(parent, Entry::link(new));
+        entry.node().into_iter().for_each(|old| self.nodes.retire(old));
+        Ok(new)
     }
 
     /// Unlinks the nodes on the way to `prefix` that say no more than one leaf would.
@@ -82,31 +112,11 @@ impl Updater {
 
     fn prune_below(&mut self, trie: &Trie, position: usize, address: &[u8; 16], depth: usize) {
         let Some(node) = trie.get(position).node() else { return };
-        self.prune_below(trie, node + usize::from(address[depth]), address, depth + 1);
-        if (node..node + NODE_ENTRIES).all(|each| trie.get(each).is_leaf_within(8 * depth as u8)) {
-            trie.set(position, trie.get(node));
-            self.unlinked.push(node);
+        self.prune_below(trie, trie.position_in(node, address[depth].into()), address, depth + 1);
+        if trie.entries_in(node).all(|each| trie.get(each).is_leaf_within(8 * depth as u8)) {
+            trie.set(position, trie.get(trie.entries_in(node).start));
+            self.nodes.retire(node);
         }
-    }
-
-    fn allocate(&mut self, trie: &Trie) -> Result<usize, RouteError> {
-        // Recycling makes readers start over, so it waits until the only other way is to grow.
-        let is_chunk_used_up = self.unused.is_multiple_of(CHUNK_ENTRIES);
-        if is_chunk_used_up && self.free.is_empty() && !self.unlinked.is_empty() {
-            trie.recycle();
-            std::mem::swap(&mut self.free, &mut self.unlinked);
-        }
-        if let Some(node) = self.free.pop() {
-            return Ok(node);
-        }
-        if is_chunk_used_up {
-            match self.unused / CHUNK_ENTRIES {
-                MAX_CHUNKS => return Err(RouteError::TooManyNodes),
-                next => trie.add_chunk(next).map_err(RouteError::Memory)?,
-            }
-        }
-        self.unused += NODE_ENTRIES;
-        Ok(self.unused - NODE_ENTRIES)
     }
 }
 
@@ -115,7 +125,7 @@ fn overwrite(trie: &Trie, entries: Range<usize>, prefix_len: u8, leaf: Entry) {
     for position in entries {
         let entry = trie.get(position);
         if let Some(node) = entry.node() {
-            overwrite(trie, node..node + NODE_ENTRIES, prefix_len, leaf);
+            overwrite(trie, trie.entries_in(node), prefix_len, leaf);
         } else if entry.is_leaf_within(prefix_len) {
             trie.set(position, leaf);
         }
