@@ -12,7 +12,7 @@ from .harness import ROOT, SCRATCH, output_of
 def compiled(peer: str, name: str, static: bool = False) -> str:
     """Compiles ci/peers/`name`.c for this CPU, against the DPDK that `peer` was installed or built with.
 
-    A `static` program has the libraries that it calls and no drivers. A shared EAL loads every driver as it starts.
+    A `static` program has the libraries that it calls, and no driver but the default mempool's. A shared EAL loads every driver as it starts.
     """
     prefix = Path(peer).resolve().parent.parent
     found = [*prefix.glob("lib*/**/pkgconfig/libdpdk.pc"), *prefix.glob("meson-uninstalled/libdpdk*.pc")]
@@ -25,7 +25,7 @@ def compiled(peer: str, name: str, static: bool = False) -> str:
         needed = output_of("pkg-config", "--static", "--libs-only-l", "libdpdk", env=environment).split()
         system = [flag for flag in needed if flag in ("-lm", "-lnuma", "-lbsd", "-larchive", "-ljansson", "-lfdt")]
         flags = [flag for flag in flags if not flag.startswith("-lrte_")]
-        flags += ["-Wl,--start-group", *archives, "-Wl,--end-group", *system]
+        flags += ["-Wl,--whole-archive,-l:librte_mempool_ring.a,--no-whole-archive", "-Wl,--start-group", *archives, "-Wl,--end-group", *system]
     search = [f"-Wl,--disable-new-dtags,-rpath,{flag[2:]}" for flag in flags if flag.startswith("-L")]
     source, output = ROOT / f"ci/peers/{name}.c", SCRATCH / f"{name}-{hash(peer):x}"
     strict = ["-Wall", "-Wextra", "-Werror"]
