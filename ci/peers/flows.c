@@ -1,5 +1,5 @@
 /* DPDK's side of the `flows` benchmark; lookup/benches/flows.rs is ours, and says what both print.
- * Usage: flows EAL_OPTIONS -- FLOWS ENTRIES */
+ * Usage: flows EAL_OPTIONS -- FLOWS KEY_BYTES ENTRIES */
 #include <inttypes.h>
 #include <netinet/in.h>
 #include <stdio.h>
@@ -13,26 +13,32 @@
 
 enum { BURST = 32, BATCH = 512, BATCHES = 40000 };
 
+/* A key of 16 bytes ends before `rest`, which is where IPv6's addresses would need room. */
 struct key {
 	uint32_t source, destination;
 	uint16_t source_port, destination_port;
 	uint32_t protocol;
+	uint64_t rest[3];
 };
 
 static struct key flow(uint32_t number)
 {
 	uint64_t bits = (number + UINT64_C(1)) * 0x9e3779b97f4a7c15;
 
-	return (struct key){htonl(number * 2654435761u), htonl(bits >> 32), htons(bits >> 16), htons(bits), IPPROTO_UDP};
+	return (struct key){htonl(number * 2654435761u), htonl(bits >> 32), htons(bits >> 16), htons(bits), IPPROTO_UDP, {0}};
 }
 
-/* Two instructions, where rte_hash_crc would loop over the length. */
-static uint32_t crc(const void *key, uint32_t len __rte_unused, uint32_t seed)
+/* An instruction for each word, where rte_hash_crc would loop over the length. */
+static uint32_t crc(const void *key, uint32_t len, uint32_t seed)
 {
-	uint64_t words[2];
+	uint64_t words[5];
 
-	__builtin_memcpy(words, key, sizeof(words));
-	return rte_hash_crc_8byte(words[1], rte_hash_crc_8byte(words[0], seed));
+	__builtin_memcpy(words, key, 16);
+	seed = rte_hash_crc_8byte(words[1], rte_hash_crc_8byte(words[0], seed));
+	if (len == 16)
+		return seed;
+	__builtin_memcpy(words, key, 40);
+	return rte_hash_crc_8byte(words[4], rte_hash_crc_8byte(words[3], rte_hash_crc_8byte(words[2], seed)));
 }
 
 static size_t allocated(void)
@@ -54,12 +60,12 @@ int main(int argc, char **argv)
 	static const void *pointers[BATCH];
 	int taken = rte_eal_init(argc, argv);
 
-	if (taken < 0 || argc != taken + 3)
-		rte_exit(2, "usage: flows EAL_OPTIONS -- FLOWS ENTRIES\n");
+	if (taken < 0 || argc != taken + 4)
+		rte_exit(2, "usage: flows EAL_OPTIONS -- FLOWS KEY_BYTES ENTRIES\n");
 	uint32_t flows = atoi(argv[taken + 1]);
 	/* With no flags there are no locks, atomics or overflow chains. */
 	struct rte_hash_parameters parameters = {
-		.name = "flows", .entries = atoi(argv[taken + 2]), .key_len = sizeof(struct key),
+		.name = "flows", .key_len = atoi(argv[taken + 2]), .entries = atoi(argv[taken + 3]),
 		.hash_func = crc, .socket_id = rte_socket_id(),
 	};
 	size_t before = allocated();

@@ -16,6 +16,8 @@ const MOST_MOVES: usize = 3;
 /// A small table fills less evenly than a large one.
 const SPARE_SLOTS: usize = 256;
 
+/// The alignment puts a `FlowKey` and a small value in one cache line.
+#[repr(align(16))]
 pub(super) struct Entry<K, V> {
     pub(super) key: K,
     /// In nanoseconds. From then on the entry is expired.

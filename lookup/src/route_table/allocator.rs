@@ -1,8 +1,9 @@
 //! Finding room for the trie's nodes.
 
 use super::RouteError;
+use super::chunks::{CHUNK_WORDS, MAX_CHUNKS};
 use super::node::{DENSE_ENTRIES, LINE, Node};
-use super::trie::{CHUNK_WORDS, FIRST_NODE, MAX_CHUNKS, Trie};
+use super::trie::{FIRST_NODE, Trie};
 
 /// Recycling makes readers start over, so it waits for this many nodes.
 const RECYCLE_BATCH: usize = if cfg!(pollmode_loom) { 1 } else { 256 };
@@ -40,7 +41,7 @@ impl Allocator {
         if position.is_multiple_of(CHUNK_WORDS) {
             match position / CHUNK_WORDS {
                 MAX_CHUNKS => return Err(RouteError::TooManyNodes),
-                next => trie.add_chunk(next).map_err(RouteError::Memory)?,
+                _ => trie.chunks.grow().map_err(RouteError::Memory)?,
             }
         }
         self.unused += DENSE_ENTRIES;

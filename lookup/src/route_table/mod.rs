@@ -1,6 +1,7 @@
 //! Longest-prefix match, for IPv4 and IPv6.
 
 mod allocator;
+mod chunks;
 mod node;
 mod trie;
 mod update;

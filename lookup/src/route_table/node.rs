@@ -6,7 +6,6 @@
 use std::ops::Range;
 
 use wide::u8x16;
-use zerocopy::transmute;
 
 /// The words in a cache line.
 pub(super) const LINE: usize = 16;
@@ -69,49 +68,31 @@ impl Entry {
     }
 }
 
-/// The last value of each run, in order, and then 255 over again.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Runs([u8; 16]);
+/// The last value of each run, in order, and then 255 over again. Read from a node, the last four bytes are an entry's.
+#[derive(Clone, Copy)]
+pub(super) struct Runs(pub(super) u8x16);
 
 impl Runs {
-    pub(super) const ONE: Self = Self([u8::MAX; 16]);
+    pub(super) const ONE: Self = Self(u8x16::MAX);
 
-    #[inline(always)]
-    pub(super) fn from_words([first, second, third]: [u32; RUN_WORDS]) -> Self {
-        Self(transmute!([first, second, third, u32::MAX]))
-    }
-
-    /// They hold up to [`MAX_RUNS`].
-    pub(super) fn words(self) -> [u32; RUN_WORDS] {
-        let [words @ .., _]: [u32; 4] = transmute!(self.0);
-        words
-    }
-
-    /// The number of the run that has `value`.
+    /// The number of the run that has `value`, if there are at most [`MAX_RUNS`].
     #[inline(always)]
     pub(super) fn find(self, value: u8) -> usize {
-        let are_past =
-            u8x16::splat(value).saturating_sub(u8x16::from_array(self.0)).simd_eq(u8x16::ZERO);
-        (are_past.to_bitmask() | 1 << 15).trailing_zeros() as usize
+        let are_past = u8x16::splat(value).saturating_sub(self.0).simd_eq(u8x16::ZERO);
+        (are_past.to_bitmask() | 1 << (MAX_RUNS - 1)).trailing_zeros() as usize
     }
 
-    pub(super) fn count(self) -> usize {
-        self.find(u8::MAX) + 1
-    }
-
-    pub(super) fn last_of(self, run: usize) -> u8 {
-        self.0[run]
-    }
-
-    /// These runs, cut so that none crosses an end of `values`. There may be two more.
-    pub(super) fn cut(mut self, values: &Range<usize>) -> Self {
+    /// The last values of these runs, after cutting them so that none crosses an end of `values`, and how many they are.
+    pub(super) fn cut(self, values: &Range<usize>) -> ([u8; 16], usize) {
+        let (mut lasts, mut count) = (self.0.to_array(), self.find(u8::MAX) + 1);
+        lasts[MAX_RUNS - 1..].fill(u8::MAX);
         for last in [values.start, values.end].map(|end| end.wrapping_sub(1) as u8) {
-            let run = self.find(last);
-            if self.0[run] != last {
-                self.0.copy_within(run..15, run + 1);
-                self.0[run] = last;
+            let run = lasts.partition_point(|&other| other < last);
+            if lasts[run] != last {
+                lasts.copy_within(run..15, run + 1);
+                (lasts[run], count) = (last, count + 1);
             }
         }
-        self
+        (lasts, count)
     }
 }

@@ -5,11 +5,11 @@
 
 use std::hint::select_unpredictable;
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use pollmode_mbuf::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use pollmode_mbuf::{HugeArray, MemoryError, prefetch};
+use pollmode_mbuf::{MemoryError, prefetch};
 
+use super::chunks::{Chunks, Line, first_bytes};
 use super::node::{DENSE_ENTRIES, Entry, LINE, Node, RUN_WORDS, Runs};
 
 /// Loom tracks each entry, so its trie is smaller.
@@ -17,13 +17,8 @@ pub(super) const ROOT_BYTES: usize = if cfg!(pollmode_loom) { 1 } else { 2 };
 const ROOT_ENTRIES: usize = 1 << (8 * ROOT_BYTES);
 /// A root for each IP, after an empty one for packets that have neither.
 pub(super) const FIRST_NODE: usize = 3 * ROOT_ENTRIES;
-/// The trie grows by one hugepage at a time, so nothing is ever copied.
-pub(super) const CHUNK_WORDS: usize = 8 * ROOT_ENTRIES;
-pub(super) const MAX_CHUNKS: usize = 2048;
 /// The addresses that go down the trie together.
 const BATCH: usize = 64;
-
-type Line = [AtomicU32; LINE];
 
 /// Where the root's entry for `address` is. `family` is as in a key.
 #[inline(always)]
@@ -32,20 +27,15 @@ pub(super) fn root_position(family: u8, address: &[u8; 16]) -> usize {
     address[..ROOT_BYTES].iter().fold(family.into(), index)
 }
 
-/// A position is the number of a word, counted through all the chunks.
 pub(super) struct Trie {
-    chunks: Box<[OnceLock<HugeArray<Line>>; MAX_CHUNKS]>,
+    pub(super) chunks: Chunks,
     /// It rises before nodes that were unlinked are used again.
     generation: AtomicUsize,
 }
 
 impl Trie {
     pub(super) fn new() -> Result<Self, MemoryError> {
-        let chunks: Box<[_]> = (0..MAX_CHUNKS).map(|_| OnceLock::new()).collect();
-        let chunks = chunks.try_into().ok().expect("there are that many");
-        let trie = Self { chunks, generation: AtomicUsize::new(0) };
-        trie.add_chunk(0)?;
-        Ok(trie)
+        Ok(Self { chunks: Chunks::new()?, generation: AtomicUsize::new(0) })
     }
 
     /// Finds the next hop of each item, whose family and bytes `address` gives.
@@ -80,16 +70,16 @@ impl Trie {
         address: impl Fn(&T) -> (u8, &[u8; 16]),
         entries: &mut [Entry; BATCH],
     ) {
-        let roots = &self.chunk(0).as_flattened()[..4 * ROOT_ENTRIES];
+        let roots = self.chunks.chunk(0).as_flattened();
         // The first `count` are the items that have not reached a leaf.
         let (mut pending, mut count) = ([0_u8; BATCH], 0);
-        for (nth, (item, entry)) in items.iter().zip(entries.iter_mut()).enumerate() {
+        for (nth, item) in (0..BATCH).zip(items) {
             let (family, bytes) = address(item);
-            *entry = read(&roots[root_position(family % 4, bytes)]);
-            pending[count % BATCH] = nth as u8;
+            let entry = read(&roots[root_position(family % 4, bytes)]);
+            (entries[nth], pending[count % BATCH]) = (entry, nth as u8);
             count += usize::from(entry.is_link());
         }
-        let (mut lines, mut values) = ([self.line(0); BATCH], [0; BATCH]);
+        let (mut lines, mut values) = ([self.chunks.line(0); BATCH], [0; BATCH]);
         for depth in ROOT_BYTES..16 {
             let level = 0..std::mem::take(&mut count).min(BATCH);
             if level.is_empty() {
@@ -99,7 +89,7 @@ impl Trie {
                 let nth = usize::from(pending[at]) % BATCH;
                 let (node, value) = (entries[nth].target(), address(&items[nth]).1[depth]);
                 let offset = select_unpredictable(node.is_sparse, 0, usize::from(value));
-                (lines[at], values[at]) = (self.line(node.position + offset), value);
+                (lines[at], values[at]) = (self.chunks.line(node.position + offset), value);
                 prefetch(lines[at]);
             }
             for at in level {
@@ -116,25 +106,25 @@ impl Trie {
 
     #[inline(always)]
     pub(super) fn get(&self, position: usize) -> Entry {
-        read(&self.line(position)[position % LINE])
+        read(&self.chunks.line(position)[position % LINE])
     }
 
     /// Release pairs with `read`: whoever sees a link sees the node, and whoever sees a next hop sees what it stands for.
     pub(super) fn set(&self, position: usize, entry: Entry) {
-        self.line(position)[position % LINE].store(entry.0, Ordering::Release);
+        self.chunks.line(position)[position % LINE].store(entry.0, Ordering::Release);
     }
 
     /// Writes the words of a node that is not linked yet.
     pub(super) fn fill(&self, node: Node, words: &[u32]) {
         for (position, words) in (node.position..).step_by(LINE).zip(words.chunks(LINE)) {
-            let line = self.line(position).iter().zip(words);
+            let line = self.chunks.line(position).iter().zip(words);
             line.for_each(|(slot, &word)| slot.store(word, Ordering::Release));
         }
     }
 
     /// Those of a sparse node. They stay the same while it is linked.
     pub(super) fn runs(&self, node: Node) -> Runs {
-        runs_in(self.line(node.position))
+        runs_in(self.chunks.line(node.position))
     }
 
     /// The position of the entry that `node` has for `value`.
@@ -148,32 +138,15 @@ impl Trie {
         self.position_in(node, 0)..self.position_in(node, DENSE_ENTRIES - 1) + 1
     }
 
-    pub(super) fn add_chunk(&self, index: usize) -> Result<(), MemoryError> {
-        let line = |_| std::array::from_fn(|_| AtomicU32::new(Entry::NO_ROUTE.0));
-        let chunk = HugeArray::new(CHUNK_WORDS / LINE, line)?;
-        self.chunks[index].get_or_init(|| chunk);
-        Ok(())
-    }
-
     /// Allows the nodes that have been unlinked to be written. Only one thread at a time may change the trie.
     pub(super) fn recycle(&self) {
         self.generation.fetch_add(1, Ordering::Release);
-    }
-
-    #[inline(always)]
-    fn line(&self, position: usize) -> &Line {
-        &self.chunk(position / CHUNK_WORDS)[position % CHUNK_WORDS / LINE]
-    }
-
-    #[inline(always)]
-    fn chunk(&self, index: usize) -> &[Line] {
-        self.chunks[index % MAX_CHUNKS].get().expect("a chunk is added before a link to it")
     }
 }
 
 #[inline(always)]
 fn runs_in(line: &Line) -> Runs {
-    Runs::from_words(std::array::from_fn(|nth| line[nth].load(Ordering::Acquire)))
+    Runs(first_bytes(line))
 }
 
 #[inline(always)]

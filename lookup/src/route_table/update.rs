@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use ipnet::IpNet;
 use pollmode_mbuf::header::FlowKey;
+use zerocopy::IntoBytes;
 
 use super::RouteError;
 use super::allocator::Allocator;
@@ -75,28 +76,25 @@ impl Updater {
     ) -> Result<Node, RouteError> {
         let entry = trie.get(parent);
         let runs = match entry.node() {
-            None => Runs::ONE.cut(values),
-            Some(old) if !old.is_sparse => return Ok(old),
-            Some(old) => match trie.runs(old).cut(values) {
-                same if same == trie.runs(old) => return Ok(old),
-                more => more,
-            },
+            Some(dense) if !dense.is_sparse => return Ok(dense),
+            old => old.map_or(Runs::ONE, |old| trie.runs(old)),
         };
-        let of_run = |run| {
-            let last = runs.last_of(run).into();
-            entry.node().map_or(entry, |old| trie.get(trie.position_in(old, last))).0
+        let (lasts, count) = runs.cut(values);
+        if let Some(old) = entry.node().filter(|_| count == runs.find(u8::MAX) + 1) {
+            return Ok(old);
+        }
+        let of_run = |run: usize| {
+            entry.node().map_or(entry, |old| trie.get(trie.position_in(old, lasts[run].into()))).0
         };
-        let new = self.nodes.allocate(trie, runs.count() <= MAX_RUNS)?;
+        let new = self.nodes.allocate(trie, count <= MAX_RUNS)?;
         if new.is_sparse {
             let mut words = [Entry::NO_ROUTE.0; LINE];
-            words[..RUN_WORDS].copy_from_slice(&runs.words());
-            (0..runs.count()).for_each(|run| words[RUN_WORDS + run] = of_run(run));
+            words.as_mut_bytes()[..MAX_RUNS - 1].copy_from_slice(&lasts[..MAX_RUNS - 1]);
+            (0..count).for_each(|run| words[RUN_WORDS + run] = of_run(run));
             trie.fill(new, &words);
         } else {
             let mut words = [Entry::NO_ROUTE.0; DENSE_ENTRIES];
-            for run in (0..runs.count()).rev() {
-                words[..=runs.last_of(run).into()].fill(of_run(run));
-            }
+            (0..count).rev().for_each(|run| words[..=lasts[run].into()].fill(of_run(run)));
             trie.fill(new, &words);
         }
         trie.set(parent, Entry::link(new));

@@ -8,13 +8,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::meta::{MAX_NANOS, Meta, State};
 use super::{Burst, Cache, Flags, Tally, device};
+use crate::memory::prefetch_once;
 use crate::prefetch;
 
 /// The most frames that are copied at a time.
 const BATCH: usize = 32;
 /// The usual group, doubled because each loop here follows only one pointer of a packet.
 const GROUP: usize = 2 * super::burst::GROUP;
-/// How many lines ahead of the copying to prefetch.
+/// How many lines, lengths and times ahead of the copying to prefetch.
 const AHEAD: usize = 128;
 
 /// A cache line of a frame.
@@ -52,6 +53,8 @@ pub struct Frames<'a> {
     pub times: &'a [Timestamp],
     /// Their bytes, which more may follow.
     pub lines: &'a [Line],
+    /// Whether there are too many to stay in the caches until they are copied again.
+    pub outgrow_caches: bool,
 }
 
 /// How many frames, and how many of their lines.
@@ -136,6 +139,11 @@ unsafe fn copy_run<const ONE_LINE: bool>(
     let lines_of = |len: u16| if ONE_LINE { 1 } else { u32::from(len).div_ceil(Line::LEN as u32) };
     let (lens, times) = (&frames.lens[..count], &frames.times[..count]);
     let lines = &frames.lines[..lens.iter().map(|&len| lines_of(len)).sum::<u32>() as usize];
+    let outgrow_caches = frames.outgrow_caches;
+    prefetch(lens.as_ptr().wrapping_add(AHEAD));
+    (0..BATCH)
+        .step_by(Line::LEN / size_of::<Timestamp>())
+        .for_each(|nth| prefetch(times.as_ptr().wrapping_add(AHEAD + nth)));
     let (headroom, mut line) = (cache.headroom(), lines.as_ptr());
     // SAFETY: the free buffers are ours, and each becomes a packet. `at` is less than `count`. `lines` has the lines
     // of all the frames, and the caller vouches for the room.
@@ -157,7 +165,11 @@ unsafe fn copy_run<const ONE_LINE: bool>(
                     |at, buffer| {
                         let start = buffer.add(headroom.into()).cast::<[u8; Line::LEN]>();
                         for nth in 0..lines_of(*lens.get_unchecked(at)) as usize {
-                            prefetch(line.wrapping_add(AHEAD));
+                            if outgrow_caches {
+                                prefetch_once(line.wrapping_add(AHEAD))
+                            } else {
+                                prefetch(line.wrapping_add(AHEAD))
+                            }
                             start.add(nth).write((*line).0);
                             line = line.add(1);
                         }
@@ -231,7 +243,7 @@ mod tests {
             let count = lens.iter().take(limit.min(BATCH)).take_while(|len| (1..=256).contains(*len)).count();
 
             for copier in Copier::all() {
-                let (mut burst, frames) = (Burst::new(limit), Frames { lens: &lens, times: &times, lines: &lines });
+                let (mut burst, frames) = (Burst::new(limit), Frames { lens: &lens, times: &times, lines: &lines, outgrow_caches: limit % 2 == 0 });
                 prop_assert_eq!(copier.copy(&frames, caches.of(&pool), &mut burst), (count, ends[count]));
                 prop_assert_eq!(burst.tally().bytes, lens[..count].iter().map(|&len| usize::from(len)).sum::<usize>());
                 let got: Vec<_> = burst.iter().map(|packet| (packet.data().to_vec(), packet.time(), packet.flags())).collect();

@@ -47,7 +47,11 @@ impl Sum {
 /// The new value of `checksum` after a 16-bit field changes from `old` to `new` (RFC 1624).
 #[inline]
 pub fn update(checksum: u16, old: u16, new: u16) -> u16 {
-    !fold(u64::from(!checksum) + u64::from(!old) + u64::from(new))
+    let add = |one: u16, other| {
+        let (sum, carry) = one.overflowing_add(other);
+        sum + u16::from(carry)
+    };
+    !add(!checksum, add(!old, new))
 }
 
 /// Likewise for a field of any even length.

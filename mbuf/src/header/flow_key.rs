@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::{FiveTuple, IpVersion};
 
@@ -13,7 +13,7 @@ use super::{FiveTuple, IpVersion};
 ///
 /// The ports are 0 for protocols that have none, and in later fragments. A frame that is not IP, or is malformed,
 /// has the default key, which has no [version](Self::version).
-#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Default, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C, align(8))]
 pub struct FlowKey {
     /// An IPv4 address takes the first four bytes, and the rest are zero.
@@ -100,6 +100,15 @@ impl From<FiveTuple> for FlowKey {
         let ports = u32::from(flow.source.port()) << 16 | u32::from(flow.destination.port());
         let (ports, protocol) = (ports.to_be_bytes(), flow.protocol);
         Self { source, destination, ports, protocol, family, zero: [0; 2] }
+    }
+}
+
+impl PartialEq for FlowKey {
+    /// One branch, where a derived one has six.
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let (own, other): ([u64; 5], [u64; 5]) = (transmute!(*self), transmute!(*other));
+        own.iter().zip(other).fold(0, |differences, (own, other)| differences | own ^ other) == 0
     }
 }
 

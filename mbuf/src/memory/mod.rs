@@ -13,6 +13,7 @@ use std::ptr::NonNull;
 pub use array::HugeArray;
 pub use host::available_memory;
 use mapping::Mapping;
+pub(crate) use prefetch::prefetch_once;
 pub use prefetch::{prefetch, prefetch_for_write};
 
 const GIB: usize = 1 << 30;

@@ -18,6 +18,23 @@ pub fn prefetch<T>(address: *const T) {
     }
 }
 
+/// Likewise a line that is read only once, and so should not push others out of the outer caches.
+#[inline(always)]
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), expect(unused_variables))]
+pub(crate) fn prefetch_once<T>(address: *const T) {
+    // SAFETY: a prefetch has no effect that a program can see.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_NTA, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_NTA>(address.cast());
+    }
+    // SAFETY: likewise.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1strm, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+}
+
 /// Starts fetching `LINES` cache lines from `address` on, ready to be written. That saves a second exchange with
 /// whatever has read or written them last.
 #[inline(always)]

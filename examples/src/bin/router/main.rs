@@ -22,7 +22,7 @@ use std::error::Error;
 use std::net::Ipv6Addr;
 
 use arp::Resolver;
-use pollmode::header::ParsedPacket;
+use pollmode::header::{MacAddr, ParsedPacket};
 use pollmode::{App, PortId, Table, Worker};
 use routes::{Hop, Routes};
 
@@ -30,7 +30,8 @@ use routes::{Hop, Routes};
 #[inline]
 fn forward(
     packet: &mut ParsedPacket,
-    hop: Option<Hop>,
+    hop: Option<&Hop>,
+    own: MacAddr,
     worker: &Worker,
 ) -> Result<Option<PortId>, &'static str> {
     let (is_damaged, mut headers) =
@@ -38,7 +39,7 @@ fn forward(
     match hop {
         _ if headers.vlan().is_some() => Err("tagged"),
         _ if headers.layout().network.is_none() => headers.arp().map(|_| None).ok_or("not_ip"),
-        _ if headers.ethernet().destination != worker.mac(worker.input()) => Err("not_for_us"),
+        _ if headers.ethernet().destination != own => Err("not_for_us"),
         _ if is_damaged => Err("bad_checksum"),
         _ if headers.ipv6().is_some_and(|ip| Ipv6Addr::from(ip.source).is_unicast_link_local()) => {
             Err("link_local")
@@ -46,7 +47,7 @@ fn forward(
         None => Err("no_route"),
         Some(Hop::Local) => Err("local"),
         _ if !headers.take_hop() => Err("ttl_expired"),
-        Some(Hop::Neighbour(port, mac)) => {
+        Some(&Hop::Neighbour(port, mac)) => {
             headers.ethernet_mut().set_addresses(worker.mac(port), mac);
             Ok(Some(port))
         }
@@ -62,11 +63,12 @@ fn app(file: &str, workers: usize) -> Result<App, Box<dyn Error>> {
 
     let resolver = Resolver::new(routes, hops.clone());
     app.stage(move |burst, worker| {
-        let (places, hops) = (table.lookup(burst.parse().keys()), hops.get());
+        let (places, hops) = (table.lookup(burst.parse().keys()), &hops.get()[..]);
+        let own = worker.mac(worker.input());
         worker.dispatch(burst, |packet, worker| {
             // A neighbour's route comes just before its hop, and the slow stage has both.
-            let hop = |place| hops.get(place as usize).copied().unwrap_or(Hop::Connected(slow));
-            let port = forward(packet, places[packet.position()].map(hop), worker)?;
+            let hop = |place| hops.get(place as usize).unwrap_or(&Hop::Connected(0));
+            let port = forward(packet, places[packet.position()].map(hop), own, worker)?;
             Ok(port.unwrap_or_else(|| {
                 packet.set_user(worker.input() as u64);
                 slow
@@ -95,7 +97,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 #[cfg(test)]
 mod tests {
-    use pollmode::header::{Frame, Headers, MacAddr};
+    use pollmode::header::{Frame, Headers};
     use pollmode::testkit::Bench;
 
     use super::*;

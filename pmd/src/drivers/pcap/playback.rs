@@ -11,6 +11,9 @@ use super::record::RECORDS_PER_POLL;
 use crate::driver::{Lease, Ledger, Receive};
 use crate::{Burst, Cache, Caches, DropReason, Pool, Sleeper};
 
+/// A larger capture would only push the application's tables out of the caches.
+const CACHED_BYTES: usize = 16 << 20;
+
 /// What a restart keeps.
 pub(super) struct Playback {
     capture: Preloaded,
@@ -34,8 +37,12 @@ impl Playback {
     #[inline(always)]
     fn take_plain(&mut self, burst: &mut Burst, cache: &mut Cache) -> bool {
         let (Preloaded { lens, times, lines, .. }, at) = (&self.capture, self.next);
-        let frames =
-            Frames { lens: &lens[at.item..], times: &times[at.item..], lines: &lines[at.line..] };
+        let frames = Frames {
+            lens: &lens[at.item..],
+            times: &times[at.item..],
+            lines: &lines[at.line..],
+            outgrow_caches: size_of_val(&lines[..]) > CACHED_BYTES,
+        };
         let (items, lines) = self.copier.copy(&frames, cache, burst);
         self.move_to(Position { item: at.item + items, line: at.line + lines, ..at });
         items > 0
