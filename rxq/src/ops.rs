@@ -1,5 +1,6 @@
 //! What a driver's receive queue does.
 
+use pollmode_mbuf::ring::Prefetch;
 use pollmode_mbuf::{Burst, Caches, Ledger};
 
 use crate::Sleeper;
@@ -14,6 +15,13 @@ pub trait Receive: Send {
     /// The driver records in `ledger` each packet that it loses and each time that the pool is
     /// empty. The caller counts the packets that are delivered.
     fn receive(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger);
+
+    /// Takes a step towards having the next so many packets in the cache, if they have waited long enough to leave
+    /// it. Returns whether they have.
+    #[doc(hidden)]
+    fn prefetch(&mut self, _step: Prefetch, _count: usize) -> bool {
+        false
+    }
 
     /// Prepares to sleep: turns notification on, looks once more, and tells `sleeper` how to wait.
     fn arm(&mut self, sleeper: &mut Sleeper) {

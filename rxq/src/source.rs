@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use pollmode_mbuf::capture_tap::{CaptureTaps, Interest};
+use pollmode_mbuf::ring::Prefetch;
 use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, Mbuf};
 use pollmode_rss::flow::{Hits, Matcher};
 
@@ -111,6 +112,12 @@ impl Source {
             ledger.passed(packets, burst.tally().bytes - bytes_before);
         }
         packets
+    }
+
+    /// See [`Receive::prefetch`].
+    #[inline]
+    pub fn prefetch(&mut self, step: Prefetch, count: usize) -> bool {
+        if let Feed::Device(queue) = &mut self.feed { queue.prefetch(step, count) } else { false }
     }
 
     /// Tells `sleeper` how to wait for packets. The caller has armed the queue's waker.

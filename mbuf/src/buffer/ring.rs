@@ -15,8 +15,21 @@ use crate::sync::atomic::{AtomicUsize, Ordering};
 /// There is one [`BurstTally`] for this many slots.
 const SLOTS_PER_TALLY: usize = 8;
 
+const SLOTS_PER_LINE: usize = 64 / size_of::<Mbuf>();
+
 /// With this many more waiting, packets are taken to be cold.
 const DEEP_BACKLOG: usize = 64;
+
+/// What to prefetch of a burst that is soon to be received. Each step reads what the one before it has fetched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prefetch {
+    /// The pointers to its packets.
+    Slots,
+    /// Their metadata.
+    Metadata,
+    /// Their first bytes.
+    Headers,
+}
 
 /// Makes a ring that holds `capacity` packets, rounded up to a power of two.
 pub fn new(capacity: usize) -> (Producer, Consumer) {
@@ -36,7 +49,7 @@ fn starting_at(capacity: usize, position: usize) -> (Producer, Consumer) {
     });
     (
         Producer { ring: Arc::clone(&ring), produced: position, consumed: position },
-        Consumer { ring, produced: position, consumed: position },
+        Consumer { ring, produced: position, consumed: position, is_prefetched: false },
     )
 }
 
@@ -165,6 +178,8 @@ pub struct Consumer {
     /// The last value seen; reloaded only when it offers too few packets.
     produced: usize,
     consumed: usize,
+    /// Whether the next burst's headers have been asked for.
+    is_prefetched: bool,
 }
 
 impl Consumer {
@@ -191,13 +206,44 @@ impl Consumer {
     /// Packets that have waited long are in no cache. Fetches the headers of those just `taken`, and the
     /// metadata of as many after them, so that the misses overlap.
     #[inline(never)]
-    fn prefetch_backlog(&self, taken: &[Mbuf]) {
+    fn prefetch_backlog(&mut self, taken: &[Mbuf]) {
+        if std::mem::take(&mut self.is_prefetched) {
+            return;
+        }
         for (nth, packet) in taken.iter().enumerate().take(DEEP_BACKLOG) {
             prefetch(packet.data().as_ptr());
             // SAFETY: at least `DEEP_BACKLOG` slots from `consumed` on are initialised, and ours.
             let next = unsafe { &*self.ring.slot(self.consumed.wrapping_add(nth)) };
             prefetch(ptr::without_provenance::<u8>(next.address()));
         }
+    }
+
+    /// Takes a `step` towards having the next `count` packets in the cache, if so many wait that they are cold.
+    /// Returns whether they do.
+    pub fn prefetch(&mut self, step: Prefetch, count: usize) -> bool {
+        let count = count.min(DEEP_BACKLOG);
+        if self.ready_of(count + DEEP_BACKLOG) < count + DEEP_BACKLOG {
+            return false;
+        }
+        let (ring, consumed) = (&*self.ring, self.consumed);
+        let slot = |nth| ring.slot(consumed.wrapping_add(nth));
+        // SAFETY: more than `count` slots from `consumed` on are initialised, and ours.
+        let packets = (0..count).map(|nth| unsafe { &*slot(nth) });
+        match step {
+            Prefetch::Slots => {
+                (0..=count).step_by(SLOTS_PER_LINE).for_each(|nth| prefetch(slot(nth)));
+                ring.tally_slot(consumed, count).into_iter().for_each(|record| prefetch(record));
+            }
+            Prefetch::Metadata => {
+                packets
+                    .for_each(|packet| prefetch(ptr::without_provenance::<u8>(packet.address())));
+            }
+            Prefetch::Headers => {
+                packets.for_each(|packet| prefetch(packet.data().as_ptr()));
+                self.is_prefetched = true;
+            }
+        }
+        true
     }
 
     /// The tally of the next `count` packets, which are ready, if they went in as one burst.
@@ -258,6 +304,26 @@ mod tests {
 
     use super::*;
     use crate::{Caches, Hugepages, Pool, PoolConfig};
+
+    #[test]
+    fn only_a_deep_backlog_is_prefetched_and_none_of_it_is_taken() {
+        let mut config = PoolConfig::new(128);
+        config.placement.hugepages = Hugepages::Never;
+        let (pool, mut caches) = (Pool::new(config).unwrap(), Caches::default());
+        let (mut producer, mut consumer) = starting_at(128, usize::MAX - 9);
+        for waiting in 1..=128 {
+            let mut burst = Burst::new(1);
+            caches.of(&pool).alloc_burst(&mut burst, waiting);
+            producer.send(&mut burst);
+            for step in [Prefetch::Slots, Prefetch::Metadata, Prefetch::Headers] {
+                assert_eq!(consumer.prefetch(step, 32), waiting >= 96);
+                assert_eq!(consumer.prefetch(step, 512), waiting == 128);
+            }
+        }
+        let mut all = Burst::new(512);
+        consumer.receive(&mut all);
+        assert!(all.iter().map(Mbuf::len).eq(1..=128));
+    }
 
     proptest! {
         #[test]

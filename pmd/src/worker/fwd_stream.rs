@@ -1,6 +1,7 @@
 //! One stream of testpmd or of a deployment: receive, run the mode, send.
 
 use pollmode_mbuf::cycles;
+use pollmode_mbuf::ring::Prefetch;
 
 use super::report::BurstSizes;
 use super::{
@@ -90,6 +91,13 @@ impl<F: Forward> FwdStream<F> {
             self.record(received, sent, start);
         }
         received | sent != 0
+    }
+
+    /// Takes a step towards having its next burst in the cache. Returns whether that was cold.
+    #[inline(never)]
+    pub(super) fn prefetch(&mut self, step: Prefetch) -> bool {
+        let count = self.burst.room();
+        self.rx.as_mut().is_some_and(|rx| rx.prefetch(step, count))
     }
 
     /// Whether its input must not be read, because earlier packets wait for room.

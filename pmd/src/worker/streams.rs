@@ -4,10 +4,15 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use pollmode_mbuf::ring::Prefetch;
+
 use super::fan_out::FanOut;
 use super::fwd_stream::FwdStream;
 use super::{Backlog, Forward, LoopBody, Output, StreamReport, TxHandles, Unsent, Waits};
 use crate::{Caches, Mbuf, QueueId, Result, Runtime, Sleeper, Stream};
+
+/// With fewer streams, a round is so short that what a ring prefetches for its own next turn stays in the cache.
+const MANY_STREAMS: usize = 32;
 
 pub(super) struct Streams<F> {
     /// Those with a receive queue to themselves.
@@ -56,6 +61,15 @@ impl<F: Forward> Streams<F> {
         stream.expect("each position is that of a stream").inherit(packets);
     }
 
+    /// Prefetches for the streams after the one at `position`, so that their cache misses overlap its work.
+    #[inline(never)]
+    fn prefetch_after(&mut self, mut position: usize) {
+        for step in [Prefetch::Headers, Prefetch::Metadata, Prefetch::Slots] {
+            position = if position + 1 < self.direct.len() { position + 1 } else { 0 };
+            self.direct[position].prefetch(step);
+        }
+    }
+
     #[inline(never)]
     fn poll_fan_outs(&mut self) -> bool {
         self.fan_outs
@@ -82,8 +96,14 @@ impl<F: Forward> LoopBody for Streams<F> {
     #[inline(always)]
     fn poll_once<const RECORD: bool>(&mut self) -> bool {
         let mut moved = false;
-        for stream in &mut self.direct {
-            moved |= stream.poll::<RECORD>(&mut self.caches);
+        // A worker that is behind is so on most of its streams, and asking them all would slow one that is not.
+        let is_behind =
+            self.direct.len() >= MANY_STREAMS && self.direct[0].prefetch(Prefetch::Slots);
+        for position in 0..self.direct.len() {
+            if is_behind {
+                self.prefetch_after(position);
+            }
+            moved |= self.direct[position].poll::<RECORD>(&mut self.caches);
         }
         if self.fan_outs.is_empty() { moved } else { self.poll_fan_outs() | moved }
     }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pollmode_mbuf::ring::{self, Consumer, Producer};
+use pollmode_mbuf::ring::{self, Consumer, Prefetch, Producer};
 use pollmode_rxq::Waker;
 
 use crate::base::error::OrCannot;
@@ -198,6 +198,10 @@ impl Predecessor for Unread {
 impl Receive for Receiver {
     fn receive(&mut self, burst: &mut Burst, _: &mut Caches, _: &Ledger) {
         self.end.ring.receive(burst);
+    }
+
+    fn prefetch(&mut self, step: Prefetch, count: usize) -> bool {
+        self.end.ring.prefetch(step, count)
     }
 
     fn arm(&mut self, sleeper: &mut Sleeper) {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use pollmode_mbuf::ring::Prefetch;
 use pollmode_mbuf::sync::{Biased, Owner};
 use pollmode_rxq::{QueueState, Source};
 
@@ -101,6 +102,13 @@ impl RxQueue {
                 },
             )
             .unwrap_or(0)
+    }
+
+    /// See [`Source::prefetch`].
+    #[inline]
+    pub(crate) fn prefetch(&mut self, step: Prefetch, count: usize) -> bool {
+        let is_cold = self.source.enter(|source| Some(source.as_mut()?.prefetch(step, count)));
+        is_cold.flatten().unwrap_or(false)
     }
 
     /// Has `sleeper` wake when packets arrive, or when the queue is changed.
