@@ -1,5 +1,6 @@
 //! Looking keys up. Each step is taken for a whole batch, so that its loads overlap.
 
+use std::array::from_fn;
 use std::hint::select_unpredictable;
 
 use super::simd::{Vectors, Work};
@@ -10,6 +11,10 @@ use super::{END, Entry, Node, Pattern, TupleMerge};
 pub const BATCH: usize = 32;
 /// The tables whose chains are walked together.
 const TABLES_AT_ONCE: usize = 8;
+/// So few keys are moved together, to be hashed with half the work.
+const FEW: usize = BATCH / 2;
+/// Added to the row of a key that some tables may have a better rule for. Other keys have 0.
+const OPEN: u32 = BATCH as u32;
 
 static NO_RULE: Node = Node { rank: u64::MAX, id: Winners::NONE, next: END };
 
@@ -23,7 +28,7 @@ impl Winners<'_> {
     /// Each one's id.
     #[inline(always)]
     pub fn ids(&self) -> [u32; BATCH] {
-        std::array::from_fn(|row| self.0[row].id)
+        from_fn(|row| self.0[row].id)
     }
 }
 
@@ -65,10 +70,7 @@ impl<P: Pattern<N>, const N: usize> Work for Search<'_, '_, P, N> {
     fn run(self, vectors: impl Vectors) {
         let Self { rules, keys, len, winners } = self;
         let entries = &rules.entries[..];
-        let mut columns = [[0; BATCH]; N];
-        for (row, key) in keys.iter().enumerate() {
-            columns.iter_mut().zip(key).for_each(|(column, word)| column[row] = *word);
-        }
+        let columns = columns_of(keys.iter());
         if let [table] = &rules.tables[..] {
             // With one chain for each key, the steps that avoid branches cost more than the branches.
             let firsts = probe(vectors, table, &columns);
@@ -80,14 +82,23 @@ impl<P: Pattern<N>, const N: usize> Work for Search<'_, '_, P, N> {
         // A candidate is an entry's index times `BATCH`, plus the row of the key to compare it with.
         let mut candidates = [0; TABLES_AT_ONCE * BATCH];
         for tables in rules.tables.chunks(TABLES_AT_ONCE) {
-            for (table, candidates) in tables.iter().zip(candidates.as_chunks_mut::<BATCH>().0) {
-                let firsts = probe(vectors, table, &columns);
-                for (row, (candidate, first)) in (0..).zip(candidates.iter_mut().zip(firsts)) {
-                    *candidate = if row < len as u32 { first * BATCH as u32 + row } else { END };
-                }
-            }
+            // Wide rules tend to come last, so most keys have a winner that the later tables cannot beat.
+            let best = tables.iter().fold(u64::MAX, |best, table| best.min(table.best_rank));
+            let mut rows: [u32; BATCH] = from_fn(|row| {
+                select_unpredictable(row < len && best < winners.0[row].rank, OPEN + row as u32, 0)
+            });
+            let open = rows.iter().filter(|&&row| row >= OPEN).count();
+            let mut count = if open > FEW {
+                find_candidates(vectors, tables, &columns, &rows, &mut candidates)
+            } else if open > 0 {
+                vectors.retain_from(OPEN, &mut rows, BATCH);
+                let rows: [u32; FEW] = from_fn(|nth| if nth < open { rows[nth] } else { 0 });
+                let columns = columns_of(rows.iter().map(|&row| &keys[row as usize % BATCH]));
+                find_candidates(vectors, tables, &columns, &rows, &mut candidates)
+            } else {
+                0
+            };
             // Each round takes one step along every chain that has not ended.
-            let mut count = tables.len() * BATCH;
             while count > 0 {
                 count = vectors.retain_from(BATCH as u32, &mut candidates, count);
                 for candidate in &mut candidates[..count] {
@@ -100,14 +111,44 @@ impl<P: Pattern<N>, const N: usize> Work for Search<'_, '_, P, N> {
     }
 }
 
+/// Each word of the keys, side by side.
+#[inline(always)]
+fn columns_of<'a, const N: usize, const KEYS: usize>(
+    keys: impl Iterator<Item = &'a [u32; N]>,
+) -> [[u32; KEYS]; N] {
+    let mut columns = [[0; KEYS]; N];
+    for (nth, key) in (0..KEYS).zip(keys) {
+        columns.iter_mut().zip(key).for_each(|(column, word)| column[nth] = *word);
+    }
+    columns
+}
+
+/// Writes a candidate for each table and key, which is `END` if there is none, and returns how many it wrote.
+#[inline(always)]
+fn find_candidates<const N: usize, const KEYS: usize>(
+    vectors: impl Vectors,
+    tables: &[Table<N>],
+    columns: &[[u32; KEYS]; N],
+    rows: &[u32; KEYS],
+    candidates: &mut [u32],
+) -> usize {
+    for (table, candidates) in tables.iter().zip(candidates.as_chunks_mut::<KEYS>().0) {
+        let firsts = probe(vectors, table, columns);
+        for ((candidate, first), &row) in candidates.iter_mut().zip(firsts).zip(rows) {
+            *candidate = if row >= OPEN { first * BATCH as u32 + row % OPEN } else { END };
+        }
+    }
+    tables.len() * KEYS
+}
+
 /// The first entry in the slot of each key.
 #[inline(always)]
-fn probe<const N: usize>(
+fn probe<const N: usize, const KEYS: usize>(
     vectors: impl Vectors,
     table: &Table<N>,
-    columns: &[[u32; BATCH]; N],
-) -> [u32; BATCH] {
-    let mut hashes = [table.seed; BATCH];
+    columns: &[[u32; KEYS]; N],
+) -> [u32; KEYS] {
+    let mut hashes = [table.seed; KEYS];
     for (column, &mask) in columns.iter().zip(&table.mask).filter(|(_, mask)| **mask != 0) {
         hashes.iter_mut().zip(column).for_each(|(hash, word)| *hash = mix(*hash, word & mask));
     }

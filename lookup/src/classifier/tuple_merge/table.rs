@@ -13,6 +13,8 @@ pub(super) struct Table<const N: usize> {
     pub(super) mask: [u32; N],
     pub(super) seed: u32,
     pub(super) len: usize,
+    /// None of its rules has a lower rank.
+    pub(super) best_rank: u64,
     pub(super) slots: Box<[u32]>,
 }
 
@@ -42,7 +44,7 @@ fn slots_for(rules: usize) -> usize {
 impl<const N: usize> Table<N> {
     /// An empty table with room for so many `rules`.
     pub(super) fn new(mask: [u32; N], seed: u32, rules: usize) -> Self {
-        Self { mask, seed, len: 0, slots: vec![END; slots_for(rules)].into() }
+        Self { mask, seed, len: 0, best_rank: u64::MAX, slots: vec![END; slots_for(rules)].into() }
     }
 
     pub(super) fn memory(&self) -> usize {
@@ -79,6 +81,7 @@ impl<const N: usize> Table<N> {
         let link = self.link_to(entries, &pattern, |_, entry| entry.node.rank >= node.rank);
         entries[index as usize].node.next = std::mem::replace(link, index);
         self.len += 1;
+        self.best_rank = self.best_rank.min(node.rank);
     }
 
     pub(super) fn link_all<P: Pattern<N>>(&mut self, entries: &mut [Entry<P>], indices: Vec<u32>) {
