@@ -4,7 +4,7 @@ use pollmode_mbuf::header::IpVersion;
 
 /// The entries in the default indirection table.
 const DEFAULT_TABLE_SIZE: usize = 128;
-const MAX_TABLE_SIZE: usize = 512;
+pub(crate) const MAX_TABLE_SIZE: usize = 512;
 
 bitflags::bitflags! {
     /// The kinds of packet to hash.

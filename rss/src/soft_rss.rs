@@ -1,20 +1,27 @@
 //! Software RSS: from packets to hashes, and through the redirection table to queues.
 
 use pollmode_mbuf::header::{FlowKey, Layout, protocol};
-use pollmode_mbuf::{Burst, Flags};
+use pollmode_mbuf::{Burst, Flags, Mbuf};
 
+use crate::config::MAX_TABLE_SIZE;
 use crate::symmetric::SymmetricHash;
 use crate::{Block, RssConfig, RssError, RssFields, Toeplitz};
 
 /// Packets hashed in one go.
 const BATCH: usize = 32;
+/// Where plain IPv4 has its protocol, and its addresses with the ports after them.
+const PLAIN_PROTOCOL: usize = 23;
+const PLAIN_ADDRESSES: usize = 26;
 
 /// RSS in software. Unless it is symmetric, it gives the results that a device would.
 #[derive(Clone, Debug)]
 pub struct SoftRss {
     function: Function,
     fields: RssFields,
-    table: Box<[u16]>,
+    /// Which bits of the ports count in TCP and in UDP over IPv4, if those get a hash. UDP's number is the odd one.
+    port_masks: [Option<u32>; 2],
+    /// Repeated to the greatest size, so that a hash indexes it with no check.
+    table: Box<[u16; MAX_TABLE_SIZE]>,
 }
 
 #[derive(Clone, Debug)]
@@ -26,6 +33,7 @@ enum Function {
 impl SoftRss {
     /// Prepares `config` for a port with `queues` receive queues.
     pub fn new(config: &RssConfig, queues: u16) -> Result<Self, RssError> {
+        let table = config.effective_table(queues)?;
         Ok(Self {
             function: if config.symmetric {
                 Function::Symmetric(SymmetricHash::new(&config.key))
@@ -33,16 +41,71 @@ impl SoftRss {
                 Function::Toeplitz(Toeplitz::new(&config.key))
             },
             fields: config.fields,
-            table: config.effective_table(queues)?.into(),
+            port_masks: [protocol::TCP, protocol::UDP].map(|protocol| {
+                let mut key = FlowKey::default();
+                (key.family, key.protocol, key.ports) = (FlowKey::IPV4, protocol, [u8::MAX; 4]);
+                ports_to_hash(config.fields, &key).map(u32::from_ne_bytes)
+            }),
+            table: Box::new(std::array::from_fn(|entry| table[entry % table.len()])),
         })
     }
 
     /// Sets the hash of each packet that has one, from position `from` on, and clears that of the others.
     pub fn set_hashes(&self, burst: &mut Burst, from: usize) {
-        self.set_hashes_over(burst, from, |_| Some(self.fields));
+        let mut done = from;
+        // The parse is lost in a child's ring, so it is not made for the sake of the commonest shape.
+        while done < burst.len() && self.hash_plain_ipv4(burst, done) {
+            done += BATCH;
+        }
+        if done < burst.len() {
+            self.set_hashes_over(burst, done, |_| Some(self.fields));
+        }
     }
 
-    /// Likewise, over the fields that `fields_of` gives for a packet's position after `from`. With none, it is left alone.
+    /// Hashes the batch from position `from` on, if all its packets are plain IPv4 and get a hash.
+    #[inline(always)]
+    fn hash_plain_ipv4(&self, burst: &mut Burst, from: usize) -> bool {
+        let (batch, mut blocks) =
+            (&burst[from..burst.len().min(from + BATCH)], [Block::default(); BATCH]);
+        let read =
+            |(packet, block): (&Mbuf, &mut Block)| self.read_plain_ipv4(packet.data(), block);
+        // Whole groups let the compiler unroll the loop.
+        let ((groups, rest), (block_groups, _)) =
+            (batch.as_chunks::<4>(), blocks.as_chunks_mut::<4>());
+        let mut groups = groups.iter().zip(block_groups);
+        if !groups.all(|(packets, blocks)| packets.iter().zip(blocks).all(read))
+            || !rest.iter().zip(&mut blocks[batch.len() - rest.len()..]).all(read)
+        {
+            return false;
+        }
+        let (blocks, mut hashes) = (&blocks[..batch.len()], [0; BATCH]);
+        match &self.function {
+            Function::Toeplitz(toeplitz) => toeplitz.accumulate(0, blocks, &mut hashes),
+            Function::Symmetric(function) => {
+                let each = hashes.iter_mut().zip(blocks);
+                each.for_each(|(hash, block)| *hash = (function.of_ipv4(block) >> 32) as u32);
+            }
+        }
+        burst.set_hashes(from, &hashes);
+        true
+    }
+
+    /// Writes what is hashed of `frame` to `block`, if it is plain IPv4 and gets a hash.
+    #[inline(always)]
+    fn read_plain_ipv4(&self, frame: &[u8], block: &mut Block) -> bool {
+        if Layout::is_plain_ipv4(frame)
+            && let Some(mask) = self.port_masks[usize::from(frame[PLAIN_PROTOCOL]) % 2]
+        {
+            let (addresses, ports) = frame[PLAIN_ADDRESSES..][..12].split_at(8);
+            let ports = u32::from_ne_bytes(ports.try_into().expect("four are left")) & mask;
+            block[..8].copy_from_slice(addresses);
+            block[8..].copy_from_slice(&ports.to_ne_bytes());
+            return true;
+        }
+        false
+    }
+
+    /// Sets hashes over the fields that `fields_of` gives for a packet's position after `from`. With none, it is left alone.
     #[inline(always)]
     pub(crate) fn set_hashes_over(
         &self,
@@ -102,7 +165,7 @@ impl SoftRss {
     /// The queue that a packet with this hash belongs to.
     #[inline]
     pub fn queue(&self, hash: Option<u32>) -> u16 {
-        hash.map_or(0, |hash| self.table[hash as usize & (self.table.len() - 1)])
+        hash.map_or(0, |hash| self.table[hash as usize % MAX_TABLE_SIZE])
     }
 }
 

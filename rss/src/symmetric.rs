@@ -5,7 +5,7 @@
 
 use pollmode_mbuf::header::FlowKey;
 
-use crate::RssKey;
+use crate::{Block, RssKey};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SymmetricHash {
@@ -31,6 +31,17 @@ impl SymmetricHash {
             )
         };
         end(&key.source, [a, b, 0, 0]).wrapping_add(end(&key.destination, [c, d, 0, 0]))
+    }
+
+    /// The same for IPv4's addresses and ports, as they are on the wire.
+    #[inline]
+    pub(crate) fn of_ipv4(self, block: &Block) -> u64 {
+        let [source, destination, ports]: [[u8; 4]; 3] = zerocopy::transmute!(*block);
+        let mut key = FlowKey::default();
+        key.source[..4].copy_from_slice(&source);
+        key.destination[..4].copy_from_slice(&destination);
+        key.family = FlowKey::IPV4;
+        self.of(&key, ports)
     }
 }
 

@@ -171,6 +171,20 @@ proptest! {
     }
 
     #[test]
+    fn a_hash_does_not_depend_on_the_rest_of_the_burst(
+        flows in prop::collection::vec(any::<([([u8; 4], u16); 2], bool)>(), 1..100),
+        fields in prop::sample::select(vec![RssFields::IP, RssFields::UDP, RssFields::TCP, RssFields::all()]),
+        symmetric: bool,
+    ) {
+        let mut config = RssConfig::new(fields);
+        config.symmetric = symmetric;
+        let mut frames: Vec<_> = flows.into_iter().map(|([from, to], tcp)| frame(from.into(), to.into(), tcp)).collect();
+        let alone = hashes(&config, &frames);
+        frames.insert(0, vec![0; 60]);
+        prop_assert_eq!(&hashes(&config, &frames)[1..], &alone[..]);
+    }
+
+    #[test]
     fn a_symmetric_hash_is_the_same_in_both_directions(v4: [[u8; 4]; 2], v6: [[u8; 16]; 2], ports: [u16; 2], tcp: bool) {
         let mut config = RssConfig::new(RssFields::all());
         config.symmetric = true;

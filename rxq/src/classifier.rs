@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pollmode_mbuf::header::ParseResults;
 use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, MAX_BURST};
+use pollmode_rss::SoftRss;
 use pollmode_rss::flow::{Hits, Matcher, Verdict};
 
 use crate::Policy;
@@ -82,6 +83,14 @@ impl Classifier {
         }
         policy.hash(burst, from);
         rules.spread(burst, from, verdicts);
+    }
+
+    /// Software's RSS, if that alone chooses each packet's queue.
+    pub(crate) fn sole_rss(&self) -> Option<&SoftRss> {
+        self.policy
+            .soft_rss
+            .as_ref()
+            .filter(|_| self.rules.is_none() && !self.policy.device_spreads)
     }
 
     /// The queue for the `nth` packet that the last call left, which came from the device's queue `input`.

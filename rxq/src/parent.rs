@@ -85,10 +85,19 @@ impl Parent {
     }
 
     fn sort(&mut self, classifier: &Classifier, input: usize) {
-        for (nth, packet) in self.arrivals.drain().enumerate() {
-            let child = &mut self.children[classifier.queue(nth, packet.hash(), input)];
-            let pushed = child.sorted.push_unread(packet);
+        let children = &mut self.children[..];
+        let mut push = |queue: usize, packet| {
+            let pushed = children[queue].sorted.push_unread(packet);
             debug_assert!(pushed.is_ok(), "`sorted` starts empty, and can hold all arrivals");
+        };
+        if let Some(soft_rss) = classifier.sole_rss() {
+            self.arrivals
+                .drain()
+                .for_each(|packet| push(soft_rss.queue(packet.hash()).into(), packet));
+        } else {
+            for (nth, packet) in self.arrivals.drain().enumerate() {
+                push(classifier.queue(nth, packet.hash(), input), packet);
+            }
         }
     }
 

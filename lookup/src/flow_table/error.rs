@@ -4,15 +4,15 @@ use std::io;
 
 use pollmode_mbuf::MemoryError;
 
-/// Slots are numbered in 32 bits.
-pub(super) const MAX_CAPACITY: usize = 1 << 30;
+/// The greatest capacity of a [`FlowTable`](super::FlowTable), whose slots are numbered in 32 bits.
+pub const MAX_FLOWS: usize = 1 << 30;
 
 /// Why a [`FlowTable`](super::FlowTable) could not be made.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum FlowTableError {
     /// The capacity is out of range.
-    #[error("a flow table cannot have a capacity of {0}; give one from 1 to {MAX_CAPACITY}")]
+    #[error("a flow table cannot have a capacity of {0}; give one from 1 to {MAX_FLOWS}")]
     Capacity(usize),
     /// The timeout is zero.
     #[error(

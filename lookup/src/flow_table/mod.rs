@@ -11,7 +11,7 @@ mod tags;
 use std::hash::Hash;
 use std::time::Duration;
 
-pub use error::{FlowTableError, FlowTableFull};
+pub use error::{FlowTableError, FlowTableFull, MAX_FLOWS};
 pub use found::Found;
 use found::Probe;
 use hash::KeyedHash;
@@ -65,7 +65,7 @@ pub struct FlowTable<K, V> {
 impl<K: Copy + Eq + Hash, V> FlowTable<K, V> {
     /// A table for `capacity` flows, which expire when idle for `timeout`. With [`Duration::MAX`] they never do.
     pub fn new(capacity: usize, timeout: Duration) -> Result<Self, FlowTableError> {
-        if !(1..=error::MAX_CAPACITY).contains(&capacity) {
+        if !(1..=MAX_FLOWS).contains(&capacity) {
             return Err(FlowTableError::Capacity(capacity));
         }
         if timeout.is_zero() {

@@ -184,6 +184,19 @@ impl Burst {
         (packets, self.parse_results.as_deref().expect("it was parsed"))
     }
 
+    /// Gives the packets from position `from` on these hashes, as far as there are both. The parse is kept.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn set_hashes<const N: usize>(&mut self, from: usize, hashes: &[u32; N]) {
+        let packets = &mut self.packets_mut()[from..];
+        let set = |(packet, &hash): (&mut Mbuf, &u32)| packet.set_hash(hash);
+        match packets.first_chunk_mut::<N>() {
+            Some(all) => all.iter_mut().zip(hashes).for_each(set),
+            None => packets.iter_mut().zip(hashes).for_each(set),
+        }
+        self.tally.flags |= Flags::HASH;
+    }
+
     /// Moves up to `count` packets from the front of `other` to the back of this burst.
     #[inline]
     pub fn take_from(&mut self, other: &mut Self, count: usize) {
@@ -268,6 +281,12 @@ impl Burst {
         if self.tally.flags.intersects(Tally::UNKNOWN.flags) {
             self.tally = Tally::of(self);
         }
+        self.tally
+    }
+
+    /// The same, or else [`Tally::UNKNOWN`]'s flag, without reading the packets.
+    #[inline]
+    pub(super) fn tally_if_known(&self) -> Tally {
         self.tally
     }
 

@@ -70,7 +70,8 @@ impl Mbuf {
     #[inline]
     fn start(&self) -> *mut u8 {
         let meta = self.meta();
-        meta.buffer.as_ptr().wrapping_add(meta.state.offset.into())
+        // SAFETY: the offset is inside the buffer.
+        unsafe { meta.buffer.add(meta.state.offset.into()).as_ptr() }
     }
 
     /// The length of the packet, in all segments.

@@ -130,7 +130,7 @@ impl Producer {
         let ring = &*self.ring;
         if let Some(record) = ring.tally_slot(self.produced, count).filter(|_| count == burst.len())
         {
-            let Tally { bytes, flags } = burst.tally();
+            let Tally { bytes, flags } = burst.tally_if_known();
             // SAFETY: the record lies within slots that are free.
             unsafe {
                 record.write(BurstTally {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Be16, Ethernet, Header, Ipv4, Ipv6, Vlan, ether_type, protocol};
+use super::{Ethernet, Header, Ipv4, Ipv6, Vlan, ether_type, protocol};
 
 /// The offsets of a frame's headers, as far as they are present and well formed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,14 +92,13 @@ impl Layout {
     #[inline(always)]
     #[doc(hidden)]
     pub fn is_plain_ipv4(frame: &[u8]) -> bool {
-        let Some(headers) = frame.get(..Ethernet::LEN + Ipv4::LEN + 4) else { return false };
-        let (Some(ethernet), Some(ip)) =
-            (Ethernet::at(headers, 0), Ipv4::at(headers, Ethernet::LEN))
-        else {
+        let Some(headers) = frame.first_chunk::<{ Ethernet::LEN + Ipv4::LEN + 4 }>() else {
             return false;
         };
-        ethernet.ether_type == Be16::new(ether_type::IPV4)
-            && ip.version_ihl == 0x45
+        let Some(ip) = Ipv4::at(headers, Ethernet::LEN) else { return false };
+        // One comparison covers the ether type, the version and the header's length.
+        let start = u32::from_le_bytes(headers.as_chunks().0[3]) & 0xff_ffff;
+        start == u32::from(ether_type::IPV4.swap_bytes()) | 0x45 << 16
             && ip.flags_offset.get().trailing_zeros() >= 14
             && usize::from(ip.total_len.get()) >= Ipv4::LEN + 4
             && matches!(ip.protocol, protocol::UDP | protocol::TCP)

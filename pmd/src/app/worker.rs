@@ -223,8 +223,19 @@ impl Worker {
     /// [Parses](Burst::parse) `burst`, and sends each packet on the port that `choose` names, or
     /// [discards](Self::discard) it under the reason that it gives. It gets this worker too, to send or count with.
     ///
-    /// Look the burst's keys up first, and find each packet's answer by its [position](ParsedPacket::position):
-    /// [`lookup`](crate::lookup) has an example.
+    /// Look the burst's keys up first, and find each packet's answer by its [position](ParsedPacket::position).
+    ///
+    /// ```
+    /// # let mut app = pollmode::App::new();
+    /// # let uplink = app.port("net_null0")?;
+    /// let mut routes = pollmode::lookup::RouteTable::new()?;
+    /// routes.insert("10.0.0.0/8".parse()?, uplink as u32)?;
+    /// app.stage(move |burst, worker| {
+    ///     let ports = routes.lookup(burst.parse().keys());
+    ///     worker.dispatch(burst, |packet, _worker| Ok(ports[packet.position()].ok_or("no_route")? as usize));
+    /// });
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[inline(always)]
     pub fn dispatch(
         &mut self,

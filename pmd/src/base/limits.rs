@@ -2,7 +2,7 @@
 //!
 //! A device may allow less. A later version may raise any of these, and will lower none.
 
-pub use pollmode_lookup::MAX_CLASSIFIER_RULES;
+pub use pollmode_lookup::{MAX_CLASSIFIER_RULES, MAX_FLOWS, MAX_NEXT_HOP, MAX_ROUTES};
 pub use pollmode_mbuf::{MAX_BUFFERS, MAX_BURST};
 pub use pollmode_rss::flow::MAX_RULES;
 pub use pollmode_rxq::MAX_MACS;

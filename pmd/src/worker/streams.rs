@@ -61,12 +61,12 @@ impl<F: Forward> Streams<F> {
         stream.expect("each position is that of a stream").inherit(packets);
     }
 
-    /// Prefetches for the streams after the one at `position`, so that their cache misses overlap its work.
+    /// Prefetches for the streams whose turns come `next`, so that their cache misses overlap the work before them.
     #[inline(never)]
-    fn prefetch_after(&mut self, mut position: usize) {
-        for step in [Prefetch::Headers, Prefetch::Metadata, Prefetch::Slots] {
-            position = if position + 1 < self.direct.len() { position + 1 } else { 0 };
-            self.direct[position].prefetch(step);
+    fn prefetch(next: &mut [FwdStream<F>]) {
+        let steps = [Prefetch::Headers, Prefetch::Metadata, Prefetch::Slots];
+        for (stream, step) in next.iter_mut().zip(steps) {
+            stream.prefetch(step);
         }
     }
 
@@ -99,11 +99,13 @@ impl<F: Forward> LoopBody for Streams<F> {
         // A worker that is behind is so on most of its streams, and asking them all would slow one that is not.
         let is_behind =
             self.direct.len() >= MANY_STREAMS && self.direct[0].prefetch(Prefetch::Slots);
-        for position in 0..self.direct.len() {
+        let mut rest = &mut self.direct[..];
+        while let Some(stream) = rest.split_off_first_mut() {
             if is_behind {
-                self.prefetch_after(position);
+                std::hint::cold_path();
+                Self::prefetch(rest);
             }
-            moved |= self.direct[position].poll::<RECORD>(&mut self.caches);
+            moved |= stream.poll::<RECORD>(&mut self.caches);
         }
         if self.fan_outs.is_empty() { moved } else { self.poll_fan_outs() | moved }
     }

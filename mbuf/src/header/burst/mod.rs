@@ -113,7 +113,14 @@ impl<'a> ParsedBurst<'a> {
         packets.enumerate().map(|(row, packet)| ParsedPacket::new(packet, row, results))
     }
 
-    /// The packets and what was found in them, for a caller that changes only their metadata.
+    /// The packets and what was found in them.
+    #[doc(hidden)]
+    #[inline]
+    pub fn view(self) -> (&'a [Mbuf], &'a ParseResults) {
+        (self.0, self.0.parse_results())
+    }
+
+    /// The same, for a caller that changes only their metadata.
     #[doc(hidden)]
     #[inline]
     pub fn split(self) -> (&'a mut [Mbuf], &'a ParseResults) {

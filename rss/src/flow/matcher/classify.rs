@@ -73,8 +73,9 @@ impl Matcher {
         hits: &mut [Hits],
         verdicts: &mut Vec<Verdict>,
     ) {
-        let (packets, parsed) = burst.parse().split();
-        for (first_row, batch) in (from..).step_by(BATCH).zip(packets[from..].chunks_mut(BATCH)) {
+        for first_row in (from..burst.len()).step_by(BATCH) {
+            let (packets, parsed) = burst.parse().view();
+            let batch = &packets[first_row..packets.len().min(first_row + BATCH)];
             let has_stripped =
                 device_strips && batch.iter().any(|packet| packet.stripped_vlan().is_some());
             let (arrivals, rows) =
@@ -96,7 +97,10 @@ impl Matcher {
             while left != 0 {
                 let nth = left.trailing_zeros() as usize;
                 left &= left - 1;
-                verdicts[nth] = self.act(&mut batch[nth], nth, slots[nth], arrivals, hits);
+                let (packets, parsed) = burst.parse().split();
+                let (packet, arrivals) =
+                    (&mut packets[first_row + nth], Arrivals { parsed, first_row, has_stripped });
+                verdicts[nth] = self.act(packet, nth, slots[nth], arrivals, hits);
             }
         }
     }
