@@ -53,7 +53,6 @@ impl SoftRss {
     /// Sets the hash of each packet that has one, from position `from` on, and clears that of the others.
     pub fn set_hashes(&self, burst: &mut Burst, from: usize) {
         let mut done = from;
-        // The parse is lost in a child's ring, so it is not made for the sake of the commonest shape.
         while done < burst.len() && self.hash_plain_ipv4(burst, done) {
             done += BATCH;
         }
@@ -113,22 +112,25 @@ impl SoftRss {
         from: usize,
         fields_of: impl Fn(usize) -> Option<RssFields>,
     ) {
-        let (packets, parsed) = burst.parse().split();
+        // A child's ring would lose the parse, so it is used if rules have made it, and not made here.
+        let (packets, parsed) = burst.split_if_parsed();
         for (start, batch) in (0..).step_by(BATCH).zip(packets[from..].chunks_mut(BATCH)) {
             // One column for each block of input. Zeros add nothing to a Toeplitz hash, so shorter
             // inputs need no special case, and a batch without IPv6 needs only the first column.
             let mut columns = [[Block::default(); BATCH]; Toeplitz::BLOCKS];
-            let (mut hashes, mut hashed, mut columns_used) = ([0; BATCH], [false; BATCH], 1);
-            let keys = &parsed.keys()[from + start..];
-            for ((row, packet), key) in (0..BATCH).zip(batch.iter_mut()).zip(keys) {
+            let (mut hashes, mut hashed, mut columns_used) = ([0; BATCH], [false; BATCH], 0);
+            for (row, packet) in (0..BATCH).zip(batch.iter_mut()) {
                 let Some(fields) = fields_of(start + row) else { continue };
-                let other_key;
-                let key = if parsed.layout(from + start + row).is_datagram() {
-                    key
-                } else {
-                    other_key = key_of(packet.data());
-                    &other_key
-                };
+                let position = from + start + row;
+                let read_key;
+                let key =
+                    if let Some(parsed) = parsed.filter(|all| all.layout(position).is_datagram()) {
+                        &parsed.keys()[position]
+                    } else {
+                        packet.gather_headers();
+                        read_key = key_of(packet.data());
+                        &read_key
+                    };
                 let Some(ports) = ports_to_hash(fields, key) else {
                     packet.remove_flags(Flags::HASH);
                     continue;
@@ -140,6 +142,7 @@ impl SoftRss {
                     columns[0][row][..4].copy_from_slice(&key.source[..4]);
                     columns[0][row][4..8].copy_from_slice(&key.destination[..4]);
                     columns[0][row][8..].copy_from_slice(&ports);
+                    columns_used = columns_used.max(1);
                 } else {
                     columns[0][row].copy_from_slice(&key.source[..12]);
                     columns[1][row][..4].copy_from_slice(&key.source[12..]);
@@ -179,6 +182,7 @@ pub fn share_of(frame: &[u8], count: usize) -> usize {
 }
 
 /// The key as a card would hash it: a fragment has no ports, and a packet whose lengths are wrong is hashed too.
+#[inline(always)]
 fn key_of(frame: &[u8]) -> FlowKey {
     let mut key = FlowKey::default();
     let Some(network) = Layout::parse(frame).and_then(|layout| layout.network) else { return key };

@@ -79,8 +79,16 @@ fn hashes(config: &RssConfig, frames: &[Vec<u8>]) -> Vec<Option<u32>> {
     for frame in frames {
         packets.push(caches.of(&pool).alloc_copy(frame).unwrap()).unwrap();
     }
-    SoftRss::new(config, 4).unwrap().set_hashes(&mut packets, 0);
-    packets.iter().map(pollmode_mbuf::Mbuf::hash).collect()
+    // Rules may have parsed the burst before.
+    let [read, parsed] = [(); 2].map(|()| {
+        SoftRss::new(config, 4).unwrap().set_hashes(&mut packets, 0);
+        let hashes: Vec<_> = packets.iter().map(pollmode_mbuf::Mbuf::hash).collect();
+        packets.iter_mut().for_each(|packet| packet.set_hash(0));
+        packets.parse();
+        hashes
+    });
+    assert_eq!(read, parsed);
+    read
 }
 
 #[test]

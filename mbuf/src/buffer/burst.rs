@@ -176,12 +176,15 @@ impl Burst {
         self.parse_results.as_deref().expect("it was parsed")
     }
 
+    /// The packets, for a caller that changes only their metadata, and their parse if they all have one.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(crate) fn split_parsed(&mut self) -> (&mut [Mbuf], &ParseResults) {
+    pub fn split_if_parsed(&mut self) -> (&mut [Mbuf], Option<&ParseResults>) {
         self.tally = Tally::UNKNOWN;
         // SAFETY: `slots[start..end]` are initialised.
         let packets = unsafe { self.slots[self.start..self.end].assume_init_mut() };
-        (packets, self.parse_results.as_deref().expect("it was parsed"))
+        let is_parsed = self.parsed >= packets.len();
+        (packets, self.parse_results.as_deref().filter(|_| is_parsed))
     }
 
     /// Gives the packets from position `from` on these hashes, as far as there are both. The parse is kept.

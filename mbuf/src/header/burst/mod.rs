@@ -124,7 +124,8 @@ impl<'a> ParsedBurst<'a> {
     #[doc(hidden)]
     #[inline]
     pub fn split(self) -> (&'a mut [Mbuf], &'a ParseResults) {
-        self.0.split_parsed()
+        let (packets, results) = self.0.split_if_parsed();
+        (packets, results.expect("it was parsed"))
     }
 }
 
