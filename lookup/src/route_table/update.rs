@@ -57,8 +57,8 @@ impl Updater {
         let span =
             |first: usize, bytes: usize| first..first + (1 << (8 * bytes).saturating_sub(len));
         let mut entries = span(root_position(family, &address), ROOT_BYTES);
-        for depth in ROOT_BYTES..len.div_ceil(8) {
-            let values = span(address[depth].into(), depth + 1);
+        for (depth, &byte) in address.iter().enumerate().take(len.div_ceil(8)).skip(ROOT_BYTES) {
+            let values = span(byte.into(), depth + 1);
             let node = self.node_for(trie, entries.start, &values)?;
             entries =
                 trie.position_in(node, values.start)..trie.position_in(node, values.end - 1) + 1;

@@ -166,9 +166,9 @@ unsafe fn copy_run<const ONE_LINE: bool>(
                         let start = buffer.add(headroom.into()).cast::<[u8; Line::LEN]>();
                         for nth in 0..lines_of(*lens.get_unchecked(at)) as usize {
                             if outgrow_caches {
-                                prefetch_once(line.wrapping_add(AHEAD))
+                                prefetch_once(line.wrapping_add(AHEAD));
                             } else {
-                                prefetch(line.wrapping_add(AHEAD))
+                                prefetch(line.wrapping_add(AHEAD));
                             }
                             start.add(nth).write((*line).0);
                             line = line.add(1);
