@@ -59,7 +59,7 @@ impl Resolver {
             worker.send_frame(port, &Frame::arp_reply(arp, worker.mac(port)));
         }
         let is_wanted = is_for_us || self.routes.places.contains_key(&sender.into());
-        if !is_wanted || own_address(&self.routes, port, sender).is_none() {
+        if !is_wanted || self.routes.port_of(sender.into()) != Some(port) {
             return;
         }
         if self.routes.learn(sender.into(), arp.sender_mac) == Some(true) {

@@ -26,6 +26,10 @@ use pollmode::header::{MacAddr, ParsedPacket};
 use pollmode::{App, PortId, Table, Worker};
 use routes::{Hop, Routes};
 
+fn is_unroutable(source: Ipv6Addr) -> bool {
+    source.is_unicast_link_local() || source.is_multicast() || source.is_unspecified()
+}
+
 /// Checks a packet and rewrites it for `hop`. Returns its port, or none if it is for the slow stage.
 #[inline]
 fn forward(
@@ -41,9 +45,7 @@ fn forward(
         _ if headers.layout().network.is_none() => headers.arp().map(|_| None).ok_or("not_ip"),
         _ if headers.ethernet().destination != own => Err("not_for_us"),
         _ if is_damaged => Err("bad_checksum"),
-        _ if headers.ipv6().is_some_and(|ip| Ipv6Addr::from(ip.source).is_unicast_link_local()) => {
-            Err("link_local")
-        }
+        _ if headers.ipv6().is_some_and(|ip| is_unroutable(ip.source.into())) => Err("bad_source"),
         None => Err("no_route"),
         Some(Hop::Local) => Err("local"),
         _ if !headers.take_hop() => Err("ttl_expired"),
@@ -149,8 +151,38 @@ mod tests {
         bench.feed(0, routed).feed(0, routed.ttl(1)).feed(0, frame("3fff::1", "2001:db8::7"));
         bench.feed(0, frame("fe80::1", "3fff::2")).feed(0, frame("3fff::1", "fe80::2")).run();
         assert_eq!(bench.sent(1), [routed.ttl(63).between(far, MacAddr([2, 0, 0, 0, 0, 6]))]);
-        for reason in ["ttl_expired", "no_neighbour", "link_local", "local"] {
+        for reason in ["ttl_expired", "no_neighbour", "bad_source", "local"] {
             assert_eq!(bench.snapshot().dropped(reason), 1, "{reason}");
+        }
+    }
+
+    #[test]
+    fn a_neighbour_is_on_the_narrowest_network_and_a_link_local_one_is_only_a_gateway() {
+        let file = "port net_null0 10.0.0.1/8
+            neighbour 10.1.0.9 02:00:00:00:00:09
+            route ::/0 fe80::2
+            port net_null1 10.1.0.1/16 fe80::1/64
+            neighbour fe80::2 02:00:00:00:00:09";
+        let mut bench = Bench::new(app(file, 1).unwrap()).unwrap();
+        let [near, far] = [0, 1].map(|port| bench.port(port).info().mac);
+        let frame = |from: &str, to: &str| {
+            let [from, to] = [from, to].map(|host| (host.parse::<Ipv6Addr>().unwrap(), 9).into());
+            Frame::udp(from, to, b"hello").between(Frame::SOURCE, near)
+        };
+        let routed = [to([10, 1, 0, 9], near), frame("3fff::1", "3fff::2")];
+        bench.feed(0, routed[0]).feed(0, routed[1]).feed(0, frame("3fff::1", "fe80::2"));
+        bench.feed(0, frame("::", "3fff::2")).feed(0, frame("ff02::1", "3fff::2")).run();
+        let neighbour = MacAddr([2, 0, 0, 0, 0, 9]);
+        assert_eq!(bench.sent(1), routed.map(|frame| frame.ttl(63).between(far, neighbour)));
+        assert_eq!(["local", "bad_source"].map(|why| bench.snapshot().dropped(why)), [1, 2]);
+
+        for (line, cause) in [
+            ("port net_null2 fe80::3/64", "only one port"),
+            ("neighbour 192.0.2.9 02:00:00:00:00:09", "no port's network"),
+            ("route 3fff::/20 fe80::7", "fe80::7 needs a `neighbour`"),
+        ] {
+            let error = app(&format!("{file}\n{line}"), 1).err().unwrap().to_string();
+            assert!(error.contains(cause), "{error}");
         }
     }
 

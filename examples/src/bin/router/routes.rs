@@ -35,9 +35,17 @@ impl Routes {
         let (table, hops) = (RouteTable::new()?, vec![Hop::Local]);
         let mut routes = Self { table, hops, own: Vec::new(), places: HashMap::new() };
         let mut lines: Vec<_> = (1..).zip(file.trim_start_matches('\u{feff}').lines()).collect();
-        lines.sort_by_key(|(_, line)| line.trim_start().starts_with("neighbour"));
+        // Ports come first, and neighbours last.
+        lines.sort_by_key(|(_, line)| {
+            ["route", "neighbour"].iter().position(|word| line.trim_start().starts_with(word))
+        });
         for (number, line) in lines {
             routes.add(line, app).map_err(|error| format!("line {number}, {line}: {error}"))?;
+        }
+        if let Some(Hop::Via(_, gateway)) =
+            routes.hops.iter().find(|hop| matches!(hop, Hop::Via(_, IpAddr::V6(_))))
+        {
+            return Err(format!("the gateway {gateway} needs a `neighbour` line").into());
         }
         // No router passes these on, whatever its default route (RFC 4291).
         routes.table.insert("fe80::/10".parse()?, 0)?;
@@ -52,7 +60,11 @@ impl Routes {
                 self.hops.push(Hop::Connected(port));
                 for address in addresses {
                     let own: IpNet = address.parse()?;
-                    self.table.insert(own.trunc(), self.hops.len() as u32 - 1)?;
+                    if !matches!(own, IpNet::V6(own) if own.addr().is_unicast_link_local()) {
+                        self.table.insert(own.trunc(), self.hops.len() as u32 - 1)?;
+                    } else if self.port_of(own.addr()).is_some_and(|other| other != port) {
+                        return Err("only one port can have a link-local network".into());
+                    }
                     self.table.insert(own.addr().into(), 0)?;
                     self.own.push((port, own));
                 }
@@ -62,7 +74,9 @@ impl Routes {
                     self.place_of(gateway.parse()?).ok_or("the gateway is on no port's network")?;
                 self.table.insert(prefix.parse::<IpNet>()?.trunc(), place as u32)?;
             }
-            ["neighbour", address, mac] => drop(self.learn(address.parse()?, mac.parse()?)),
+            ["neighbour", address, mac] => {
+                self.learn(address.parse()?, mac.parse()?).ok_or("it is on no port's network")?;
+            }
             [] => {}
             _ => return Err(SYNTAX.into()),
         }
@@ -83,8 +97,14 @@ impl Routes {
         Some(std::mem::replace(&mut self.hops[place], hop) != hop)
     }
 
+    /// The port with the narrowest network that holds `address`.
+    pub fn port_of(&self, address: IpAddr) -> Option<PortId> {
+        let networks = self.own.iter().filter(|(_, own)| own.contains(&address));
+        networks.max_by_key(|(_, own)| own.prefix_len()).map(|&(port, _)| port)
+    }
+
     fn place_of(&mut self, address: IpAddr) -> Option<(PortId, usize)> {
-        let &(port, _) = self.own.iter().find(|(_, own)| own.contains(&address))?;
+        let port = self.port_of(address)?;
         let place = self.places.entry(address).or_insert_with(|| {
             self.hops.push(Hop::Via(port, address));
             self.hops.len() - 1

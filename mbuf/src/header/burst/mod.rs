@@ -77,8 +77,8 @@ pub struct ParsedBurst<'a>(&'a mut Burst);
 impl Burst {
     /// Finds each packet's headers and [key](FlowKey), and checks their lengths and IPv4's checksum.
     ///
-    /// The burst remembers the result until its packets are changed or taken, so this is free if flow rules, software
-    /// RSS or an earlier call have done it. A burst of your own allocates room for the result the first time.
+    /// The burst remembers the result until its packets are changed or taken, so a second call is free, as is one
+    /// after flow rules that left the burst whole. A burst of your own allocates room for the result the first time.
     ///
     /// ```
     /// # use pollmode_mbuf::{Burst, Caches, Pool, PoolConfig, header::Frame};
@@ -88,6 +88,8 @@ impl Burst {
     /// assert_eq!(burst.parse().keys()[0].five_tuple().map(|flow| flow.destination.port()), Some(53));
     /// for mut packet in burst.parse().drain() {
     ///     assert!(!packet.has_bad_checksum() && packet.headers()?.take_hop());
+    /// #   packet.headers()?.ipv4_mut().unwrap().protocol = 47;
+    /// #   assert!(packet.headers()?.udp().is_none());
     /// }
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```

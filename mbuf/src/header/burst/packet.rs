@@ -11,7 +11,7 @@ pub struct ParsedPacket<'a> {
     packet: Mbuf,
     position: usize,
     results: &'a ParseResults,
-    /// Whether the `Mbuf` has been lent out for changes, which may have moved its headers.
+    /// Whether the packet has been lent out for changes, which may have moved its headers.
     is_changed: bool,
 }
 
@@ -39,10 +39,10 @@ impl<'a> ParsedPacket<'a> {
         self.results.layout(self.position).has(PackedLayout::BAD_CHECKSUM)
     }
 
-    /// What [`Mbuf::parse`] gives, without parsing again.
+    /// What [`Mbuf::parse`] gives. The first call does not parse again, unless the packet has been changed.
     #[inline(always)]
     pub fn headers(&mut self) -> Result<Headers<PacketBytes<'_>>, Malformed> {
-        let layout = if self.is_changed {
+        let layout = if std::mem::replace(&mut self.is_changed, true) {
             PackedLayout::of(&mut self.packet).0
         } else {
             self.results.layout(self.position)
