@@ -40,6 +40,11 @@ fn virtio_cards() -> Requirement<Rig> {
     Ok(Rig::new(&sender, &receiver))
 }
 
+fn kernel_cards() -> Requirement<Rig> {
+    guest::with_kernel_cards()?;
+    Ok(Rig::new(&guest::port_on_card(1), &guest::port_on_card(0)))
+}
+
 /// A back end, and a front end with these arguments, as a sender and a receiver or the other way round.
 fn virtio(arguments: &str, is_to_back_end: bool) -> Rig {
     let folder = tempfile::tempdir().unwrap();
@@ -72,3 +77,4 @@ conformance!(
     Requirement::Ok(virtio("packed_vq=1,in_order=0,mrg_rxbuf=0", false))
 );
 conformance!(virtio_pci, virtio_cards(), in_turn);
+conformance!(on_kernel_cards, kernel_cards(), in_turn);

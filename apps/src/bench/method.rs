@@ -99,7 +99,7 @@ impl Method {
             latency_repeats: repeats(LATENCY_REPEATS),
             burst_repeats: repeats(BURST_REPEATS),
             latency_rate: options.rate,
-            max_rate: options.max_rate,
+            max_rate: options.max_rate.unwrap_or(Rate::Max),
             tolerance: options.loss_tolerance,
             resolution: options.resolution,
             directions,

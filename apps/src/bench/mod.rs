@@ -22,7 +22,7 @@ pub use options::Options;
 use options::Suite;
 use output::Outputs;
 use pollmode::pace::Timer;
-use pollmode::{Config, Error, Result};
+use pollmode::{Config, Error, Port, Result};
 use procedure::Procedure;
 use progress::Progress;
 use results::{Entry, Report, TrialRecord};
@@ -31,6 +31,7 @@ use tester::PortTester;
 use trial::{DirectionStats, Offer, Stop, Tester, Trial};
 
 use crate::signals::Interruption;
+use crate::traffic::Rate;
 
 pub fn run(options: &Options) -> Result<()> {
     let interruption = Interruption::catch()?;
@@ -56,8 +57,14 @@ pub fn run(options: &Options) -> Result<()> {
     let ports = if options.is_round_trip() { 1 } else { 2 };
     let runtime = setup.open(&[&options.tx, &options.rx][..ports], config)?;
     let outputs = Outputs::open(&options.outputs)?;
-    let mut report = output::blank_report(options, &setup);
-    let outcome = measure(setup.connect(runtime, options)?, &mut report);
+    let mut tester = setup.connect(runtime, options)?;
+    // A link knows its speed only once it is up.
+    let max_rate =
+        options.max_rate.or_else(|| line_rate(tester.runtime.ports())).unwrap_or(Rate::Max);
+    let method = Method { max_rate, ..method.clone() };
+    tester.setup.method = &method;
+    let mut report = output::blank_report(options, &tester.setup, tester.runtime.ports());
+    let outcome = measure(tester, &mut report);
 
     report.partial = outcome.is_err();
     let failure = if let Err(Stop::Failed(error)) = outcome { Some(error) } else { None };
@@ -65,6 +72,13 @@ pub fn run(options: &Options) -> Result<()> {
     // If no trial finished, keep the old result files.
     let written = if report.trials.is_empty() { Ok(()) } else { outputs.write(&report) };
     failure.map_or(written, Err)
+}
+
+/// The speed of the slowest card. That of a veth or a TAP is invented.
+fn line_rate(ports: &[Port]) -> Option<Rate> {
+    let cards = ports.iter().filter(|port| port.card().is_some());
+    let megabits = cards.filter_map(|port| port.info().link_speed).min()?;
+    Some(Rate::Bits(f64::from(megabits) * 1e6))
 }
 
 fn measure(mut tester: PortTester<'_>, report: &mut Report) -> Result<(), Stop> {

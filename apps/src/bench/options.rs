@@ -72,9 +72,9 @@ pub struct Options {
     #[arg(long)]
     pub rate: Option<Rate>,
 
-    /// The highest rate to try, such as the link's 10Gbps [default: all that the generator can]
-    #[arg(long, value_name = "RATE", default_value = "max", hide_default_value = true)]
-    pub max_rate: Rate,
+    /// The highest rate to try, such as 10Gbps [default: a card's link speed, or else all that the generator can]
+    #[arg(long, value_name = "RATE")]
+    pub max_rate: Option<Rate>,
 
     /// The loss that the second throughput figure allows
     #[arg(long, value_name = "PERCENT", default_value = "0.5%", value_parser = |text: &str| percent(text, 0.0))]

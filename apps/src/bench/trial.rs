@@ -214,6 +214,6 @@ impl Trial {
     }
 
     pub fn has_pause_frames(&self) -> bool {
-        self.counters.keys().any(|name| name.contains("pause"))
+        self.counters.keys().any(|name| name.contains("pause") || name.contains("xoff"))
     }
 }

@@ -1,6 +1,7 @@
 //! Running a test in the QEMU guest, which has Linux's own Soft-RoCE, and an IOMMU.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, PoisonError};
@@ -81,33 +82,23 @@ impl Shared {
     }
 }
 
-/// Runs the test in a guest of its own, with further options for QEMU and for the kernel.
-fn dedicated(options: &str, kernel_options: &str) -> Requirement {
+/// Runs the test in a guest of its own, with these variables for `ci/guest/run`.
+fn dedicated(variables: &[(&str, &str)]) -> Requirement {
     if std::env::var_os("POLLMODE_GUEST").is_some() {
         return Ok(());
     }
-    let mut launcher = launcher(options)?;
-    launcher.env("POLLMODE_GUEST_KERNEL", kernel_options);
+    let mut launcher = launcher("")?;
+    launcher.envs(variables.iter().map(|(name, value)| (format!("POLLMODE_GUEST_{name}"), value)));
     host::run_again_under(launcher);
     Err(Unmet::PassedElsewhere)
 }
 
 /// The addresses of the cards that [`with_two_cards`] has.
-pub const CARDS: [&str; 2] = ["0000:00:10.0", "0000:00:11.0"];
+pub const CARDS: [&str; 2] = ["0000:00:08.0", "0000:00:0a.0"];
 
 /// Runs the test in a guest with two virtio cards that are cabled to each other and bound to vfio-pci.
 pub fn with_two_cards(properties: &str, kernel_options: &str) -> Requirement {
-    // QEMU's hub reorders frames when a ring is full, so they are joined by sockets.
-    let folder = tempfile::tempdir().unwrap();
-    let card = |nth: usize| {
-        let [near, far] =
-            [nth, 1 - nth].map(|end| folder.path().join(end.to_string()).display().to_string());
-        format!(
-            "-netdev dgram,id=n{nth},local.type=unix,local.path={near},remote.type=unix,remote.path={far}
-             -device virtio-net-pci,netdev=n{nth},addr=0x1{nth},{properties} "
-        )
-    };
-    dedicated(&(card(0) + &card(1)), kernel_options)?;
+    dedicated(&[("CARDS", &format!("virtio-net-pci,{properties}")), ("KERNEL", kernel_options)])?;
     if kernel_options.contains("intel_iommu=off") {
         fs::write("/sys/module/vfio/parameters/enable_unsafe_noiommu_mode", "1").unwrap();
     }
@@ -115,9 +106,41 @@ pub fn with_two_cards(properties: &str, kernel_options: &str) -> Requirement {
     Ok(())
 }
 
+/// Runs the test in a guest where Linux drives two cards, `card0` and `card1`, that are cabled to each other and up.
+///
+/// They are igb, under a current kernel, unless `POLLMODE_GUEST_CARDS` and `POLLMODE_GUEST_LINUX` say otherwise.
+pub fn with_kernel_cards() -> Requirement {
+    let chosen =
+        |name, usual: &str| std::env::var(format!("POLLMODE_GUEST_{name}")).unwrap_or(usual.into());
+    dedicated(&[("CARDS", &chosen("CARDS", "igb")), ("LINUX", &chosen("LINUX", "current"))])?;
+    for card in ["card0", "card1"] {
+        fs::write(format!("/proc/sys/net/ipv6/conf/{card}/disable_ipv6"), "1").unwrap();
+        host::run(&format!("ip link set dev {card} up"));
+    }
+    ["card0", "card1"].into_iter().for_each(crate::network::wait_until_up);
+    Ok(())
+}
+
+/// A device on such a card: `net_af_xdp`, unless `POLLMODE_CARD_DRIVER` names another.
+pub fn port_on_card(nth: usize) -> String {
+    let driver = std::env::var("POLLMODE_CARD_DRIVER").unwrap_or("af_xdp".into());
+    format!("net_{driver}{nth},iface=card{nth}")
+}
+
+/// From inside such a guest, gives `card` its carrier or takes that away. It then neither sends nor receives.
+pub fn set_link(card: &str, is_up: bool) {
+    let mut monitor = fs::File::options().read(true).write(true).open("/dev/monitor").unwrap();
+    let arguments = format!(r#"{{"name": "{card}", "up": {is_up}}}"#);
+    let id = format!("{:?}", std::time::SystemTime::now());
+    writeln!(monitor, r#"{{"execute": "qmp_capabilities"}} {{"execute": "set_link", "arguments": {arguments}, "id": "{id}"}}"#).unwrap();
+    let answer =
+        BufReader::new(monitor).lines().map(Result::unwrap).find(|line| line.contains(&id));
+    assert!(answer.as_ref().unwrap().contains("return"), "{answer:?}");
+}
+
 /// A process of the test's own in a guest with these QEMU options, where the device at `address` is bound to vfio-pci.
 pub fn with_vfio_device(options: &str, address: &str) -> Requirement {
-    dedicated(options, "").map(|()| bind_to_vfio(address))
+    dedicated(&[("QEMU", &options.replace('\n', " "))]).map(|()| bind_to_vfio(address))
 }
 
 fn bind_to_vfio(address: &str) {

@@ -26,6 +26,8 @@ pub struct Arg {
     pub repeats: bool,
     /// Whether it is the number of queues, which a deployment gives as `queues`.
     pub counts_queues: bool,
+    /// If there are any, a deployment's `queues` sets it only beside one of these arguments.
+    pub(crate) counts_beside: &'static [&'static str],
 }
 
 /// What an argument's value may be.
@@ -65,6 +67,7 @@ impl Arg {
             required: false,
             repeats: false,
             counts_queues: false,
+            counts_beside: &[],
         }
     }
 
@@ -95,6 +98,11 @@ impl Arg {
     #[must_use]
     pub const fn counting_queues(self) -> Self {
         Self { counts_queues: true, ..self }
+    }
+
+    /// Likewise, for a port that has one of `others`.
+    pub(crate) const fn counting_queues_beside(self, others: &'static [&'static str]) -> Self {
+        Self { counts_beside: others, ..self.counting_queues() }
     }
 
     /// Whether it does anything here, as opposed to being ignored or refused.

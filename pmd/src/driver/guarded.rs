@@ -85,6 +85,10 @@ impl GuardedDevice {
         self.status
     }
 
+    pub(crate) fn card(&mut self) -> Option<String> {
+        self.call(|device| device.card()).ok()?
+    }
+
     pub(crate) fn counters(&mut self) -> DeviceCounters {
         if let Ok(counters) = self.call(|device| device.counters()) {
             self.counters = counters;

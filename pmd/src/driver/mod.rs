@@ -254,6 +254,11 @@ pub trait Device: Send {
     /// What the device is like now.
     fn status(&mut self) -> Status;
 
+    /// Which card it drives, in a few words, if its link is a real one.
+    fn card(&mut self) -> Option<String> {
+        None
+    }
+
     /// What it can do now. If its [`Needs::negotiates`], this is called before each start, and software makes up
     /// for what it lacks. When the answer changes, return [`Health::Restart`] from [`service`](Self::service).
     fn capabilities(&mut self) -> Result<Capabilities> {

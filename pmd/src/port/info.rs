@@ -91,6 +91,12 @@ impl Port {
             config,
         }
     }
+
+    /// Which card is behind the port, such as `eth1, igb at 0000:03:00.0`. A veth or a TAP has none, and its
+    /// [speed](PortInfo::link_speed) is invented.
+    pub fn card(&self) -> Option<String> {
+        self.state().device.card()
+    }
 }
 
 fn positions(flags: impl Iterator<Item = bool>) -> Vec<u16> {

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use pollmode::{Burst, DropReason};
 use pollmode_testbed::conformance::{Rig, Wire};
-use pollmode_testbed::frames::{mixed, numbered, sequence};
+use pollmode_testbed::frames::{mixed, numbered, sequence, serial};
 use pollmode_testbed::host::{alone, program, run};
 use pollmode_testbed::network::{isolate, veth, veth_with_queues};
 use pollmode_testbed::test_port::TestPort;
@@ -172,6 +172,22 @@ fn every_queue_of_every_port_works_on_one_umem_in_any_order_of_closing() {
         assert!(wire.carry(&sequence(9, 60)) == sequence(9, 60));
         drop((wire, port));
         assert_eq!(pool.available(), pool.config().buffers as usize);
+    }
+}
+
+#[test]
+fn a_port_takes_every_queue_unless_some_are_named() {
+    require!(isolate());
+    veth_with_queues("a", "b", 3);
+    let mut far = TestPort::with("net_af_xdp,iface=b", |port| port.tx_queues = 3).unwrap();
+    let frames = sequence(3, 60);
+    for (arguments, taken) in [("a", &frames[..]), ("a,start_queue=0", &frames[..1])] {
+        let mut port = xdp(arguments);
+        (0..3).rev().for_each(|queue| far.send(queue, &frames[queue..=queue]));
+        let mut arrived = port.receive(taken.len());
+        arrived.extend(port.poll());
+        arrived.sort_by_key(|frame| serial(frame));
+        assert!(arrived == taken, "{arguments}");
     }
 }
 

@@ -3,13 +3,14 @@
 use std::time::SystemTime;
 
 use humantime::{format_duration, format_rfc3339_seconds};
+use pollmode::Port;
 
 use crate::bench::options::Options;
 use crate::bench::results::{Report, VERSION};
 use crate::bench::setup::Setup;
 use crate::text::format::list;
 
-pub fn blank_report(options: &Options, setup: &Setup<'_>) -> Report {
+pub fn blank_report(options: &Options, setup: &Setup<'_>, ports: &[Port]) -> Report {
     let Setup { method, endpoints, destinations, cpus, queues, timer, .. } = setup;
     let (system, processors) =
         (rustix::system::uname(), std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
@@ -24,7 +25,13 @@ pub fn blank_report(options: &Options, setup: &Setup<'_>) -> Report {
         ("pollmode", env!("CARGO_PKG_VERSION").to_owned()),
     ];
     let percent = |fraction: f64| format!("{}%", (fraction * 1e8).round() / 1e6);
+    let card = |port: Option<&Port>| {
+        let (card, speed) = (port?.card()?, port?.info().link_speed);
+        Some(card + &speed.map_or(String::new(), |speed| format!(", {speed} Mbit/s")))
+    };
     let given = [
+        ("tx_card", card(ports.first())),
+        ("rx_card", card(ports.last())),
         ("vlan", endpoints.vlan.map(|vlan| vlan.to_string())),
         ("gateway", options.flow.gateway.map(|gateway| gateway.to_string())),
         ("rate", method.latency_rate.map(|rate| rate.to_string())),

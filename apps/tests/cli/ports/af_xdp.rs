@@ -54,7 +54,7 @@ fn each_obstacle_has_a_message_with_the_fix() {
             .failed(1, &says);
     }
 
-    let first = folder.spawn(device).until_it_prints("Press enter");
+    let first = folder.spawn(&format!("{device},queue_count=1")).until_it_prints("Press enter");
     for says in [
         "4 receive queues and the port takes 1",
         "`ethtool -L a rx 1`",
@@ -70,8 +70,7 @@ fn each_obstacle_has_a_message_with_the_fix() {
     assert!(run("ip -d link show dev a").contains("promiscuity 0"));
 
     run("ethtool -K b tx off txvlan off");
-    let quiet =
-        folder.spawn(&format!("{device},queue_count=4")).until_it_prints("Press enter").interrupt();
+    let quiet = folder.spawn(device).until_it_prints("Press enter").interrupt();
     assert!(!quiet.stderr.contains("ethtool"), "{}", quiet.stderr);
 }
 

@@ -67,13 +67,12 @@ impl Drop for Guest<'_> {
 fn linux_pings_and_copies_over_our_back_end_and_carries_on_when_that_is_killed() {
     const LEN: usize = 8 << 20;
     require!(isolate());
-    // Without KVM, QEMU 7.2 crashes when a card on any vhost-user back end turns MSI-X on.
     let launcher = require!(guest::launcher(
         "-object memory-backend-memfd,id=ram,size=1536M,share=on -machine memory-backend=ram
-         -chardev socket,id=c0,path=socket0,reconnect=1 -netdev vhost-user,id=n0,chardev=c0,queues=2
-         -device virtio-net-pci,netdev=n0,mq=on,vectors=0,addr=0x10
+         -chardev socket,id=c0,path=socket0,reconnect-ms=1000 -netdev vhost-user,id=n0,chardev=c0,queues=2
+         -device virtio-net-pci,netdev=n0,mq=on,vectors=6,addr=0x10
          -chardev socket,id=c1,path=socket1,server=on -netdev vhost-user,id=n1,chardev=c1
-         -device virtio-net-pci,netdev=n1,packed=on,vectors=0,disable-legacy=on,addr=0x11"
+         -device virtio-net-pci,netdev=n1,packed=on,disable-legacy=on,addr=0x11"
     ));
     let folder = Folder::new();
     folder.write("sent", noise(1, LEN));
@@ -104,6 +103,7 @@ fn linux_pings_and_copies_over_our_back_end_and_carries_on_when_that_is_killed()
              ip link set dev eth$nth up mtu 9000; ip address add 10.0.$nth.2/24 dev eth$nth
              ping -q -c 5 -i 0.05 -w 30 -s 8972 -M do 10.0.$nth.1
              ethtool -k eth$nth | grep -E '^(tx-checksumming|tcp-segmentation-offload)' | xargs echo eth$nth
+             ethtool -l eth$nth | tail -n 1 | xargs echo eth$nth
              reach link$nth
              exec 3<>/dev/tcp/10.0.$nth.1/7; cat sent >&3; head -c {LEN} <&3 | cmp - sent
          done"
@@ -135,6 +135,7 @@ fn linux_pings_and_copies_over_our_back_end_and_carries_on_when_that_is_killed()
     }
     guest.finish(&[
         "eth0 tx-checksumming: on tcp-segmentation-offload: on",
+        "eth0 Combined: 2",
         "eth1 tx-checksumming: on tcp-segmentation-offload: off",
     ]);
     for nth in [0, 1] {

@@ -1,6 +1,7 @@
 //! Drivers against other processes: `dpdk-testpmd`, ourselves, the kernel's TCP, and QEMU.
 
 mod af_xdp;
+mod cards;
 mod guest;
 mod memif;
 mod tap;

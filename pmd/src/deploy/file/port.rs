@@ -82,11 +82,14 @@ fn read<'a>(node: Node<'a>, drivers: &Drivers, source: &Source) -> Located<PortD
     for arg in driver.arguments() {
         let by_address = implied.args().find_map(|(key, value)| value.filter(|_| key == arg.name));
         let own = given.iter().filter(|(key, _)| *key == arg.name);
+        let is_set_by_queues = arg.counts_queues
+            && (arg.counts_beside.is_empty()
+                || given.iter().any(|(key, _)| arg.counts_beside.contains(key)));
         device = match (arg.kind, by_address) {
             _ if own.clone().next().is_some() => {
                 own.fold(device, |all, (key, value)| all.with(*key, value))
             }
-            (ArgKind::Number(_, most), _) if arg.counts_queues => {
+            (ArgKind::Number(_, most), _) if is_set_by_queues => {
                 device.with(arg.name, most.min(u32::from(queues)))
             }
             (_, Some(value)) => device.with(arg.name, value),

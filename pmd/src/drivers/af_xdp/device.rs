@@ -1,5 +1,6 @@
 //! All the XDP sockets of one port on one interface.
 
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -11,18 +12,18 @@ use super::restart::{self, Restart};
 use super::rx::Receiver;
 use super::socket::{COUNTERS, Rings, Socket, SocketSettings, Umem};
 use super::tx::Sender;
-use super::{MIN_DEPTH, Options, depth, diagnostics};
+use super::{MIN_DEPTH, Options, chunk, depth, diagnostics};
 use crate::base::busy_retry::BusyRetry;
 use crate::base::lock::lock;
 use crate::driver::{
-    Device, DeviceCounters, FilterBy, FlowTable, Health, Host, Queues, Setup, Status, WeakMap,
+    Capabilities, Device, DeviceCounters, FilterBy, FlowTable, Health, Host, Queues, Setup, Status,
+    WeakMap,
 };
-use crate::drivers::common::counter_delta::EthtoolDeltas;
+use crate::drivers::common::counter_delta::{CardDrops, EthtoolDeltas};
 use crate::drivers::common::frame::Mtu;
 use crate::drivers::common::interface::{Interface, Snapshot};
 use crate::drivers::common::link_state::LinkState;
 use crate::drivers::common::packet::InterfaceFilter;
-use crate::header::{Ethernet, Header, Vlan};
 use crate::{MacFilter, Pool, Result, logging};
 
 /// The offloads that take a VLAN tag off before XDP sees the frame.
@@ -34,12 +35,17 @@ struct Shared {
     /// By interface index.
     redirects: WeakMap<i32, Redirect>,
     sockets: Vec<Weak<Socket>>,
+    /// The interface and the first queue of each open port whose queues were chosen.
+    claims: Vec<Weak<(i32, u32)>>,
 }
 
 pub(super) struct XdpDevice {
     running: Option<Running>,
     interface: Interface,
     options: Options,
+    /// Those that it takes, since its last start.
+    queues: Range<u32>,
+    _claim: Option<Arc<(i32, u32)>>,
     shared: Arc<Mutex<Shared>>,
     seen: Snapshot,
     is_removed: bool,
@@ -51,6 +57,7 @@ pub(super) struct XdpDevice {
     /// The counts of the sockets that were closed.
     past: [u64; COUNTERS.len()],
     ethtool: EthtoolDeltas,
+    card_drops: CardDrops,
 }
 
 struct Running {
@@ -60,6 +67,8 @@ struct Running {
     queue_set: QueueSet,
     umem: Umem,
     index: i32,
+    /// Whether all that arrives at the card is for this port.
+    receives_all: bool,
     link_state: Arc<LinkState>,
 }
 
@@ -69,12 +78,19 @@ impl XdpDevice {
         super::socket::open()?;
         let mut ethtool = EthtoolDeltas::default();
         ethtool.read(Some(&interface), &[""]);
+        let shared: Arc<Mutex<Shared>> = Arc::clone(host.shared());
+        let claim = options.queues.as_ref().map(|queues| Arc::new((seen.index, queues.start)));
+        lock(&shared).claims.retain(|claim| claim.strong_count() > 0);
+        lock(&shared).claims.extend(claim.as_ref().map(Arc::downgrade));
         Ok(Self {
+            queues: 0..0,
+            _claim: claim,
+            card_drops: CardDrops::default(),
             running: None,
             node: interface.node(),
             interface,
             options,
-            shared: Arc::clone(host.shared()),
+            shared,
             seen,
             is_removed: false,
             interface_filter: InterfaceFilter::new()?,
@@ -105,7 +121,7 @@ impl XdpDevice {
     }
 
     fn needs_fragments(&self, pool: &Pool) -> bool {
-        self.seen.mtu as usize + Ethernet::LEN + 2 * Vlan::LEN > pool.config().data_room()
+        chunk::longest_frame(&self.seen) > pool.config().data_room()
     }
 
     fn bind_all(
@@ -119,7 +135,7 @@ impl XdpDevice {
         let others = shared.sockets.iter().filter(|_| self.options.shares_umem);
         let other_port = others.filter_map(Weak::upgrade).find(|socket| socket.umem == *umem);
         let mut bound: Vec<(Arc<Socket>, _)> = Vec::new();
-        for queue in self.options.queues.clone() {
+        for queue in self.queues.clone() {
             let settings = self.settings(queue, depths, busy_retry);
             let sibling = bound.first().map(|(first, _)| &**first).or(other_port.as_deref());
             let (socket, rings) = match Socket::bind(settings, umem, sibling) {
@@ -143,6 +159,12 @@ impl XdpDevice {
         each.fold(self.past, |total, counts| std::array::from_fn(|nth| total[nth] + counts[nth]))
     }
 
+    /// The card cannot say for which queue, or for which rule, a frame was.
+    fn count_card_drops(&mut self) -> u64 {
+        let are_ours = !self.is_isolated && self.running.as_ref().is_some_and(|it| it.receives_all);
+        self.card_drops.read(&self.interface, are_ours)
+    }
+
     /// Whether the card has released our buffers. It does so some time after the socket closes, and only then can
     /// the queue be bound again.
     fn has_released(&self, umem: Umem) -> bool {
@@ -150,18 +172,32 @@ impl XdpDevice {
         let is_free = |queue| {
             Socket::bind(self.settings(queue, [MIN_DEPTH; 2], BusyRetry::On), &umem, None).is_ok()
         };
-        self.is_removed || self.options.queues.clone().all(is_free)
+        self.is_removed || self.queues.clone().all(is_free)
     }
 }
 
 impl Device for XdpDevice {
     fn status(&mut self) -> Status {
-        Status {
+        let status = Status {
             node: self.node,
             removed: self.is_removed,
             datapath: self.datapath,
             ..self.seen.status()
-        }
+        };
+        self.running.as_ref().map_or(status, |running| running.link_state.correct(status))
+    }
+
+    fn card(&mut self) -> Option<String> {
+        self.interface.card()
+    }
+
+    /// A port that takes all queues leaves those from the first that another has chosen.
+    fn capabilities(&mut self) -> Result<Capabilities> {
+        let claims: Vec<_> = lock(&self.shared).claims.iter().filter_map(Weak::upgrade).collect();
+        let chosen = claims.iter().filter(|claim| claim.0 == self.seen.index).map(|claim| claim.1);
+        let present = self.interface.ethtool().channels().map_or(1, |channels| channels.count);
+        let most = chosen.fold(present, u32::min).clamp(1, u16::MAX.into()) as u16;
+        Ok(Capabilities::new(most, most, true))
     }
 
     fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
@@ -171,7 +207,9 @@ impl Device for XdpDevice {
             self.interface.raise_mtu(mtu.into())?;
         }
         self.seen = self.interface.snapshot()?;
-        diagnostics::check_queues(&self.interface, &self.options.queues)?;
+        let sockets = needs.rx_queues.max(needs.tx_queues).max(1);
+        self.queues = self.options.queues.clone().unwrap_or(0..sockets.into());
+        diagnostics::check_queues(&self.interface, &self.queues)?;
         if needs.rx_queues > 0
             && let Err(error) = self.interface.turn_off(&TAG_STRIPPING)
         {
@@ -186,22 +224,26 @@ impl Device for XdpDevice {
                 .map(Arc::new)
         })?;
         let is_generic = redirect.mode == Mode::Generic;
+        // The card may have come, or its MTU grown, since the pool was made.
+        let would_cut = !takes_fragments
+            && chunk::longest_frame(&self.seen)
+                > chunk::room_for_card(&self.interface, pool.config().stride());
         let umem = Umem {
             pool: pool.clone(),
-            force_copy: self.options.force_copy || is_generic,
+            force_copy: self.options.force_copy || is_generic || would_cut,
             takes_fragments,
         };
         let depths = [port.rx_depth, port.tx_depth].map(depth);
         let bound = self.bind_all(&mut shared, &umem, depths, busy_retry)?;
         let is_zero_copy = bound.iter().all(|(socket, _)| socket.is_zero_copy);
 
-        let mut queue_set = QueueSet::new(redirect, self.options.queues.clone());
+        let mut queue_set = QueueSet::new(redirect, self.queues.clone());
         queue_set.isolate(self.is_isolated)?;
         let link_state = LinkState::new(&self.interface, &self.seen, port.mtu);
         let is_veth = self.interface.ethtool().driver().as_deref() == Some("veth");
         let checksums = if is_veth { Checksums::Sampled } else { Checksums::Finished };
         let mappings = (self.options.pinned_map.is_none()).then(|| {
-            restart::queue_mappings(&self.interface, &self.options.queues, is_veth && !is_generic)
+            restart::queue_mappings(&self.interface, &self.queues, is_veth && !is_generic)
         });
         let restart = Restart::new(setup, self.seen.index, mappings);
         let (mut queues, mut receivers) = (Queues::default(), Vec::new());
@@ -222,13 +264,21 @@ impl Device for XdpDevice {
             }
             sockets.push(socket);
         }
-        let mut entries = self.options.queues.clone().zip(&sockets).take(needs.rx_queues.into());
+        let mut entries = self.queues.clone().zip(&sockets).take(needs.rx_queues.into());
         let entered = entries
             .try_for_each(|(queue, socket)| queue_set.entries.insert(queue, socket.as_fd()))
             // No queue will be closed, and the kernel must be done with their buffers.
             .inspect_err(|_| queue_set.entries.remove_all());
+        let receives_all = needs.rx_queues > 0
+            && self
+                .interface
+                .ethtool()
+                .channels()
+                .is_none_or(|all| all.count as usize <= sockets.len());
+        let index = self.seen.index;
         self.running =
-            Some(Running { unread, sockets, queue_set, umem, index: self.seen.index, link_state });
+            Some(Running { unread, sockets, queue_set, umem, index, receives_all, link_state });
+        self.count_card_drops();
         if let Err(error) = entered {
             drop((queues, receivers));
             self.stop();
@@ -238,7 +288,7 @@ impl Device for XdpDevice {
         let copying = if is_generic { "generic" } else { "native" };
         self.datapath = Some(if is_zero_copy { "zero-copy" } else { copying });
         if needs.rx_queues > 0 && !std::mem::replace(&mut self.has_warned, true) {
-            diagnostics::warnings(&self.interface, &self.options.queues, is_generic)
+            diagnostics::warnings(&self.interface, &self.queues, is_generic)
                 .iter()
                 .for_each(|warning| logging::warn!("{warning}"));
         }
@@ -247,6 +297,7 @@ impl Device for XdpDevice {
 
     fn stop(&mut self) {
         self.past = self.socket_counters();
+        self.card_drops.read(&self.interface, false);
         self.interface_filter.invalidate();
         self.interface.hand_over();
         let Some(Running { unread, sockets, queue_set, umem, .. }) = self.running.take() else {
@@ -282,6 +333,7 @@ impl Device for XdpDevice {
             .admit(&self.interface, &wider)
             .inspect_err(|_| drop(isolate(&mut self.running, self.is_isolated)))?;
         self.is_isolated = filter.isolated;
+        self.count_card_drops();
         Ok(FilterBy::Software)
     }
 
@@ -295,7 +347,7 @@ impl Device for XdpDevice {
         let driver = self.ethtool.read(Some(&self.interface), &[""]).into_iter();
         let extra =
             sockets.chain(driver.map(|(name, count)| (format!("ethtool_{name}"), count))).collect();
-        DeviceCounters { missed: Some(dropped + ring_full), extra }
+        DeviceCounters { missed: Some(dropped + ring_full + self.count_card_drops()), extra }
     }
 
     /// Follows the interface as it goes down and up, changes its MTU, or is deleted and made anew.

@@ -175,9 +175,9 @@ pub(super) fn warnings(
         let shrink = format!(", or run `ethtool -L {name} {kind} {}`", queues.end);
         warnings.push(format!(
             "`{name}` has {count} receive queues and the port takes {}, so the others' frames go to the kernel \
-             unless another port has them; take them all with `queue_count={count}` (`queues` in a file){}",
+             unless another port has them; leave out `start_queue` and `queue_count` to take them all{}",
             queues.len(),
-            if queues.start == 0 { &shrink } else { " and `start_queue=0`" }
+            if queues.start == 0 { &shrink } else { "" }
         ));
     }
     let veth = LinkInfo::of(&name).ok().filter(|details| details.is("veth"));

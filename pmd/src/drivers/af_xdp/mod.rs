@@ -6,6 +6,7 @@
 mod assembler;
 mod bpf;
 mod checksums;
+mod chunk;
 mod device;
 mod diagnostics;
 mod program;
@@ -21,26 +22,29 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use crate::driver::{Arg, ArgKind, Args, BufferNeeds, Device, Driver, Host, Needs};
-use crate::drivers::common::interface;
+use crate::drivers::common::interface::{self, Interface};
 use crate::{Error, PortConfig, Result};
 use bpf::Mode;
 use device::XdpDevice;
 
-/// What the kernel leaves free at the start of each chunk.
-const HEADROOM: u16 = 256;
-const SMALL_CHUNK: u32 = 2048;
-const LARGE_CHUNK: u32 = 4096;
 const DEFAULT_DEPTH: u32 = 2048;
 /// Room for the longest chain, and for a driver's batch.
 const MIN_DEPTH: u32 = 64;
 const QUEUE_LIMIT: u32 = 1024;
+const MOST_SOCKETS: u16 = 256;
 
 const IFACE: Arg = Arg::new("iface", ArgKind::Text("NAME"), "the interface").required();
-const START_QUEUE: Arg =
-    Arg::new("start_queue", ArgKind::Number(0, QUEUE_LIMIT - 1), "the first of its queues to take")
-        .or("0");
-const QUEUE_COUNT: Arg =
-    Arg::new("queue_count", ArgKind::Number(1, 256), "how many to take").or("1").counting_queues();
+const START_QUEUE: Arg = Arg::new(
+    "start_queue",
+    ArgKind::Number(0, QUEUE_LIMIT - 1),
+    "the first of its queues to take; by default 0",
+);
+const QUEUE_COUNT: Arg = Arg::new(
+    "queue_count",
+    ArgKind::Number(1, MOST_SOCKETS as u32),
+    "how many to take; by default all, or one with `start_queue` or a pinned map",
+)
+.counting_queues_beside(&[START_QUEUE.name, USE_PINNED_MAP.name]);
 const SHARED_UMEM: Arg =
     Arg::flag("shared_umem", "register a pool once for all the ports that say so");
 const BUSY_BUDGET: Arg = Arg::new(
@@ -95,15 +99,18 @@ impl Driver for AfXdp {
     }
 
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
-        let sockets = Options::new(args)?.queues.len();
+        let named = Options::new(args)?.queues;
+        let found = Interface::find(args.text(&IFACE).unwrap_or_default()).ok();
+        let interface = found.as_ref().map(|(interface, _)| interface);
+        let sockets = named.as_ref().map_or_else(|| default_sockets(interface, port), Range::len);
         let tx_queues = port.tx_queues.min(sockets as u16);
-        let is_small = port.longest_frame() <= (SMALL_CHUNK - u32::from(HEADROOM)) as usize;
-        let stride = Some(if is_small { SMALL_CHUNK } else { LARGE_CHUNK });
+        let stride = Some(chunk::size(port, found.as_ref()));
         Ok(Needs {
+            negotiates: named.is_none() && sockets > 1,
             // Some drivers send only if they could receive.
             rx_packets: sockets * depth(port.rx_depth) as usize,
             tx_packets: usize::from(tx_queues) * depth(port.tx_depth) as usize,
-            buffers: BufferNeeds { stride, headroom: HEADROOM, ..BufferNeeds::default() },
+            buffers: BufferNeeds { stride, headroom: chunk::HEADROOM, ..BufferNeeds::default() },
             ..Needs::queues(if port.rx_queues > 0 { sockets as u16 } else { 0 }, tx_queues)
         })
     }
@@ -134,8 +141,16 @@ fn depth(asked: Option<u32>) -> u32 {
     asked.unwrap_or(DEFAULT_DEPTH).max(MIN_DEPTH).next_power_of_two()
 }
 
+/// One for each of the interface's queues, since the card may put a frame on any. A port that only sends needs fewer.
+fn default_sockets(interface: Option<&Interface>, port: &PortConfig) -> usize {
+    let channels = interface.and_then(|interface| interface.ethtool().channels());
+    let wanted = if port.rx_queues > 0 { MOST_SOCKETS } else { port.tx_queues };
+    channels.map_or(1, |channels| channels.count.min(wanted.into()).max(1)) as usize
+}
+
 struct Options {
-    queues: Range<u32>,
+    /// `None` unless the user has chosen them.
+    queues: Option<Range<u32>>,
     shares_umem: bool,
     busy_budget: Option<u16>,
     force_copy: bool,
@@ -172,8 +187,10 @@ impl Options {
             }
             (false, None) => None,
         };
+        let is_chosen = pinned_map.is_some()
+            || args.number(&START_QUEUE).or(args.number(&QUEUE_COUNT)).is_some();
         Ok(Self {
-            queues,
+            queues: is_chosen.then_some(queues),
             shares_umem: args.is_on(&SHARED_UMEM),
             busy_budget: args.number(&BUSY_BUDGET).map(|budget| budget as u16),
             force_copy: args.is_on(&FORCE_COPY),

@@ -85,6 +85,12 @@ impl<const WORDS: usize> Ring<WORDS> {
         self.producer[0].store(self.next, Release);
     }
 
+    /// Whether the kernel has yet to take some of what a producer has put.
+    #[inline(always)]
+    pub(super) fn has_untaken(&self) -> bool {
+        self.consumer[0].load(Relaxed) != self.next
+    }
+
     #[inline(always)]
     pub(super) fn needs_wakeup(&self) -> bool {
         self.flags[0].load(Relaxed) & NEEDS_WAKEUP != 0
@@ -95,6 +101,11 @@ impl Ring<1> {
     #[inline(always)]
     pub(super) fn put(&mut self, address: u64) {
         self.next_slot()[0].store(address, Relaxed);
+    }
+
+    /// The `nth` of those that are waiting.
+    pub(super) fn peek(&self, nth: usize) -> u64 {
+        self.slots[(self.next as usize + nth) & (self.slots.len() - 1)][0].load(Relaxed)
     }
 
     #[inline(always)]

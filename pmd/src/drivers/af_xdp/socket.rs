@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::xdp::{
     SocketAddrXdp, SocketAddrXdpFlags as BindFlags, SocketAddrXdpWithSharedUmem, XDP_PGOFF_RX_RING,
@@ -131,8 +132,19 @@ impl Socket {
     /// Has the driver look for frames, and for buffers to put them in.
     #[inline]
     pub(super) fn wake_rx(&self) {
-        // If the interface is down there is nothing to find.
-        let _ = net::recv(self, &mut [0_u8; 0], RecvFlags::DONTWAIT);
+        if self.busy_polls {
+            // If the interface is down there is nothing to find.
+            let _ = net::recv(self, &mut [0_u8; 0], RecvFlags::DONTWAIT);
+        } else {
+            self.wake_driver();
+        }
+    }
+
+    /// Schedules the driver's NAPI for each direction that asks for it. `recv` cannot before Linux 5.11, and neither
+    /// that nor `send` does for a socket that busy polls.
+    #[inline(never)]
+    pub(super) fn wake_driver(&self) {
+        let _ = poll(&mut [PollFd::new(self, PollFlags::empty())], Some(&Timespec::default()));
     }
 
     /// In the order of [`COUNTERS`].

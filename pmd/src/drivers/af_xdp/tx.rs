@@ -140,13 +140,14 @@ impl Sender {
     /// Wakes the kernel until it has looked at all that is in the ring, or can take no more.
     #[inline]
     fn kick_until_drained(&mut self, caches: &mut Caches, ledger: &Ledger) {
-        if self.socket.is_zero_copy && !self.socket.busy_polls && !self.tx.needs_wakeup() {
+        if self.socket.is_zero_copy {
+            self.wake_card();
             return self.complete(caches, ledger, false);
         }
         let mut batches = self.descriptors_out / KERNEL_BATCH;
         while self.descriptors_out > 0 {
             let outcome = self.socket.wake_tx();
-            let was_refused = outcome == Err(Errno::BUSY) && !self.socket.is_zero_copy;
+            let was_refused = outcome == Err(Errno::BUSY);
             let before = self.descriptors_out;
             self.complete(caches, ledger, was_refused);
             match outcome {
@@ -157,7 +158,30 @@ impl Sender {
         }
     }
 
-    /// Frees the completed packets. A frame that the interface refused completes at once, so it is the last of them.
+    #[inline]
+    fn wake_card(&self) {
+        if self.descriptors_out > 0 && (self.socket.busy_polls || self.tx.needs_wakeup()) {
+            // While the link is down the descriptors wait.
+            let _ = self.socket.wake_tx();
+            // A busy poll runs only the receive queue's NAPI. virtio_net, and igb at times, send in another.
+            if self.socket.busy_polls && self.tx.has_untaken() {
+                self.socket.wake_driver();
+            }
+        }
+    }
+
+    /// The position of the frame that the interface has just refused. It completed at once, and no later frame was
+    /// offered, but a card may have completed earlier ones after it.
+    #[cold]
+    fn refused(&self, completed: usize) -> Option<u32> {
+        let slot =
+            |nth| *self.slots.get((self.completion.peek(nth) >> self.chunk_shift) as usize)?;
+        (0..completed)
+            .filter_map(slot)
+            .max_by_key(|slot| slot.wrapping_sub(self.buffers.freed() as u32))
+    }
+
+    /// Frees the completed packets.
     #[inline]
     #[expect(unsafe_code, reason = "takes packets back from the kernel")]
     fn complete(&mut self, caches: &mut Caches, ledger: &Ledger, was_refused: bool) {
@@ -167,10 +191,11 @@ impl Sender {
         }
         // Those that complete in order are freed together.
         let mut end = self.buffers.freed();
-        for left in (0..count).rev() {
+        let refused = if was_refused { self.refused(count) } else { None };
+        for _ in 0..count {
             let chunk = (self.completion.take() >> self.chunk_shift) as usize;
             let Some(slot) = self.slots.get_mut(chunk).and_then(Option::take) else { continue };
-            let is_refused = was_refused && left == 0;
+            let is_refused = refused == Some(slot);
             if slot == end as u32 && !is_refused {
                 end += 1;
                 continue;

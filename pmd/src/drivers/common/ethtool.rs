@@ -8,7 +8,6 @@ use crate::driver::Duplex;
 
 const GET_SETTINGS: u32 = 0x01;
 const GET_DRIVER: u32 = 0x03;
-const GET_LINK: u32 = 0x0a;
 const GET_TX_CHECKSUM: u32 = 0x16;
 const GET_STRINGS: u32 = 0x1b;
 const GET_STATS: u32 = 0x1d;
@@ -65,17 +64,16 @@ impl Netdevice<'_> {
         Some(text(&self.ask(&[GET_DRIVER], SMALL_REPLY).ok()?[4..4 + NAME_LEN]))
     }
 
+    /// Where its device is, such as a PCI address.
+    pub(super) fn bus_info(self) -> Option<String> {
+        Some(text(&self.ask(&[GET_DRIVER], SMALL_REPLY).ok()?[4 + 3 * NAME_LEN..][..NAME_LEN]))
+    }
+
     pub(crate) fn channels(self) -> Option<Channels> {
         let reply = self.ask(&[GET_CHANNELS], SMALL_REPLY).ok()?;
         let [most_rx, most_combined, rx, combined] = [1, 4, 5, 8].map(|index| word(&reply, index));
         let (most, kind) = if combined > 0 { (most_combined, "combined") } else { (most_rx, "rx") };
         Some(Channels { count: rx + combined, most, kind })
-    }
-
-    /// Whether it is up and has a carrier, if its driver can say. This does not allocate.
-    pub(super) fn has_carrier(self) -> Option<bool> {
-        let mut buffer = [GET_LINK, 0].map(u32::to_ne_bytes);
-        self.call(buffer.as_flattened_mut()).ok().map(|()| buffer[1] != [0; 4])
     }
 
     /// Those of `features` that are on, and can be turned off.

@@ -7,11 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-
 use super::ethtool::LinkMode;
 use super::ifreq::{Netdevice, Setting};
-use super::netlink::LinkInfo;
+use super::netlink::{self, LinkInfo};
 use crate::base::error::OrCannot;
 use crate::driver::{Handover, Ledger, Predecessor, Status};
 use crate::header::MacAddr;
@@ -28,7 +26,7 @@ pub(crate) struct Interface {
     given_name: String,
     /// `None` once it is gone, since another may then come with the same index.
     index: Cell<Option<c_int>>,
-    /// Any socket will do for ioctls, and it remembers its network namespace.
+    /// It serves for ioctls as for netlink, and remembers its network namespace.
     socket: Arc<OwnedFd>,
     changes: Changes,
     /// The last reading and its time, while the link stays up.
@@ -87,12 +85,10 @@ impl Snapshot {
 impl Interface {
     /// Finds an Ethernet interface. This needs no privilege.
     pub(crate) fn find(name: &str) -> Result<(Self, Snapshot)> {
-        let socket =
-            socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
         let interface = Self {
             given_name: name.to_owned(),
             index: None.into(),
-            socket: Arc::new(socket.or_cannot("open a socket")?),
+            socket: Arc::new(netlink::open().or_cannot("open a netlink socket")?),
             changes: Changes::default(),
             link_mode: None.into(),
             handover: None,
@@ -256,6 +252,21 @@ impl Interface {
         turned_off.retain(|offload| !on.contains(offload));
         turned_off.extend(on);
         Ok(())
+    }
+
+    pub(crate) fn link_info(&self) -> Option<LinkInfo> {
+        LinkInfo::with_index(self.socket.as_fd(), self.netdevice().ok()?.0)
+    }
+
+    /// See [`Device::card`](crate::driver::Device::card).
+    pub(crate) fn card(&self) -> Option<String> {
+        self.link_info().filter(|info| !info.is_virtual())?;
+        let (driver, place) = (self.ethtool().driver()?, self.ethtool().bus_info()?);
+        Some(format!(
+            "{}, {driver}{}{place}",
+            self.name(),
+            if place.is_empty() { "" } else { " at " }
+        ))
     }
 
     /// The NUMA node of the device behind the interface, if there is one.

@@ -12,7 +12,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use super::frame::exceeds_mtu;
 use super::ifreq::Netdevice;
 use super::interface::{Interface, Snapshot};
+use super::netlink;
 use crate::Mbuf;
+use crate::driver::Status;
 use crate::header::{Ethernet, Header};
 
 pub(crate) struct LinkState {
@@ -38,7 +40,17 @@ impl LinkState {
 
     pub(crate) fn publish(&self, seen: &Snapshot) {
         self.mtu.store(seen.mtu.min(self.port_mtu), Ordering::Relaxed);
-        self.link_up.store(seen.running && seen.index == self.index, Ordering::Relaxed);
+        if !seen.running || seen.index != self.index {
+            self.link_up.store(false, Ordering::Relaxed);
+        } else if !self.link_up.load(Ordering::Relaxed) {
+            // The flag outlasts the carrier, which a card loses when its MTU or its XDP program changes.
+            self.has_carrier_now();
+        }
+    }
+
+    /// `status`, with the link down if the carrier was found missing.
+    pub(crate) fn correct(&self, status: Status) -> Status {
+        Status { link_up: status.link_up && self.is_link_up(), ..status }
     }
 
     /// Whether `packet` is too long for the port, or for the interface.
@@ -74,9 +86,7 @@ impl LinkState {
     /// follows. Ask it when the interface has refused a frame.
     #[cold]
     pub(crate) fn has_carrier_now(&self) -> bool {
-        let is_up = self
-            .netdevice()
-            .is_ok_and(|device| device.has_carrier().unwrap_or_else(|| self.is_running_now()));
+        let is_up = netlink::has_carrier(self.socket.as_fd(), self.index);
         self.link_up.store(is_up, Ordering::Relaxed);
         is_up
     }

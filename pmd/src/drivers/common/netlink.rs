@@ -1,6 +1,8 @@
 //! `RTM_GETLINK`, for the attributes of an interface that no ioctl gives.
 
+use std::ffi::c_int;
 use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
@@ -9,7 +11,12 @@ pub(crate) const LONGEST_NAME: usize = 127;
 
 const HEADER_LEN: usize = size_of::<libc::nlmsghdr>();
 const LINK_LEN: usize = 16;
+const LONGEST_REPLY: usize = 1 << 15;
+/// Places in `struct rtnl_link_stats64`.
 const TX_DROPPED: usize = 7;
+const RX_OVER_ERRORS: usize = 11;
+const RX_FIFO_ERRORS: usize = 14;
+const RX_MISSED_ERRORS: usize = 15;
 
 const TUN_TYPE: u16 = 3;
 const TUN_PERSIST: u16 = 6;
@@ -18,6 +25,35 @@ const TUN_NUM_QUEUES: u16 = 8;
 const XDP_ATTACHED: u16 = 2;
 const XDP_ATTACHED_GENERIC: u64 = 2;
 const XDP_PROGRAM: u16 = 4;
+
+/// A socket in this thread's namespace.
+pub(super) fn open() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?)
+}
+
+/// Asks about the interface with this index, and returns the length of as much of the reply as fits. Threads may share
+/// `socket`, and then get each other's replies. This does not allocate.
+fn ask_by_index(socket: BorrowedFd<'_>, index: c_int, reply: &mut [u8]) -> Option<usize> {
+    let mut request = [0; HEADER_LEN + LINK_LEN];
+    request[..4].copy_from_slice(&((HEADER_LEN + LINK_LEN) as u32).to_ne_bytes());
+    request[4..6].copy_from_slice(&libc::RTM_GETLINK.to_ne_bytes());
+    request[6..8].copy_from_slice(&(libc::NLM_F_REQUEST as u16).to_ne_bytes());
+    request[HEADER_LEN + 4..][..4].copy_from_slice(&index.to_ne_bytes());
+    net::send(socket, &request, SendFlags::empty()).ok()?;
+    let (len, _) = net::recv(socket, &mut *reply, RecvFlags::DONTWAIT).ok()?;
+    let is_answer = len >= request.len()
+        && reply[4..6] == libc::RTM_NEWLINK.to_ne_bytes()
+        && reply[HEADER_LEN + 4..][..4] == index.to_ne_bytes();
+    is_answer.then_some(len)
+}
+
+/// Whether the interface is up and its driver has reported a carrier. ethtool would ask the card, which has a link
+/// before its driver takes frames.
+pub(super) fn has_carrier(socket: BorrowedFd<'_>, index: c_int) -> bool {
+    let mut reply = [0; HEADER_LEN + LINK_LEN];
+    ask_by_index(socket, index, &mut reply).is_some()
+        && number(&reply[HEADER_LEN + 8..][..4]) & libc::IFF_LOWER_UP as u64 != 0
+}
 
 /// The kernel's description of an interface.
 pub(crate) struct LinkInfo(Vec<u8>);
@@ -51,10 +87,9 @@ impl LinkInfo {
         .concat();
         request.resize(total, 0);
 
-        let socket =
-            net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+        let socket = open()?;
         net::send(&socket, &request, SendFlags::empty())?;
-        let mut reply = vec![0; 1 << 15];
+        let mut reply = vec![0; LONGEST_REPLY];
         let (len, _) = net::recv(&socket, &mut reply[..], RecvFlags::DONTWAIT)?;
         reply.truncate(len);
         match (reply.get(4..6).map(number), reply.get(HEADER_LEN..HEADER_LEN + 4).map(number)) {
@@ -68,6 +103,13 @@ impl LinkInfo {
         }
     }
 
+    /// Asks about the interface with this index in the namespace of `socket`.
+    pub(super) fn with_index(socket: BorrowedFd<'_>, index: c_int) -> Option<Self> {
+        let mut reply = vec![0; LONGEST_REPLY];
+        let len = ask_by_index(socket, index, &mut reply)?;
+        Some(Self(reply[HEADER_LEN + LINK_LEN..len].to_vec()))
+    }
+
     /// Its main name.
     pub(crate) fn name(&self) -> Option<String> {
         String::from_utf8(self.get(&[libc::IFLA_IFNAME])?.strip_suffix(&[0])?.to_vec()).ok()
@@ -77,6 +119,11 @@ impl LinkInfo {
     pub(crate) fn is(&self, kind: &str) -> bool {
         let name = self.get(&[libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND]);
         name.and_then(|name| name.strip_suffix(&[0])) == Some(kind.as_bytes())
+    }
+
+    /// Whether software makes it up, as a veth, a TAP or a bond.
+    pub(super) fn is_virtual(&self) -> bool {
+        self.get(&[libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND]).is_some()
     }
 
     /// The index of a veth's other end, if that is in the same namespace.
@@ -98,8 +145,20 @@ impl LinkInfo {
     }
 
     pub(crate) fn tx_dropped(&self) -> Option<u64> {
+        self.count(TX_DROPPED)
+    }
+
+    /// The frames for which the card had no room. Drivers choose among three counters, and igb uses two at once.
+    pub(super) fn rx_missed(&self) -> Option<u64> {
+        [RX_OVER_ERRORS, RX_FIFO_ERRORS, RX_MISSED_ERRORS]
+            .map(|at| self.count(at))
+            .into_iter()
+            .max()?
+    }
+
+    fn count(&self, place: usize) -> Option<u64> {
         let (counts, _) = self.get(&[libc::IFLA_STATS64])?.as_chunks();
-        counts.get(TX_DROPPED).copied().map(u64::from_ne_bytes)
+        counts.get(place).copied().map(u64::from_ne_bytes)
     }
 
     /// The id of the XDP program that is attached, and whether it runs in generic mode.

@@ -15,7 +15,7 @@ use crate::base::lock::lock;
 use crate::driver::{Host, WeakMap};
 use crate::drivers::common::peer::Disconnect;
 use crate::drivers::common::rate_limited_log::RateLimitedLog;
-use crate::drivers::common::unix::{Address, Closer, Listener};
+use crate::drivers::common::unix::{Access, Address, Closer, Listener};
 use crate::{Error, Result};
 
 /// At this limit, the oldest client that has sent nothing is closed.
@@ -89,7 +89,7 @@ impl Drop for Registration {
 impl SharedListener {
     fn open(address: &Address) -> Result<Arc<Mutex<Self>>> {
         Ok(Arc::new(Mutex::new(Self {
-            listener: Listener::bind(address, SocketType::SEQPACKET)?,
+            listener: Listener::bind(address, SocketType::SEQPACKET, Access::default())?,
             pending: Vec::new(),
             ports: HashMap::new(),
             closer: Closer::default(),

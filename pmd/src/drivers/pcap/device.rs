@@ -117,6 +117,10 @@ impl Device for PcapDevice {
         Status { mtu, link_up, link_speed, link_duplex, input, ..Status::up(self.mac) }
     }
 
+    fn card(&mut self) -> Option<String> {
+        self.links().find_map(Link::card)
+    }
+
     fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
         let (outputs, used) = (setup.needs.tx_queues, setup.port.tx_queues);
         if outputs > used {

@@ -26,7 +26,7 @@ pub(super) struct BackEnd {
 pub(super) fn open(options: Options, host: &Host) -> Result<PeerDevice<BackEnd>> {
     let (name, is_server) = (format!("vhost on {}", options.address), options.is_server);
     let transport = BackEnd {
-        connector: Connector::open(options.address.clone(), is_server)?,
+        connector: Connector::open(options.address.clone(), is_server, options.access)?,
         mac: host.spare_mac(),
         is_outdated: false,
         segmented: SegmentTotals::default(),

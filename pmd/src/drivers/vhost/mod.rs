@@ -12,7 +12,7 @@ mod session;
 mod writer;
 
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
-use crate::drivers::common::unix::Address;
+use crate::drivers::common::unix::{Access, Address};
 use crate::drivers::common::vhost_user::MOST_PAIRS;
 use crate::drivers::common::virtio::Features;
 use crate::limits::MAX_FRAME;
@@ -36,6 +36,9 @@ const ARGUMENTS: &[Arg] = &[
     IFACE,
     QUEUES,
     CLIENT,
+    Access::OWNER,
+    Access::GROUP,
+    Access::MODE,
     TSO,
     REQUIRE_SEALED,
     IOMMU,
@@ -79,6 +82,7 @@ impl Driver for Vhost {
 struct Options {
     address: Address,
     is_server: bool,
+    access: Access,
     pairs: u16,
     /// What is offered.
     features: Features,
@@ -95,15 +99,23 @@ impl Options {
             return Err(Error::config(format!("`{}` is not supported", arg.name))
                 .with_remedy(format!("turn it off; {why}")));
         }
+        let access = Access::new(args)?;
+        if args.is_on(&CLIENT) && access != Access::default() {
+            return Err(Error::config("a client makes no socket's file")
+                .with_remedy("leave out `owner`, `group` and `mode`, or `client`"));
+        }
         let mut features = Features::RINGS
             | Features::ANY_LAYOUT
             | Features::PROTOCOL_FEATURES
+            // The front end serves the control queue, but Linux takes several queues only if it is offered.
+            | Features::CTRL_VQ
             | Features::MQ
             | Features::CSUM;
         features
             .set(Features::HOST_TSO4 | Features::HOST_TSO6 | Features::HOST_ECN, args.is_on(&TSO));
         Ok(Self {
             address: Address::new(args.text(&IFACE).unwrap_or_default(), false)?,
+            access,
             is_server: !args.is_on(&CLIENT),
             pairs: args.number(&QUEUES).map_or(MOST_PAIRS, |pairs| pairs as u16),
             features,

@@ -5,6 +5,7 @@ use super::handshake::Handshake;
 use crate::Result;
 use crate::driver::{Host, Setup, Status};
 use crate::drivers::common::peer::{Disconnect, Link, PeerDevice, Reader, Transport};
+use crate::drivers::common::unix::Access;
 use crate::drivers::common::vhost_user::{Channel, Connector};
 use crate::drivers::common::virtio::{self, Inbound, Outbound, QueueSizes};
 use crate::header::MacAddr;
@@ -20,7 +21,7 @@ pub(super) struct FrontEndTransport {
 pub(super) fn open(options: Options, host: &Host) -> Result<PeerDevice<FrontEndTransport>> {
     let (name, is_server) = (format!("virtio_user on {}", options.address), options.is_server);
     let transport = FrontEndTransport {
-        connector: Connector::open(options.address.clone(), is_server)?,
+        connector: Connector::open(options.address.clone(), is_server, Access::default())?,
         mac: options.mac.unwrap_or(host.spare_mac()),
         sizes: None,
         options,

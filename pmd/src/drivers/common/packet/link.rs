@@ -15,7 +15,7 @@ use super::tx::{self, Sender};
 use super::{InterfaceFilter, gro, restart};
 use crate::base::error::OrCannot;
 use crate::driver::{Device, DeviceCounters, FilterBy, Health, Queues, Setup, Status, Transmit};
-use crate::drivers::common::counter_delta::EthtoolDeltas;
+use crate::drivers::common::counter_delta::{CardDrops, EthtoolDeltas};
 use crate::drivers::common::frame::Mtu;
 use crate::drivers::common::interface::{Interface, Snapshot};
 use crate::drivers::common::link_state::LinkState;
@@ -42,6 +42,7 @@ pub(crate) struct Link {
     interface_filter: InterfaceFilter,
     running: Option<Running>,
     missed: Option<u64>,
+    card_drops: CardDrops,
     segmented: SegmentTotals,
     /// `None` once the interface is known to count no pause frames.
     pauses: Option<EthtoolDeltas>,
@@ -78,6 +79,7 @@ impl Link {
             interface_filter,
             running: None,
             missed: Some(0),
+            card_drops: CardDrops::default(),
             segmented: SegmentTotals::default(),
             pauses: Some(EthtoolDeltas::default()),
             offloads_checked: Some(Instant::now()),
@@ -103,9 +105,13 @@ impl Link {
         let (index, bypass_qdisc) = (self.seen.index, self.options.bypass_qdisc);
         let link_state = LinkState::new(&self.interface, &self.seen, port.mtu);
         let ringless = Arc::new(tx::open_socket(index, bypass_qdisc)?);
+        // These hand a frame on at once, so what they refuse is not for lack of room in a queue.
+        let is_veth = self.interface.link_info().is_some_and(|info| info.is("veth"));
+        let can_be_busy = !is_veth && !self.seen.is_loopback();
         let open_sender = |_| {
             let sockets = (tx::open_socket(index, bypass_qdisc)?, &ringless);
-            let sender = Sender::new(sockets, tx_geometry, &link_state, !bypass_qdisc)?;
+            let sender =
+                Sender::new(sockets, tx_geometry, &link_state, !bypass_qdisc, can_be_busy)?;
             Ok(Box::new(sender) as Box<dyn Transmit>)
         };
         let tx = (0..tx_queues).map(open_sender).collect::<Result<_>>()?;
@@ -134,6 +140,7 @@ impl Link {
                 let remedy = format!("run `ip link set {name} up`");
                 if self.seen.enabled { error } else { error.with_remedy(remedy) }
             })?;
+        self.card_drops.read(&self.interface, rx_queues > 0);
         self.running =
             Some(Running { index, ringless, port_mtu: port.mtu, rx_geometry, rings, link_state });
         Ok(Queues { rx, tx })
@@ -186,7 +193,12 @@ impl Link {
 
 impl Device for Link {
     fn status(&mut self) -> Status {
-        Status { node: self.node, ..self.seen.status() }
+        let status = Status { node: self.node, ..self.seen.status() };
+        self.running.as_ref().map_or(status, |running| running.link_state.correct(status))
+    }
+
+    fn card(&mut self) -> Option<String> {
+        self.interface.card()
     }
 
     fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
@@ -199,6 +211,7 @@ impl Device for Link {
 
     fn stop(&mut self) {
         self.collect_drops();
+        self.card_drops.read(&self.interface, false);
         self.running = None;
         self.interface_filter.invalidate();
         self.interface.hand_over();
@@ -209,10 +222,13 @@ impl Device for Link {
         let pauses = self
             .pauses
             .as_mut()
-            .map(|deltas| deltas.read(Some(&self.interface), &["pause"]))
+            .map(|deltas| deltas.read(Some(&self.interface), &["pause", "xoff"]))
             .unwrap_or_default();
         self.pauses.take_if(|_| pauses.is_empty());
-        DeviceCounters { missed: self.missed, extra: [self.segmented.counters(), pauses].concat() }
+        let is_receiving = self.running.as_ref().is_some_and(|running| !running.rings.is_empty());
+        let by_card = self.card_drops.read(&self.interface, is_receiving);
+        let missed = self.missed.map(|by_sockets| by_sockets + by_card);
+        DeviceCounters { missed, extra: [self.segmented.counters(), pauses].concat() }
     }
 
     /// Follows the interface as it goes down and up, changes its name or MTU, or goes and comes back.

@@ -6,6 +6,7 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
@@ -25,6 +26,9 @@ const LEN_FIELD: usize = offset_of!(libc::tpacket2_hdr, tp_len) - STATUS_LEN;
 const VNET_HEADER: usize = size_of::<libc::tpacket2_hdr>() - STATUS_LEN;
 const FRAME: usize = VNET_HEADER + VNET_HEADER_LEN;
 
+/// A card that takes nothing for so long, and holds nothing of ours, is refusing the frame: an egress filter does that.
+const LONGEST_BUSY: Duration = Duration::from_secs(1);
+
 pub(super) struct Sender {
     slots: TxSlots,
     socket: Socket,
@@ -37,6 +41,10 @@ pub(super) struct Sender {
     has_qdisc: bool,
     /// Whether the last attempt found the link down.
     was_link_down: bool,
+    /// For how long `ENOBUFS` means a full queue.
+    patience: Duration,
+    /// When the kernel began to answer `ENOBUFS`, if it has taken no frame since.
+    refused_since: Option<Instant>,
 }
 
 /// Opens a socket that sends on `interface`.
@@ -88,6 +96,7 @@ impl Sender {
         geometry: Geometry,
         link_state: &Arc<LinkState>,
         has_qdisc: bool,
+        can_be_busy: bool,
     ) -> Result<Self> {
         Ok(Self {
             slots: TxSlots::map(&socket, geometry)
@@ -98,6 +107,8 @@ impl Sender {
             link_state: Arc::clone(link_state),
             has_qdisc,
             was_link_down: false,
+            patience: if can_be_busy { LONGEST_BUSY } else { Duration::ZERO },
+            refused_since: None,
         })
     }
 
@@ -139,6 +150,7 @@ impl Sender {
         let taken = self.slots.finish_send();
         ledger.passed(taken, burst[..taken].iter().map(Mbuf::len).sum());
         caches.free_front(burst, taken);
+        self.refused_since.take_if(|_| taken > 0);
         if taken == requested {
             return Ok(());
         }
@@ -158,6 +170,7 @@ impl Sender {
         let len = send(&self.ringless, frame, SendFlags::DONTWAIT)
             .map_err(|error| self.reason_for(error))?;
         ledger.passed(1, len);
+        self.refused_since = None;
         caches.free_front(burst, 1);
         Ok(())
     }
@@ -169,12 +182,23 @@ impl Sender {
             Errno::AGAIN | Errno::INTR | Errno::NOMEM => None,
             // `ENOBUFS` means either a full queue or a refused frame. The queue is full if it still holds frames of
             // ours.
-            Errno::NOBUFS if self.slots.is_sending() => None,
+            Errno::NOBUFS if self.slots.is_sending() => {
+                self.refused_since = None;
+                None
+            }
             Errno::MSGSIZE => Some(DropReason::Oversize),
             _ => {
                 self.was_link_down = matches!(error, Errno::NETDOWN | Errno::NXIO | Errno::NODEV)
                     || !self.link_state.has_carrier_now();
-                (!self.was_link_down).then_some(DropReason::DeviceError)
+                if self.was_link_down {
+                    self.refused_since = None;
+                    return None;
+                }
+                // The queue may also have drained since, or hold the host's frames.
+                let is_busy = error == Errno::NOBUFS
+                    && self.refused_since.get_or_insert_with(Instant::now).elapsed()
+                        < self.patience;
+                (!is_busy).then_some(DropReason::DeviceError)
             }
         }
     }

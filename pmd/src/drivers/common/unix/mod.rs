@@ -1,5 +1,6 @@
 //! Unix sockets that carry descriptors. Nothing here blocks.
 
+mod access;
 mod closer;
 
 use std::io::{IoSlice, IoSliceMut};
@@ -20,6 +21,7 @@ use rustix::net::{
 use crate::base::busy_retry::BusyRetry;
 use crate::base::error::OrCannot;
 use crate::{Error, Result};
+pub(crate) use access::Access;
 pub(crate) use closer::Closer;
 
 /// The most descriptors that a message can carry. The kernel closes any more.
@@ -82,7 +84,7 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    pub(crate) fn bind(address: &Address, kind: SocketType) -> Result<Self> {
+    pub(crate) fn bind(address: &Address, kind: SocketType, access: Access) -> Result<Self> {
         let socket =
             net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).or_cannot("open a socket")?;
         let path = match address {
@@ -112,7 +114,9 @@ impl Listener {
             }
             result => result.or_cannot(format!("listen on {address}"))?,
         }
-        let listening = net::listen(&socket, 128).or_cannot(format!("listen on {address}"));
+        // Nobody can connect until it listens.
+        let listening = (path.as_deref().map_or(Ok(()), |path| access.apply(path)))
+            .and_then(|()| net::listen(&socket, 128).or_cannot(format!("listen on {address}")));
         let file = path.and_then(|path| identity(&path).map(|ours| (path, ours)));
         let listener = Self { socket: Some(socket), file };
         listening.map(|()| listener)

@@ -6,7 +6,7 @@ use super::Channel;
 use crate::Result;
 use crate::drivers::common::peer::{Disconnect, Link, Transport};
 use crate::drivers::common::rate_limited_log::RateLimitedLog;
-use crate::drivers::common::unix::{Address, Listener};
+use crate::drivers::common::unix::{Access, Address, Listener};
 
 pub(crate) enum Connector {
     Server(Listener),
@@ -14,9 +14,9 @@ pub(crate) enum Connector {
 }
 
 impl Connector {
-    pub(crate) fn open(address: Address, is_server: bool) -> Result<Self> {
+    pub(crate) fn open(address: Address, is_server: bool, access: Access) -> Result<Self> {
         if is_server {
-            Listener::bind(&address, SocketType::STREAM).map(Self::Server)
+            Listener::bind(&address, SocketType::STREAM, access).map(Self::Server)
         } else {
             Ok(Self::Client(address))
         }

@@ -286,6 +286,10 @@ impl ConnectX {
 }
 
 impl Device for ConnectX {
+    fn card(&mut self) -> Option<String> {
+        self.card.netdev.as_ref()?.interface.card()
+    }
+
     fn status(&mut self) -> Status {
         let interface = self.card.netdev.as_ref().and_then(Netdev::status);
         Status {
