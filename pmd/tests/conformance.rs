@@ -1,6 +1,6 @@
 //! The conformance suite, on every driver that carries frames from one port to another.
 
-use pollmode_testbed::conformance::Rig;
+use pollmode_testbed::conformance::{Ability, Rig};
 use pollmode_testbed::host::{self, Requirement};
 use pollmode_testbed::network::{isolate, joined_taps, socket_name, veth};
 use pollmode_testbed::{conformance, guest};
@@ -42,7 +42,22 @@ fn virtio_cards() -> Requirement<Rig> {
 
 fn kernel_cards() -> Requirement<Rig> {
     guest::with_kernel_cards()?;
-    Ok(Rig::new(&guest::port_on_card(1), &guest::port_on_card(0)))
+    // The checks expect one order for all flows, which several queues lose.
+    for card in ["card0", "card1"] {
+        host::run(&format!("ethtool -L {card} combined 1"));
+    }
+    let rig = Rig::new(&guest::port_on_card(1), &guest::port_on_card(0));
+    let [linux, card] =
+        ["LINUX", "CARDS"].map(|name| std::env::var(format!("POLLMODE_GUEST_{name}")).unwrap());
+    let lacking: &[_] = match (&*linux, &*card) {
+        _ if !guest::port_on_card(0).starts_with("net_af_xdp") => &[],
+        // QEMU's igb sends whatever it is given, and queues what the other has no buffer for.
+        ("current", "igb") => &[Ability::Overload],
+        ("debian", _) => &[Ability::JumboFrames],
+        ("5.10", _) => &[Ability::JumboFrames, Ability::Isolation],
+        _ => &[],
+    };
+    Ok(lacking.iter().copied().fold(rig, Rig::without))
 }
 
 /// A back end, and a front end with these arguments, as a sender and a receiver or the other way round.

@@ -121,6 +121,11 @@ pub fn with_kernel_cards() -> Requirement {
     Ok(())
 }
 
+/// Whether such a guest has the kernel whose drivers do zero-copy AF_XDP.
+pub fn has_current_kernel() -> bool {
+    std::env::var("POLLMODE_GUEST_LINUX").is_ok_and(|linux| linux == "current")
+}
+
 /// A device on such a card: `net_af_xdp`, unless `POLLMODE_CARD_DRIVER` names another.
 pub fn port_on_card(nth: usize) -> String {
     let driver = std::env::var("POLLMODE_CARD_DRIVER").unwrap_or("af_xdp".into());

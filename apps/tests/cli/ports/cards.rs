@@ -3,7 +3,7 @@
 use pollmode::DropReason;
 use pollmode_testbed::conformance::{Rig, Wire};
 use pollmode_testbed::frames::{Frame, mixed, numbered, sequence, serial, tagged};
-use pollmode_testbed::guest::{port_on_card, set_link, with_kernel_cards};
+use pollmode_testbed::guest::{has_current_kernel, port_on_card, set_link, with_kernel_cards};
 use pollmode_testbed::host::run;
 use pollmode_testbed::network::{Neighbour, wait_until_up};
 use pollmode_testbed::{eventually, require};
@@ -49,9 +49,7 @@ fn a_capture_crosses(from: usize, to: usize) {
     let len = |name| std::fs::metadata(folder.path(name)).unwrap().len();
     eventually("all have come", || len("out.pcap") >= len("in.pcap"));
     let info = receiver.ask("show port info 0");
-    if port_on_card(to).starts_with("net_af_xdp")
-        && std::env::var("POLLMODE_GUEST_LINUX").unwrap() == "current"
-    {
+    if port_on_card(to).starts_with("net_af_xdp") && has_current_kernel() {
         assert!(info.contains("Datapath: zero-copy"), "{info}");
     }
     receiver.interrupt().succeeded();

@@ -3,13 +3,26 @@
 use std::time::Instant;
 
 use super::frames::{self, Frame, addressed, numbered, sequence, tagged};
-use super::{ResourceUsage, Rig, TIMEOUT, Wire, allocations, eventually};
+use super::{Ability, ResourceUsage, Rig, TIMEOUT, Wire, allocations, eventually};
 use crate::header::MacAddr;
 use crate::limits::MAX_BURST;
 use crate::{
     Burst, Counts, DropReason, Flags, MacFilter, Mbuf, Plan, Port, PortConfig, PortStats, Rss,
     RssConfig, RssFields, Runtime, Sleeper,
 };
+
+/// Starts `rig` with a `change` that takes `ability`. Without that, it must refuse to start.
+fn start_if_able(
+    rig: &Rig,
+    ability: Ability,
+    change: impl FnOnce(&mut PortConfig),
+) -> Option<Wire> {
+    if rig.lacking.contains(&ability) {
+        Plan::new(rig.config(change)).and_then(Runtime::start).unwrap_err();
+        return None;
+    }
+    Some(Wire::new(rig, change))
+}
 
 /// An MTU of 1500 passes 1514 bytes, and 1518 with a tag. Tags survive whole.
 pub fn frames_arrive_byte_exact_up_to_the_mtu(rig: &Rig) {
@@ -47,7 +60,10 @@ pub fn any_burst_size_works_and_a_lone_packet_leaves_at_once(rig: &Rig) {
 
 /// Frames around the buffer size and of 9000 bytes arrive whole, as does a chain that splits the headers.
 pub fn long_frames_are_chained(rig: &Rig) {
-    let mut wire = Wire::new(rig, |port| port.mtu = Some(9000));
+    let Some(mut wire) = start_if_able(rig, Ability::JumboFrames, |port| port.mtu = Some(9000))
+    else {
+        return;
+    };
     let sent = [2047, 2048, 2049, 4096, 4097, 9000, 9014].map(|len| numbered(len as u32, len));
     assert!(wire.carry(&sent) == sent);
 
@@ -113,7 +129,8 @@ pub fn a_full_ring_leaves_the_tail_with_the_caller(rig: &Rig) {
         }
     }
     let arrived = wire.settle(taken);
-    assert!(arrived.len() < sent.len(), "nothing filled up, so this proves nothing");
+    let must_fill = !rig.lacking.contains(&Ability::Overload);
+    assert!(arrived.len() < sent.len() || !must_fill, "nothing filled up, so this proves nothing");
     assert!(arrived.iter().all(|frame| *frame == sent[frames::serial(frame) as usize]));
     assert!(arrived.is_sorted_by(|earlier, later| frames::serial(earlier) < frames::serial(later)));
     assert_eq!((wire.sender.stats().tx.total_dropped(), wire.receiver.stats().rx.errors()), (0, 0));
@@ -238,7 +255,8 @@ pub fn the_filter_can_change_under_traffic(rig: &Rig) {
 
 /// Flow rules work on an isolated port, whether the device or software runs them.
 pub fn rules_drop_steer_and_count(rig: &Rig) {
-    let mut wire = Wire::new(rig, |port| (port.rx_queues, port.filter.isolated) = (2, true));
+    let isolate = |port: &mut PortConfig| (port.rx_queues, port.filter.isolated) = (2, true);
+    let Some(mut wire) = start_if_able(rig, Ability::Isolation, isolate) else { return };
     let ids = ["src is 1000 / end actions count / drop", "/ end actions count / queue index 1"]
         .map(|rest| {
             let link = MacAddr(frames::DESTINATION);

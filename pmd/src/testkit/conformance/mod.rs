@@ -47,7 +47,7 @@ pub use allocations::CountingAllocator;
 pub use checks::*;
 #[doc(hidden)]
 pub use process::{ALONE, ResourceUsage, is_alone_or_rerun};
-pub use rig::Rig;
+pub use rig::{Ability, Rig};
 #[doc(hidden)]
 pub use wire::Wire;
 

@@ -14,7 +14,20 @@ pub struct Rig {
     pub receiver: DeviceSpec,
     drivers: Drivers,
     pub(super) window: Option<u64>,
+    pub(super) lacking: Vec<Ability>,
     resources: Vec<Box<dyn Any + Send + Sync>>,
+}
+
+/// What a rig may [lack](Rig::without).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ability {
+    /// An MTU of 9000. A port that asks for it must fail to start.
+    JumboFrames,
+    /// Isolated ports, likewise.
+    Isolation,
+    /// Being sure to fill up within 6,000 frames, which an emulator's cable may hold.
+    Overload,
 }
 
 impl Rig {
@@ -29,6 +42,7 @@ impl Rig {
             receiver: receiver.parse().unwrap(),
             drivers: Drivers::default(),
             window: None,
+            lacking: Vec::new(),
             resources: Vec::new(),
         }
     }
@@ -47,6 +61,13 @@ impl Rig {
     #[must_use]
     pub fn with_window(self, frames: u64) -> Self {
         Self { window: Some(frames), ..self }
+    }
+
+    /// Says that the devices lack `ability`.
+    #[must_use]
+    pub fn without(mut self, ability: Ability) -> Self {
+        self.lacking.push(ability);
+        self
     }
 
     /// Keeps something that the devices need, such as a temporary folder, until the rig is dropped.
