@@ -12,7 +12,7 @@ use super::restart::{self, Restart};
 use super::rx::Receiver;
 use super::socket::{COUNTERS, Rings, Socket, SocketSettings, Umem};
 use super::tx::Sender;
-use super::{MIN_DEPTH, Options, chunk, depth, diagnostics};
+use super::{MIN_DEPTH, Options, depth, diagnostics, sizing};
 use crate::base::busy_retry::BusyRetry;
 use crate::base::lock::lock;
 use crate::driver::{
@@ -113,6 +113,7 @@ impl XdpDevice {
             interface: &self.interface,
             index,
             queue,
+            fill_depth: sizing::fill_depth(Some(&self.interface), rx_depth),
             rx_depth,
             tx_depth,
             busy_budget,
@@ -121,7 +122,7 @@ impl XdpDevice {
     }
 
     fn needs_fragments(&self, pool: &Pool) -> bool {
-        chunk::longest_frame(&self.seen) > pool.config().data_room()
+        sizing::longest_frame(&self.seen) > pool.config().data_room()
     }
 
     fn bind_all(
@@ -226,8 +227,8 @@ impl Device for XdpDevice {
         let is_generic = redirect.mode == Mode::Generic;
         // The card may have come, or its MTU grown, since the pool was made.
         let would_cut = !takes_fragments
-            && chunk::longest_frame(&self.seen)
-                > chunk::room_for_card(&self.interface, pool.config().stride());
+            && sizing::longest_frame(&self.seen)
+                > sizing::room_for_card(&self.interface, pool.config().stride());
         let umem = Umem {
             pool: pool.clone(),
             force_copy: self.options.force_copy || is_generic || would_cut,

@@ -6,7 +6,6 @@
 mod assembler;
 mod bpf;
 mod checksums;
-mod chunk;
 mod device;
 mod diagnostics;
 mod program;
@@ -15,6 +14,7 @@ mod redirect;
 mod restart;
 mod ring;
 mod rx;
+mod sizing;
 mod socket;
 mod tx;
 
@@ -104,13 +104,13 @@ impl Driver for AfXdp {
         let interface = found.as_ref().map(|(interface, _)| interface);
         let sockets = named.as_ref().map_or_else(|| default_sockets(interface, port), Range::len);
         let tx_queues = port.tx_queues.min(sockets as u16);
-        let stride = Some(chunk::size(port, found.as_ref()));
+        let stride = Some(sizing::chunk_size(port, found.as_ref()));
         Ok(Needs {
             negotiates: named.is_none() && sockets > 1,
             // Some drivers send only if they could receive.
-            rx_packets: sockets * depth(port.rx_depth) as usize,
+            rx_packets: sockets * sizing::fill_depth(interface, depth(port.rx_depth)) as usize,
             tx_packets: usize::from(tx_queues) * depth(port.tx_depth) as usize,
-            buffers: BufferNeeds { stride, headroom: chunk::HEADROOM, ..BufferNeeds::default() },
+            buffers: BufferNeeds { stride, headroom: sizing::HEADROOM, ..BufferNeeds::default() },
             ..Needs::queues(if port.rx_queues > 0 { sockets as u16 } else { 0 }, tx_queues)
         })
     }

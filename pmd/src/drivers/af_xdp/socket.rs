@@ -50,6 +50,7 @@ pub(super) struct SocketSettings<'a> {
     pub(super) interface: &'a Interface,
     pub(super) index: u32,
     pub(super) queue: u32,
+    pub(super) fill_depth: u32,
     pub(super) rx_depth: u32,
     pub(super) tx_depth: u32,
     pub(super) busy_budget: Option<u16>,
@@ -185,15 +186,15 @@ fn register(socket: &OwnedFd, pool: &Pool, busy_retry: BusyRetry) -> Result<()> 
 
 fn map_rings(
     socket: BorrowedFd<'_>,
-    SocketSettings { rx_depth, tx_depth, .. }: SocketSettings<'_>,
+    SocketSettings { fill_depth, rx_depth, tx_depth, .. }: SocketSettings<'_>,
 ) -> std::io::Result<Rings> {
-    sockopt::set_xdp_umem_fill_ring_size(socket, rx_depth)?;
+    sockopt::set_xdp_umem_fill_ring_size(socket, fill_depth)?;
     sockopt::set_xdp_rx_ring_size(socket, rx_depth)?;
     sockopt::set_xdp_tx_ring_size(socket, tx_depth)?;
     sockopt::set_xdp_umem_completion_ring_size(socket, tx_depth)?;
     let offsets = sockopt::xdp_mmap_offsets(socket)?;
     Ok(Rings {
-        fill: Ring::map(socket, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, rx_depth)?,
+        fill: Ring::map(socket, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, fill_depth)?,
         rx: Ring::map(socket, XDP_PGOFF_RX_RING, offsets.rx, rx_depth)?,
         tx: Ring::map(socket, XDP_PGOFF_TX_RING, offsets.tx, tx_depth)?,
         completion: Ring::map(socket, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, tx_depth)?,

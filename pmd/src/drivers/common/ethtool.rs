@@ -8,6 +8,7 @@ use crate::driver::Duplex;
 
 const GET_SETTINGS: u32 = 0x01;
 const GET_DRIVER: u32 = 0x03;
+const GET_RINGS: u32 = 0x10;
 const GET_TX_CHECKSUM: u32 = 0x16;
 const GET_STRINGS: u32 = 0x1b;
 const GET_STATS: u32 = 0x1d;
@@ -67,6 +68,10 @@ impl Netdevice<'_> {
     /// Where its device is, such as a PCI address.
     pub(super) fn bus_info(self) -> Option<String> {
         Some(text(&self.ask(&[GET_DRIVER], SMALL_REPLY).ok()?[4 + 3 * NAME_LEN..][..NAME_LEN]))
+    }
+
+    pub(crate) fn rx_ring_size(self) -> Option<u32> {
+        Some(word(&self.ask(&[GET_RINGS], SMALL_REPLY).ok()?, 5))
     }
 
     pub(crate) fn channels(self) -> Option<Channels> {

@@ -21,11 +21,24 @@ impl RateLimitedLog {
 
     /// Logs what happened and why, unless the same reason was given lately.
     pub(crate) fn warn(&mut self, what: impl Display, why: &impl Display) {
+        if self.is_new(why) {
+            logging::warn!("{}: {what}: {why}", self.subject);
+        }
+    }
+
+    /// Likewise for what is no fault.
+    pub(crate) fn info(&mut self, what: impl Display, why: &impl Display) {
+        if self.is_new(why) {
+            logging::info!("{}: {what}: {why}", self.subject);
+        }
+    }
+
+    fn is_new(&mut self, why: &impl Display) -> bool {
         let why = why.to_string();
         self.recent.retain(|(_, when)| when.elapsed() < INTERVAL);
-        if self.recent.len() < MOST_REASONS && self.recent.iter().all(|(known, _)| *known != why) {
-            logging::warn!("{}: {what}: {why}", self.subject);
-            self.recent.push((why, Instant::now()));
-        }
+        let is_new =
+            self.recent.len() < MOST_REASONS && self.recent.iter().all(|(known, _)| *known != why);
+        self.recent.extend(is_new.then(|| (why, Instant::now())));
+        is_new
     }
 }

@@ -3,14 +3,13 @@
 use std::io::{self, BufReader, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 
 use super::protocol::{self, CaptureRequest, Reply, Request};
-use super::socket_dir;
+use super::socket_dir::{self, Instance};
 use crate::capture::{Captured, record};
 use crate::service::printable;
 use crate::service::snapshot::Snapshot;
@@ -24,20 +23,32 @@ const RELOAD_TIMEOUT: Duration = Duration::from_mins(5);
 #[derive(Clone, Debug)]
 pub struct Client {
     name: String,
-    socket: PathBuf,
+    instance: Instance,
 }
 
 impl Client {
-    /// Finds the instance with this name or, with none, the only one.
+    /// Finds the instance with this name or, with none, the only one. Root finds another user's if it has no such
+    /// instance itself, and can name that as `NAME@UID`.
     pub fn find(name: Option<&str>) -> Result<Self> {
-        let (found, is_barred) = socket_dir::instances();
-        let names: Vec<_> = found.iter().map(|(name, _)| printable(name)).collect();
-        match (found.iter().find(|(other, _)| name.is_none_or(|name| name == other)), name) {
-            (Some(_), None) if found.len() > 1 => {
+        let (mut found, is_barred) = socket_dir::instances();
+        let label =
+            |it: &Instance| it.user.map_or(it.name.clone(), |user| format!("{}@{user}", it.name));
+        let is_wanted =
+            |it: &&Instance| name.is_none_or(|name| name == it.name || name == label(it));
+        // Another user must not be able to stand in for the system's instance.
+        if !found.iter().any(|it| is_wanted(&it)) {
+            found.extend(socket_dir::instances_of_others());
+        }
+        let names: Vec<_> = found.iter().map(|it| printable(&label(it))).collect();
+        let wanted: Vec<_> = found.iter().filter(is_wanted).collect();
+        match (wanted.first(), name) {
+            (Some(first), _) if wanted.len() > 1 && (name.is_none() || first.user.is_some()) => {
                 Err(Error::config(format!("{} instances are running", found.len()))
                     .with_remedy(format!("name one with --instance: {}", names.join(", "))))
             }
-            (Some((name, socket)), _) => Ok(Self { name: printable(name), socket: socket.clone() }),
+            (Some(&instance), _) => {
+                Ok(Self { name: printable(&label(instance)), instance: instance.clone() })
+            }
             (None, Some(name)) if !found.is_empty() => {
                 Err(Error::runtime(format!("no instance is named `{}`", printable(name)))
                     .with_choices(name, names.iter().map(String::as_str)))
@@ -76,8 +87,7 @@ impl Client {
         timeout: Duration,
     ) -> Result<(T, BufReader<UnixStream>)> {
         let exchange = || {
-            let stream =
-                socket_dir::with_short_path(&self.socket, |path| UnixStream::connect(path))?;
+            let stream = self.instance.connect()?;
             stream.set_read_timeout(Some(timeout))?;
             protocol::send(&stream, request)?;
             let mut input = BufReader::with_capacity(1 << 18, stream);

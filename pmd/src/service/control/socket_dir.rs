@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
 
 use crate::{Error, Result};
@@ -48,22 +49,69 @@ pub(super) fn find_or_create() -> Result<PathBuf> {
     })
 }
 
-/// The instances that answer, with their sockets, and whether there may be others that we cannot reach.
-pub(super) fn instances() -> (Vec<(String, PathBuf)>, bool) {
-    let (mut found, mut is_denied) = (Vec::new(), false);
+/// A control socket that answers.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Instance {
+    pub(super) name: String,
+    socket: PathBuf,
+    /// If the folder is another user's. The socket could be a link to any other, so its server must be that user's.
+    pub(super) user: Option<u32>,
+}
+
+impl Instance {
+    pub(super) fn connect(&self) -> io::Result<UnixStream> {
+        let stream = with_short_path(&self.socket, |path| UnixStream::connect(path))?;
+        let server = socket_peercred(&stream)?.uid.as_raw();
+        if self.user.is_some_and(|user| user != server) {
+            return Err(io::Error::other("another user listens there"));
+        }
+        Ok(stream)
+    }
+}
+
+/// The system's instances and this user's, and whether there may be others that we cannot reach.
+pub(super) fn instances() -> (Vec<Instance>, bool) {
     // Anybody can make a folder in /tmp, but only root can give one away in /run.
-    for folder in folders().iter().filter(|folder| {
+    let trusted = folders().into_iter().filter(|folder| {
         !folder.starts_with("/tmp") || is_ours(folder) || std::env::var_os(OVERRIDE).is_some()
-    }) {
+    });
+    instances_in(trusted.map(|folder| (folder, None)))
+}
+
+/// Those in the folders of other users, if this is root.
+pub(super) fn instances_of_others() -> Vec<Instance> {
+    if !geteuid().is_root() || std::env::var_os(OVERRIDE).is_some_and(|folder| !folder.is_empty()) {
+        return Vec::new();
+    }
+    let of_each_user = |parent: &str, prefix: &'static str, below: &'static str| {
+        fs::read_dir(parent).into_iter().flatten().flatten().filter_map(move |entry| {
+            let user: u32 = entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok()?;
+            let is_theirs = user != 0 && entry.metadata().ok()?.uid() == user;
+            is_theirs.then(|| (entry.path().join(below), Some(user)))
+        })
+    };
+    instances_in(of_each_user("/run/user", "", "pollmode").chain(of_each_user(
+        "/tmp",
+        "pollmode-",
+        "",
+    )))
+    .0
+}
+
+fn instances_in(folders: impl Iterator<Item = (PathBuf, Option<u32>)>) -> (Vec<Instance>, bool) {
+    let (mut found, mut is_denied) = (Vec::new(), false);
+    for (folder, user) in folders {
         let entries = fs::read_dir(folder)
             .inspect_err(|error| is_denied |= error.kind() == io::ErrorKind::PermissionDenied);
-        for path in entries.into_iter().flatten().flatten().map(|entry| entry.path()) {
-            let Some(name) = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".sock"))
+        for socket in entries.into_iter().flatten().flatten().map(|entry| entry.path()) {
+            let Some(name) =
+                socket.file_name().and_then(|name| name.to_str()?.strip_suffix(".sock"))
             else {
                 continue;
             };
-            match with_short_path(&path, |path| UnixStream::connect(path)) {
-                Ok(_) => found.push((name.to_owned(), path.clone())),
+            let instance = Instance { name: name.to_owned(), socket, user };
+            match instance.connect() {
+                Ok(_) => found.push(instance),
                 Err(error) => is_denied |= error.kind() == io::ErrorKind::PermissionDenied,
             }
         }

@@ -155,7 +155,11 @@ impl<T: Transport> Link<T> {
     /// Logs why the connection ends, and counts that if the peer is at fault.
     pub(crate) fn report(&mut self, cause: &Disconnect) {
         self.counts.peer_faults += u64::from(cause.is_refusal());
-        self.log.warn(if self.is_up() { "the link is down" } else { "no link" }, cause);
+        match (self.is_up(), cause.is_refusal()) {
+            (true, false) => self.log.info("the link is down", cause),
+            (true, true) => self.log.warn("the link is down", cause),
+            (false, _) => self.log.warn("no link", cause),
+        }
     }
 
     /// Makes a client wait before it connects again.
