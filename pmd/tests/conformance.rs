@@ -41,7 +41,8 @@ fn virtio_cards() -> Requirement<Rig> {
 }
 
 fn kernel_cards() -> Requirement<Rig> {
-    guest::with_kernel_cards()?;
+    // igb resets its link at each start, which takes minutes in all.
+    guest::with_kernel_cards("virtio-net-pci,disable-legacy=on,iommu_platform=on")?;
     // The checks expect one order for all flows, which several queues lose.
     for card in ["card0", "card1"] {
         host::run(&format!("ethtool -L {card} combined 1"));

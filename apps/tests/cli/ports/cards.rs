@@ -13,7 +13,7 @@ use crate::process::Folder;
 /// One test has all the steps, since a guest is slow to boot.
 #[test]
 fn a_card_carries_everything_and_is_left_as_it_was() {
-    require!(with_kernel_cards());
+    require!(with_kernel_cards("igb"));
     let settings = || {
         wait_until_up("card0");
         ["ip -d link show dev card0", "ethtool -k card0", "ethtool -g card0"].map(run)

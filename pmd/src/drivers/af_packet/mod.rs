@@ -82,7 +82,7 @@ fn options(args: &Args) -> Options {
             slot_size: args.number(&FRAME_SIZE),
             slots: args.number(&FRAME_COUNT),
         },
-        bypass_qdisc: args.is_on(&QDISC_BYPASS),
+        bypass_qdisc: Some(args.is_on(&QDISC_BYPASS)),
         fanout: args.text(&FANOUT_MODE).and_then(Fanout::named).unwrap_or_default(),
         see_outgoing: false,
     }

@@ -1,12 +1,12 @@
 //! `net_vhost` against a front end that does what the specifications allow, however odd.
 
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use pollmode::{DropReason, Sleeper};
 use pollmode_testbed::frames::{ethernet, noise, numbered, sequence};
 use pollmode_testbed::test_port::TestPort;
-use pollmode_testbed::{eventually, extra};
+use pollmode_testbed::{eventually, extra, host, require};
 
 use super::Socket;
 use super::mock::*;
@@ -276,4 +276,28 @@ fn rings_that_were_not_offered_cost_no_descriptor() {
     (2..256).for_each(|ring| _ = mock.tell(13, &[ring], &[mock.call.as_fd()]));
     mock.settle();
     assert_eq!(pollmode_testbed::host::ResourceUsage::now(), before);
+}
+
+#[test]
+fn the_sockets_file_gets_its_owner_group_and_mode() {
+    require!(host::root());
+    let socket = Socket::new();
+    for (arguments, expected) in [
+        ("owner=nobody,mode=600", (65534, 0, 0o600)),
+        ("group=4321", (0, 4321, 0o660)),
+        ("owner=7,group=root,mode=0666", (7, 0, 0o666)),
+    ] {
+        let _port = TestPort::new(&socket.vhost(arguments));
+        let file = std::fs::metadata(socket.path()).unwrap();
+        assert_eq!((file.uid(), file.gid(), file.mode() & 0o777), expected);
+    }
+    for (arguments, says) in [
+        ("owner=no-such-user", "no user `no-such-user`"),
+        ("group=no-such-group", "no group `no-such-group`"),
+        ("mode=rw", "such as 660"),
+        ("mode=4777", "such as 660"),
+        ("client=1,mode=660", "a client makes no"),
+    ] {
+        crate::assert_says(&TestPort::error_of(&socket.vhost(arguments)), &[says]);
+    }
 }

@@ -28,7 +28,8 @@ const OFFLOAD_PERIOD: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Options {
     pub(crate) ring: RingSize,
-    pub(crate) bypass_qdisc: bool,
+    /// By default only on a card, whose backlog a queueing discipline would reorder, and drop from without telling us.
+    pub(crate) bypass_qdisc: Option<bool>,
     pub(crate) fanout: Fanout,
     /// Also receive what the host sends.
     pub(crate) see_outgoing: bool,
@@ -102,7 +103,9 @@ impl Link {
         let geometry = |depth| self.options.ring.geometry(port.mtu, self.seen.mtu, depth);
         let (rx_geometry, tx_geometry) = (geometry(port.rx_depth)?, geometry(port.tx_depth)?);
 
-        let (index, bypass_qdisc) = (self.seen.index, self.options.bypass_qdisc);
+        let index = self.seen.index;
+        let bypass_qdisc =
+            self.options.bypass_qdisc.unwrap_or_else(|| self.interface.card().is_some());
         let link_state = LinkState::new(&self.interface, &self.seen, port.mtu);
         let ringless = Arc::new(tx::open_socket(index, bypass_qdisc)?);
         // These hand a frame on at once, so what they refuse is not for lack of room in a queue.
