@@ -121,7 +121,7 @@ pub fn with_kernel_cards(usual_card: &str) -> Requirement {
     Ok(())
 }
 
-/// Whether such a guest has the kernel whose drivers do zero-copy AF_XDP.
+/// Whether such a guest has the kernel whose drivers do zero-copy `AF_XDP`.
 pub fn has_current_kernel() -> bool {
     std::env::var("POLLMODE_GUEST_LINUX").is_ok_and(|linux| linux == "current")
 }

@@ -11,7 +11,7 @@ use crate::drivers::common::frame::Mtu;
 use crate::drivers::common::offload::SegmentTotals;
 use crate::drivers::common::peer::fuzz_proxy::{Direction, FuzzProxy};
 use crate::drivers::common::peer::{Disconnect, PortParams};
-use crate::drivers::common::unix::{Address, Stream};
+use crate::drivers::common::unix::{Access, Address, Stream};
 use crate::drivers::common::vhost_user::Channel;
 use crate::drivers::common::virtio::{Features, QueueSizes};
 use crate::drivers::virtio_user::handshake::{Handshake, Rings};
@@ -32,6 +32,7 @@ fn handshake_through(
     input: &mut Input<'_>,
 ) -> Result<(Rings, Session), Disconnect> {
     let options = Options {
+        access: Access::default(),
         address: Address::Abstract(String::new()),
         is_server: true,
         pairs: 1,
