@@ -141,8 +141,9 @@ impl<'a> Procedure<'a> {
                         "the {name} rate is only a lower bound: the generator could not offer more"
                     ));
                 }
-                (Some(_), None, None) => remarks
-                    .push(format!("the {name} rate is --max-rate, so the device may do more")),
+                (Some(_), None, None) => remarks.push(format!(
+                    "the {name} rate is --max-rate or the link's, so the device may do more"
+                )),
                 (Some(_), Some(_), None) => {}
             }
         }

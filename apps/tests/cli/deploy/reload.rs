@@ -1,9 +1,11 @@
 //! Changing a deployment under traffic.
 
+use std::collections::BTreeSet;
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use pollmode_testbed::frames::{numbered, sequence, serial};
+use pollmode_testbed::network::{isolate, veth_with_queues};
 use pollmode_testbed::{eventually, require};
 use rustix::process::Signal;
 
@@ -314,6 +316,37 @@ fn a_reload_overwrites_no_running_file_and_sends_no_first_packets_again() {
     folder.reload(&text("", "poll")).printed(&["the workers have restarted"]);
     running.terminate();
     assert_eq!(folder.frames("out.pcap").len(), 32);
+}
+
+#[test]
+fn an_xdp_port_gives_up_the_queues_that_a_new_one_names_and_takes_them_back() {
+    require!(isolate());
+    veth_with_queues("a", "b", 4);
+    let file = |names: &[&str], more: &str| {
+        let forwards: Vec<_> =
+            names.iter().map(|name| format!("{{ from = '{name}', to = '{name}' }}")).collect();
+        format!(
+            "ports.x = {{ driver = 'af_xdp', iface = 'a' }}\n{more}\nforward = [{}]",
+            forwards.join(",")
+        )
+    };
+    let (folder, alone) = (Folder::new(), file(&["x"], ""));
+    let running = folder.deploy(&alone);
+    let maps = || std::fs::read_to_string(format!("/proc/{}/maps", running.id())).unwrap();
+    let sockets = || {
+        maps()
+            .lines()
+            .filter_map(|line| line.split_once("socket:"))
+            .map(|(_, inode)| inode)
+            .collect::<BTreeSet<_>>()
+            .len()
+    };
+    assert_eq!(sockets(), 4);
+    let shared = file(&["x", "y"], "ports.y = { driver = 'af_xdp', iface = 'a', start_queue = 2 }");
+    folder.reload(&shared).printed(&["Reloaded"]);
+    eventually("they have three queues", || sockets() == 3);
+    folder.reload(&alone).printed(&["Reloaded"]);
+    eventually("it has all again", || sockets() == 4);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Ports on Linux's drivers for emulated cards, with default settings. `ci/lab` runs this on each card, kernel and driver.
 
+use std::collections::BTreeSet;
+
 use pollmode::DropReason;
 use pollmode_testbed::conformance::{Rig, Wire};
 use pollmode_testbed::frames::{Frame, mixed, numbered, sequence, serial, tagged};
@@ -22,6 +24,7 @@ fn a_card_carries_everything_and_is_left_as_it_was() {
     a_capture_crosses(0, 1);
     a_capture_crosses(1, 0);
     the_ledger_balances_through_flaps();
+    a_sender_accounts_for_what_it_held_at_a_flap();
     bench_names_the_card();
     tcp_crosses_a_bridge();
     run("ip link set dev card0 up");
@@ -80,6 +83,32 @@ fn the_ledger_balances_through_flaps() {
     }
     let (tx, rx) = (wire.sender.stats().tx, wire.receiver.stats().rx);
     assert_eq!([tx.total_dropped(), rx.dropped(DropReason::Missed)], [0, 0]);
+}
+
+/// The card and the cable lose what they hold, so only the sender's side can balance.
+fn a_sender_accounts_for_what_it_held_at_a_flap() {
+    let mut wire = Wire::new(&Rig::new(&port_on_card(0), &port_on_card(1)), |_| ());
+    let (mut taken, mut arrived) = (0, Vec::new());
+    std::thread::scope(|scope| {
+        let flap = scope
+            .spawn(|| ["down", "up"].map(|state| run(&format!("ip link set dev card0 {state}"))));
+        eventually("it has flapped, and sent", || {
+            let frames: Vec<_> = (taken..taken + 8).map(|serial| numbered(serial, 200)).collect();
+            let mut burst = wire.burst(&frames);
+            let count = wire.send(&mut burst);
+            taken += count as u32;
+            arrived.extend(wire.poll_all(32));
+            flap.is_finished() && count > 0
+        });
+    });
+    eventually("each is sent or dropped", || {
+        arrived.extend(wire.poll_all(32));
+        let tx = wire.sender.stats().tx;
+        tx.packets + tx.total_dropped() == u64::from(taken)
+    });
+    assert!(arrived.iter().all(|frame| *frame == numbered(serial(frame), 200)));
+    let serials: BTreeSet<_> = arrived.iter().map(|frame| serial(frame)).collect();
+    assert_eq!(serials.len(), arrived.len(), "some came twice");
 }
 
 fn bench_names_the_card() {

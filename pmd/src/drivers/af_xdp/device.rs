@@ -37,6 +37,8 @@ struct Shared {
     sockets: Vec<Weak<Socket>>,
     /// The interface and the first queue of each open port whose queues were chosen.
     claims: Vec<Weak<(i32, u32)>>,
+    /// The interface and the number of queues of each running port that took all it could.
+    leases: Vec<Weak<(i32, u32)>>,
 }
 
 pub(super) struct XdpDevice {
@@ -45,7 +47,9 @@ pub(super) struct XdpDevice {
     options: Options,
     /// Those that it takes, since its last start.
     queues: Range<u32>,
-    _claim: Option<Arc<(i32, u32)>>,
+    claim: Option<Arc<(i32, u32)>>,
+    /// The first queue that another port had chosen when this one's were negotiated.
+    limit: Option<u32>,
     shared: Arc<Mutex<Shared>>,
     seen: Snapshot,
     is_removed: bool,
@@ -69,6 +73,7 @@ struct Running {
     index: i32,
     /// Whether all that arrives at the card is for this port.
     receives_all: bool,
+    _lease: Option<Arc<(i32, u32)>>,
     link_state: Arc<LinkState>,
 }
 
@@ -84,7 +89,8 @@ impl XdpDevice {
         lock(&shared).claims.extend(claim.as_ref().map(Arc::downgrade));
         Ok(Self {
             queues: 0..0,
-            _claim: claim,
+            claim,
+            limit: None,
             card_drops: CardDrops::default(),
             running: None,
             node: interface.node(),
@@ -160,6 +166,31 @@ impl XdpDevice {
         each.fold(self.past, |total, counts| std::array::from_fn(|nth| total[nth] + counts[nth]))
     }
 
+    fn first_claimed(&self) -> u32 {
+        let claims: Vec<_> = lock(&self.shared).claims.iter().filter_map(Weak::upgrade).collect();
+        claims
+            .iter()
+            .filter(|claim| claim.0 == self.seen.index)
+            .map(|claim| claim.1)
+            .min()
+            .unwrap_or(u32::MAX)
+    }
+
+    /// Gives a port that took all queues the time to restart without those that this one has chosen.
+    fn wait_for_leases(&self, busy_retry: BusyRetry) {
+        let Some(&(index, first @ 1..)) = self.claim.as_deref() else { return };
+        let is_leased = || {
+            let mut shared = lock(&self.shared);
+            shared.leases.retain(|lease| lease.strong_count() > 0);
+            shared
+                .leases
+                .iter()
+                .filter_map(Weak::upgrade)
+                .any(|lease| lease.0 == index && lease.1 > first)
+        };
+        busy_retry.run(is_leased, |&is_leased| is_leased);
+    }
+
     /// The card cannot say for which queue, or for which rule, a frame was.
     fn count_card_drops(&mut self) -> u64 {
         let are_ours = !self.is_isolated && self.running.as_ref().is_some_and(|it| it.receives_all);
@@ -194,10 +225,9 @@ impl Device for XdpDevice {
 
     /// A port that takes all queues leaves those from the first that another has chosen.
     fn capabilities(&mut self) -> Result<Capabilities> {
-        let claims: Vec<_> = lock(&self.shared).claims.iter().filter_map(Weak::upgrade).collect();
-        let chosen = claims.iter().filter(|claim| claim.0 == self.seen.index).map(|claim| claim.1);
+        let limit = *self.limit.insert(self.first_claimed());
         let present = self.interface.ethtool().channels().map_or(1, |channels| channels.count);
-        let most = chosen.fold(present, u32::min).clamp(1, u16::MAX.into()) as u16;
+        let most = limit.min(present).clamp(1, u16::MAX.into()) as u16;
         Ok(Capabilities::new(most, most, true))
     }
 
@@ -216,6 +246,7 @@ impl Device for XdpDevice {
         {
             logging::warn!("frames will arrive without their VLAN tags: {error}");
         }
+        self.wait_for_leases(busy_retry);
         let shared = Arc::clone(&self.shared);
         let mut shared = lock(&shared);
         let takes_fragments = self.needs_fragments(pool);
@@ -277,8 +308,18 @@ impl Device for XdpDevice {
                 .channels()
                 .is_none_or(|all| all.count as usize <= sockets.len());
         let index = self.seen.index;
-        self.running =
-            Some(Running { unread, sockets, queue_set, umem, index, receives_all, link_state });
+        let lease = self.limit.map(|_| Arc::new((index, self.queues.end)));
+        shared.leases.extend(lease.as_ref().map(Arc::downgrade));
+        self.running = Some(Running {
+            unread,
+            sockets,
+            queue_set,
+            umem,
+            index,
+            receives_all,
+            _lease: lease,
+            link_state,
+        });
         self.count_card_drops();
         if let Err(error) = entered {
             drop((queues, receivers));
@@ -361,7 +402,9 @@ impl Device for XdpDevice {
         let has_error = |socket| rustix::net::sockopt::socket_error(socket) != Ok(Ok(()));
         let is_unbound = running.sockets.iter().any(has_error);
         let is_outgrown = self.needs_fragments(&running.umem.pool) && !running.umem.takes_fragments;
-        let must_restart = is_unbound || is_outgrown || self.seen.index != running.index;
+        let is_reclaimed = self.limit.is_some_and(|limit| limit != self.first_claimed());
+        let must_restart =
+            is_unbound || is_reclaimed || is_outgrown || self.seen.index != running.index;
         Ok(if must_restart { Health::Restart } else { Health::Good })
     }
 }

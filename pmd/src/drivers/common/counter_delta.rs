@@ -56,7 +56,7 @@ impl CardDrops {
     /// The total so far. What is dropped from now on counts only if the port `is_receiving`.
     pub(crate) fn read(&mut self, interface: &Interface, is_receiving: bool) -> u64 {
         if self.last.is_some() || is_receiving {
-            let now = interface.link_info().and_then(|info| info.rx_missed()).or(self.last);
+            let now = interface.rx_missed().or(self.last);
             self.total +=
                 self.last.zip(now).map_or(0, |(last, now)| CounterDelta::from(last).observe(now));
             self.last = now.filter(|_| is_receiving);

@@ -258,6 +258,16 @@ impl Interface {
         LinkInfo::with_index(self.socket.as_fd(), self.netdevice().ok()?.0)
     }
 
+    /// The frames for which its card has had no room.
+    pub(super) fn rx_missed(&self) -> Option<u64> {
+        let info = self.link_info()?;
+        if self.ethtool().driver().as_deref() == Some("ena") {
+            info.rx_dropped()
+        } else {
+            info.rx_missed()
+        }
+    }
+
     /// See [`Device::card`](crate::driver::Device::card).
     pub(crate) fn card(&self) -> Option<String> {
         self.link_info().filter(|info| !info.is_virtual())?;

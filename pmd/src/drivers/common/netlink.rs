@@ -13,6 +13,7 @@ const HEADER_LEN: usize = size_of::<libc::nlmsghdr>();
 const LINK_LEN: usize = 16;
 const LONGEST_REPLY: usize = 1 << 15;
 /// Places in `struct rtnl_link_stats64`.
+const RX_DROPPED: usize = 6;
 const TX_DROPPED: usize = 7;
 const RX_OVER_ERRORS: usize = 11;
 const RX_FIFO_ERRORS: usize = 14;
@@ -154,6 +155,11 @@ impl LinkInfo {
             .map(|at| self.count(at))
             .into_iter()
             .max()?
+    }
+
+    /// For most drivers this has frames that the stack did not want.
+    pub(super) fn rx_dropped(&self) -> Option<u64> {
+        self.count(RX_DROPPED)
     }
 
     fn count(&self, place: usize) -> Option<u64> {

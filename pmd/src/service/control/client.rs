@@ -13,7 +13,7 @@ use super::socket_dir::{self, Instance};
 use crate::capture::{Captured, record};
 use crate::service::printable;
 use crate::service::snapshot::Snapshot;
-use crate::{Error, Result};
+use crate::{Error, Result, logging};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// Devices can take long to open.
@@ -27,26 +27,31 @@ pub struct Client {
 }
 
 impl Client {
-    /// Finds the instance with this name or, with none, the only one. Root finds another user's if it has no such
-    /// instance itself, and can name that as `NAME@UID`.
+    /// Finds the instance with this name or, with none, the only one. Root finds another user's if it has none
+    /// itself, or by the name `NAME@UID`.
     pub fn find(name: Option<&str>) -> Result<Self> {
         let (mut found, is_barred) = socket_dir::instances();
         let label =
             |it: &Instance| it.user.map_or(it.name.clone(), |user| format!("{}@{user}", it.name));
-        let is_wanted =
-            |it: &&Instance| name.is_none_or(|name| name == it.name || name == label(it));
-        // Another user must not be able to stand in for the system's instance.
+        // A bare name is never another user's, who could otherwise stand in for a service that is down.
+        let is_wanted = |it: &&Instance| name.is_none_or(|name| name == label(it));
         if !found.iter().any(|it| is_wanted(&it)) {
             found.extend(socket_dir::instances_of_others());
         }
         let names: Vec<_> = found.iter().map(|it| printable(&label(it))).collect();
         let wanted: Vec<_> = found.iter().filter(is_wanted).collect();
         match (wanted.first(), name) {
-            (Some(first), _) if wanted.len() > 1 && (name.is_none() || first.user.is_some()) => {
+            (Some(_), None) if wanted.len() > 1 => {
                 Err(Error::config(format!("{} instances are running", found.len()))
                     .with_remedy(format!("name one with --instance: {}", names.join(", "))))
             }
             (Some(&instance), _) => {
+                if name.is_none() && instance.user.is_some() {
+                    logging::warn!(
+                        "this is `{}`, another user's instance",
+                        printable(&label(instance))
+                    );
+                }
                 Ok(Self { name: printable(&label(instance)), instance: instance.clone() })
             }
             (None, Some(name)) if !found.is_empty() => {
@@ -91,7 +96,11 @@ impl Client {
             stream.set_read_timeout(Some(timeout))?;
             protocol::send(&stream, request)?;
             let mut input = BufReader::with_capacity(1 << 18, stream);
-            Ok((protocol::receive::<Reply<T>>(&mut input)?, input))
+            let reply: Reply<T> = match self.instance.user {
+                Some(_) => protocol::receive_untrusted(&mut input)?,
+                None => protocol::receive(&mut input)?,
+            };
+            Ok((reply, input))
         };
         let (reply, input) = exchange().map_err(|error| self.silent(&error))?;
         Ok((reply.into_result()?, input))

@@ -5,8 +5,10 @@ use std::io::{self, BufRead, Write};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::capture::Selection;
+use crate::service::printable;
 use crate::{Error, ErrorKind, Result, flow};
 
 #[derive(Serialize, Deserialize)]
@@ -84,4 +86,26 @@ pub(super) fn receive<T: DeserializeOwned>(input: &mut impl BufRead) -> io::Resu
     let mut line = Vec::new();
     input.read_until(b'\n', &mut line)?;
     Ok(serde_json::from_slice(&line)?)
+}
+
+/// Receives a message of a bounded size, whose text cannot steer a terminal.
+pub(super) fn receive_untrusted<T: DeserializeOwned>(input: &mut impl BufRead) -> io::Result<T> {
+    const MOST_BYTES: u64 = 64 << 20;
+    fn escaped(value: Value) -> Value {
+        match value {
+            Value::String(text) => printable(&text).into(),
+            Value::Array(items) => items.into_iter().map(escaped).collect(),
+            Value::Object(entries) => {
+                entries.into_iter().map(|(key, value)| (printable(&key), escaped(value))).collect()
+            }
+            other => other,
+        }
+    }
+    Ok(serde_json::from_value(escaped(receive(&mut io::Read::take(input, MOST_BYTES))?))?)
+}
+
+#[test]
+fn an_untrusted_reply_is_escaped() {
+    let reply: Vec<String> = receive_untrusted(&mut &b"[\"a\\u001b[2J\"]\n"[..]).unwrap();
+    assert_eq!(reply, ["a\\u{1b}[2J"]);
 }

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use rustix::net::sockopt::socket_peercred;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 
 use crate::{Error, Result};
@@ -60,9 +61,22 @@ pub(super) struct Instance {
 
 impl Instance {
     pub(super) fn connect(&self) -> io::Result<UnixStream> {
-        let stream = with_short_path(&self.socket, |path| UnixStream::connect(path))?;
-        let server = socket_peercred(&stream)?.uid.as_raw();
-        if self.user.is_some_and(|user| user != server) {
+        let Some(user) = self.user else {
+            return with_short_path(&self.socket, |path| UnixStream::connect(path));
+        };
+        // A server that accepts nobody would hold a blocking call for ever.
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let stream = UnixStream::from(net::socket_with(
+            AddressFamily::UNIX,
+            SocketType::STREAM,
+            flags,
+            None,
+        )?);
+        with_short_path(&self.socket, |path| {
+            Ok(net::connect(&stream, &SocketAddrUnix::new(path)?)?)
+        })?;
+        stream.set_nonblocking(false)?;
+        if socket_peercred(&stream)?.uid.as_raw() != user {
             return Err(io::Error::other("another user listens there"));
         }
         Ok(stream)

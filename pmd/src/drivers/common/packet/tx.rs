@@ -28,6 +28,9 @@ const FRAME: usize = VNET_HEADER + VNET_HEADER_LEN;
 
 /// A card that takes nothing for so long, and holds nothing of ours, is refusing the frame: an egress filter does that.
 const LONGEST_BUSY: Duration = Duration::from_secs(1);
+/// For a while after that, a frame waits only briefly, so that those which the filter drops do not stall the others.
+const FILTER_MEMORY: Duration = Duration::from_mins(1);
+const BUSY_BESIDE_FILTER: Duration = Duration::from_micros(200);
 
 pub(super) struct Sender {
     slots: TxSlots,
@@ -43,6 +46,8 @@ pub(super) struct Sender {
     was_link_down: bool,
     /// For how long `ENOBUFS` means a full queue.
     patience: Duration,
+    /// When a frame last outlasted that.
+    last_refusal: Option<Instant>,
     /// When the kernel began to answer `ENOBUFS`, if it has taken no frame since.
     refused_since: Option<Instant>,
 }
@@ -109,6 +114,7 @@ impl Sender {
             was_link_down: false,
             patience: if can_be_busy { LONGEST_BUSY } else { Duration::ZERO },
             refused_since: None,
+            last_refusal: None,
         })
     }
 
@@ -175,6 +181,19 @@ impl Sender {
         Ok(())
     }
 
+    /// Whether to offer a frame again after `ENOBUFS`. The queue may have drained since, or hold the host's frames.
+    fn may_be_busy(&mut self) -> bool {
+        let now = Instant::now();
+        let is_filtered = self.last_refusal.is_some_and(|then| now - then < FILTER_MEMORY);
+        let patience =
+            if is_filtered { self.patience.min(BUSY_BESIDE_FILTER) } else { self.patience };
+        let is_busy = now - *self.refused_since.get_or_insert(now) < patience;
+        if !is_busy {
+            self.last_refusal = Some(now);
+        }
+        is_busy
+    }
+
     /// Why to drop the frame that the kernel refused with `error`; `None` if it should wait.
     #[cold]
     fn reason_for(&mut self, error: Errno) -> Option<DropReason> {
@@ -194,10 +213,7 @@ impl Sender {
                     self.refused_since = None;
                     return None;
                 }
-                // The queue may also have drained since, or hold the host's frames.
-                let is_busy = error == Errno::NOBUFS
-                    && self.refused_since.get_or_insert_with(Instant::now).elapsed()
-                        < self.patience;
+                let is_busy = error == Errno::NOBUFS && self.may_be_busy();
                 (!is_busy).then_some(DropReason::DeviceError)
             }
         }

@@ -1,8 +1,11 @@
 //! Who may connect to a socket's file.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, lchown};
+use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, chown};
 use std::path::Path;
+
+use rustix::fs::{Mode, OFlags, open};
 
 use crate::base::error::OrCannot;
 use crate::driver::{Arg, ArgKind, Args};
@@ -54,17 +57,27 @@ impl Access {
     }
 
     pub(super) fn apply(self, path: &Path) -> Result<()> {
+        if self == Self::default() {
+            return Ok(());
+        }
+        // Whoever can write to the folder could put a link to any file in the socket's place.
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let file = File::from(
+            open(path, flags, Mode::empty()).or_cannot(format!("open `{}`", path.display()))?,
+        );
+        if !file.metadata().is_ok_and(|found| found.file_type().is_socket() && found.nlink() == 1) {
+            return Err(Error::runtime(format!("`{}` has been replaced", path.display()))
+                .with_remedy("use a folder that no other user can write to"));
+        }
+        let opened = format!("/proc/self/fd/{}", file.as_raw_fd());
         if let Some(mode) = self.mode {
-            fs::set_permissions(path, Permissions::from_mode(mode))
+            fs::set_permissions(&opened, Permissions::from_mode(mode))
                 .or_cannot(format!("set the mode of `{}`", path.display()))?;
         }
-        if self.owner.or(self.group).is_some() {
-            lchown(path, self.owner, self.group)
-                .or_cannot(format!("give `{}` its owner and group", path.display()))
-                .map_err(|error| {
-                    error.with_remedy("grant CAP_CHOWN, or name only a group that this user is in")
-                })?;
-        }
-        Ok(())
+        chown(&opened, self.owner, self.group)
+            .or_cannot(format!("give `{}` its owner and group", path.display()))
+            .map_err(|error| {
+                error.with_remedy("grant CAP_CHOWN, or name only a group that this user is in")
+            })
     }
 }
