@@ -41,8 +41,7 @@ fn virtio_cards() -> Requirement<Rig> {
 }
 
 fn kernel_cards() -> Requirement<Rig> {
-    // igb resets its link at each start, which takes minutes in all.
-    guest::with_kernel_cards("virtio-net-pci,disable-legacy=on,iommu_platform=on")?;
+    guest::with_kernel_cards()?;
     // The checks expect one order for all flows, which several queues lose.
     for card in ["card0", "card1"] {
         host::run(&format!("ethtool -L {card} combined 1"));

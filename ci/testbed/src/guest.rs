@@ -108,11 +108,12 @@ pub fn with_two_cards(properties: &str, kernel_options: &str) -> Requirement {
 
 /// Runs the test in a guest where Linux drives two cards, `card0` and `card1`, that are cabled to each other and up.
 ///
-/// They are the `usual_card`, under a current kernel, unless `POLLMODE_GUEST_CARDS` and `POLLMODE_GUEST_LINUX` say otherwise.
-pub fn with_kernel_cards(usual_card: &str) -> Requirement {
+/// They are virtio-net, under a current kernel, unless `POLLMODE_GUEST_CARDS` and `POLLMODE_GUEST_LINUX` say otherwise.
+pub fn with_kernel_cards() -> Requirement {
     let chosen =
         |name, usual: &str| std::env::var(format!("POLLMODE_GUEST_{name}")).unwrap_or(usual.into());
-    dedicated(&[("CARDS", &chosen("CARDS", usual_card)), ("LINUX", &chosen("LINUX", "current"))])?;
+    let card = chosen("CARDS", "virtio-net-pci,disable-legacy=on,iommu_platform=on");
+    dedicated(&[("CARDS", &card), ("LINUX", &chosen("LINUX", "current"))])?;
     for card in ["card0", "card1"] {
         fs::write(format!("/proc/sys/net/ipv6/conf/{card}/disable_ipv6"), "1").unwrap();
         host::run(&format!("ip link set dev {card} up"));

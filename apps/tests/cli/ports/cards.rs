@@ -1,6 +1,7 @@
 //! Ports on Linux's drivers for emulated cards, with default settings. `ci/lab` runs this on each card, kernel and driver.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use pollmode::DropReason;
 use pollmode_testbed::conformance::{Rig, Wire};
@@ -8,14 +9,14 @@ use pollmode_testbed::frames::{Frame, mixed, numbered, sequence, serial, tagged}
 use pollmode_testbed::guest::{has_current_kernel, port_on_card, set_link, with_kernel_cards};
 use pollmode_testbed::host::run;
 use pollmode_testbed::network::{Neighbour, wait_until_up};
-use pollmode_testbed::{eventually, require};
+use pollmode_testbed::{TIMEOUT, eventually, require};
 
 use crate::process::Folder;
 
 /// One test has all the steps, since a guest is slow to boot.
 #[test]
 fn a_card_carries_everything_and_is_left_as_it_was() {
-    require!(with_kernel_cards("igb"));
+    require!(with_kernel_cards());
     let settings = || {
         wait_until_up("card0");
         ["ip -d link show dev card0", "ethtool -k card0", "ethtool -g card0"].map(run)
@@ -50,7 +51,15 @@ fn a_capture_crosses(from: usize, to: usize) {
     let sender = format!("--vdev net_pcap9,rx_pcap=in.pcap --vdev {}", port_on_card(from));
     folder.run(&format!("{sender} -- --exit-on-eof")).succeeded();
     let len = |name| std::fs::metadata(folder.path(name)).unwrap().len();
-    eventually("all have come", || len("out.pcap") >= len("in.pcap"));
+    let start = Instant::now();
+    while len("out.pcap") < len("in.pcap") {
+        assert!(
+            start.elapsed() < TIMEOUT,
+            "some never came: {}",
+            receiver.ask("show port xstats 0")
+        );
+        std::thread::sleep(Duration::from_millis(10));
+    }
     let info = receiver.ask("show port info 0");
     if port_on_card(to).starts_with("net_af_xdp") && has_current_kernel() {
         assert!(info.contains("Datapath: zero-copy"), "{info}");
