@@ -114,6 +114,12 @@ def of_worker(devices, flags):
     return {"forward": count_in(report, "PROGRAM TOTALS") / max(1, int(re.findall(r"TX-packets: (\d+)", text)[-1]))}
 
 
+def of_stage():
+    """The same for a stage that calls `Worker::send` for each packet."""
+    text, report = counted([], ["*Lcore*poll*"], programs()["pollmode-cost"], "stage")
+    return {"forward": count_in(report, "PROGRAM TOTALS") / int(text)}
+
+
 def driver_cost(name, rounds):
     """An RDMA driver's instructions, against its limit, and its cycles."""
     case = DRIVER_CASES[name]
@@ -145,7 +151,7 @@ def guard():
     loops["replay"] = (replay, [])
     loops["software-rss"] = (replay, ["--rxq=2", "--txq=2", "--rss-udp"])
     loops["rules"] = (replay, [f"--cmdline-file-noecho={SCRATCH}/1000.rules"])
-    paths = {name: functools.partial(of_worker, *end) for name, end in loops.items()}
+    paths = {name: functools.partial(of_worker, *end) for name, end in loops.items()} | {"send": of_stage}
     if os.geteuid() == 0 or os.environ.get("POLLMODE_NO_SKIP") == "1":
         paths |= {name: functools.partial(of_driver, case) for name, case in (OTHER_CASES | DRIVER_CASES).items()}
     else:

@@ -2,6 +2,7 @@
 //!
 //! This is an inner package of pollmode. Depend on `pollmode`, which exports the stable part.
 
+mod batch;
 mod config;
 pub mod flow;
 mod soft_rss;

@@ -1,8 +1,9 @@
 //! Software RSS: from packets to hashes, and through the redirection table to queues.
 
 use pollmode_mbuf::header::{FlowKey, Layout, protocol};
-use pollmode_mbuf::{Burst, Flags, Mbuf};
+use pollmode_mbuf::{Burst, Flags};
 
+use crate::batch::fill_from;
 use crate::config::MAX_TABLE_SIZE;
 use crate::symmetric::SymmetricHash;
 use crate::{Block, RssConfig, RssError, RssFields, Toeplitz};
@@ -66,15 +67,9 @@ impl SoftRss {
     fn hash_plain_ipv4(&self, burst: &mut Burst, from: usize) -> bool {
         let (batch, mut blocks) =
             (&burst[from..burst.len().min(from + BATCH)], [Block::default(); BATCH]);
-        let read =
-            |(packet, block): (&Mbuf, &mut Block)| self.read_plain_ipv4(packet.data(), block);
-        // Whole groups let the compiler unroll the loop.
-        let ((groups, rest), (block_groups, _)) =
-            (batch.as_chunks::<4>(), blocks.as_chunks_mut::<4>());
-        let mut groups = groups.iter().zip(block_groups);
-        if !groups.all(|(packets, blocks)| packets.iter().zip(blocks).all(read))
-            || !rest.iter().zip(&mut blocks[batch.len() - rest.len()..]).all(read)
-        {
+        if !fill_from(batch, &mut blocks, |packet, block| {
+            self.read_plain_ipv4(packet.data(), block)
+        }) {
             return false;
         }
         let (blocks, mut hashes) = (&blocks[..batch.len()], [0; BATCH]);
@@ -92,7 +87,7 @@ impl SoftRss {
     /// Writes what is hashed of `frame` to `block`, if it is plain IPv4 and gets a hash.
     #[inline(always)]
     fn read_plain_ipv4(&self, frame: &[u8], block: &mut Block) -> bool {
-        if Layout::is_plain_ipv4(frame)
+        if let Some(frame) = Layout::plain_ipv4(frame)
             && let Some(mask) = self.port_masks[usize::from(frame[PLAIN_PROTOCOL]) % 2]
         {
             let (addresses, ports) = frame[PLAIN_ADDRESSES..][..12].split_at(8);

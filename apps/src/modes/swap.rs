@@ -4,7 +4,7 @@ use pollmode::header::{Ethernet, Header, IpVersion, Ipv4, Ipv6, Layout};
 
 #[inline(always)]
 pub fn five_tuple(frame: &mut [u8]) {
-    if Layout::is_plain_ipv4(frame) {
+    if Layout::plain_ipv4(frame).is_some() {
         // Constant offsets, so the loads do not depend on parsing the packet.
         Ethernet::swap_addresses(frame);
         swap_halves::<4>(frame, Ethernet::LEN + 12);

@@ -3,6 +3,10 @@
 //! `pollmode-cost BURSTS RECEIVER [SENDER]` sends 64-byte frames in bursts of 32, lets the device finish, and
 //! receives them, `BURSTS` at a time. It prints how many packets it moved, and the median cycles for one
 //! in each of the two functions below. Under callgrind, their instructions are counted.
+//!
+//! `pollmode-cost stage` runs a stage instead, and prints how many packets that moved.
+
+mod stage;
 
 use std::time::Duration;
 
@@ -34,7 +38,11 @@ fn timed(samples: &mut Vec<u64>, work: impl FnOnce() -> usize) -> usize {
 }
 
 fn main() -> Result<()> {
-    let mut arguments = std::env::args().skip(1);
+    let mut arguments = std::env::args().skip(1).peekable();
+    if arguments.next_if_eq("stage").is_some() {
+        println!("{}", stage::send_each()?);
+        return Ok(());
+    }
     let bursts: usize =
         arguments.next().and_then(|count| count.parse().ok()).expect("a count of bursts");
     let (mut config, mut port) = (Config::default(), PortConfig::default());

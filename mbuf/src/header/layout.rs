@@ -87,21 +87,21 @@ impl Layout {
         Some(Self { ether_type, link_len, network })
     }
 
-    /// Whether `frame` has the commonest shape, in which the addresses and ports are at fixed places:
+    /// The headers of `frame` if it has the commonest shape, in which the addresses and ports are at fixed places:
     /// no tag, IPv4 with no options, not a fragment, and TCP or UDP. This is faster than parsing.
     #[inline(always)]
     #[doc(hidden)]
-    pub fn is_plain_ipv4(frame: &[u8]) -> bool {
-        let Some(headers) = frame.first_chunk::<{ Ethernet::LEN + Ipv4::LEN + 4 }>() else {
-            return false;
-        };
-        let Some(ip) = Ipv4::at(headers, Ethernet::LEN) else { return false };
-        // One comparison covers the ether type, the version and the header's length.
-        let start = u32::from_le_bytes(headers.as_chunks().0[3]) & 0xff_ffff;
-        start == u32::from(ether_type::IPV4.swap_bytes()) | 0x45 << 16
-            && ip.flags_offset.get().trailing_zeros() >= 14
+    pub fn plain_ipv4(frame: &[u8]) -> Option<&[u8; Ethernet::LEN + Ipv4::LEN + 4]> {
+        let headers = frame.first_chunk::<{ Ethernet::LEN + Ipv4::LEN + 4 }>()?;
+        let ip = Ipv4::at(headers, Ethernet::LEN)?;
+        // One comparison covers the ether type, the version and the header's length, and another covers the
+        // fragment's bits and the protocol.
+        let word = |nth: usize| u32::from_le_bytes(headers.as_chunks().0[nth]);
+        let is_whole = |protocol: u8| word(5) & 0xff00_ff3f == u32::from(protocol) << 24;
+        let is_plain = word(3) & 0xff_ffff == u32::from(ether_type::IPV4.swap_bytes()) | 0x45 << 16
             && usize::from(ip.total_len.get()) >= Ipv4::LEN + 4
-            && matches!(ip.protocol, protocol::UDP | protocol::TCP)
+            && (is_whole(protocol::UDP) || is_whole(protocol::TCP));
+        is_plain.then_some(headers)
     }
 }
 

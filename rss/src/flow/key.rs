@@ -1,10 +1,8 @@
 //! A frame's fields, gathered at fixed places, so that any pattern is a mask over them.
 
-use std::mem::offset_of;
-
 use pollmode_mbuf::Mbuf;
 use pollmode_mbuf::header::{
-    FlowKey, Fragment, IpVersion, Layout, Network, PackedLayout, ether_type, protocol,
+    Fragment, IpVersion, Layout, Network, PackedLayout, ether_type, protocol,
 };
 use zerocopy::IntoBytes;
 
@@ -87,26 +85,24 @@ impl Key {
         std::array::from_fn(|nth| self.wide()[NARROW_START + nth])
     }
 
-    /// Whether it has no bits outside the narrow part.
+    /// Whether it has only bits that [`fill_plain_narrow`](Self::fill_plain_narrow) gives.
     pub(super) fn is_narrow(&self) -> bool {
         let narrow = NARROW_START..NARROW_START + NARROW;
         (0..WIDE).all(|word| self.wide()[word] == 0 || narrow.contains(&word))
+            && self.to_bytes()[at::TOS..=at::TTL] == [0; 2]
     }
 
-    /// Whether it has bits that [`narrow_of_plain_ipv4`](Self::narrow_of_plain_ipv4) does not give.
-    pub(super) fn needs_frame(&self) -> bool {
-        !self.is_narrow() || self.to_bytes()[at::TOS..=at::TTL] != [0; 2]
-    }
-
-    /// The narrow part of the key of a plain IPv4 frame, with a wrong type of service and time to live.
+    /// Writes the [narrow](Self::narrow) key of a plain IPv4 frame, but for its type of service and time to live. Small
+    /// stores are cheaper than shifts here, since the key is read only after the rest of its batch.
     #[inline(always)]
-    pub(super) fn narrow_of_plain_ipv4(flow: &FlowKey) -> [u32; NARROW] {
-        // Its ports and protocol are in the same order, and its addresses are padded with zeros.
-        let word = |at| u64::from_le_bytes(std::array::from_fn(|nth| flow.as_bytes()[at + nth]));
-        let transport = word(offset_of!(FlowKey, ports)) | byte(PLAIN_IPV4, at::HAS);
-        let addresses =
-            word(offset_of!(FlowKey, source)) | word(offset_of!(FlowKey, destination) - 4);
-        Self([0, 0, 0, transport, addresses, 0, 0, 0]).narrow()
+    pub(super) fn fill_plain_narrow(narrow: &mut [u32; NARROW], headers: &[u8; 38]) {
+        let mut copy = |place: usize, field: &[u8]| {
+            narrow.as_mut_bytes()[place - at::PORTS..][..field.len()].copy_from_slice(field);
+        };
+        copy(at::PORTS, &headers[34..]);
+        copy(at::PROTOCOL, &headers[23..24]);
+        copy(at::HAS, &[PLAIN_IPV4]);
+        copy(at::ADDRESSES, &headers[26..34]);
     }
 
     /// The bits of [`has`].
@@ -132,8 +128,8 @@ impl Key {
     /// has just been written would stall.
     #[inline(always)]
     pub(super) fn read(&mut self, frame: &[u8], stripped: Option<u16>) -> bool {
-        match frame.first_chunk::<38>() {
-            Some(headers) if stripped.is_none() && Layout::is_plain_ipv4(frame) => {
+        match Layout::plain_ipv4(frame) {
+            Some(headers) if stripped.is_none() => {
                 *self = Self::of_plain_ipv4(headers);
                 true
             }

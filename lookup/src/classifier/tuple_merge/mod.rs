@@ -155,7 +155,7 @@ impl<P: Pattern<N>, const N: usize> TupleMerge<P, N> {
 
     fn add_entry(&mut self, pattern: P, rank: u64, id: u32) -> u32 {
         if self.entries.is_empty() {
-            self.entries.push(Entry::default());
+            self.entries.push(Entry { node: search::NO_RULE, pattern: P::default() });
         }
         let index = self.free_entries.pop().unwrap_or_else(|| {
             self.entries.push(Entry::default());

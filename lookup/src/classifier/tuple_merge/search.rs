@@ -4,7 +4,7 @@ use std::array::from_fn;
 use std::hint::select_unpredictable;
 
 use super::simd::{Vectors, Work};
-use super::table::{Table, mix, slot_of};
+use super::table::{Table, follow, mix, slot_of};
 use super::{END, Entry, Node, Pattern, TupleMerge};
 
 /// The keys that are looked up in one go.
@@ -16,7 +16,7 @@ const FEW: usize = BATCH / 2;
 /// Added to the row of a key that some tables may have a better rule for. Other keys have 0.
 const OPEN: u32 = BATCH as u32;
 
-static NO_RULE: Node = Node { rank: u64::MAX, id: Winners::NONE, next: END };
+pub(super) static NO_RULE: Node = Node { rank: u64::MAX, id: Winners::NONE, next: END };
 
 /// The best rule so far for each key of a batch. Several searches may add to it.
 pub struct Winners<'a>([&'a Node; BATCH]);
@@ -43,9 +43,9 @@ impl<P: Pattern<N>, const N: usize> TupleMerge<P, N> {
     /// The rank and the id of the best rule that matches `key`.
     pub fn find(&self, key: &[u32; N]) -> Option<(u64, u32)> {
         let mut winner = &NO_RULE;
-        self.tables
-            .iter()
-            .for_each(|table| walk(&self.entries, table.first(key), key, &mut winner));
+        for table in &self.tables {
+            improve(&mut winner, walk(&self.entries, table.first(key), key));
+        }
         (winner.id != Winners::NONE).then_some((winner.rank, winner.id))
     }
 
@@ -54,6 +54,38 @@ impl<P: Pattern<N>, const N: usize> TupleMerge<P, N> {
     pub fn search<'a>(&'a self, keys: &[[u32; N]; BATCH], len: usize, winners: &mut Winners<'a>) {
         if !self.is_empty() {
             self.level.run(Search { rules: self, keys, len, winners });
+        }
+    }
+
+    /// Writes the id of the best rule for each of the first `len` of `keys`. This is faster than
+    /// [`search`](Self::search), where no other set competes.
+    #[inline]
+    pub fn search_alone(&self, keys: &[[u32; N]; BATCH], len: usize, ids: &mut [u32; BATCH]) {
+        if let [table] = &self.tables[..] {
+            return self.level.run(SearchTable { table, entries: &self.entries, keys, len, ids });
+        }
+        let mut winners = Winners::default();
+        self.search(keys, len, &mut winners);
+        *ids = winners.ids();
+    }
+}
+
+/// With a single table there are no ranks to compare.
+struct SearchTable<'a, P, const N: usize> {
+    table: &'a Table<N>,
+    entries: &'a [Entry<P>],
+    keys: &'a [[u32; N]; BATCH],
+    len: usize,
+    ids: &'a mut [u32; BATCH],
+}
+
+impl<P: Pattern<N>, const N: usize> Work for SearchTable<'_, P, N> {
+    #[inline(always)]
+    fn run(self, vectors: impl Vectors) {
+        let Self { table, entries, keys, len, ids } = self;
+        let firsts = probe(vectors, table, &columns_of::<N, BATCH>(keys.iter()));
+        for row in 0..len.min(BATCH) {
+            ids[row] = walk(entries, firsts[row], &keys[row]).id;
         }
     }
 }
@@ -75,7 +107,7 @@ impl<P: Pattern<N>, const N: usize> Work for Search<'_, '_, P, N> {
             // With one chain for each key, the steps that avoid branches cost more than the branches.
             let firsts = probe(vectors, table, &columns);
             for row in 0..len.min(BATCH) {
-                walk(entries, firsts[row], &keys[row], &mut winners.0[row]);
+                improve(&mut winners.0[row], walk(entries, firsts[row], &keys[row]));
             }
             return;
         }
@@ -157,23 +189,30 @@ fn probe<const N: usize, const KEYS: usize>(
     hashes
 }
 
-/// Makes the first match in the chain from `next` on the winner, if it is that.
+/// The first match in the chain from `first` on, or else a node like [`NO_RULE`].
 #[inline(always)]
 fn walk<'a, P: Pattern<N>, const N: usize>(
     entries: &'a [Entry<P>],
-    mut next: u32,
+    first: u32,
     key: &[u32; N],
-    winner: &mut &'a Node,
-) {
-    while next != END {
-        let Entry { node, pattern } = &entries[next as usize];
-        if pattern.matches(key) {
-            if node.rank < winner.rank {
-                *winner = node;
-            }
-            return;
+) -> &'a Node {
+    // Most chains have one entry or none, and the entry at `END` spares a test for which.
+    let Entry { node, pattern } = &entries[first as usize];
+    if pattern.matches(key) {
+        return node;
+    }
+    for (_, entry) in follow(entries, node.next) {
+        if entry.pattern.matches(key) {
+            return &entry.node;
         }
-        next = node.next;
+    }
+    &NO_RULE
+}
+
+#[inline(always)]
+fn improve<'a>(winner: &mut &'a Node, node: &'a Node) {
+    if node.rank < winner.rank {
+        *winner = node;
     }
 }
 

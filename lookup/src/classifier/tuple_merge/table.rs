@@ -126,7 +126,10 @@ impl<const N: usize> Table<N> {
 }
 
 #[inline]
-fn follow<P>(entries: &[Entry<P>], mut next: u32) -> impl Iterator<Item = (u32, &Entry<P>)> {
+pub(super) fn follow<P>(
+    entries: &[Entry<P>],
+    mut next: u32,
+) -> impl Iterator<Item = (u32, &Entry<P>)> {
     std::iter::from_fn(move || {
         let entry = entries.get(next as usize).filter(|_| next != END)?;
         Some((std::mem::replace(&mut next, entry.node.next), entry))

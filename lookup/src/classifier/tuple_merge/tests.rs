@@ -69,6 +69,9 @@ fn check(set: &mut TupleMerge<Masked, 2>, rules: &[(Masked, u64, u32)], dice: &m
         let mut winners = Winners::default();
         set.search(&keys, len, &mut winners);
         assert_eq!(winners.ids(), ids, "{level:?}");
+        let mut alone = [Winners::NONE; BATCH];
+        set.search_alone(&keys, len, &mut alone);
+        assert_eq!(alone, ids, "{level:?}");
     }
 }
 

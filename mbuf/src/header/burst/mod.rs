@@ -62,13 +62,6 @@ impl ParseResults {
         let row = row % MAX_BURST;
         PackedLayout { link: self.links[row], network: self.networks[row], end: self.ends[row] }
     }
-
-    /// Whether the packets at `rows` are all [plain IPv4](PackedLayout::is_plain_ipv4).
-    #[inline(always)]
-    pub fn are_plain_ipv4(&self, rows: std::ops::Range<usize>) -> bool {
-        let is_plain = |&network| PackedLayout { network, link: 0, end: 0 }.is_plain_ipv4();
-        self.networks[rows].iter().map(|row| u32::from(!is_plain(row))).sum::<u32>() == 0
-    }
 }
 
 /// A burst whose packets have been parsed. [`Burst::parse`] gives one.
@@ -120,14 +113,6 @@ impl<'a> ParsedBurst<'a> {
     #[inline]
     pub fn view(self) -> (&'a [Mbuf], &'a ParseResults) {
         (self.0, self.0.parse_results())
-    }
-
-    /// The same, for a caller that changes only their metadata.
-    #[doc(hidden)]
-    #[inline]
-    pub fn split(self) -> (&'a mut [Mbuf], &'a ParseResults) {
-        let (packets, results) = self.0.split_if_parsed();
-        (packets, results.expect("it was parsed"))
     }
 }
 

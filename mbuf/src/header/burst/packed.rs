@@ -99,7 +99,7 @@ impl PackedLayout {
         self.has(Self::IPV4 | Self::IPV6) && !self.has(Self::FIRST_FRAGMENT | Self::LATER_FRAGMENT)
     }
 
-    /// Whether the packet is well formed, and [of the commonest shape](Layout::is_plain_ipv4).
+    /// Whether the packet is well formed, and [of the commonest shape](Layout::plain_ipv4).
     #[inline(always)]
     pub fn is_plain_ipv4(self) -> bool {
         let plain = |protocol: u8| Self::IPV4 | u32::from(protocol) << 8 | (14 + 20) << 16;

@@ -1,47 +1,50 @@
 //! Matching a burst, and carrying out the rules that win.
 
 use pollmode_lookup::tuple_merge::{BATCH, Winners};
-use pollmode_mbuf::header::{FlowKey, Header, PackedLayout, ParseResults, Vlan};
+use pollmode_mbuf::header::{Header, Layout, ParseResults, Vlan};
 use pollmode_mbuf::{Burst, Mbuf};
 
 use super::group::Group;
 use super::prepared::{Effect, Fate};
 use super::{Hits, Matcher, Verdict};
+use crate::batch::fill_from;
 use crate::flow::key::{Key, NARROW, WIDE};
 
 /// In place of a winner's slot: the packet needs more than one lookup.
 const FIRST_FRAGMENT: u32 = Winners::NONE - 1;
 
-/// What most rules do, in few bytes and with no choice to make.
+/// What most rules do, with no choice to make. It has the size of [`Hits`], so one offset finds both.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Shortcut {
-    /// `None` if the rule marks or jumps.
-    verdict: Option<Verdict>,
-    counts: bool,
+#[repr(u64)]
+pub(super) enum Shortcut {
+    Counted(Verdict),
+    Uncounted(Verdict),
+    /// The rule marks or jumps.
+    #[default]
+    None,
 }
 
 impl Shortcut {
     pub(super) fn of(effect: &Effect, slot: u32) -> Self {
-        let verdict = effect.verdict(slot).ok().filter(|_| effect.mark.is_none());
-        Self { verdict, counts: effect.counts }
+        match effect.verdict(slot).ok().filter(|_| effect.mark.is_none()) {
+            Some(verdict) if effect.counts => Self::Counted(verdict),
+            Some(verdict) => Self::Uncounted(verdict),
+            None => Self::None,
+        }
     }
 }
 
 /// How a batch of packets arrived.
 #[derive(Clone, Copy)]
 struct Arrivals<'a> {
-    parsed: &'a ParseResults,
+    /// Plain IPv4 needs no parse.
+    parsed: Option<&'a ParseResults>,
     first_row: usize,
     /// Whether the device has taken a tag off any of them.
     has_stripped: bool,
 }
 
 impl Arrivals<'_> {
-    #[inline(always)]
-    fn layout(&self, nth: usize) -> PackedLayout {
-        self.parsed.layout(self.first_row + nth)
-    }
-
     #[inline(always)]
     fn stripped(&self, packet: &Mbuf) -> Option<u16> {
         if self.has_stripped { packet.stripped_vlan() } else { None }
@@ -54,10 +57,14 @@ impl Arrivals<'_> {
         *hits += Hits { packets: 1, bytes: (packet.len() + tag) as u64 };
     }
 
-    fn key(&self, nth: usize, packet: &Mbuf) -> Key {
-        let mut key = Key::default();
-        key.read_parsed(packet, self.layout(nth), self.stripped(packet));
-        key
+    /// Sets `key` to that of the `nth` packet, and says whether it has one.
+    #[inline(always)]
+    fn read_key(&self, nth: usize, packet: &Mbuf, key: &mut Key) -> bool {
+        let stripped = self.stripped(packet);
+        match self.parsed {
+            Some(parsed) => key.read_parsed(packet, parsed.layout(self.first_row + nth), stripped),
+            None => key.read(packet.data(), stripped),
+        }
     }
 }
 
@@ -74,18 +81,16 @@ impl Matcher {
         verdicts: &mut Vec<Verdict>,
     ) {
         for first_row in (from..burst.len()).step_by(BATCH) {
-            let (packets, parsed) = burst.parse().view();
-            let batch = &packets[first_row..packets.len().min(first_row + BATCH)];
-            let has_stripped =
-                device_strips && batch.iter().any(|packet| packet.stripped_vlan().is_some());
-            let (arrivals, rows) =
-                (Arrivals { parsed, first_row, has_stripped }, first_row..first_row + batch.len());
-            let slots =
-                if self.frame_rules == 0 && !has_stripped && parsed.are_plain_ipv4(rows.clone()) {
-                    self.search_flows(&parsed.keys()[rows])
-                } else {
-                    self.search_frames(batch, arrivals)
-                };
+            let rows = first_row..burst.len().min(first_row + BATCH);
+            let has_stripped = device_strips
+                && burst[rows.clone()].iter().any(|packet| packet.stripped_vlan().is_some());
+            let mut slots = [Winners::NONE; BATCH];
+            if has_stripped || !self.search_plain_ipv4(&burst[rows.clone()], &mut slots) {
+                let (packets, parsed) = burst.parse().view();
+                let arrivals = Arrivals { parsed: Some(parsed), first_row, has_stripped };
+                slots = self.search_frames(&packets[rows.clone()], arrivals);
+            }
+            let batch = &burst[rows];
             let start = verdicts.len();
             verdicts.resize(start + batch.len(), Verdict::Pass);
             let verdicts = &mut verdicts[start..];
@@ -97,7 +102,7 @@ impl Matcher {
             while left != 0 {
                 let nth = left.trailing_zeros() as usize;
                 left &= left - 1;
-                let (packets, parsed) = burst.parse().split();
+                let (packets, parsed) = burst.split_if_parsed();
                 let (packet, arrivals) =
                     (&mut packets[first_row + nth], Arrivals { parsed, first_row, has_stripped });
                 verdicts[nth] = self.act(packet, nth, slots[nth], arrivals, hits);
@@ -105,13 +110,20 @@ impl Matcher {
         }
     }
 
-    /// The slots of the winners of group 0, for plain IPv4 and rules that need no more than its keys.
-    #[inline(always)]
-    fn search_flows(&self, flows: &[FlowKey]) -> [u32; BATCH] {
-        let (mut keys, mut winners) = ([[0; NARROW]; BATCH], Winners::default());
-        keys.iter_mut().zip(flows).for_each(|(key, flow)| *key = Key::narrow_of_plain_ipv4(flow));
-        self.first_group.narrow.search(&keys, flows.len(), &mut winners);
-        winners.ids()
+    /// Finds the slots of the winners of group 0, if all of `batch` is plain IPv4 and the rules need only its narrow
+    /// keys. Those cost little more to read from the frames than from a parse.
+    #[inline(never)]
+    fn search_plain_ipv4(&self, batch: &[Mbuf], slots: &mut [u32; BATCH]) -> bool {
+        let (Group { narrow, wide }, mut keys) = (&self.first_group, [[0; NARROW]; BATCH]);
+        let read = |packet: &Mbuf, key: &mut [u32; NARROW]| {
+            let headers = Layout::plain_ipv4(packet.data());
+            headers.map(|headers| Key::fill_plain_narrow(key, headers)).is_some()
+        };
+        if !wide.is_empty() || !fill_from(batch, &mut keys, read) {
+            return false;
+        }
+        narrow.search_alone(&keys, batch.len(), slots);
+        true
     }
 
     /// The same for any packets and rules.
@@ -121,7 +133,7 @@ impl Matcher {
         let mut exceptions = [None; BATCH];
         for (nth, packet) in (0..BATCH).zip(batch) {
             let mut key = Key::default();
-            if !key.read_parsed(packet, arrivals.layout(nth), arrivals.stripped(packet)) {
+            if !arrivals.read_key(nth, packet, &mut key) {
                 exceptions[nth] = Some(Winners::NONE);
             } else if key.is_first_fragment() {
                 exceptions[nth] = Some(FIRST_FRAGMENT);
@@ -153,7 +165,8 @@ impl Matcher {
                 Err(group) => group,
             },
         };
-        let key = arrivals.key(nth, packet);
+        let mut key = Key::default();
+        arrivals.read_key(nth, packet, &mut key);
         if slot == FIRST_FRAGMENT && self.drops_first_fragment(packet, &key, arrivals, hits) {
             return Verdict::Drop;
         }
@@ -261,12 +274,11 @@ fn take_shortcuts(
     let (hits, mut left) = (&mut hits[..shortcuts.len()], 0);
     for (nth, ((packet, &slot), place)) in batch.iter().zip(slots).zip(verdicts).enumerate() {
         match shortcuts.get(slot as usize) {
-            Some(&Shortcut { verdict: Some(verdict), counts }) => {
+            Some(&Shortcut::Counted(verdict)) => {
                 *place = verdict;
-                if counts {
-                    hits[slot as usize] += Hits { packets: 1, bytes: packet.len() as u64 };
-                }
+                hits[slot as usize] += Hits { packets: 1, bytes: packet.len() as u64 };
             }
+            Some(&Shortcut::Uncounted(verdict)) => *place = verdict,
             _ => left |= u32::from(slot != Winners::NONE) << nth,
         }
     }

@@ -61,8 +61,6 @@ pub struct Matcher {
     /// How many entries have each mask that is not of prefixes, by group.
     irregular_masks: BTreeMap<(u32, Key), usize>,
     spreading_rules: usize,
-    /// The rules of group 0 that look at more than a burst's keys have.
-    frame_rules: usize,
     /// The rules that look at a port, and drop or jump.
     port_drop_rules: usize,
     /// The rules that drop.
@@ -92,7 +90,6 @@ impl Matcher {
         let group = self.group_mut(rule.group);
         rule.alternatives.iter().for_each(|way| group.insert(way, rule.rank, slot));
         rule.irregular_masks().for_each(|mask| *self.irregular_masks.entry(mask).or_default() += 1);
-        self.frame_rules += usize::from(rule.group == 0 && rule.needs_frame);
         self.effects.resize_with(self.effects.len().max(slot as usize + 1), Effect::default);
         self.effects[slot as usize] = rule.effect.clone();
         self.shortcuts.resize(self.effects.len(), Shortcut::default());
@@ -120,7 +117,6 @@ impl Matcher {
                 self.irregular_masks.insert(mask, count - 1);
             }
         }
-        self.frame_rules -= usize::from(rule.group == 0 && rule.needs_frame);
         let effect = std::mem::take(&mut self.effects[slot as usize]);
         self.spreading_rules -= usize::from(matches!(effect.fate, Fate::Spread(_)));
         self.port_drop_rules -= usize::from(rule.may_drop_by_port);

@@ -16,8 +16,6 @@ pub struct Prepared {
     pub(super) effect: Effect,
     /// Whether it looks at a port, and drops or jumps.
     pub(super) may_drop_by_port: bool,
-    /// Whether it looks at more than the five-tuple and which headers there are.
-    pub(super) needs_frame: bool,
     has_only_prefixes: bool,
     hull: Masked,
 }
@@ -87,7 +85,6 @@ impl Prepared {
             rank: u64::from(rule.priority) << 32 | u64::from(id),
             hull: alternatives.iter().copied().reduce(Masked::hull).unwrap_or_default(),
             may_drop_by_port: rule.may_drop() && alternatives.iter().any(Masked::needs_ports),
-            needs_frame: alternatives.iter().any(|way| way.mask.needs_frame()),
             has_only_prefixes: rule.pattern.iter().all(Condition::is_prefix),
             alternatives,
             effect,
