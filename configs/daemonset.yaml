@@ -1,8 +1,9 @@
-# An example that HAS NOT BEEN RUN ON A CLUSTER. The tests run only the TOML in it, on the software device.
+# Reflects the frames that arrive on each labelled node's eth1. The port takes all of them, so name a spare card.
 #
-# It reflects frames on a ConnectX virtual function. It assumes the SR-IOV network device plugin with a resource
-# `example.com/connectx` (with `isRdma: true`), a NetworkAttachmentDefinition `connectx` for that resource, and
-# an image of your own with pollmode built with `--features verbs`, and ibverbs-providers.
+#     kubectl label node NODE pollmode=true
+#     kubectl apply -f daemonset.yaml
+#
+# The image is the one that `ci/package` builds. A change to the ConfigMap is reloaded by itself.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -11,19 +12,20 @@ data:
   pollmode.toml: |
     require = ["hugepages"]
 
-    [ports.vf]
-    # The plugin sets PCIDEVICE_<the resource's name> to the address of the function that the pod got.
-    pci = "${PCIDEVICE_EXAMPLE_COM_CONNECTX}"
-    queues = 2
-    promiscuous = false
+    [ports.card]
+    driver = "af_xdp"
+    iface = "eth1"
 
     [[forward]]
-    from = "vf"
-    to = "vf"
+    from = "card"
+    to = "card"
     mode = "macswap"
 
+    [workers]
+    idle = "sleep"
+
     [metrics]
-    listen = "0.0.0.0:9184"
+    listen = "${POD_IP}:9184"
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -36,18 +38,27 @@ spec:
     metadata:
       labels: { app: pollmode }
       annotations:
-        k8s.v1.cni.cncf.io/networks: connectx
         prometheus.io/scrape: "true"
         prometheus.io/port: "9184"
     spec:
+      nodeSelector: { pollmode: "true" }
+      hostNetwork: true
       automountServiceAccountToken: false
       containers:
         - name: pollmode
-          image: pollmode
-          # After the ConfigMap has changed: kubectl exec POD -- pollmode reload
-          command: [pollmode, run, /etc/pollmode/pollmode.toml]
+          image: localhost/pollmode:0.1.0
+          args: [run, --watch, /etc/pollmode/pollmode.toml]
+          env:
+            # On an IPv6 node, put it in brackets in `listen`.
+            - name: POD_IP
+              valueFrom: { fieldRef: { fieldPath: status.podIP } }
           ports:
             - { name: metrics, containerPort: 9184 }
+          startupProbe:
+            httpGet: { path: /healthz, port: metrics }
+            timeoutSeconds: 3
+            periodSeconds: 2
+            failureThreshold: 60
           readinessProbe:
             httpGet: { path: /readyz, port: metrics }
             timeoutSeconds: 3
@@ -55,23 +66,26 @@ spec:
             httpGet: { path: /healthz, port: metrics }
             timeoutSeconds: 3
           resources:
-            # Whole CPUs, and limits alone, so that the static CPU policy gives the pod CPUs of its own.
+            # One CPU for each worker, and one more. With whole CPUs and limits alone, the kubelet's static policy
+            # gives the pod CPUs of its own.
             limits:
-              cpu: "3"
+              cpu: "2"
               memory: 256Mi
-              hugepages-2Mi: 64Mi
-              example.com/connectx: "1"
+              hugepages-2Mi: 128Mi
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
+            seccompProfile: { type: RuntimeDefault }
             capabilities:
               drop: [ALL]
-              add: [NET_RAW, NET_ADMIN, IPC_LOCK]
+              # For the sockets, to attach the XDP program, to load it, and to lock the pool.
+              add: [NET_RAW, NET_ADMIN, BPF, IPC_LOCK]
           volumeMounts:
             - { name: config, mountPath: /etc/pollmode, readOnly: true }
             - { name: run, mountPath: /run }
       volumes:
         - name: config
           configMap: { name: pollmode }
+        # For the control socket: kubectl exec POD -- pollmode stats
         - name: run
           emptyDir: { medium: Memory }

@@ -49,7 +49,7 @@ impl Clock {
     }
 }
 
-/// The time-stamp counter, or nanoseconds where there is none. Only differences mean anything.
+/// The time-stamp counter, Arm's virtual counter, or else nanoseconds. Only differences mean anything.
 #[inline]
 pub fn cycles() -> u64 {
     #[cfg(target_arch = "x86_64")]
@@ -58,7 +58,15 @@ pub fn cycles() -> u64 {
     unsafe {
         std::arch::x86_64::_rdtsc()
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    #[expect(unsafe_code, reason = "reads a system register")]
+    // SAFETY: Linux lets every process read this counter, which touches no memory.
+    unsafe {
+        let ticks;
+        std::arch::asm!("mrs {}, cntvct_el0", out(reg) ticks, options(nomem, nostack, preserves_flags));
+        ticks
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     {
         Clock::system().steady().as_nanos() as u64
     }
@@ -67,6 +75,13 @@ pub fn cycles() -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_cycle_counter_runs() {
+        let before = cycles();
+        std::thread::sleep(Duration::from_millis(2));
+        assert!(cycles() > before);
+    }
 
     #[test]
     fn a_manual_clock_moves_only_when_told_and_its_clones_follow() {

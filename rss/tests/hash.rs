@@ -31,6 +31,8 @@ fn methods(key: &RssKey) -> impl Iterator<Item = Toeplitz> {
         Method::Gfni => is_x86_feature_detected!("gfni") && is_x86_feature_detected!("avx512vbmi"),
         #[cfg(target_arch = "x86_64")]
         Method::Clmul => is_x86_feature_detected!("pclmulqdq"),
+        #[cfg(target_arch = "aarch64")]
+        Method::Clmul => std::arch::is_aarch64_feature_detected!("aes"),
         method => *method == Method::Table,
     };
     Method::ALL

@@ -62,8 +62,9 @@ fn read_both() -> (Instant, u64) {
 
 fn is_counter_steady() -> bool {
     let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    cfg!(target_arch = "x86_64")
-        && [" constant_tsc", " nonstop_tsc"].iter().all(|flag| cpus.contains(flag))
+    // Arm's counter has a fixed rate by definition.
+    cfg!(target_arch = "aarch64")
+        || [" constant_tsc", " nonstop_tsc"].iter().all(|flag| cpus.contains(flag))
 }
 
 /// A schedule of so many units a second, in the nanoseconds of a [`Timer`]. A unit may be a packet or a bit.

@@ -2,6 +2,7 @@
 
 pub mod app;
 mod systemd;
+mod watch;
 
 use std::path::PathBuf;
 
@@ -10,6 +11,7 @@ use pollmode::deploy::Deployment;
 use pollmode::service::control::Instance;
 use pollmode::{ErrorKind, Result, Service};
 use systemd::Systemd;
+use watch::Watch;
 
 use crate::signals::{CHECK_INTERVAL, Interruption};
 use crate::{client, console};
@@ -22,6 +24,10 @@ pub struct RunOptions {
     /// The name that `stats`, `top`, `capture` and `reload` know it by [default: the file's]
     #[arg(long, value_name = "NAME")]
     instance: Option<String>,
+
+    /// Reload whenever the file changes, as one that Kubernetes mounts can
+    #[arg(long)]
+    watch: bool,
 }
 
 #[derive(Args)]
@@ -45,6 +51,7 @@ pub fn check(options: &CheckOptions) -> Result<()> {
 
 pub fn run(options: &RunOptions) -> Result<()> {
     let interruption = Interruption::catch()?;
+    let mut watch = options.watch.then(|| Watch::new(&options.file));
     let deployment = app::loader().load(&options.file)?;
     console::leave_stdout_to_captures(deployment.plan());
     let instance = claim(options, &deployment)?;
@@ -64,7 +71,7 @@ pub fn run(options: &RunOptions) -> Result<()> {
     let printer = printer.inspect_err(|_| _ = console::print(banner));
     let mut systemd = Systemd::ready();
     while !service.has_stopped() && !interruption.is_requested() {
-        if interruption.take_hangup() {
+        if interruption.take_hangup() || watch.as_mut().is_some_and(Watch::take_change) {
             // The service logs the result, and its statistics keep it.
             let _ = service.reload();
         }

@@ -10,8 +10,6 @@ use crate::{MemoryError, Placement, Region};
 /// The most buffers in a pool.
 pub const MAX_BUFFERS: u32 = 1 << 28;
 
-const CACHE_LINE: usize = 64;
-
 /// The shape of a pool.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -55,8 +53,9 @@ impl PoolConfig {
     /// headers spread over all the sets of the CPU's caches.
     #[doc(hidden)]
     pub fn stride(&self) -> usize {
-        let odd_lines = usize::from(self.buffer_size).div_ceil(CACHE_LINE) | 1;
-        self.stride.map_or(odd_lines * CACHE_LINE, |stride| stride as usize)
+        let line = crate::memory::cache_line_size();
+        let odd_lines = usize::from(self.buffer_size).div_ceil(line) | 1;
+        self.stride.map_or(odd_lines * line, |stride| stride as usize)
     }
 
     /// The most buffers that one cache can keep from the others.

@@ -1,6 +1,6 @@
 //! The checksum's inner loop, compiled for each vector width and chosen at run time.
 #![cfg_attr(
-    target_arch = "x86_64",
+    any(target_arch = "x86_64", target_arch = "aarch64"),
     expect(unsafe_code, reason = "calls code for detected CPU features")
 )]
 
@@ -43,7 +43,10 @@ fn supported() -> impl Iterator<Item = Routine> {
             is_x86_feature_detected!("avx2").then_some(avx2),
         ]
     };
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every aarch64 CPU that runs Linux has NEON.
+    let wide: [Option<Routine>; 1] = [Some(|bytes| unsafe { neon(bytes) })];
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let wide: [Option<Routine>; 0] = [];
     wide.into_iter().flatten().chain([lanes as Routine])
 }
@@ -57,6 +60,20 @@ fn lanes(bytes: &[u8]) -> u64 {
         .map(|&word| u64::from_ne_bytes(word))
         .map(|word| (word >> 32) + (word & 0xffff_ffff));
     halves.sum::<u64>() + scalar(rest)
+}
+
+/// One instruction widens and adds sixteen bytes. Four sums keep each from waiting for the last.
+#[cfg(target_arch = "aarch64")]
+#[target_feature(enable = "neon")]
+fn neon(bytes: &[u8]) -> u64 {
+    use std::arch::aarch64::{uint32x4_t, vaddvq_u64, vdupq_n_u64, vpadalq_u32};
+
+    let ((blocks, rest), mut sums) = (bytes.as_chunks::<64>(), [vdupq_n_u64(0); 4]);
+    for block in blocks {
+        let vectors: [uint32x4_t; 4] = zerocopy::transmute!(*block);
+        sums = std::array::from_fn(|nth| vpadalq_u32(sums[nth], vectors[nth]));
+    }
+    sums.into_iter().map(|sum| vaddvq_u64(sum)).sum::<u64>() + scalar(rest)
 }
 
 /// Whether `routine` gives what the scalar one does. Not every CPU is at hand for testing.

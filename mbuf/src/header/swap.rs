@@ -6,11 +6,11 @@ impl Ethernet {
     /// Swaps the source and the destination of `frame`, unless it is shorter than this header.
     #[inline(always)]
     pub fn swap_addresses(frame: &mut [u8]) {
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         if let Some(start) = frame.first_chunk_mut() {
             return swap_in_one_register(start);
         }
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         std::hint::cold_path();
         if let Some(header) = Self::at_mut(frame, 0) {
             std::mem::swap(&mut header.destination, &mut header.source);
@@ -34,6 +34,18 @@ fn swap_in_one_register(start: &mut [u8; 16]) {
         let words = _mm_shufflelo_epi16::<0b01_11_10_00>(_mm_shuffle_epi32::<0b11_01_10_00>(words));
         _mm_storeu_si128(start.as_mut_ptr().cast(), words);
     }
+}
+
+#[cfg(target_arch = "aarch64")]
+#[expect(unsafe_code, reason = "vector instructions")]
+#[inline(always)]
+fn swap_in_one_register(start: &mut [u8; 16]) {
+    use zerocopy::transmute;
+
+    const ORDER: [u8; 16] = [6, 7, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 12, 13, 14, 15];
+    // SAFETY: every aarch64 CPU that runs Linux has NEON.
+    let swapped = unsafe { std::arch::aarch64::vqtbl1q_u8(transmute!(*start), transmute!(ORDER)) };
+    *start = transmute!(swapped);
 }
 
 #[cfg(test)]

@@ -33,7 +33,11 @@ impl<T> HugeArray<T> {
         const { assert!(align_of::<T>() <= 4096, "a region is aligned to a page") };
         let size = len.saturating_mul(size_of::<T>());
         let hugepages = if size < LEAST_FOR_HUGEPAGES { Hugepages::Never } else { hugepages };
-        let region = Region::new(size, Placement { hugepages, node, ..Placement::default() })?;
+        // A table may have thousands of arrays, so it does without a page that it would leave half empty.
+        let largest =
+            if hugepages == Hugepages::Prefer { size.saturating_mul(2) } else { usize::MAX };
+        let placement = Placement { hugepages, node, ..Placement::default() };
+        let region = Region::on_pages_up_to(largest, size, placement)?;
         let mut array = Self { region, len: 0, elements: PhantomData };
         for index in 0..len {
             // SAFETY: the region has room for `len` elements, and is aligned for them.

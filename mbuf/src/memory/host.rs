@@ -1,12 +1,23 @@
 //! What the host says about its memory.
 
 use std::fs;
+use std::sync::LazyLock;
 
 use rustix::process::{Resource, getrlimit};
 
 /// The size of the hugepages that `vm.nr_hugepages` counts, if the kernel has any.
 pub(super) fn default_hugepage_size() -> Option<usize> {
     meminfo("Hugepagesize:")
+}
+
+/// The bytes in a cache line. Some Arm CPUs have 128.
+pub(crate) fn cache_line_size() -> usize {
+    static SIZE: LazyLock<usize> = LazyLock::new(|| {
+        let text =
+            fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index0/coherency_line_size");
+        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(64).clamp(64, 128)
+    });
+    *SIZE
 }
 
 /// The bytes that can be mapped, and faulted in without waking the out-of-memory killer, if that is known.

@@ -12,11 +12,14 @@ use std::ptr::NonNull;
 
 pub use array::HugeArray;
 pub use host::available_memory;
+pub(crate) use host::cache_line_size;
 use mapping::Mapping;
 pub(crate) use prefetch::prefetch_once;
 pub use prefetch::{prefetch, prefetch_for_write};
 
 const GIB: usize = 1 << 30;
+/// The smallest hugepage of x86-64, and of aarch64 with any size of base page.
+const SMALL_HUGEPAGE: usize = 2 << 20;
 
 /// Whether to use hugepages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -114,6 +117,19 @@ pub enum MemoryError {
     Map(#[from] io::Error),
 }
 
+/// The sizes to try for `len` bytes, in order. Large pages are scarce, and the default is 512 MiB on a kernel with
+/// 64 KiB pages, so one that would be under half full comes last.
+fn hugepage_sizes(len: usize, default_size: Option<usize>) -> Vec<usize> {
+    let filled = [Some(GIB), default_size].into_iter().flatten().filter(|size| len >= size / 2);
+    let mut sizes = Vec::new();
+    for size in filled.chain(default_size.map(|_| SMALL_HUGEPAGE)).chain(default_size) {
+        if !sizes.contains(&size) {
+            sizes.push(size);
+        }
+    }
+    sizes
+}
+
 /// One contiguous, page-aligned, zeroed mapping whose pages are all present.
 #[derive(Debug)]
 pub struct Region {
@@ -125,18 +141,27 @@ impl Region {
     /// Maps at least `len` bytes.
     #[doc(hidden)]
     pub fn new(len: usize, placement: Placement) -> Result<Self, MemoryError> {
+        Self::on_pages_up_to(usize::MAX, len, placement)
+    }
+
+    /// Likewise, on no hugepage that is larger than `largest`.
+    fn on_pages_up_to(
+        largest: usize,
+        len: usize,
+        placement: Placement,
+    ) -> Result<Self, MemoryError> {
         let len = len.max(1);
         if placement.hugepages != Hugepages::Never {
             let default_size = host::default_hugepage_size();
-            // A gigabyte page is scarce: take one only to fill at least half of it.
-            let gigantic = (len >= GIB / 2).then_some(GIB);
-            for size in gigantic.into_iter().chain(default_size) {
+            for size in
+                hugepage_sizes(len, default_size).into_iter().filter(|&size| size <= largest)
+            {
                 if let Ok(region) = Self::map(len, Pages::Huge(size), placement) {
                     return Ok(region);
                 }
             }
             if placement.hugepages == Hugepages::Require {
-                let pages = len.div_ceil(default_size.unwrap_or(2 << 20));
+                let pages = len.div_ceil(default_size.unwrap_or(SMALL_HUGEPAGE));
                 return Err(MemoryError::NoHugepages { pages });
             }
         }
@@ -184,5 +209,22 @@ impl Region {
     #[expect(unsafe_code, reason = "the caller vouches for whoever gets the file")]
     pub unsafe fn memfd(&self) -> Option<BorrowedFd<'_>> {
         self.mapping.descriptor()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_that_would_stay_half_empty_is_the_last_choice() {
+        let in_mib = |len: usize, default_size: usize| -> Vec<_> {
+            let sizes = hugepage_sizes(len << 20, Some(default_size << 20));
+            sizes.into_iter().map(|size| size >> 20).collect()
+        };
+        assert_eq!([in_mib(20, 2), in_mib(600, 2)], [&[2][..], &[1024, 2]]);
+        assert_eq!([in_mib(20, 512), in_mib(300, 512)], [[2, 512], [512, 2]]);
+        assert_eq!([in_mib(20, 1024), in_mib(600, 1024)], [[2, 1024], [1024, 2]]);
+        assert_eq!(hugepage_sizes(20 << 20, None), []);
     }
 }

@@ -1,7 +1,4 @@
-//! Toeplitz as carry-less multiplication.
-//!
-//! Multiply a 32-bit word of input by the 64 key bits that it meets, reversed, and bits 31 to 62 of
-//! the product are that word's hash, reversed.
+//! Toeplitz as carry-less multiplication, on x86-64.
 #![expect(unsafe_code, reason = "vector casts, and code for detected CPU features")]
 
 use std::arch::x86_64::{
@@ -10,21 +7,17 @@ use std::arch::x86_64::{
     _mm_xor_si128,
 };
 
-use super::{Block, Engine, Window};
+use super::{Block, Engine, Window, factors};
 
 const INPUTS: usize = 4;
 
-/// The reversed key bits for each word of a block, shifted so that the hash is the product's second
-/// 32-bit word. Exists only on a CPU that has the features.
+/// The key's [`factors`]. Exists only on a CPU that has the features.
 pub(super) struct Factors([i64; 3]);
 
 impl Factors {
     pub(super) fn new(window: &Window) -> Option<Self> {
-        let key = u128::from_be_bytes(*window);
-        let factor =
-            |word: usize| ((key << (32 * word) >> 64) as u64).reverse_bits().cast_signed() << 1;
         let supported = is_x86_feature_detected!("pclmulqdq") && is_x86_feature_detected!("ssse3");
-        supported.then(|| Self(std::array::from_fn(factor)))
+        supported.then(|| Self(factors(window).map(u64::cast_signed)))
     }
 
     #[target_feature(enable = "pclmulqdq,ssse3")]

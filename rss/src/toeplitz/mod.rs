@@ -7,6 +7,8 @@
 mod clmul;
 #[cfg(target_arch = "x86_64")]
 mod gfni;
+#[cfg(target_arch = "aarch64")]
+mod pmull;
 mod table;
 
 use std::fmt;
@@ -32,7 +34,7 @@ trait Engine: Send + Sync + RefUnwindSafe {
 pub enum Method {
     /// Bit-matrix products with GFNI and AVX-512, eight inputs at a time.
     Gfni,
-    /// Carry-less multiplication.
+    /// Carry-less multiplication, with PCLMULQDQ or Arm's PMULL.
     Clmul,
     /// One table look-up for each byte. Any CPU can do this.
     Table,
@@ -48,9 +50,11 @@ impl Method {
             Self::Gfni => Arc::new(gfni::Multiplier::new(window)?),
             #[cfg(target_arch = "x86_64")]
             Self::Clmul => Arc::new(clmul::Factors::new(window)?),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Gfni | Self::Clmul => return None,
+            #[cfg(target_arch = "aarch64")]
+            Self::Clmul => Arc::new(pmull::Factors::new(window)?),
             Self::Table => Arc::new(table::Tables::new(window)),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => return None,
         })
     }
 }
@@ -110,6 +114,14 @@ fn bit_by_bit(window: &Window, block: &Block) -> u32 {
 /// The 32 bits of `window` that start `bit` bits in.
 fn key_bits(window: &Window, bit: usize) -> u32 {
     (u128::from_be_bytes(*window) << bit >> 96) as u32
+}
+
+/// What to multiply each word of a block by, without carries: the 64 key bits that it meets, reversed, and shifted so
+/// that the word's hash, reversed, is the second 32-bit word of the product.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn factors(window: &Window) -> [u64; 3] {
+    let key = u128::from_be_bytes(*window);
+    std::array::from_fn(|word| ((key << (32 * word) >> 64) as u64).reverse_bits() << 1)
 }
 
 /// Whether `engine` gives what the definition does. Not every CPU is at hand for testing.

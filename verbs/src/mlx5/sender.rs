@@ -56,6 +56,7 @@ pub struct DirectSender {
     /// The position of the packet before which it next looks for completions.
     next_reap: usize,
     method: Method,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "it has only scalar code"))]
     has_vectors: bool,
     writing: TxParams,
     format: RequestFormat,

@@ -196,6 +196,7 @@ fn the_vector_kernels_give_the_bytes_of_the_scalar_ones() {
 #[test]
 fn fuzz_completions() {
     pollmode_fuzz::choices(1000, |input| {
+        #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
         let (seed, room) = (input.byte(), u16::from_le_bytes(input.array()));
         let entries: Vec<_> =
             std::iter::from_fn(|| (!input.is_empty()).then(|| Cqe(input.array()))).collect();

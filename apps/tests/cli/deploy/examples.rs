@@ -247,7 +247,7 @@ mod on_the_software_device {
     fn the_daemonsets_file_takes_its_device_from_the_plugins_variable() {
         require!(pollmode_testbed::host::hugepages());
         let mut cables = require!(Cables::new(&["a", "b"]));
-        let (folder, yaml) = (Folder::new(), example("daemonset.yaml"));
+        let (folder, yaml) = (Folder::new(), example("daemonset-sriov.yaml"));
         let text = yaml.split("pollmode.toml: |").nth(1).unwrap().split("---").next().unwrap();
         let running = start(&folder, text, "PCIDEVICE_EXAMPLE_COM_CONNECTX=0000:5e:00.0");
         let frame = frames::addressed(&numbered(0, 60), [2, 0x50, 0x4d, 0, 0, 0]);

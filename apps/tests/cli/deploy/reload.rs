@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::TcpListener;
+use std::os::unix::fs::symlink;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use pollmode_testbed::frames::{numbered, sequence, serial};
@@ -85,6 +86,35 @@ fn a_hundred_reloads_of_the_rules_lose_and_reorder_nothing() {
     ];
     assert_eq!(counts.map(|pointer| folder.count(pointer)), [carried, carried, carried, 100, 1]);
     running.terminate();
+}
+
+#[test]
+fn a_watched_file_is_reloaded_without_loss_however_it_is_replaced() {
+    let mut cables = require!(Cables::new(&["left", "right"]));
+    let folder = Folder::new();
+    // The kubelet writes a new folder, and renames a link to that.
+    let publish = |round: u32, text: &str| {
+        std::fs::create_dir(folder.path(&round.to_string())).unwrap();
+        folder.write(&format!("{round}/main.toml"), text);
+        symlink(round.to_string(), folder.path("next")).unwrap();
+        std::fs::rename(folder.path("next"), folder.path("data")).unwrap();
+    };
+    publish(100, &bridge(&rules(100), "", ""));
+    symlink("data/main.toml", folder.path("main.toml")).unwrap();
+    let running = folder.pollmode("run --watch main.toml").until_it_prints("Forwarding");
+    let reloads = || ["applied", "refused"].map(|which| folder.count(&format!("/reloads/{which}")));
+    let carried = under_traffic(&mut cables, 4, 1, |round| {
+        let text = bridge(&rules(round), "", "");
+        match round {
+            1 => publish(round, "nonsense"),
+            3 => folder.write("main.toml", text),
+            _ => publish(round, &text),
+        }
+        let expected = [[1, 0], [1, 1], [2, 1], [3, 1]][round as usize];
+        eventually("it has tried the file", || reloads() == expected);
+    });
+    assert_eq!((folder.count("/ports/1/tx/packets"), reloads()), (carried, [3, 1]));
+    assert_eq!(running.terminate().stderr.matches("has other rules").count(), 3);
 }
 
 #[test]

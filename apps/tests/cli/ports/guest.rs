@@ -153,6 +153,86 @@ fn linux_pings_and_copies_over_our_back_end_and_carries_on_when_that_is_killed()
     drop((split, packed));
 }
 
+/// The guest's script waits for a carrier and pings from both its CPUs, so that each queue is used.
+#[test]
+fn linux_carries_on_through_restarts_of_either_side_and_is_told_when_it_must_reset() {
+    require!(isolate());
+    let card = |nth: usize, is_packed: &str| {
+        format!(
+            "-chardev socket,id=c{nth},path=socket{nth},reconnect-ms=1000 -netdev vhost-user,id=n{nth},chardev=c{nth},queues=2
+             -device virtio-net-pci,netdev=n{nth},mq=on,vectors=6,disable-legacy=on,packed={is_packed},addr=0x1{nth}"
+        )
+    };
+    let options = format!(
+        "-object memory-backend-memfd,id=ram,size=1536M,share=on -machine memory-backend=ram {} {}",
+        card(0, "off"),
+        card(1, "on")
+    );
+    let (launcher, folder) = (|| guest::launcher(&options), Folder::new());
+    let (first, second) = (require!(launcher()), require!(launcher()));
+    for nth in 0..2 {
+        run(&format!("ip tuntap add name t{nth} mode tap multi_queue"));
+        run(&format!("ip link set dev t{nth} up"));
+        run(&format!("ip address add 10.0.{nth}.1/24 dev t{nth}"));
+    }
+    folder.write(
+        "main.toml",
+        "ports.split = { driver = 'vhost', iface = 'socket0', queues = 2 }
+         ports.packed = { driver = 'vhost', iface = 'socket1', queues = 2 }
+         ports.t0 = { driver = 'tap', iface = 't0' }
+         ports.t1 = { driver = 'tap', iface = 't1' }
+         forward = [{ from = 'split', to = 't0', bidirectional = true }, { from = 'packed', to = 't1', bidirectional = true }]
+         workers = { idle = 'sleep' }",
+    );
+    let serve = || folder.pollmode("run main.toml").until_it_prints("Forwarding");
+    let functions = r#"
+        name() { ls /sys/bus/pci/devices/0000:00:1$1.0/virtio*/net; }
+        carrier() { cat /sys/class/net/$(name $1)/carrier; }
+        set_up() { ip address add 10.0.$1.2/24 dev $(name $1); ip link set dev $(name $1) up; }
+        reset() { for step in unbind bind; do echo 0000:00:1$1.0 >/sys/bus/pci/drivers/virtio-pci/$step; done; set_up $1; }
+        crosses() {
+            until ping -q -c 1 -W 1 10.0.$1.1 >/dev/null; do :; done
+            for cpu in 0 1; do taskset -c $cpu ping -q -f -c 300 -w 60 10.0.$1.1 | grep -q ' 300 received'; done
+        }
+        for nth in 0 1; do set_up $nth; crosses $nth; done
+    "#;
+    let expect_use_of_all_queues = || {
+        let stats = folder.stats();
+        for (port, datapath) in stats["ports"].as_array().unwrap().iter().zip(["split", "packed"]) {
+            assert!(port["datapath"].as_str().unwrap().starts_with(datapath), "{port}");
+            let has_carried = |queue: &Value| queue["packets"].as_u64() >= Some(300);
+            assert!(port["rx_queues"].as_array().unwrap().iter().all(has_carried), "{port}");
+        }
+    };
+
+    let mut back_end = serve();
+    let script = format!(
+        "{functions} for nth in 0 1; do reset $nth; crosses $nth; done; reach served
+         crosses 0; until [[ $(carrier 1) == 0 ]]; do sleep 0.1; done; reach told
+         reset 1; crosses 1; reach healed"
+    );
+    let mut guest = Guest::start(&folder, first, &script);
+    guest.until_it_reaches("served");
+    expect_use_of_all_queues();
+    assert!(!back_end.stderr().contains("reset the card"), "{}", back_end.stderr());
+    drop(back_end);
+    back_end = serve().until_it_logs("reset the card");
+    guest.resume("served");
+    guest.until_it_reaches("told");
+    assert_eq!(folder.stats()["ports"][1]["link_up"], false);
+    guest.resume("told");
+    guest.until_it_reaches("healed");
+    expect_use_of_all_queues();
+    guest.resume("healed");
+    guest.finish(&[]);
+
+    let faults = || [0, 1].map(|nth| folder.stats()["ports"][nth]["extra"]["peer_faults"].as_u64());
+    let before = faults();
+    Guest::start(&folder, second, functions).finish(&[]);
+    assert_eq!((faults(), before[0]), (before, Some(0)));
+    back_end.terminate();
+}
+
 /// What QEMU answers to `command`.
 fn ask_qemu(folder: &Folder, command: &Value) -> Value {
     let mut monitor = UnixStream::connect(folder.path("monitor")).unwrap();

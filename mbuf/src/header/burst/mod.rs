@@ -71,7 +71,7 @@ impl Burst {
     /// Finds each packet's headers and [key](FlowKey), and checks their lengths and IPv4's checksum.
     ///
     /// The burst remembers the result until its packets are changed or taken, so a second call is free, as is one
-    /// after flow rules that left the burst whole. A burst of your own allocates room for the result the first time.
+    /// after flow rules that parsed it and left it whole. A burst of your own allocates room for the result the first time.
     ///
     /// ```
     /// # use pollmode_mbuf::{Burst, Caches, Pool, PoolConfig, header::Frame};

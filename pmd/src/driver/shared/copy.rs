@@ -7,6 +7,7 @@
 
 use std::ffi::c_void;
 
+#[cfg(any(test, target_arch = "x86_64"))]
 const LINE: usize = 64;
 
 type Copier = unsafe fn(*const u8, *mut u8, usize);

@@ -272,7 +272,7 @@ impl Device for XdpDevice {
         let mut queue_set = QueueSet::new(redirect, self.queues.clone());
         queue_set.isolate(self.is_isolated)?;
         let link_state = LinkState::new(&self.interface, &self.seen, port.mtu);
-        let is_veth = self.interface.ethtool().driver().as_deref() == Some("veth");
+        let is_veth = self.interface.is_veth();
         let checksums = if is_veth { Checksums::Sampled } else { Checksums::Finished };
         let mappings = (self.options.pinned_map.is_none()).then(|| {
             restart::queue_mappings(&self.interface, &self.queues, is_veth && !is_generic)

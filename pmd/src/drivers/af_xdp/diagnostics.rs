@@ -10,7 +10,6 @@ use rustix::process::{Resource, getrlimit};
 use crate::Error;
 use crate::drivers::common::ethtool::Channels;
 use crate::drivers::common::interface::{Interface, Snapshot};
-use crate::drivers::common::netlink::LinkInfo;
 
 /// The largest MTU whose frames fit a page beside XDP's overhead, in the strictest driver, ENA.
 const PAGE_MTU: u32 = 3498;
@@ -180,7 +179,7 @@ pub(super) fn warnings(
             if queues.start == 0 { &shrink } else { "" }
         ));
     }
-    let veth = LinkInfo::of(&name).ok().filter(|details| details.is("veth"));
+    let veth = interface.link_info().filter(|details| details.is("veth"));
     if let Some(details) = veth {
         let peer = details.peer().and_then(|index| interface.name_of(index));
         let is_finished = |peer: &str| {

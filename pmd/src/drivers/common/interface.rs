@@ -258,6 +258,10 @@ impl Interface {
         LinkInfo::with_index(self.socket.as_fd(), self.netdevice().ok()?.0)
     }
 
+    pub(crate) fn is_veth(&self) -> bool {
+        self.link_info().is_some_and(|info| info.is("veth"))
+    }
+
     /// The frames for which its card has had no room.
     pub(super) fn rx_missed(&self) -> Option<u64> {
         let info = self.link_info()?;

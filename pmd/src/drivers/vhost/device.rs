@@ -96,6 +96,9 @@ impl Transport for BackEnd {
         cause: Option<&Disconnect>,
     ) {
         stop_rings(session, link, |_| true);
+        if cause.is_some_and(Disconnect::is_refusal) {
+            session.signal_error();
+        }
         cause.inspect(|cause| Connector::report(link, cause));
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicU32;
 
 use super::Options;
 use super::queue::{Progress, Queue};
@@ -10,7 +11,7 @@ use super::writer::Writer;
 use crate::Pool;
 use crate::driver::Lender;
 use crate::driver::interrupt::{Interrupt, Interrupts};
-use crate::driver::shared::{Memory, Sealing};
+use crate::driver::shared::{Memory, Sealing, Window};
 use crate::drivers::common::frame::Mtu;
 use crate::drivers::common::offload::SegmentTotals;
 use crate::drivers::common::peer::{Alarm, Disconnect, Either};
@@ -22,6 +23,8 @@ use crate::drivers::common::virtio::{
 
 /// More than any guest has, and little of our address space.
 const MOST_MEMORY: u64 = 4 << 40;
+const MUST_RESET: &str = "its packed rings lost their position when their last back end went; reset the card, \
+                          as unbinding and binding its driver in the guest does, or use split rings";
 
 pub(super) type Inbound = Either<Reader<SplitDevice>, Reader<PackedDevice>>;
 pub(super) type Outbound = Either<Writer<SplitDevice>, Writer<PackedDevice>>;
@@ -33,6 +36,9 @@ pub(super) struct Session {
     /// The even ones are those that the front end receives on.
     rings: BTreeMap<u32, Ring>,
     alarm: Alarm,
+    /// The first ring's eventfd for errors.
+    error: Option<Interrupt>,
+    has_checked_position: bool,
     pub(super) unsealed_regions: u64,
 }
 
@@ -107,6 +113,7 @@ impl Session {
                 0 => {}
                 unknown => return not_offered("protocol features", unknown),
             },
+            Request::SetError { ring: 0, event } => self.error = adopt(0, event)?,
             Request::SetOwner | Request::SetError { .. } => {}
             Request::ResetOwner => self.rings.clear(),
             Request::SetMemory(regions) => self.map(&regions, options)?,
@@ -130,7 +137,35 @@ impl Session {
             }
             Request::Enable { ring, is_on } => self.ring(ring)?.is_enabled = is_on,
         }
-        Ok(None)
+        self.check_position().map(|()| None)
+    }
+
+    /// Refuses packed rings that an earlier connection left running. QEMU offers the base that they started from, and
+    /// going on from there would corrupt them. The first ring stands for all, since QEMU overwrites some others' areas.
+    fn check_position(&mut self) -> Result<(), Disconnect> {
+        if !self.has_checked_position
+            && let Some(events) = self.packed_events(0)
+        {
+            self.has_checked_position = true;
+            if PackedDevice::is_position_held(&events[0]) {
+                self.rings.values_mut().for_each(|ring| ring.is_started = false);
+                return Err(MUST_RESET.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// The device's event area of a packed ring, once that is known.
+    fn packed_events(&self, number: u32) -> Option<Window<AtomicU32>> {
+        let is_packed = self.features.contains(Features::RING_PACKED);
+        let ring = self.rings.get(&number).filter(|ring| is_packed && ring.areas != [0; 3])?;
+        let (memory, offset) = self.memory.locate(ring.areas[2])?;
+        memory.window(offset, 1)
+    }
+
+    /// Tells the front end that we cannot serve its rings. QEMU logs that.
+    pub(super) fn signal_error(&self) {
+        self.error.iter().for_each(Interrupt::raise);
     }
 
     fn ring(&mut self, number: u32) -> Result<&mut Ring, Disconnect> {
@@ -143,6 +178,7 @@ impl Session {
     /// Returns the ring's number and its base, as the front end reads them.
     fn stop(&mut self, number: u32) -> Result<u64, Disconnect> {
         let is_packed = self.features.contains(Features::RING_PACKED);
+        self.packed_events(number).inspect(|events| PackedDevice::release_position(&events[0]));
         let ring = self.ring(number)?;
         (ring.is_started, ring.kick) = (false, None);
         let mut progress = ring.progress.lend()?;

@@ -3,6 +3,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
 mod check;
 mod scalar;
 
@@ -10,7 +11,7 @@ use std::ops::Range;
 
 #[cfg(target_arch = "x86_64")]
 pub(super) use avx2::Avx2;
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 pub(super) use check::agrees_with_scalar;
 use pollmode_mbuf::device::{Geometry, Head};
 use pollmode_mbuf::{Flags, Tally};
@@ -24,7 +25,6 @@ pub(super) type Handle = *mut Head;
 /// A value in every lane of a vector. These are made once, so that no burst has to.
 #[derive(Clone, Copy)]
 #[repr(C, align(32))]
-#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only vector code reads it"))]
 struct Lanes([u8; 32]);
 
 impl Lanes {

@@ -109,7 +109,7 @@ impl Link {
         let link_state = LinkState::new(&self.interface, &self.seen, port.mtu);
         let ringless = Arc::new(tx::open_socket(index, bypass_qdisc)?);
         // These hand a frame on at once, so what they refuse is not for lack of room in a queue.
-        let is_veth = self.interface.link_info().is_some_and(|info| info.is("veth"));
+        let is_veth = self.interface.is_veth();
         let can_be_busy = !is_veth && !self.seen.is_loopback();
         let open_sender = |_| {
             let sockets = (tx::open_socket(index, bypass_qdisc)?, &ringless);

@@ -32,7 +32,8 @@ pub(super) enum SuppressionFields {
     /// `used_event` and `avail_event`.
     EventIndex { own: Window<AtomicU16>, peer: Window<AtomicU16> },
     /// A packed ring's event suppression structures: a position in the low half, and flags in the high half.
-    Packed { own: Window<AtomicU32>, peer: Window<AtomicU32>, wrap: WrapCounter },
+    /// Our flags never refer to our position, so that holds `filler`.
+    Packed { own: Window<AtomicU32>, peer: Window<AtomicU32>, wrap: WrapCounter, filler: u16 },
 }
 
 const ALWAYS: u32 = 0;
@@ -62,8 +63,9 @@ impl EventSuppression {
             SuppressionFields::EventIndex { own, .. } => {
                 own[0].store(next.wrapping_sub((!is_enabled).into()).to_le(), Relaxed);
             }
-            SuppressionFields::Packed { own, .. } => {
-                own[0].store((if is_enabled { ALWAYS } else { NEVER } << 16).to_le(), Relaxed);
+            SuppressionFields::Packed { own, filler, .. } => {
+                let flags = if is_enabled { ALWAYS } else { NEVER };
+                own[0].store((flags << 16 | u32::from(*filler)).to_le(), Relaxed);
             }
         }
     }

@@ -2,6 +2,9 @@
 //!
 //! The first descriptor of a batch is written last, so the peer sees all of the batch or none.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::notification::{EventSuppression, SuppressionFields};
 use super::ring::{
     AvailDesc, Buffer, Chain, DeviceRing, DriverRing, Head, Ring, Slot, Used, VringConfig, Words,
@@ -18,6 +21,8 @@ const USED: u16 = 1 << 15;
 const MARKS: u16 = AVAILABLE | USED;
 /// Beside an index, it says that the wrap counter is 1, as it is on the first lap.
 const WRAP_BIT: u16 = 1 << 15;
+/// In the device's event area, it says that only a back end knows the ring's position. A reset clears it.
+const POSITION_HELD: u16 = u16::MAX;
 
 /// The positions of a ring of this size, which need not be a power of two. They count through two laps.
 #[derive(Clone, Copy)]
@@ -85,6 +90,7 @@ impl<const SIDE: usize> Packed<SIDE> {
             own: request(SIDE)?,
             peer: request(DRIVER + DEVICE - SIDE)?,
             wrap,
+            filler: if SIDE == DEVICE { POSITION_HELD } else { 0 },
         };
         let start = wrap.decode(base)?;
         Some(Self {
@@ -205,6 +211,18 @@ impl DriverRing for PackedDriver {
         }
         self.next = self.wrap.after(self.next, width);
         Ok(())
+    }
+}
+
+impl PackedDevice {
+    /// Whether a back end has served the ring with this event area, and has not given its position back.
+    pub(crate) fn is_position_held(events: &AtomicU32) -> bool {
+        u32::from_le(events.load(Relaxed)) as u16 == POSITION_HELD
+    }
+
+    /// Records that the front end has the position again.
+    pub(crate) fn release_position(events: &AtomicU32) {
+        events.store(0, Relaxed);
     }
 }
 
