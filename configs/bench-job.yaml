@@ -33,7 +33,7 @@ spec:
             limits:
               cpu: "2"
               memory: 256Mi
-              hugepages-2Mi: 128Mi
+              hugepages-2Mi: 512Mi
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false

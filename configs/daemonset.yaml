@@ -71,7 +71,8 @@ spec:
             limits:
               cpu: "2"
               memory: 256Mi
-              hugepages-2Mi: 128Mi
+              # Enough for a card of 64 channels. Each takes about 5 MiB.
+              hugepages-2Mi: 512Mi
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false

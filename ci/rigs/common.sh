@@ -5,8 +5,8 @@ trap 'echo "$0: failed at line $LINENO" >&2' ERR
 
 # Usage: eventually EXPECTED COMMAND...
 eventually() {
-    local deadline=$((SECONDS + ${patience:-120}))
-    until [[ $("${@:2}" 2>/dev/null) == "$1" ]]; do
+    local output deadline=$((SECONDS + ${patience:-120}))
+    until output=$("${@:2}" 2>/dev/null) && [[ $output == "$1" ]]; do
         ((SECONDS < deadline)) || { echo "never got '$1' from: ${*:2}" >&2; return 1; }
         sleep 0.3
     done

@@ -13,7 +13,7 @@ pub fn hugepages(host: &Host, left_in_container: Option<u64>) -> Vec<Finding> {
         Some((all, free)) => Finding::checked(
             format!("{free} of {all} pages of 2 MiB are free"),
             free >= ENOUGH_PAGES / 4,
-            format!("sudo sysctl vm.nr_hugepages={}", all + ENOUGH_PAGES),
+            command_to_reserve(host, all + ENOUGH_PAGES),
         ),
         None => Finding::bad(
             "the kernel shows no pages of 2 MiB",
@@ -31,6 +31,16 @@ pub fn hugepages(host: &Host, left_in_container: Option<u64>) -> Vec<Finding> {
         )
     }));
     findings
+}
+
+/// The sysctl counts pages of the default size, which can be up to 1 GiB.
+fn command_to_reserve(host: &Host, pages: u64) -> String {
+    let memory = host.text("proc/meminfo");
+    if memory.lines().any(|line| line.starts_with("Hugepagesize:") && !line.ends_with(" 2048 kB")) {
+        format!("echo {pages} | sudo tee /sys/kernel/mm/{SMALL}/nr_hugepages")
+    } else {
+        format!("sudo sysctl vm.nr_hugepages={pages}")
+    }
 }
 
 pub fn nodes(host: &Host) -> Vec<Finding> {

@@ -157,6 +157,9 @@ mod tests {
             ("proc/self/status", "CapEff:\t0"),
         ];
         assert!(all_fixes(&[TUNED, &unprivileged].concat(), (None, None)).contains("ulimit -l"));
+        let large_pages = [(TUNED[1].0, "0"), ("proc/meminfo", "Hugepagesize:     524288 kB")];
+        let fixes = all_fixes(&[TUNED, &large_pages].concat(), (None, None));
+        assert!(fixes.contains("echo 640 | sudo tee /sys/kernel/mm/hugepages/hugepages-2048kB/"));
         for (file, text, fix) in [
             (1, "0", "sysctl vm.nr_hugepages=640"),
             (3, "0", "node1/hugepages"),

@@ -147,6 +147,10 @@ fn arguments(
     file.set("driver", driver.name());
     let mut given: BTreeMap<_, Vec<_>> = BTreeMap::new();
     device.args().for_each(|(key, value)| given.entry(key).or_default().push(value));
+    // A file has `queues` in place of AF_XDP's `queue_count`, and that limits the port only beside `start_queue`.
+    if given.contains_key("queue_count") {
+        given.entry("start_queue").or_insert(vec![Some("0")]);
+    }
     for arg in Arg::accepted(driver.arguments()).filter(|arg| arg.is_useful() && !arg.counts_queues)
     {
         match given.get(arg.name).map(Vec::as_slice) {

@@ -118,11 +118,15 @@ pub enum MemoryError {
 }
 
 /// The sizes to try for `len` bytes, in order. Large pages are scarce, and the default is 512 MiB on a kernel with
-/// 64 KiB pages, so one that would be under half full comes last.
-fn hugepage_sizes(len: usize, default_size: Option<usize>) -> Vec<usize> {
+/// 64 KiB pages, so one that would be under half full comes last. Memory that requires hugepages keeps to the
+/// default, since without an IOMMU a block must lie in one.
+fn hugepage_sizes(len: usize, default_size: Option<usize>, hugepages: Hugepages) -> Vec<usize> {
     let filled = [Some(GIB), default_size].into_iter().flatten().filter(|size| len >= size / 2);
+    let required = default_size.filter(|_| hugepages == Hugepages::Require);
     let mut sizes = Vec::new();
-    for size in filled.chain(default_size.map(|_| SMALL_HUGEPAGE)).chain(default_size) {
+    for size in
+        filled.chain(required).chain(default_size.map(|_| SMALL_HUGEPAGE)).chain(default_size)
+    {
         if !sizes.contains(&size) {
             sizes.push(size);
         }
@@ -153,8 +157,9 @@ impl Region {
         let len = len.max(1);
         if placement.hugepages != Hugepages::Never {
             let default_size = host::default_hugepage_size();
-            for size in
-                hugepage_sizes(len, default_size).into_iter().filter(|&size| size <= largest)
+            for size in hugepage_sizes(len, default_size, placement.hugepages)
+                .into_iter()
+                .filter(|&size| size <= largest)
             {
                 if let Ok(region) = Self::map(len, Pages::Huge(size), placement) {
                     return Ok(region);
@@ -219,12 +224,13 @@ mod tests {
     #[test]
     fn a_page_that_would_stay_half_empty_is_the_last_choice() {
         let in_mib = |len: usize, default_size: usize| -> Vec<_> {
-            let sizes = hugepage_sizes(len << 20, Some(default_size << 20));
+            let sizes = hugepage_sizes(len << 20, Some(default_size << 20), Hugepages::Prefer);
             sizes.into_iter().map(|size| size >> 20).collect()
         };
         assert_eq!([in_mib(20, 2), in_mib(600, 2)], [&[2][..], &[1024, 2]]);
         assert_eq!([in_mib(20, 512), in_mib(300, 512)], [[2, 512], [512, 2]]);
         assert_eq!([in_mib(20, 1024), in_mib(600, 1024)], [[2, 1024], [1024, 2]]);
-        assert_eq!(hugepage_sizes(20 << 20, None), []);
+        assert_eq!(hugepage_sizes(20 << 20, None, Hugepages::Prefer), []);
+        assert_eq!(hugepage_sizes(4 << 20, Some(GIB), Hugepages::Require), [GIB, SMALL_HUGEPAGE]);
     }
 }

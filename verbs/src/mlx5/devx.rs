@@ -18,7 +18,6 @@ use crate::{Context, DeviceInfo, Error, Event, ProtectionDomain, Result, State};
 
 /// 268 ms. DPDK raised it from 14 after retries ran out under load.
 const ACK_TIMEOUT: u8 = 16;
-const PAGE_SIZE: usize = 4096;
 /// The doorbell record has a cache line to itself.
 const RECORD_SIZE: usize = 64;
 
@@ -135,7 +134,7 @@ impl DevxRings {
     fn describe(self) -> Rings {
         Rings {
             uar_page: 0,
-            page_size: PAGE_SIZE,
+            page_size: rustix::param::page_size(),
             send: (self.send_blocks > 0).then_some((self.send_blocks, 0)),
             receive: (self.receives > 0).then_some((self.receives, self.receive_stride(), 0)),
             memory: (0, 0),

@@ -42,6 +42,16 @@ fn the_dumped_file_does_what_the_command_line_does() {
 }
 
 #[test]
+fn a_port_that_takes_some_of_a_cards_queues_does_not_come_to_take_all() {
+    let dumped = |arguments: &str| {
+        let command = format!("--vdev net_af_xdp0,iface=x{arguments} -- --dump-config");
+        Folder::new().run(&command).printed(&["af_xdp"]).stdout
+    };
+    assert!(dumped(",queue_count=1").contains("start_queue = 0"));
+    assert!(!dumped("").contains("start_queue"));
+}
+
+#[test]
 fn every_mode_and_topology_dumps_to_a_valid_file_without_its_secret() {
     let folder = Folder::new();
     let devices = "--vdev net_null0,no-rx --vdev net_af_packet0,iface=x,qpairs=2 --vdev net_rdma_link0,dev=x,connect=127.0.0.1:9,secret=hunter2";

@@ -185,7 +185,7 @@ fn linux_carries_on_through_restarts_of_either_side_and_is_told_when_it_must_res
          workers = { idle = 'sleep' }",
     );
     let serve = || folder.pollmode("run main.toml").until_it_prints("Forwarding");
-    let functions = r#"
+    let functions = r"
         name() { ls /sys/bus/pci/devices/0000:00:1$1.0/virtio*/net; }
         carrier() { cat /sys/class/net/$(name $1)/carrier; }
         set_up() { ip address add 10.0.$1.2/24 dev $(name $1); ip link set dev $(name $1) up; }
@@ -195,7 +195,7 @@ fn linux_carries_on_through_restarts_of_either_side_and_is_told_when_it_must_res
             for cpu in 0 1; do taskset -c $cpu ping -q -f -c 300 -w 60 10.0.$1.1 | grep -q ' 300 received'; done
         }
         for nth in 0 1; do set_up $nth; crosses $nth; done
-    "#;
+    ";
     let expect_use_of_all_queues = || {
         let stats = folder.stats();
         for (port, datapath) in stats["ports"].as_array().unwrap().iter().zip(["split", "packed"]) {

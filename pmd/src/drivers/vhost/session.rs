@@ -122,7 +122,12 @@ impl Session {
                     u16::try_from(size).ok().filter(|size| (1..=LARGEST_RING).contains(size));
                 self.ring(ring)?.size = size.ok_or("a ring's size is out of range")?;
             }
-            Request::SetAreas { ring, areas } => self.ring(ring)?.areas = areas,
+            Request::SetAreas { ring, areas } => {
+                self.ring(ring)?.areas = areas;
+                if ring == 0 && !std::mem::replace(&mut self.has_checked_position, true) {
+                    self.check_position()?;
+                }
+            }
             Request::SetBase { ring, base } => {
                 *self.ring(ring)?.progress.lend()? =
                     Progress { base: base as u16, staged: None, written: 0 };
@@ -137,20 +142,15 @@ impl Session {
             }
             Request::Enable { ring, is_on } => self.ring(ring)?.is_enabled = is_on,
         }
-        self.check_position().map(|()| None)
+        Ok(None)
     }
 
     /// Refuses packed rings that an earlier connection left running. QEMU offers the base that they started from, and
     /// going on from there would corrupt them. The first ring stands for all, since QEMU overwrites some others' areas.
     fn check_position(&mut self) -> Result<(), Disconnect> {
-        if !self.has_checked_position
-            && let Some(events) = self.packed_events(0)
-        {
-            self.has_checked_position = true;
-            if PackedDevice::is_position_held(&events[0]) {
-                self.rings.values_mut().for_each(|ring| ring.is_started = false);
-                return Err(MUST_RESET.into());
-            }
+        if self.packed_events(0).is_some_and(|events| PackedDevice::is_position_held(&events[0])) {
+            self.rings.values_mut().for_each(|ring| ring.is_started = false);
+            return Err(MUST_RESET.into());
         }
         Ok(())
     }
@@ -178,7 +178,12 @@ impl Session {
     /// Returns the ring's number and its base, as the front end reads them.
     fn stop(&mut self, number: u32) -> Result<u64, Disconnect> {
         let is_packed = self.features.contains(Features::RING_PACKED);
-        self.packed_events(number).inspect(|events| PackedDevice::release_position(&events[0]));
+        // The areas of a ring that is not running may be the guest's to use for anything.
+        if self.rings.get(&number).is_some_and(|ring| ring.is_started)
+            && let Some(events) = self.packed_events(number)
+        {
+            PackedDevice::release_position(&events[0]);
+        }
         let ring = self.ring(number)?;
         (ring.is_started, ring.kick) = (false, None);
         let mut progress = ring.progress.lend()?;
