@@ -35,8 +35,7 @@ pub fn hugepages(host: &Host, left_in_container: Option<u64>) -> Vec<Finding> {
 
 /// The sysctl counts pages of the default size, which can be up to 1 GiB.
 fn command_to_reserve(host: &Host, pages: u64) -> String {
-    let memory = host.text("proc/meminfo");
-    if memory.lines().any(|line| line.starts_with("Hugepagesize:") && !line.ends_with(" 2048 kB")) {
+    if host.field("proc/meminfo", "Hugepagesize").is_some_and(|size| size != "2048 kB") {
         format!("echo {pages} | sudo tee /sys/kernel/mm/{SMALL}/nr_hugepages")
     } else {
         format!("sudo sysctl vm.nr_hugepages={pages}")
