@@ -47,15 +47,15 @@ mod tests {
     fn each_address_is_in_a_hugepage_of_its_own_as_the_kernel_sees_it() {
         const HEAD: u64 = 1 << 15;
         const HUGE: u64 = 1 << 17;
-        let region = |hugepages| {
-            Region::new(6 << 20, Placement::new(hugepages, pollmode_mbuf::Backing::Private))
-                .unwrap()
+        let region = |len, hugepages| {
+            Region::new(len, Placement::new(hugepages, pollmode_mbuf::Backing::Private)).unwrap()
         };
-        assert!(addresses(&region(Hugepages::Never)).is_err());
+        assert!(addresses(&region(6 << 20, Hugepages::Never)).is_err());
 
         require!(host::root().and(host::hugepages()));
+        let page = region(1, Hugepages::Require).size();
         let (region, all_flags) =
-            (region(Hugepages::Require), File::open("/proc/kpageflags").unwrap());
+            (region(3 * page, Hugepages::Require), File::open("/proc/kpageflags").unwrap());
         let found = addresses(&region).unwrap();
         let flags = |offset| {
             let mut flags = [0; 8];
@@ -64,9 +64,9 @@ mod tests {
                 .unwrap();
             u64::from_ne_bytes(flags) & (HEAD | HUGE)
         };
-        for start in [0, 2 << 20, 4 << 20] {
-            assert_eq!([flags(start), flags(start + (2 << 20) - 1)], [HEAD | HUGE, HUGE]);
+        for start in [0, page, 2 * page] {
+            assert_eq!([flags(start), flags(start + page - 1)], [HEAD | HUGE, HUGE]);
         }
-        assert!(found.of(0) != found.of(2 << 20) && found.of(2 << 20) != found.of(4 << 20));
+        assert!(found.of(0) != found.of(page) && found.of(page) != found.of(2 * page));
     }
 }
