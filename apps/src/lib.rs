@@ -5,10 +5,12 @@ mod bench;
 mod client;
 mod console;
 mod deploy;
+mod devices;
 mod doctor;
 #[cfg(test)]
 mod fuzz;
 mod generator;
+mod host;
 mod manual;
 mod modes;
 mod result_file;
@@ -50,6 +52,8 @@ enum Command {
     Top(client::top::Options),
     /// Write a running port's packets as pcapng
     Capture(client::capture::Options),
+    /// List the network cards, or hand one to vfio-pci and back
+    Devices(devices::Options),
     /// Say what this host can do, and what to change
     Doctor,
     /// Print a script that completes these commands
@@ -85,6 +89,7 @@ pub fn pollmode(command_line: &[OsString]) -> ExitCode {
         Ok(Command::Capture(options)) => with_log(|| client::capture::run(&options)),
         Ok(Command::Completions { shell }) => manual::completions(shell),
         Ok(Command::ManPages { folder }) => manual::man_pages(&folder),
+        Ok(Command::Devices(options)) => devices::run(&options),
         Ok(Command::Doctor) => {
             doctor::run();
             Ok(())

@@ -40,6 +40,13 @@ fn virtio_cards() -> Requirement<Rig> {
     Ok(Rig::new(&sender, &receiver))
 }
 
+/// Two of a QEMU card that has its driver's name.
+fn emulated_cards(name: &str) -> Requirement<Rig> {
+    guest::with_two_of(name, "")?;
+    let [sender, receiver] = [0, 1].map(|nth| format!("net_{name}{nth},dev={}", guest::CARDS[nth]));
+    Ok(Rig::new(&sender, &receiver))
+}
+
 fn kernel_cards() -> Requirement<Rig> {
     guest::with_kernel_cards()?;
     // The checks expect one order for all flows, which several queues lose.
@@ -92,4 +99,7 @@ conformance!(
     Requirement::Ok(virtio("packed_vq=1,in_order=0,mrg_rxbuf=0", false))
 );
 conformance!(virtio_pci, virtio_cards(), in_turn);
+// QEMU's igb sends whatever it is given, and queues what the other has no buffer for.
+conformance!(igb, emulated_cards("igb").map(|rig| rig.without(Ability::Overload)), in_turn);
+conformance!(vmxnet3, emulated_cards("vmxnet3"), in_turn);
 conformance!(on_kernel_cards, kernel_cards(), in_turn);

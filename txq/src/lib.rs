@@ -9,6 +9,7 @@ pub mod pace;
 mod segment;
 mod shared;
 mod sink;
+pub mod tso;
 
 pub use buffers::TxBuffers;
 pub use offload::{OffloadQueue, STAGED_BURST};

@@ -5,7 +5,6 @@ use pollmode::driver::Drivers;
 use super::{Finding, Host};
 
 const ETHERNET: u16 = 1;
-const IFF_UP: u32 = 1;
 
 /// A device's kernel driver, bus address and NUMA node, or "virtual".
 fn hardware(host: &Host, folder: &str) -> String {
@@ -18,11 +17,6 @@ fn hardware(host: &Host, folder: &str) -> String {
         .unwrap_or("virtual".to_owned())
 }
 
-pub fn is_up(host: &Host, interface: &str) -> bool {
-    let flags = host.text(format!("sys/class/net/{interface}/flags"));
-    u32::from_str_radix(flags.trim_start_matches("0x"), 16).is_ok_and(|flags| flags & IFF_UP != 0)
-}
-
 pub fn interfaces(host: &Host) -> Vec<Finding> {
     let check = |name: &String| {
         let folder = format!("sys/class/net/{name}");
@@ -30,7 +24,7 @@ pub fn interfaces(host: &Host) -> Vec<Finding> {
         let fact = |state| format!("{name} ({hardware}), MTU {mtu}: {state}");
         (host.read(format!("{folder}/type")) == Some(ETHERNET)).then(|| {
             match host.read(format!("{folder}/carrier")) {
-                _ if !is_up(host, name) => {
+                _ if !host.is_up(name) => {
                     Finding::bad(fact("down"), format!("sudo ip link set dev {name} up"))
                 }
                 Some(1) => Finding::good(fact("up")),

@@ -7,14 +7,11 @@ mod privileges;
 mod vfio;
 
 use std::fmt::Display;
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
-use itertools::Itertools;
 use pollmode::service::printable;
 
 use crate::console;
+use crate::host::Host;
 
 /// A fact about the host, and the fix if one is needed.
 #[derive(Debug, PartialEq)]
@@ -35,36 +32,6 @@ impl Finding {
     /// A finding that needs `fix` unless it `is_good`.
     fn checked(fact: impl Display, is_good: bool, fix: impl Display) -> Self {
         Self { fix: (!is_good).then(|| fix.to_string()), ..Self::good(fact) }
-    }
-}
-
-/// The root under which `/proc` and `/sys` are read.
-struct Host(PathBuf);
-
-impl Host {
-    fn read<T: FromStr>(&self, file: impl AsRef<Path>) -> Option<T> {
-        fs::read_to_string(self.0.join(file)).ok()?.trim().parse().ok()
-    }
-
-    fn text(&self, file: impl AsRef<Path>) -> String {
-        self.read(file).unwrap_or_default()
-    }
-
-    /// What follows `label` on its line of `file`.
-    fn field(&self, file: &str, label: &str) -> Option<String> {
-        self.text(file).lines().find_map(|line| {
-            Some(line.strip_prefix(label)?.trim_start_matches([' ', '\t', ':']).to_owned())
-        })
-    }
-
-    fn list(&self, folder: impl AsRef<Path>) -> Vec<String> {
-        let entries = fs::read_dir(self.0.join(folder)).into_iter().flatten().flatten();
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).sorted().collect()
-    }
-
-    /// The last part of the path that a link leads to.
-    fn link(&self, file: impl AsRef<Path>) -> Option<String> {
-        Some(fs::read_link(self.0.join(file)).ok()?.file_name()?.to_string_lossy().into_owned())
     }
 }
 
@@ -100,6 +67,8 @@ pub fn run() {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn fixes(findings: Vec<Finding>) -> String {
@@ -122,6 +91,7 @@ mod tests {
             cpus::findings(&host, &[0, 1, 2, 3], limits.1),
             devices::interfaces(&host),
             devices::rdma(&host),
+            vfio::cards(&host),
         ];
         fixes(findings.into_iter().flatten().collect())
     }
@@ -146,6 +116,22 @@ mod tests {
         ("sys/class/infiniband/mlx5_0/ports/1/link_layer", "Ethernet"),
         ("dev/infiniband/uverbs0", ""),
     ];
+
+    #[test]
+    fn a_card_that_the_host_is_using_is_not_offered_for_vfio() {
+        let fixes = |flags| {
+            let card = [
+                ("sys/bus/pci/devices/0000:03:00.0/class", "0x020000"),
+                ("sys/bus/pci/devices/0000:03:00.0/vendor", "0x8086"),
+                ("sys/bus/pci/devices/0000:03:00.0/device", "0x1533"),
+                ("sys/bus/pci/devices/0000:03:00.0/net/eno1/mtu", "1500"),
+                ("sys/class/net/eno1/flags", flags),
+            ];
+            all_fixes(&[TUNED, &card].concat(), (None, None))
+        };
+        assert!(fixes("0x1003").contains("leave it, and use `--vdev net_af_xdp0,iface=eno1`"));
+        assert!(fixes("0x1002").contains("intel_iommu=on"));
+    }
 
     #[test]
     fn a_tuned_host_needs_nothing_and_each_flaw_gets_its_command() {

@@ -98,11 +98,35 @@ pub const CARDS: [&str; 2] = ["0000:00:08.0", "0000:00:0a.0"];
 
 /// Runs the test in a guest with two virtio cards that are cabled to each other and bound to vfio-pci.
 pub fn with_two_cards(properties: &str, kernel_options: &str) -> Requirement {
-    dedicated(&[("CARDS", &format!("virtio-net-pci,{properties}")), ("KERNEL", kernel_options)])?;
+    with_two_of(&format!("virtio-net-pci,{properties}"), kernel_options)
+}
+
+/// Likewise with two of any QEMU `device`.
+pub fn with_two_of(device: &str, kernel_options: &str) -> Requirement {
+    dedicated(&[("CARDS", device), ("KERNEL", kernel_options)])?;
     if kernel_options.contains("intel_iommu=off") {
         fs::write("/sys/module/vfio/parameters/enable_unsafe_noiommu_mode", "1").unwrap();
     }
     CARDS.into_iter().for_each(bind_to_vfio);
+    Ok(())
+}
+
+/// Runs the test in a guest where Linux has two of a QEMU `device`, as `card0` and `card1`, and both are down.
+pub fn with_two_idle(device: &str) -> Requirement {
+    dedicated(&[("CARDS", device)])
+}
+
+/// Runs the test in a guest with two of a QEMU `device`. The first is bound to vfio-pci, and Linux has the other up as `card1`.
+pub fn with_linux_at_far_end(device: &str) -> Requirement {
+    with_two_idle(device)?;
+    bind_to_vfio(CARDS[0]);
+    fs::write("/proc/sys/net/ipv6/conf/card1/disable_ipv6", "1").unwrap();
+    if device == "igb" {
+        // Several queues would reorder frames of different flows.
+        host::run("ethtool -L card1 combined 1");
+    }
+    host::run("ip link set dev card1 up mtu 9000");
+    crate::network::wait_until_up("card1");
     Ok(())
 }
 
@@ -151,6 +175,9 @@ pub fn with_vfio_device(options: &str, address: &str) -> Requirement {
 
 fn bind_to_vfio(address: &str) {
     fs::write(format!("/sys/bus/pci/devices/{address}/driver_override"), "vfio-pci").unwrap();
-    fs::write(format!("/sys/bus/pci/devices/{address}/driver/unbind"), address).unwrap();
+    let unbind = format!("/sys/bus/pci/devices/{address}/driver/unbind");
+    if fs::exists(&unbind).unwrap() {
+        fs::write(unbind, address).unwrap();
+    }
     fs::write("/sys/bus/pci/drivers_probe", address).unwrap();
 }

@@ -3,6 +3,7 @@
 mod af_packet;
 mod af_xdp;
 pub(crate) mod common;
+mod igb;
 mod memif;
 mod mlx5_loop;
 mod null;
@@ -16,6 +17,7 @@ mod verbs;
 mod vhost;
 mod virtio_pci;
 mod virtio_user;
+mod vmxnet3;
 
 use std::sync::Arc;
 
@@ -35,6 +37,8 @@ fn built_in() -> Vec<Arc<dyn Driver>> {
         Arc::new(vhost::Vhost),
         Arc::new(virtio_user::VirtioUser),
         Arc::new(virtio_pci::VirtioPci),
+        Arc::new(igb::Igb),
+        Arc::new(vmxnet3::Vmxnet3),
         Arc::new(verbs::Verbs),
         Arc::new(vdev_netvsc::VdevNetvsc {
             vf: Arc::new(verbs::Verbs),

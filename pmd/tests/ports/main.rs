@@ -2,6 +2,7 @@
 
 mod af_xdp;
 mod af_xdp_isolation;
+mod cards;
 mod children;
 mod interfaces;
 mod memif;

@@ -121,13 +121,14 @@ impl Fault {
             Self::Reconfigure => {
                 let mut rng = link.rng.fork();
                 let agreed = link.scenario.has_equal_ends.then(|| rng.u16(1..=MOST_QUEUES));
+                let most_rx = if link.scenario.has_one_rx_queue { 1 } else { MOST_QUEUES };
                 reconfigure(link, |port| {
                     let mut port = port.clone();
                     // Sometimes keep the queues, so that the other settings change without a restart.
                     if agreed.is_some() || rng.bool() {
                         let [rx, tx] =
                             [(); 2].map(|()| agreed.unwrap_or_else(|| rng.u16(1..=MOST_QUEUES)));
-                        port = with_queues(port, rx, tx);
+                        port = with_queues(port, rx.min(most_rx), tx);
                         (port.rx_depth, port.tx_depth) =
                             (Some(64 << rng.u8(..4)), Some(64 << rng.u8(..4)));
                     }

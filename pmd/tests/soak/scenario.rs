@@ -45,6 +45,8 @@ pub struct Scenario {
     pub has_peers: bool,
     /// Whether both ends must have as many queues.
     pub has_equal_ends: bool,
+    /// Whether the receiver keeps to one queue.
+    pub has_one_rx_queue: bool,
     pub before_a_stop: Pause,
     pub longest: usize,
     /// The most bursts that one call of `send_traffic` sends.
@@ -63,6 +65,7 @@ impl Scenario {
             faults,
             has_peers: false,
             has_equal_ends: false,
+            has_one_rx_queue: false,
             before_a_stop: Pause::No,
             longest: 1514,
             bursts: 100,
@@ -144,11 +147,13 @@ impl Scenario {
         })
     }
 
-    pub fn cards() -> Requirement<Self> {
-        guest::with_two_cards("disable-legacy=on,iommu_platform=on", "")?;
-        let devices = [0, 1].map(|nth| format!("net_virtio_pci{nth},dev={}", guest::CARDS[nth]));
+    pub fn cards(driver: &str, qemu_device: &str) -> Requirement<Self> {
+        guest::with_two_of(qemu_device, "")?;
+        let devices = [0, 1].map(|nth| format!("net_{driver}{nth},dev={}", guest::CARDS[nth]));
         Ok(Self {
             bursts: 16,
+            // QEMU's igb drops a frame for a full queue, and counts it nowhere, if another queue has room.
+            has_one_rx_queue: driver == "igb",
             before_a_stop: Pause::UntilReceived,
             ..Self::new(devices, &[&REPLACEMENTS])
         })

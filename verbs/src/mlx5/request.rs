@@ -2,12 +2,12 @@
 
 use pollmode_mbuf::header::{Header, Vlan, ether_type};
 use pollmode_mbuf::{Flags, Mbuf};
+use pollmode_txq::tso::Tso;
 
 use super::layout::{
     Framing, HEADER, HEADER_LEN, INSERT_VLAN, L2_HEADER, MOST_UNITS, OPCODE, SEGMENT, SEGMENT_SIZE,
     SIZE, Unit, data_segment,
 };
-use crate::queue::tso::Tso;
 
 /// A tag goes after a frame's two addresses.
 const ADDRESSES: usize = 12;

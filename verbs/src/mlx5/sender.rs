@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use pollmode_mbuf::header::{Header, Vlan};
 use pollmode_mbuf::{Burst, Caches, DeviceAccess, DropReason, Flags, Ledger, Mbuf, Tally};
 use pollmode_txq::TxBuffers;
+use pollmode_txq::tso::{self, Tso};
 
 use super::completions::CompletionRing;
 use super::features::SendFeatures;
@@ -16,7 +17,7 @@ use super::request::RequestFormat;
 use super::send_queue::{SendMemory, SendQueue};
 use crate::object::completion::has_released_buffers;
 use crate::queue::stop;
-use crate::queue::tso::{self, Tso};
+use crate::queue::tx_check::MOST_TSO_SEGMENTS;
 use crate::queue::tx_check::TxCheck;
 use crate::{Fault, SendRing, State, Tuning};
 
@@ -424,7 +425,7 @@ impl SendRing for DirectSender {
         let fits = |tso: Tso| tso.longest_frame(packet) + tso::tag_len(packet) <= shape.longest;
         self.format.offloads.contains(Flags::SEGMENT)
             && packet.len() <= self.max_tso
-            && buffers <= tso::MOST_SEGMENTS
+            && buffers <= MOST_TSO_SEGMENTS
             && Tso::of(packet).is_some_and(fits)
     }
 

@@ -7,7 +7,6 @@ pub(crate) mod receiver;
 pub(crate) mod ring;
 pub(crate) mod sender;
 pub(crate) mod syndromes;
-pub(crate) mod tso;
 pub(crate) mod tx_check;
 
 use std::time::{Duration, Instant};

@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, Mbuf};
 use pollmode_txq::TxBuffers;
+use pollmode_txq::tso::{self, Tso};
 
-use super::tso::{self, Tso};
 use crate::MemoryRegion;
+
+/// With this many buffers and the longest headers, a request to segment still has room.
+pub(crate) const MOST_TSO_SEGMENTS: usize = 48;
 
 /// The size of a send queue, and of what it sends.
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +69,7 @@ impl TxCheck {
             !bytes.is_empty() && self.region.addresses.contains(&bytes.as_ptr().addr())
         };
         let most = if self.asks_for(packet, Flags::SEGMENT) {
-            tso::MOST_SEGMENTS
+            MOST_TSO_SEGMENTS
         } else {
             self.shape.segments
         };

@@ -257,7 +257,7 @@ fn testpmd_forwards_over_vfio_once_the_card_is_bound_as_the_doctor_says() {
     let script = format!(
         r#"{TESTPMD} -a 00:10.0 2>&1 && exit 1
         ip link set dev eth0 up; {POLLMODE} doctor | grep -A1 'is using it'
-        ip link set dev eth0 down; sudo() {{ "$@"; }}; modprobe() {{ :; }}
+        ip link set dev eth0 down; sudo() {{ "$@"; }}; pollmode() {{ {POLLMODE} "$@"; }}
         eval "$({POLLMODE} doctor | sed -n 's/.*to hand it over: //p')"
         {POLLMODE} doctor | grep 'can be used with'
         {{
@@ -308,4 +308,52 @@ fn testpmd_forwards_over_vfio_once_the_card_is_bound_as_the_doctor_says() {
         "RX-packets: 2000",
         "Queue= 1",
     ]);
+}
+
+#[test]
+fn a_card_is_handed_over_only_when_the_host_can_spare_it_and_comes_back() {
+    require!(guest::with_two_idle("igb"));
+    let (folder, [first, second]) = (Folder::new(), guest::CARDS);
+    let devices = |arguments: &str| folder.pollmode(&format!("devices {arguments}")).wait();
+    let row = |address: &str| {
+        let listing = devices("").printed(&["OPEN WITH"]).stdout;
+        let row = listing.lines().find(|line| line.contains(address)).unwrap();
+        row.split_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    assert!(row(first).starts_with("0000:00:08.0 igb card0 "), "{}", row(first));
+    assert!(row(first).ends_with(" - --vdev net_af_xdp0,iface=card0"), "{}", row(first));
+    folder.run(&format!("-a {first}")).failed(1, &["pollmode devices bind 0000:00:08.0"]);
+    devices("bind v0").failed(2, &["no network card"]);
+
+    for (make, undo, says) in [
+        ("link set dev card0 up", "link set dev card0 down", "card0 is up"),
+        (
+            "address add 198.51.100.1/24 dev card0",
+            "address flush dev card0",
+            "has the address 198.51.100.1",
+        ),
+        ("link add link card0 name on0 type macvlan", "link delete on0", "on0 is on top of card0"),
+    ] {
+        run(&format!("ip {make}"));
+        assert!(row(first).contains(says), "{}", row(first));
+        devices("bind card0").failed(1, &[says, "--force"]);
+        run(&format!("ip {undo}"));
+    }
+    devices("bind 00:08.0").printed(&["vfio-pci", "-a 0000:00:08.0"]);
+    run("ip link set dev card1 up");
+    devices("bind --force card1").printed(&["-a 0000:00:0a.0"]);
+
+    // The second start finds cards that were left running.
+    let start =
+        || folder.spawn(&format!("-a {first} -a {second} -- -i")).until_it_prints("testpmd> ");
+    let mut testpmd = start();
+    testpmd.ask("start tx_first");
+    devices(&format!("unbind {first}")).failed(1, &["is open", "fuser /dev/vfio/"]);
+    drop(testpmd);
+    let mut testpmd = start();
+    testpmd.ask("start tx_first");
+    eventually("frames go round", || !testpmd.ask("show port stats 0").contains("RX-packets: 0 "));
+    testpmd.interrupt();
+
+    devices(&format!("unbind {first}")).printed(&["igb", "--vdev net_af_xdp0,iface="]);
 }

@@ -107,7 +107,8 @@ impl Group {
                 "{function} is bound to {}, not to vfio-pci{user}",
                 driver.as_deref().unwrap_or("no driver")
             );
-            return Err(Error::runtime(cause).with_remedy("`pollmode doctor` shows how to bind it"));
+            return Err(Error::runtime(cause)
+                .with_remedy(format!("run `sudo pollmode devices bind {}`", function.0)));
         };
         let unprotected = format!("/dev/vfio/noiommu-{number}");
         match (protection, Path::new(&unprotected).exists()) {

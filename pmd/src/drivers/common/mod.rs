@@ -1,5 +1,6 @@
 //! What several drivers share.
 
+pub(crate) mod card;
 pub(crate) mod counter_delta;
 pub(crate) mod ethtool;
 pub(crate) mod frame;

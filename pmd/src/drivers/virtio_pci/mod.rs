@@ -8,10 +8,10 @@ mod registers;
 mod running;
 
 use crate::driver::pci::Function;
-use crate::driver::vfio::Protection;
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::drivers::common::card::{self, DEV, NO_IOMMU, function};
 use crate::drivers::common::virtio::{Features, QueueSizes};
-use crate::{DeviceSpec, Error, PoolConfig, PortConfig, Result};
+use crate::{DeviceSpec, Error, PortConfig, Result};
 use device::VirtioPciDevice;
 
 const VENDOR: u16 = 0x1af4;
@@ -22,10 +22,6 @@ const DEFAULT_RING_SIZE: u16 = 1024;
 /// A ring of this size still fits one hugepage, with its tables.
 const MAX_RING_SIZE: u16 = 8192;
 
-const DEV: Arg = Arg::new("dev", ArgKind::Text("ADDRESS"), "the device's PCI address").required();
-const NO_IOMMU: Arg =
-    Arg::flag("noiommu", "accept that no IOMMU keeps the device from other memory");
-
 const ARGUMENTS: &[Arg] = &[
     DEV,
     NO_IOMMU,
@@ -35,14 +31,6 @@ const ARGUMENTS: &[Arg] = &[
 ];
 
 pub(super) struct VirtioPci;
-
-fn function(args: &Args) -> Result<Function> {
-    let text = args.text(&DEV).unwrap_or_default();
-    DeviceSpec::new(text).pci_address().map(Function).ok_or_else(|| {
-        Error::config(format!("`dev={text}` is not a PCI address"))
-            .with_remedy("write it like 0000:03:00.0")
-    })
-}
 
 fn is_virtio_net(function: &Function) -> bool {
     function.vendor() == Some(VENDOR)
@@ -69,20 +57,12 @@ impl Driver for VirtioPci {
     }
 
     fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
-        let Some(address) = device.pci_address() else { return vec![device] };
-        let spec = DeviceSpec::new(format!("net_virtio_pci_{address}")).with(DEV.name, address);
-        vec![spec.with_all(device.args())]
+        vec![card::name_by_address(self.name(), device)]
     }
 
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
         function(args)?;
-        let mut needs = sizes(port).needs(port, Features::RINGS);
-        if args.is_on(&NO_IOMMU) {
-            // Then no buffer spans two hugepages.
-            needs.buffers.stride =
-                Some(u32::from(PoolConfig::new(1).buffer_size).next_power_of_two());
-        }
-        Ok(needs)
+        Ok(card::with_contiguous_buffers(sizes(port).needs(port, Features::RINGS), args))
     }
 
     fn memory(&self, _: &Args, port: &PortConfig, _: &Needs) -> usize {
@@ -103,7 +83,6 @@ impl Driver for VirtioPci {
             return Err(Error::runtime(format!("{function} is not a virtio network device"))
                 .with_remedy("`pollmode doctor` lists those"));
         }
-        let protection = if args.is_on(&NO_IOMMU) { Protection::None } else { Protection::Iommu };
-        Ok(Box::new(VirtioPciDevice::open(&function, protection, host)?))
+        Ok(Box::new(VirtioPciDevice::open(&function, card::protection(args), host)?))
     }
 }

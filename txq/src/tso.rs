@@ -1,25 +1,25 @@
-//! Which packets a ConnectX can segment, and what it makes of them.
+//! Which packets a card can segment, and what it makes of them.
 
 use pollmode_mbuf::Mbuf;
 use pollmode_mbuf::header::{Ethernet, Header, IpVersion, Ipv6, Layout, Tcp, Vlan, protocol};
 
-/// With this many buffers and the longest headers, a request still has room.
-pub(crate) const MOST_SEGMENTS: usize = 48;
-/// A request has 14 bits for the segment size.
+/// Cards have 14 bits or more for the segment size.
 const LARGEST_SEGMENT: u16 = 0x3fff;
 
 /// How a packet is cut.
 #[derive(Clone, Copy)]
-pub(crate) struct Tso {
-    /// The packet's headers, which travel in the request and are repeated in each frame.
-    pub(crate) header_len: usize,
-    pub(crate) segment_size: u16,
-    pub(crate) frames: usize,
+pub struct Tso {
+    /// The packet's headers, which are repeated in each frame.
+    pub header_len: usize,
+    /// The most payload in a frame.
+    pub segment_size: u16,
+    /// How many frames it gives.
+    pub frames: usize,
 }
 
 impl Tso {
     /// Gives `None` unless `packet` asks to be cut, and is plain TCP with payload and a true IP length.
-    pub(crate) fn of(packet: &Mbuf) -> Option<Self> {
+    pub fn of(packet: &Mbuf) -> Option<Self> {
         let segment_size =
             packet.segment_size().filter(|size| (1..=LARGEST_SEGMENT).contains(size))?;
         let network = Layout::parse(packet.data())?.network?;
@@ -41,12 +41,12 @@ impl Tso {
     }
 
     /// The longest frame that the `packet` gives, without a tag that is inserted.
-    pub(crate) fn longest_frame(self, packet: &Mbuf) -> usize {
+    pub fn longest_frame(self, packet: &Mbuf) -> usize {
         packet.len().min(self.header_len + usize::from(self.segment_size))
     }
 }
 
 /// The bytes that `packet` asks to have inserted.
-pub(crate) fn tag_len(packet: &Mbuf) -> usize {
+pub fn tag_len(packet: &Mbuf) -> usize {
     packet.vlan_to_insert().map_or(0, |_| Vlan::LEN)
 }

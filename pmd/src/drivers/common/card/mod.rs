@@ -1,0 +1,70 @@
+//! What the drivers of PCI cards share: their arguments, and for a card with plain rings, the sending of packets.
+
+mod offload;
+mod sender;
+mod shared;
+
+pub(crate) use offload::{Checksums, Offload};
+pub(crate) use sender::{Sender, TxRing};
+pub(crate) use shared::{Lent, Shared};
+
+use crate::driver::pci::Function;
+use crate::driver::vfio::Protection;
+use crate::driver::{Arg, ArgKind, Args, Needs};
+use crate::{DeviceSpec, Error, PoolConfig, PortConfig, Result};
+
+pub(crate) const DESCRIPTOR_LEN: usize = 16;
+pub(crate) const DEFAULT_MTU: u16 = 1500;
+
+pub(crate) const DEV: Arg =
+    Arg::new("dev", ArgKind::Text("ADDRESS"), "the device's PCI address").required();
+pub(crate) const NO_IOMMU: Arg =
+    Arg::flag("noiommu", "accept that no IOMMU keeps the device from other memory");
+
+pub(crate) fn function(args: &Args) -> Result<Function> {
+    let text = args.text(&DEV).unwrap_or_default();
+    DeviceSpec::new(text).pci_address().map(Function).ok_or_else(|| {
+        Error::config(format!("`dev={text}` is not a PCI address"))
+            .with_remedy("write it like 0000:03:00.0")
+    })
+}
+
+pub(crate) fn protection(args: &Args) -> Protection {
+    if args.is_on(&NO_IOMMU) { Protection::None } else { Protection::Iommu }
+}
+
+/// Turns a bare PCI address into a device of `driver`.
+pub(crate) fn name_by_address(driver: &str, device: DeviceSpec) -> DeviceSpec {
+    let Some(address) = device.pci_address() else { return device };
+    DeviceSpec::new(format!("net_{driver}_{address}"))
+        .with(DEV.name, address)
+        .with_all(device.args())
+}
+
+/// `needs`, with buffers that never span two hugepages if there is no IOMMU.
+pub(crate) fn with_contiguous_buffers(mut needs: Needs, args: &Args) -> Needs {
+    if args.is_on(&NO_IOMMU) {
+        needs.buffers.stride = Some(u32::from(PoolConfig::new(1).buffer_size).next_power_of_two());
+    }
+    needs
+}
+
+/// The descriptors in a ring of this depth.
+pub(crate) fn ring_size(depth: Option<u32>) -> usize {
+    depth.map_or(1024, |depth| depth.clamp(64, 4096).next_power_of_two() as usize)
+}
+
+pub(crate) fn check_mtu(port: &PortConfig, most: u16) -> Result<()> {
+    match port.mtu {
+        Some(mtu) if mtu > most => {
+            Err(Error::config(format!("the card cannot carry an MTU of {mtu}"))
+                .with_remedy(format!("give it at most {most}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn has_gone(function: &Function) -> Error {
+    Error::runtime(format!("{function} has gone"))
+        .with_remedy("put it back, bind it to vfio-pci, and start again")
+}

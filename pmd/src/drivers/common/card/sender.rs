@@ -1,0 +1,238 @@
+//! A card's transmit queue, whose descriptors point into the pool's own buffers and are finished in order.
+#![expect(unsafe_code, reason = "takes packets back from the card")]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use pollmode_txq::tso::Tso;
+
+use super::{Offload, Shared};
+use crate::driver::{Ledger, Transmit, TxBuffers, barrier};
+use crate::drivers::common::frame::Mtu;
+use crate::{Burst, Caches, DropReason, Flags, Mbuf, Pages};
+
+/// Every card's descriptors have 14 bits or more for a length.
+const LONGEST_PART: usize = 0x3fff;
+/// The smallest page of an IOMMU.
+const PAGE: usize = 4096;
+/// A full ring of jumbo frames leaves within this at 1 Gbit/s.
+const DRAIN_TIME: Duration = Duration::from_millis(400);
+
+/// One card's format of descriptors. A position counts them from the start.
+///
+/// # Safety
+/// [`is_done`](Self::is_done) is true only once the card has finished with all before that position.
+pub(crate) unsafe trait TxRing: Send {
+    /// The requests that the card honours, besides segmentation.
+    const OFFLOADS: Flags;
+    const SHORTEST_FRAME: usize;
+    /// A packet in more parts is copied first.
+    const MOST_PARTS: usize;
+
+    /// Writes any descriptor that must go ahead of `packet`, at `position`. Returns whether there is one.
+    fn prepare(&mut self, _position: usize, _packet: &mut Mbuf, _offload: &Offload) -> bool {
+        false
+    }
+
+    /// Writes a descriptor from `position` on for each address and length of a packet of `len` bytes.
+    fn describe(&mut self, position: usize, parts: &[(u64, usize)], len: usize, offload: &Offload);
+
+    /// Hands the card all before `end`.
+    fn publish(&mut self, end: usize);
+
+    /// Whether the card has finished with all before `end`, which was published.
+    fn is_done(&mut self, end: usize) -> bool;
+
+    /// Stops the queue, if the card can stop one alone.
+    fn halt(&mut self) {}
+}
+
+pub(crate) struct Sender<R> {
+    shared: Arc<Shared>,
+    ring: R,
+    buffers: TxBuffers,
+    /// Those that the card has yet to finish, oldest first.
+    batches: VecDeque<Batch>,
+    /// The address and length of each part of the current packet.
+    parts: Vec<(u64, usize)>,
+    /// QEMU's cards drop a packet with a part that is not contiguous in the guest's memory. On ordinary pages a part
+    /// therefore ends with its page.
+    splits_at_pages: bool,
+    mtu: Mtu,
+}
+
+/// The packets of one call.
+#[derive(Clone, Copy, Default)]
+struct Batch {
+    end: usize,
+    /// The frames and bytes that the card adds, by cutting packets up and by tagging them.
+    added: (usize, usize),
+}
+
+enum Refusal {
+    Drop(DropReason),
+    NoRoom,
+    NoBuffer,
+}
+
+impl<R: TxRing> Sender<R> {
+    /// `ring` has `size` descriptors, which is a power of two.
+    pub(crate) fn new(shared: &Arc<Shared>, ring: R, size: usize, mtu: Mtu) -> Self {
+        Self {
+            shared: Arc::clone(shared),
+            ring,
+            buffers: TxBuffers::new(size, &shared.pool, &shared.access),
+            batches: VecDeque::with_capacity(size),
+            parts: Vec::with_capacity(R::MOST_PARTS),
+            splits_at_pages: shared.pool.region().pages() == Pages::Ordinary,
+            mtu,
+        }
+    }
+
+    /// Finds the parts of `packet`. Returns whether they are few enough, and the card can reach them all.
+    #[inline(always)]
+    fn find_parts(&mut self, packet: &Mbuf) -> bool {
+        self.parts.clear();
+        for mut rest in packet.segments() {
+            // An empty segment gives no part, on which a card might hang.
+            while !rest.is_empty() {
+                let longest = if self.splits_at_pages {
+                    PAGE - rest.as_ptr().addr() % PAGE
+                } else {
+                    LONGEST_PART
+                };
+                let part;
+                (part, rest) = rest.split_at(rest.len().min(longest));
+                match self.shared.mapping.address_of(part) {
+                    Some(address) if self.parts.len() < R::MOST_PARTS => {
+                        self.parts.push((address, part.len()));
+                    }
+                    _ => return false,
+                }
+            }
+        }
+        true
+    }
+
+    /// Writes the descriptors of `packet`, and takes the slots of all but the last.
+    #[inline(always)]
+    fn describe(&mut self, packet: &mut Mbuf, caches: &mut Caches) -> Result<Offload, Refusal> {
+        if !packet.flags().contains(Flags::SEGMENT) {
+            let is_runt = (packet.len() < R::SHORTEST_FRAME).then_some(DropReason::Malformed);
+            if let Some(reason) =
+                is_runt.or_else(|| self.mtu.drop_reason(packet.data(), packet.len()))
+            {
+                return Err(Refusal::Drop(reason));
+            }
+        }
+        let has_requests = packet.flags().intersects(Flags::OFFLOADS);
+        if has_requests {
+            // This moves bytes between buffers, so it goes before finding them.
+            packet.gather_headers();
+        }
+        if !self.find_parts(packet) {
+            if !self.buffers.copy_to_pool(packet, caches) {
+                return Err(Refusal::NoBuffer);
+            } else if !self.find_parts(packet) {
+                return Err(Refusal::Drop(DropReason::Oversize));
+            }
+        }
+        // One more may go ahead. Another stays empty, or a full ring would look empty to the card.
+        if self.buffers.room() < self.parts.len() + 2 {
+            return Err(Refusal::NoRoom);
+        }
+        let offload = if has_requests {
+            Offload::prepare(packet).ok_or(Refusal::Drop(DropReason::Malformed))?
+        } else {
+            Offload::default()
+        };
+        if has_requests && self.ring.prepare(self.buffers.posted(), packet, &offload) {
+            self.buffers.push(None);
+        }
+        self.ring.describe(self.buffers.posted(), &self.parts, packet.len(), &offload);
+        (1..self.parts.len()).for_each(|_| self.buffers.push(None));
+        Ok(offload)
+    }
+}
+
+impl<R: TxRing> Transmit for Sender<R> {
+    fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        self.reap(caches, ledger);
+        if self.is_link_down() {
+            return;
+        }
+        let (start, mut batch) = (self.buffers.posted(), Batch::default());
+        while !burst.is_empty() {
+            match self.describe(&mut burst[0], caches).map(|offload| offload.added()) {
+                Ok((frames, bytes)) => {
+                    self.buffers.push(burst.pop_front());
+                    batch.added = (batch.added.0 + frames, batch.added.1 + bytes);
+                }
+                Err(Refusal::Drop(reason)) => {
+                    ledger.dropped_packet(reason, &burst[0]);
+                    caches.free_front(burst, 1);
+                }
+                Err(Refusal::NoRoom) => break,
+                Err(Refusal::NoBuffer) => {
+                    ledger.alloc_failed();
+                    break;
+                }
+            }
+        }
+        batch.end = self.buffers.posted();
+        if batch.end != start {
+            self.batches.push_back(batch);
+            self.ring.publish(batch.end);
+        }
+    }
+
+    fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
+        while let Some(&Batch { end, added: (frames, bytes) }) = self.batches.front()
+            && self.ring.is_done(end)
+        {
+            barrier::from_device();
+            // SAFETY: the ring's promise.
+            unsafe { self.buffers.complete(end, caches, ledger) };
+            ledger.passed(frames, bytes);
+            self.batches.pop_front();
+        }
+        !self.batches.is_empty()
+    }
+
+    #[inline]
+    fn is_link_down(&mut self) -> bool {
+        !self.shared.is_link_up.load(Ordering::Relaxed)
+    }
+
+    fn offloads(&self) -> Flags {
+        R::OFFLOADS
+    }
+
+    fn can_segment(&self, packet: &Mbuf) -> bool {
+        // It may be copied, into as many buffers as this pool needs.
+        let room = self.shared.pool.config().data_room();
+        let parts_in_buffer = if self.splits_at_pages {
+            1 + room.div_ceil(PAGE)
+        } else {
+            room.div_ceil(LONGEST_PART)
+        };
+        let fits =
+            |tso: Tso| self.mtu.drop_reason(packet.data(), tso.longest_frame(packet)).is_none();
+        packet.len().div_ceil(room) * parts_in_buffer <= R::MOST_PARTS
+            && Tso::of(packet).is_some_and(fits)
+    }
+
+    fn close(&mut self, ledger: &Ledger) {
+        let (start, mut caches) = (Instant::now(), Caches::default());
+        while self.reap(&mut caches, ledger) && !self.is_link_down() && start.elapsed() < DRAIN_TIME
+        {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        self.ring.halt();
+        self.reap(&mut caches, ledger);
+        // Part of the oldest batch may have left.
+        ledger.dropped(DropReason::Unconfirmed, self.buffers.in_flight());
+    }
+}
