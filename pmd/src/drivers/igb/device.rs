@@ -192,9 +192,9 @@ impl IgbDevice {
 
 impl Running {
     fn fault(&mut self, registers: &Registers) -> Option<&'static str> {
-        let Shared { is_link_up, has_bad_descriptor, .. } = &*self.shared;
-        if has_bad_descriptor.load(Relaxed) {
-            return Some("it wrote a descriptor that makes no sense");
+        let Shared { is_link_up, alarm, .. } = &*self.shared;
+        if let Some(fault) = alarm.fault() {
+            return Some(fault);
         } else if registers.read(TCTL) & TCTL_EN == 0 {
             return Some("it was reset");
         }

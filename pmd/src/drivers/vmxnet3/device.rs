@@ -246,8 +246,8 @@ impl Device for Vmxnet3Device {
         if events != 0 {
             self.registers.acknowledge(events);
         }
-        let fault = if running.shared.has_bad_descriptor.load(Relaxed) {
-            "it wrote a descriptor that makes no sense"
+        let fault = if let Some(fault) = running.shared.alarm.fault() {
+            fault
         } else if events & QUEUE_ERRORS != 0 {
             "it has stopped a queue"
         } else {

@@ -1,13 +1,13 @@
 //! What a started card's queues share with its device.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use crate::Pool;
 use crate::base::lock::lock;
-use crate::driver::DeviceAccess;
 use crate::driver::vfio::{DmaMapping, DmaMemory};
+use crate::driver::{Alarm, DeviceAccess};
 
 /// The device keeps this until the card has stopped, so nothing that the card can reach is freed before that.
 pub(crate) struct Shared {
@@ -15,27 +15,20 @@ pub(crate) struct Shared {
     pub(crate) mapping: DmaMapping,
     pub(crate) access: DeviceAccess,
     pub(crate) is_link_up: AtomicBool,
-    pub(crate) has_bad_descriptor: AtomicBool,
+    pub(crate) alarm: Alarm,
     /// The rings of queues that were dropped.
     returned: Mutex<Vec<DmaMemory>>,
 }
 
 impl Shared {
     pub(crate) fn new(pool: &Pool, mapping: DmaMapping) -> Arc<Self> {
-        let (access, is_link_up, has_bad_descriptor, returned) = Default::default();
-        Arc::new(Self {
-            pool: pool.clone(),
-            mapping,
-            access,
-            is_link_up,
-            has_bad_descriptor,
-            returned,
-        })
+        let (access, is_link_up, alarm, returned) = Default::default();
+        Arc::new(Self { pool: pool.clone(), mapping, access, is_link_up, alarm, returned })
     }
 
     #[cold]
     pub(crate) fn report_bad_descriptor(&self) {
-        self.has_bad_descriptor.store(true, Ordering::Relaxed);
+        self.alarm.raise("it wrote a descriptor that makes no sense");
     }
 
     pub(crate) fn lend(self: &Arc<Self>, ring: DmaMemory) -> Lent {
