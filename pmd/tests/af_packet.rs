@@ -322,3 +322,14 @@ fn pcap_rx_iface_also_sees_what_is_sent() {
         run("ip link show dev b").contains(&inbound.sender.info().mac.to_string().to_lowercase())
     );
 }
+
+#[test]
+fn pcap_loses_no_frame_to_a_queueing_discipline() {
+    require!(isolate().and(host::program("tc")));
+    veth("a", "b");
+    // This one makes room by dropping an older frame, and tells the sender that all is well.
+    run("tc qdisc add dev a root handle 1: tbf rate 100kbit burst 2k limit 2k");
+    run("tc qdisc add dev a parent 1:1 pfifo_head_drop limit 10");
+    let mut wire = Wire::new(&Rig::new("net_pcap1,tx_iface=a", "net_pcap0,rx_iface_in=b"), |_| ());
+    assert!(wire.carry(&sequence(200, 60)) == sequence(200, 60));
+}

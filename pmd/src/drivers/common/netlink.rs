@@ -127,6 +127,11 @@ impl LinkInfo {
         self.get(&[libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND]).is_some()
     }
 
+    /// Whether what is sent goes through a queueing discipline. One that has never been up counts, as it may get one.
+    pub(crate) fn has_qdisc(&self) -> bool {
+        self.get(&[libc::IFLA_QDISC]) != Some(b"noqueue\0")
+    }
+
     /// The index of a veth's other end, if that is in the same namespace.
     pub(crate) fn peer(&self) -> Option<u32> {
         let index = self.number(&[libc::IFLA_LINK])?;

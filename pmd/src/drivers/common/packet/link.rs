@@ -28,7 +28,7 @@ const OFFLOAD_PERIOD: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Options {
     pub(crate) ring: RingSize,
-    /// By default only on a card, whose backlog a queueing discipline would reorder, and drop from without telling us.
+    /// By default on a card, and wherever there is a queueing discipline, which may reorder frames and drop them silently.
     pub(crate) bypass_qdisc: Option<bool>,
     pub(crate) fanout: Fanout,
     /// Also receive what the host sends.
@@ -104,8 +104,10 @@ impl Link {
         let (rx_geometry, tx_geometry) = (geometry(port.rx_depth)?, geometry(port.tx_depth)?);
 
         let index = self.seen.index;
-        let bypass_qdisc =
-            self.options.bypass_qdisc.unwrap_or_else(|| self.interface.card().is_some());
+        let bypass_qdisc = self.options.bypass_qdisc.unwrap_or_else(|| {
+            self.interface.card().is_some()
+                || self.interface.link_info().is_none_or(|info| info.has_qdisc())
+        });
         let link_state = LinkState::new(&self.interface, &self.seen, port.mtu);
         let ringless = Arc::new(tx::open_socket(index, bypass_qdisc)?);
         // These hand a frame on at once, so what they refuse is not for lack of room in a queue.
