@@ -88,8 +88,8 @@ impl Running {
         if let Some(control) = self.control.as_mut().filter(|_| pairs > 1) {
             control.set_queue_pairs(pairs)?;
         }
-        self.peer_queues.attach_readers(std::mem::take(&mut self.readers), &self.alarm);
-        self.peer_queues.attach_writers(std::mem::take(&mut self.writers), &self.alarm);
+        let rings = (std::mem::take(&mut self.readers), std::mem::take(&mut self.writers));
+        self.peer_queues.attach(rings, &self.alarm);
         Ok(())
     }
 

@@ -125,8 +125,7 @@ impl<T: Transport> Link<T> {
     pub(crate) fn attach(&mut self) {
         let Rings { readers, writers, alarm, .. } = &mut self.rings;
         if let Some(queues) = &self.queues {
-            queues.attach_readers(std::mem::take(readers), alarm);
-            queues.attach_writers(std::mem::take(writers), alarm);
+            queues.attach((std::mem::take(readers), std::mem::take(writers)), alarm);
         }
     }
 

@@ -79,8 +79,14 @@ impl<R: Reader, W: Writer> PeerQueues<R, W> {
         Ok((peer_queues, queues))
     }
 
+    pub(crate) fn attach(&self, (readers, writers): (Vec<R>, Vec<W>), alarm: &Alarm) {
+        // Writers first: a frame may be waiting already, and its reply would find the link down.
+        self.attach_writers(writers, alarm);
+        self.attach_readers(readers, alarm);
+    }
+
     /// Gives ring `i` to queue `i` modulo their number.
-    pub(crate) fn attach_readers(&self, rings: Vec<R>, alarm: &Alarm) {
+    fn attach_readers(&self, rings: Vec<R>, alarm: &Alarm) {
         self.with_rx_states(|rx_states| {
             rx_states.iter_mut().for_each(|rx| rx.alarm = alarm.clone());
             for (index, ring) in (0..rx_states.len()).cycle().zip(rings) {
@@ -90,7 +96,7 @@ impl<R: Reader, W: Writer> PeerQueues<R, W> {
     }
 
     /// Gives queue `i` ring `i` modulo their number.
-    pub(crate) fn attach_writers(&self, mut rings: Vec<W>, alarm: &Alarm) {
+    fn attach_writers(&self, mut rings: Vec<W>, alarm: &Alarm) {
         rings.truncate(self.tx_states.len());
         let count = rings.len();
         self.with_tx_states(|tx_states| {
