@@ -323,13 +323,81 @@ fn pcap_rx_iface_also_sees_what_is_sent() {
     );
 }
 
+/// Slows `a` down with a queue that makes room by dropping an older frame, and tells the sender that all is well.
+fn add_lossy_qdisc(rate: &str, frames: usize) {
+    run(&format!("tc qdisc add dev a root handle 1: tbf rate {rate} burst 2k limit 2k"));
+    run(&format!("tc qdisc add dev a parent 1:1 pfifo_head_drop limit {frames}"));
+}
+
 #[test]
 fn pcap_loses_no_frame_to_a_queueing_discipline() {
     require!(isolate().and(host::program("tc")));
     veth("a", "b");
-    // This one makes room by dropping an older frame, and tells the sender that all is well.
-    run("tc qdisc add dev a root handle 1: tbf rate 100kbit burst 2k limit 2k");
-    run("tc qdisc add dev a parent 1:1 pfifo_head_drop limit 10");
+    add_lossy_qdisc("100kbit", 10);
     let mut wire = Wire::new(&Rig::new("net_pcap1,tx_iface=a", "net_pcap0,rx_iface_in=b"), |_| ());
     assert!(wire.carry(&sequence(200, 60)) == sequence(200, 60));
+}
+
+#[test]
+fn pcap_sends_past_a_queueing_discipline_that_is_added_later() {
+    require!(isolate().and(host::program("tc")));
+    veth("a", "b");
+    let mut wire = Wire::new(&Rig::new("net_pcap1,tx_iface=a", "net_pcap0,rx_iface_in=b"), |_| ());
+    add_lossy_qdisc("100kbit", 10);
+    eventually("a frame passes it by", || {
+        let before = run("tc -s qdisc show dev a");
+        wire.carry(&sequence(1, 60));
+        run("tc -s qdisc show dev a") == before
+    });
+    assert!(wire.carry(&sequence(200, 60)) == sequence(200, 60));
+}
+
+#[test]
+fn a_sender_waits_for_the_queueing_discipline_of_a_lower_interface() {
+    require!(isolate().and(host::program("tc")));
+    veth("a", "b");
+    run("ip link add link a name upper type macvlan mode passthru");
+    run("ip link set dev upper up");
+    add_lossy_qdisc("20mbit", 200);
+    for sender in ["net_af_packet1,iface=upper", "net_pcap1,tx_iface=upper"] {
+        let mut wire = Wire::new(&Rig::new(sender, "net_af_packet0,iface=b"), |_| ());
+        let sent = sequence(400, 1000);
+        let mut burst = wire.burst(&sent);
+        eventually("all is taken", || {
+            wire.send(&mut burst);
+            burst.is_empty()
+        });
+        let qdiscs = run("tc -s qdisc show dev a");
+        assert_eq!(qdiscs.matches("dropped 0,").count(), 2, "{sender}: {qdiscs}");
+        let mut arrived = wire.settle(400);
+        // Frames from the shaper's timer can be overtaken from another CPU.
+        arrived.sort_by_key(|frame| frames::serial(frame));
+        assert!(arrived == sent, "{sender}");
+    }
+}
+
+#[test]
+fn what_an_egress_filter_drops_is_counted_and_stalls_nothing() {
+    require!(isolate().and(host::program("tc")));
+    veth("a", "b");
+    // Unlike a veth, it could be busy.
+    run("ip link add link a name upper type macvlan mode passthru");
+    run("ip link set dev upper up");
+    run("tc qdisc add dev upper clsact");
+    let drop_if_100_bytes_long = "4,128 0 0 0,21 0 1 100,6 0 0 2,6 0 0 0";
+    let mut tc = std::process::Command::new("tc");
+    tc.args("filter add dev upper egress bpf da bytecode".split(' ')).arg(drop_if_100_bytes_long);
+    assert!(tc.status().unwrap().success());
+    let mut wire = Wire::new(&rig("upper,qdisc_bypass=0", "b"), |_| ());
+    // A second for each would outlast the test.
+    let frames: Vec<_> =
+        (0..600).map(|serial| numbered(serial, 99 + serial as usize % 2)).collect();
+    let mut arrived = Vec::new();
+    for frames in frames.chunks(30) {
+        let burst = wire.burst(frames);
+        arrived.extend(wire.pass(burst, 32, 15));
+    }
+    assert!(arrived.iter().eq(frames.iter().step_by(2)));
+    let tx = wire.sender.stats().tx;
+    assert_eq!((tx.packets, tx.dropped(DropReason::DeviceError)), (300, 300));
 }

@@ -214,6 +214,24 @@ impl Trial {
     }
 
     pub fn has_pause_frames(&self) -> bool {
-        self.counters.keys().any(|name| name.contains("pause") || name.contains("xoff"))
+        self.counters.keys().any(|name| counts_pause_frames(name))
+    }
+}
+
+fn counts_pause_frames(counter: &str) -> bool {
+    counter.contains("pause") || counter.contains("xoff")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pause_frames_are_known_by_each_drivers_name_for_them() {
+        // Those of mlx5, igb and ice.
+        for name in ["rx_pause_ctrl_phy", "rx_flow_control_xoff", "ethtool_link_xoff_rx.nic"] {
+            assert!(counts_pause_frames(name), "{name}");
+        }
+        assert!(!counts_pause_frames("rx_packets"));
     }
 }

@@ -64,6 +64,10 @@ fn a_capture_crosses(from: usize, to: usize) {
     if port_on_card(to).starts_with("net_af_xdp") && has_current_kernel() {
         assert!(info.contains("Datapath: zero-copy"), "{info}");
     }
+    if run(&format!("ethtool -i card{to}")).contains("driver: igb") {
+        let counters = receiver.ask("show port xstats 0");
+        assert!(counters.contains("rx_flow_control_xoff"), "{counters}");
+    }
     receiver.interrupt().succeeded();
     assert!(sorted(folder.frames("out.pcap")) == sorted(frames));
 }

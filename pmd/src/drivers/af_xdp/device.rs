@@ -194,7 +194,7 @@ impl XdpDevice {
     /// The card cannot say for which queue, or for which rule, a frame was.
     fn count_card_drops(&mut self) -> u64 {
         let are_ours = !self.is_isolated && self.running.as_ref().is_some_and(|it| it.receives_all);
-        self.card_drops.read(&self.interface, are_ours)
+        self.card_drops.read(|| self.interface.rx_missed(), are_ours)
     }
 
     /// Whether the card has released our buffers. It does so some time after the socket closes, and only then can
@@ -339,7 +339,7 @@ impl Device for XdpDevice {
 
     fn stop(&mut self) {
         self.past = self.socket_counters();
-        self.card_drops.read(&self.interface, false);
+        self.card_drops.read(|| self.interface.rx_missed(), false);
         self.interface_filter.invalidate();
         self.interface.hand_over();
         let Some(Running { unread, sockets, queue_set, umem, .. }) = self.running.take() else {

@@ -53,14 +53,37 @@ pub(crate) struct CardDrops {
 }
 
 impl CardDrops {
-    /// The total so far. What is dropped from now on counts only if the port `is_receiving`.
-    pub(crate) fn read(&mut self, interface: &Interface, is_receiving: bool) -> u64 {
+    /// The total so far, given a way to read the card's count. What is dropped from now on counts only if the port
+    /// `is_receiving`.
+    pub(crate) fn read(&mut self, count: impl FnOnce() -> Option<u64>, is_receiving: bool) -> u64 {
         if self.last.is_some() || is_receiving {
-            let now = interface.rx_missed().or(self.last);
+            let now = count().or(self.last);
             self.total +=
                 self.last.zip(now).map_or(0, |(last, now)| CounterDelta::from(last).observe(now));
             self.last = now.filter(|_| is_receiving);
         }
         self.total
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cards_drops_count_only_while_the_port_receives() {
+        let mut drops = CardDrops::default();
+        let readings = [
+            ("the count from before the start", Some(100), true, 0),
+            ("drops", Some(105), true, 5),
+            ("a failed reading", None, true, 5),
+            ("drops up to a stop", Some(107), false, 7),
+            ("drops while stopped", Some(200), false, 7),
+            ("a start", Some(300), true, 7),
+            ("a reset of the card", Some(3), true, 10),
+        ];
+        for (event, count, is_receiving, total) in readings {
+            assert_eq!(drops.read(|| count, is_receiving), total, "after {event}");
+        }
     }
 }

@@ -262,8 +262,13 @@ impl Interface {
         self.link_info().is_some_and(|info| info.is("veth"))
     }
 
+    /// See [`LinkInfo::has_qdisc`].
+    pub(super) fn has_qdisc(&self) -> bool {
+        self.link_info().is_some_and(|info| info.has_qdisc())
+    }
+
     /// The frames for which its card has had no room.
-    pub(super) fn rx_missed(&self) -> Option<u64> {
+    pub(crate) fn rx_missed(&self) -> Option<u64> {
         let info = self.link_info()?;
         if self.ethtool().driver().as_deref() == Some("ena") {
             info.rx_dropped()

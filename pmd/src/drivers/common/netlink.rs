@@ -207,3 +207,30 @@ fn number(bytes: &[u8]) -> u64 {
         _ => 0,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The first members of `struct rtnl_link_stats64`, from `linux/if_link.h`.
+    const MEMBERS: &str = "rx_packets tx_packets rx_bytes tx_bytes rx_errors tx_errors rx_dropped tx_dropped multicast \
+        collisions rx_length_errors rx_over_errors rx_crc_errors rx_frame_errors rx_fifo_errors rx_missed_errors";
+
+    /// An interface whose driver has counted 7 in each of these members.
+    fn with_counts(members: &[&str]) -> LinkInfo {
+        let counts = MEMBERS.split(' ').map(|name| if members.contains(&name) { 7_u64 } else { 0 });
+        let value: Vec<_> = counts.flat_map(u64::to_ne_bytes).collect();
+        let header = [4 + value.len() as u16, libc::IFLA_STATS64].map(u16::to_ne_bytes);
+        LinkInfo([header.as_flattened(), &value].concat())
+    }
+
+    #[test]
+    fn a_frame_without_room_is_missed_once_whichever_counters_have_it() {
+        let overruns = ["rx_over_errors", "rx_fifo_errors", "rx_missed_errors"];
+        for member in MEMBERS.split(' ') {
+            let expected = if overruns.contains(&member) { 7 } else { 0 };
+            assert_eq!(with_counts(&[member]).rx_missed(), Some(expected), "{member}");
+        }
+        assert_eq!(with_counts(&overruns).rx_missed(), Some(7));
+    }
+}

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::socket_recv_buffer_size;
 
+use super::egress::Egress;
 use super::geometry::{Geometry, RingSize};
 use super::rx::Receiver;
 use super::socket::{Direction, Fanout, Socket};
@@ -55,6 +56,8 @@ struct Running {
     index: c_int,
     /// It is bound like the others, whether or not the port has queues.
     ringless: Arc<Socket>,
+    /// Whether the sockets are to bypass a queueing discipline, should one be added.
+    watches_for_qdisc: bool,
     port_mtu: Option<u16>,
     rx_geometry: Geometry,
     rings: Vec<Ring>,
@@ -104,19 +107,12 @@ impl Link {
         let (rx_geometry, tx_geometry) = (geometry(port.rx_depth)?, geometry(port.tx_depth)?);
 
         let index = self.seen.index;
-        let bypass_qdisc = self.options.bypass_qdisc.unwrap_or_else(|| {
-            self.interface.card().is_some()
-                || self.interface.link_info().is_none_or(|info| info.has_qdisc())
-        });
+        let egress = Egress::of(&self.interface, &self.seen, self.options.bypass_qdisc);
         let link_state = LinkState::new(&self.interface, &self.seen, port.mtu);
-        let ringless = Arc::new(tx::open_socket(index, bypass_qdisc)?);
-        // These hand a frame on at once, so what they refuse is not for lack of room in a queue.
-        let is_veth = self.interface.is_veth();
-        let can_be_busy = !is_veth && !self.seen.is_loopback();
+        let ringless = Arc::new(tx::open_socket(index, egress)?);
         let open_sender = |_| {
-            let sockets = (tx::open_socket(index, bypass_qdisc)?, &ringless);
-            let sender =
-                Sender::new(sockets, tx_geometry, &link_state, !bypass_qdisc, can_be_busy)?;
+            let sockets = (tx::open_socket(index, egress)?, &ringless);
+            let sender = Sender::new(sockets, tx_geometry, &link_state, egress)?;
             Ok(Box::new(sender) as Box<dyn Transmit>)
         };
         let tx = (0..tx_queues).map(open_sender).collect::<Result<_>>()?;
@@ -145,9 +141,18 @@ impl Link {
                 let remedy = format!("run `ip link set {name} up`");
                 if self.seen.enabled { error } else { error.with_remedy(remedy) }
             })?;
-        self.card_drops.read(&self.interface, rx_queues > 0);
-        self.running =
-            Some(Running { index, ringless, port_mtu: port.mtu, rx_geometry, rings, link_state });
+        self.card_drops.read(|| self.interface.rx_missed(), rx_queues > 0);
+        let watches_for_qdisc =
+            tx_queues > 0 && self.options.bypass_qdisc.is_none() && !egress.bypasses_qdisc;
+        self.running = Some(Running {
+            index,
+            ringless,
+            watches_for_qdisc,
+            port_mtu: port.mtu,
+            rx_geometry,
+            rings,
+            link_state,
+        });
         Ok(Queues { rx, tx })
     }
 
@@ -216,7 +221,7 @@ impl Device for Link {
 
     fn stop(&mut self) {
         self.collect_drops();
-        self.card_drops.read(&self.interface, false);
+        self.card_drops.read(|| self.interface.rx_missed(), false);
         self.running = None;
         self.interface_filter.invalidate();
         self.interface.hand_over();
@@ -231,7 +236,7 @@ impl Device for Link {
             .unwrap_or_default();
         self.pauses.take_if(|_| pauses.is_empty());
         let is_receiving = self.running.as_ref().is_some_and(|running| !running.rings.is_empty());
-        let by_card = self.card_drops.read(&self.interface, is_receiving);
+        let by_card = self.card_drops.read(|| self.interface.rx_missed(), is_receiving);
         let missed = self.missed.map(|by_sockets| by_sockets + by_card);
         DeviceCounters { missed, extra: [self.segmented.counters(), pauses].concat() }
     }
@@ -246,8 +251,9 @@ impl Device for Link {
         running.rings.iter().for_each(|ring| ring.socket.clear_error());
         let has_returned = seen.is_some() && !running.ringless.is_bound();
         let is_stuck = running.rings.iter().any(|ring| ring.stalls.has_stalled(Instant::now()));
-        if has_returned || is_stuck || self.is_outgrown(running) || self.seen.index != running.index
-        {
+        let is_outdated =
+            self.is_outgrown(running) || running.watches_for_qdisc && self.interface.has_qdisc();
+        if has_returned || is_stuck || is_outdated || self.seen.index != running.index {
             return Ok(Health::Restart);
         }
         if !running.rings.is_empty()

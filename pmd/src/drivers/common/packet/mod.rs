@@ -1,5 +1,6 @@
 //! Packet sockets with mapped rings in both directions, for `net_af_packet` and for `net_pcap`.
 
+mod egress;
 mod geometry;
 mod gro;
 mod interface_filter;

@@ -11,7 +11,7 @@ use rustix::net::{RecvFlags, recv};
 use super::geometry::Geometry;
 use super::rx_frame::RxFrame;
 use super::slots::RxSlots;
-use super::socket::{Direction, Socket};
+use super::socket::{Direction, LARGE_BUFFER, Socket};
 use crate::base::error::OrCannot;
 use crate::driver::{Ledger, Receive};
 use crate::drivers::common::offload::{MAX_OFFLOADED, RxError, SoftwareOffloads};
@@ -46,7 +46,7 @@ impl Receiver {
                 let _ = socket.switch_on(libc::PACKET_IGNORE_OUTGOING);
             }
             socket.switch_on(libc::PACKET_COPY_THRESH)?;
-            socket.request_buffer(Direction::Receive)?;
+            socket.request_buffer(Direction::Receive, LARGE_BUFFER)?;
             RxSlots::map(&socket, geometry)
         };
         Ok(Self {

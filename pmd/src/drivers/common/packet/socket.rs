@@ -17,7 +17,7 @@ use crate::header::MacAddr;
 use crate::{Error, Result};
 
 /// Room for a full TCP window of offloaded packets, or for a ring of frames on their way out.
-const BUFFER: c_int = 8 << 20;
+pub(super) const LARGE_BUFFER: c_int = 8 << 20;
 const FANOUT_IGNORE_OUTGOING: u32 = 0x4000;
 
 /// How the kernel spreads packets over several sockets.
@@ -93,14 +93,14 @@ impl Socket {
         self.set(libc::SOL_PACKET, option, &1)
     }
 
-    /// Asks for a large socket buffer. Without `CAP_NET_ADMIN`, the system's limit applies.
-    pub(super) fn request_buffer(&self, direction: Direction) -> io::Result<()> {
+    /// Sizes the socket's buffer. Without `CAP_NET_ADMIN`, the system's limit applies.
+    pub(super) fn request_buffer(&self, direction: Direction, bytes: c_int) -> io::Result<()> {
         let (forced, limited) = match direction {
             Direction::Receive => (libc::SO_RCVBUFFORCE, libc::SO_RCVBUF),
             Direction::Transmit => (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF),
         };
-        self.set(libc::SOL_SOCKET, forced, &BUFFER)
-            .or_else(|_| self.set(libc::SOL_SOCKET, limited, &BUFFER))
+        self.set(libc::SOL_SOCKET, forced, &bytes)
+            .or_else(|_| self.set(libc::SOL_SOCKET, limited, &bytes))
     }
 
     /// Binds to an interface. A socket that only transmits receives nothing.

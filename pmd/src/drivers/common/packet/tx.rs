@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
+use super::egress::Egress;
 use super::geometry::Geometry;
 use super::slots::{STATUS_LEN, TxSlots};
 use super::socket::{Direction, Socket};
@@ -53,13 +54,13 @@ pub(super) struct Sender {
 }
 
 /// Opens a socket that sends on `interface`.
-pub(super) fn open_socket(interface: c_int, bypass_qdisc: bool) -> Result<Socket> {
+pub(super) fn open_socket(interface: c_int, egress: Egress) -> Result<Socket> {
     let socket = Socket::open()?;
     let set_up = || {
-        if bypass_qdisc {
+        if egress.bypasses_qdisc {
             socket.switch_on(libc::PACKET_QDISC_BYPASS)?;
         }
-        socket.request_buffer(Direction::Transmit)?;
+        socket.request_buffer(Direction::Transmit, egress.buffer)?;
         socket.bind(interface, Direction::Transmit)
     };
     set_up().or_cannot("bind a packet socket to the interface").map(|()| socket)
@@ -100,8 +101,7 @@ impl Sender {
         (socket, ringless): (Socket, &Arc<Socket>),
         geometry: Geometry,
         link_state: &Arc<LinkState>,
-        has_qdisc: bool,
-        can_be_busy: bool,
+        egress: Egress,
     ) -> Result<Self> {
         Ok(Self {
             slots: TxSlots::map(&socket, geometry)
@@ -110,9 +110,9 @@ impl Sender {
             ringless: Arc::clone(ringless),
             flat: vec![0; MAX_FRAME].into(),
             link_state: Arc::clone(link_state),
-            has_qdisc,
+            has_qdisc: !egress.bypasses_qdisc,
             was_link_down: false,
-            patience: if can_be_busy { LONGEST_BUSY } else { Duration::ZERO },
+            patience: if egress.can_be_busy { LONGEST_BUSY } else { Duration::ZERO },
             refused_since: None,
             last_refusal: None,
         })
