@@ -1,5 +1,7 @@
 //! A pcap port's files and interfaces, each of which is one queue.
 
+use std::collections::BTreeMap;
+
 use super::input::InputFile;
 use super::output::Output;
 use super::progress::Progress;
@@ -157,11 +159,16 @@ impl Device for PcapDevice {
     }
 
     fn counters(&mut self) -> DeviceCounters {
-        let missed = self.links().map(|link| link.counters().missed).sum();
+        let of_links: Vec<_> = self.links().map(Device::counters).collect();
+        let missed = of_links.iter().map(|counters| counters.missed).sum();
         let cut_short = self.inputs().map(|progress| progress.cut_short.get()).sum();
         let unread = self.outputs().map(|output| output.unread()).sum();
         let extra = [("rx_cut_short_packets", cut_short), ("tx_unread_packets", unread)];
-        DeviceCounters { missed, extra: extra.map(|(name, count)| (name.to_owned(), count)).into() }
+        let mut extra = BTreeMap::from(extra.map(|(name, count)| (name.to_owned(), count)));
+        for (name, count) in of_links.into_iter().flat_map(|counters| counters.extra) {
+            *extra.entry(name).or_default() += count;
+        }
+        DeviceCounters { missed, extra: extra.into_iter().collect() }
     }
 
     fn service(&mut self) -> Result<Health> {
