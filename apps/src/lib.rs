@@ -14,6 +14,7 @@ mod host;
 mod manual;
 mod modes;
 mod result_file;
+mod selftest;
 mod signals;
 #[cfg(test)]
 mod surface;
@@ -54,6 +55,8 @@ enum Command {
     Capture(client::capture::Options),
     /// List the network cards, or hand one to vfio-pci and back
     Devices(devices::Options),
+    /// Run the drivers' conformance suite on cabled ports, and write a report
+    Selftest(selftest::Options),
     /// Say what this host can do, and what to change
     Doctor,
     /// Print a script that completes these commands
@@ -90,6 +93,7 @@ pub fn pollmode(command_line: &[OsString]) -> ExitCode {
         Ok(Command::Completions { shell }) => manual::completions(shell),
         Ok(Command::ManPages { folder }) => manual::man_pages(&folder),
         Ok(Command::Devices(options)) => devices::run(&options),
+        Ok(Command::Selftest(options)) => with_log(|| selftest::run(&options)),
         Ok(Command::Doctor) => {
             doctor::run();
             Ok(())

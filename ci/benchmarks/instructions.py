@@ -26,6 +26,8 @@ class DriverCase:
     limit: int = 0
     # Only direct rings, which call no provider.
     has_cycles: bool = False
+    # What runs a command where the devices are, if that is not the software RDMA device.
+    launcher: tuple = ()
 
 
 def cabled(arguments):
@@ -52,7 +54,17 @@ OTHER_CASES = {
     "virtio-packed": DriverCase("", [f"net_virtio_user0,path={SCRATCH}/packed,packed_vq=1", f"net_vhost0,iface={SCRATCH}/packed"]),
     "af_packet": DriverCase("", ["net_af_packet0,iface=rx", "net_af_packet1,iface=tx"]),
     "af_xdp": DriverCase("", ["net_af_xdp0,iface=rx", "net_af_xdp1,iface=tx"]),
+    "iavf": DriverCase("", [f"net_iavf{nth},dev=18:01.{nth}" for nth in range(2)], launcher=(ROOT / "ci/softvf/run", "--wire", "rx", "--wire", "tx", "--")),
 }
+
+
+def on_emulated_cards(name):
+    cards = ["0000:00:08.0", "0000:00:0a.0"]
+    bind = "".join(f"echo vfio-pci >/sys/bus/pci/devices/{card}/driver_override; echo {card} >/sys/bus/pci/devices/{card}/driver/unbind; "
+                   f"echo {card} >/sys/bus/pci/drivers_probe; " for card in cards)
+    # The guest can write only to its current folder.
+    guest = ("env", "-C", SCRATCH, f"POLLMODE_GUEST_CARDS={name}", ROOT / "ci/guest/run", "sh", "-c", bind + 'exec "$@"', "sh")
+    return DriverCase("", [f"net_{name}_{nth},dev={card}" for nth, card in enumerate(cards)], launcher=guest)
 
 
 @functools.cache
@@ -66,7 +78,7 @@ def surroundings(case):
     """Yields the prefix that runs a command where the case's devices are."""
     with veth_pair() as inside:
         model = [ROOT / "ci/softnic/run", *case.model.split(), "--wire", "rx", "--wire", "tx", "--"] if case.model else []
-        yield [*inside, "timeout", "300", *model]
+        yield [*inside, "timeout", "900", *model, *case.launcher]
 
 
 def callgrind(profile, entries):
@@ -77,7 +89,7 @@ def callgrind(profile, entries):
 
 def counted(prefix, entries, *command):
     """The command's output, and callgrind's report."""
-    with tempfile.NamedTemporaryFile() as profile:
+    with tempfile.NamedTemporaryFile(dir=SCRATCH) as profile:
         text = output_of(*prefix, *callgrind(profile, entries), *command, stdin=subprocess.DEVNULL)
         return text, output_of("callgrind_annotate", "--inclusive=yes", "--threshold=100", profile.name)
 
@@ -142,9 +154,6 @@ def driver_cost(name, rounds):
 
 def guard():
     """Compares every hot path with its row in docs/performance.md."""
-    table = (ROOT / "docs/performance.md").read_text().partition("## Instructions")[2].partition("\n## ")[0]
-    committed = {name: [float(cell) for cell in re.findall(r"\| ([\d.]+) ", cells)]
-                 for name, cells in re.findall(r"^\| `(\S+)` \|[^|]*(.*)", table, re.M)}
     write_flows(SCRATCH, 1000)
     replay = [f"--vdev=net_pcap0,rx_pcap={SCRATCH}/1000.pcap,infinite_rx=1", "--vdev=net_null1,no-rx=1"]
     loops = {name: CASES[name].ends[0] for name in ["null-io", "null-macswap", "txonly", "ring-macswap", "ring-5tswap"]}
@@ -156,7 +165,18 @@ def guard():
         paths |= {name: functools.partial(of_driver, case) for name, case in (OTHER_CASES | DRIVER_CASES).items()}
     else:
         print("skipped the drivers' instructions: they need root")
+    return compare(paths)
 
+
+def guard_in_guest():
+    """The same for the cards that only QEMU has."""
+    return compare({name: functools.partial(of_driver, on_emulated_cards(name)) for name in ["igb", "vmxnet3"]})
+
+
+def compare(paths):
+    table = (ROOT / "docs/performance.md").read_text().partition("## Instructions")[2].partition("\n## ")[0]
+    committed = {name: [float(cell) for cell in re.findall(r"\| ([\d.]+) ", cells)]
+                 for name, cells in re.findall(r"^\| `(\S+)` \|[^|]*(.*)", table, re.M)}
     met = True
     for name, measure in paths.items():
         figures = committed.get(name, [])

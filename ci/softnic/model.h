@@ -20,6 +20,8 @@
 #include <rdma/ib_user_verbs.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 
+#include "frames.h"
+
 #define EXPORT __attribute__((visibility("default")))
 #define LOAD(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
 #define STORE(pointer, value) __atomic_store_n(pointer, value, __ATOMIC_RELEASE)
@@ -231,11 +233,6 @@ struct flow {
 };
 
 /* Where a frame's headers are; an offset is 0 if it has no such header. */
-struct headers {
-	unsigned type, l3, l4, end, protocol, tci;
-	bool tagged, fragment;
-};
-
 /* What differs between mlx4, mlx5 and EFA. The functions that return an int give 0 or an errno. */
 struct family {
 	unsigned pci_vendor, abi_version;
@@ -398,13 +395,7 @@ int devx_general(struct context *), devx_reg_umem(struct context *), devx_create
 int devx_modify(struct context *), devx_query(struct context *);
 
 /* frames.c */
-unsigned be16_at(const uint8_t *);
-void put_be16(uint8_t *, unsigned);
-struct headers parse(const uint8_t *frame, unsigned len);
-void fill_checksums(uint8_t *frame, unsigned len, bool l3, bool l4);
-void segment(const uint8_t *whole, unsigned len, unsigned size, void (*each)(void *, const uint8_t *, unsigned), void *user);
 void inspect_frame(const uint8_t *frame, unsigned len, struct arrival *);
-uint32_t toeplitz(const uint8_t *key, const uint8_t *input, unsigned len);
 
 /* eswitch.c */
 bool interface_has_address(struct device *, const uint8_t *mac);

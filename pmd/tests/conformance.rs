@@ -3,7 +3,7 @@
 use pollmode_testbed::conformance::{Ability, Rig};
 use pollmode_testbed::host::{self, Requirement};
 use pollmode_testbed::network::{isolate, joined_taps, socket_name, veth};
-use pollmode_testbed::{conformance, guest};
+use pollmode_testbed::{conformance, guest, softvf};
 
 fn over_veth(device: &str, arguments: &str) -> Requirement<Rig> {
     isolate()?;
@@ -40,11 +40,22 @@ fn virtio_cards() -> Requirement<Rig> {
     Ok(Rig::new(&sender, &receiver))
 }
 
-/// Two of a QEMU card that has its driver's name.
-fn emulated_cards(name: &str) -> Requirement<Rig> {
-    guest::with_two_of(name, "")?;
-    let [sender, receiver] = [0, 1].map(|nth| format!("net_{name}{nth},dev={}", guest::CARDS[nth]));
-    Ok(Rig::new(&sender, &receiver))
+fn emulated_cards(kind: &str) -> Requirement<Rig> {
+    let [sender, receiver] = guest::cabled_cards(kind)?;
+    let rig = Rig::new(&sender, &receiver);
+    Ok(match kind {
+        // QEMU drops what a virtual function has no buffer for, and counts that nowhere.
+        "igbvf" if sender == guest::FAR_END => {
+            rig.without(Ability::Promiscuity).without(Ability::DropCounts)
+        }
+        // QEMU's igb sends whatever it is given, and queues what the other has no buffer for.
+        "igb" | "igbvf" => rig.without(Ability::Overload),
+        _ => rig,
+    })
+}
+
+fn virtual_functions(commands: &str) -> Requirement<Rig> {
+    softvf::cabled(commands).map(|()| Rig::new(&softvf::device(1), &softvf::device(0)))
 }
 
 fn kernel_cards() -> Requirement<Rig> {
@@ -80,6 +91,7 @@ conformance!(
     ring,
     Requirement::Ok(Rig::new("net_ring1,nodeaction=r:0:ATTACH", "net_ring0,nodeaction=r:0:CREATE"))
 );
+conformance!(looped, Requirement::Ok(Rig::new("net_ring0", "net_ring0")));
 conformance!(af_packet, over_veth("net_af_packet", ",qpairs=2"));
 conformance!(netvsc_without_vf, over_veth("net_vdev_netvsc", ",force=1"));
 conformance!(pcap_interface, over_veth("net_pcap", ""));
@@ -99,7 +111,14 @@ conformance!(
     Requirement::Ok(virtio("packed_vq=1,in_order=0,mrg_rxbuf=0", false))
 );
 conformance!(virtio_pci, virtio_cards(), in_turn);
-// QEMU's igb sends whatever it is given, and queues what the other has no buffer for.
-conformance!(igb, emulated_cards("igb").map(|rig| rig.without(Ability::Overload)), in_turn);
+conformance!(iavf_800, virtual_functions("ice"), in_turn);
+conformance!(iavf_700, virtual_functions("i40e"), in_turn);
+conformance!(
+    iavf_untrusted,
+    virtual_functions("trust 0 0").map(|rig| rig.without(Ability::Promiscuity)),
+    in_turn
+);
+conformance!(igb, emulated_cards("igb"), in_turn);
+conformance!(igbvf, emulated_cards("igbvf"), in_turn);
 conformance!(vmxnet3, emulated_cards("vmxnet3"), in_turn);
 conformance!(on_kernel_cards, kernel_cards(), in_turn);

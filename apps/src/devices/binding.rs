@@ -1,6 +1,6 @@
 //! Moving a card between the kernel's driver and vfio-pci.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::ErrorKind;
 use std::process::Command;
 
@@ -61,10 +61,8 @@ pub fn unbind(host: &Host, card: &Card) -> Result<()> {
         return Ok(());
     }
     // The kernel would wait until the card's user lets go.
-    let prefix = if card.is_unprotected { "noiommu-" } else { "" };
-    let file = format!("dev/vfio/{prefix}{}", card.group.as_deref().unwrap_or_default());
-    if File::open(host.0.join(&file)).is_err_and(|error| error.kind() == ErrorKind::ResourceBusy) {
-        let remedy = format!("stop what has it; `fuser /{file}` shows that");
+    if card.try_group(host).is_err_and(|error| error.kind() == ErrorKind::ResourceBusy) {
+        let remedy = format!("stop what has it; `fuser /{}` shows that", card.group_file());
         return Err(refusal(card, "is open, or another in its IOMMU group is", &remedy));
     }
     // The kernel does not load a module for a card that is probed again. Whether this worked shows below.

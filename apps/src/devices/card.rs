@@ -1,5 +1,11 @@
 //! A network card on the PCI bus, as sysfs describes it.
 
+use std::fs::File;
+use std::io;
+
+use pollmode::driver::{Driver, Drivers};
+
+use super::usage;
 use crate::host::Host;
 
 pub const VFIO: &str = "vfio-pci";
@@ -9,17 +15,6 @@ const NETWORK_CLASS: &str = "0x02";
 const PASSIVE: [&str; 2] = [VFIO, "pci-stub"];
 /// Cards that are driven while the kernel keeps them.
 const BIFURCATED: [&str; 2] = ["mlx4_core", "mlx5_core"];
-
-/// Each driver for VFIO, with its vendor and models.
-const CARDS: [(&str, &str, &[&str]); 3] = [
-    ("virtio", "0x1af4", &["0x1000", "0x1041"]),
-    (
-        "igb",
-        "0x8086",
-        &["0x10c9", "0x10e8", "0x150a", "0x1526", "0x1521", "0x1533", "0x157b", "0x1539"],
-    ),
-    ("vmxnet3", "0x15ad", &["0x07b0"]),
-];
 
 pub struct Card {
     pub address: String,
@@ -51,9 +46,10 @@ impl Card {
         if !host.text(path("class")).starts_with(NETWORK_CLASS) {
             return None;
         }
-        let [vendor, model] = ["vendor", "device"].map(|file| host.text(path(file)));
-        let ours =
-            CARDS.iter().find(|(_, maker, models)| *maker == vendor && models.contains(&&*model));
+        let id =
+            |file| u16::from_str_radix(host.text(path(file)).trim_start_matches("0x"), 16).ok();
+        let (ids, drivers) = (id("vendor").zip(id("device"))?, Drivers::default());
+        let kind = drivers.iter().find(|driver| driver.pci_ids().contains(&ids)).map(Driver::name);
         // A virtio card has its interface one bus further down.
         let buses = host.list(path("")).into_iter().filter(|name| name.starts_with("virtio"));
         let interfaces: Vec<_> = buses
@@ -68,11 +64,14 @@ impl Card {
         {
             Some("a process or another network namespace may have it".to_owned())
         } else {
-            interfaces.iter().find_map(|interface| usage_of(host, interface))
+            interfaces.iter().find_map(|interface| {
+                let is_up = host.is_up(interface).then(|| format!("{interface} is up"));
+                usage::dependant(host, interface).or(is_up).or_else(|| usage::address(interface))
+            })
         };
         Some(Self {
             address: address.to_owned(),
-            kind: ours.map(|(kind, ..)| *kind),
+            kind,
             driver,
             interfaces,
             node: host.read(path("numa_node")),
@@ -86,6 +85,17 @@ impl Card {
 
     pub fn is_on_vfio(&self) -> bool {
         self.driver.as_deref() == Some(VFIO)
+    }
+
+    /// The file of its VFIO group, under the host's root.
+    pub fn group_file(&self) -> String {
+        let prefix = if self.is_unprotected { "noiommu-" } else { "" };
+        format!("dev/vfio/{prefix}{}", self.group.as_deref().unwrap_or_default())
+    }
+
+    /// Opens that and closes it. It is busy if a process has this card, or another of its group.
+    pub fn try_group(&self, host: &Host) -> io::Result<()> {
+        File::options().read(true).write(true).open(host.0.join(self.group_file())).map(drop)
     }
 
     pub fn is_bifurcated(&self) -> bool {
@@ -102,34 +112,6 @@ impl Card {
             ))
         } else {
             self.interfaces.first().map(|interface| format!("--vdev net_af_xdp0,iface={interface}"))
-        }
-    }
-}
-
-fn usage_of(host: &Host, interface: &str) -> Option<String> {
-    let folder = format!("sys/class/net/{interface}");
-    let upper = host
-        .list(&folder)
-        .into_iter()
-        .find_map(|file| Some(file.strip_prefix("upper_")?.to_owned()));
-    if let Some(master) = host.link(format!("{folder}/master")) {
-        Some(format!("{interface} belongs to {master}"))
-    } else if let Some(upper) = upper {
-        Some(format!("{upper} is on top of {interface}"))
-    } else if host.is_up(interface) {
-        Some(format!("{interface} is up"))
-    } else {
-        // An old kind of alias has a colon and a label after the name.
-        let is_own =
-            |address: &if_addrs::Interface| address.name.split(':').next() == Some(interface);
-        match if_addrs::get_if_addrs() {
-            Ok(all) => all
-                .into_iter()
-                .find(is_own)
-                .map(|own| format!("{interface} has the address {}", own.ip())),
-            Err(error) => Some(format!(
-                "{interface} may have an address, since those cannot be read: {error}"
-            )),
         }
     }
 }

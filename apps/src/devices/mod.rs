@@ -2,6 +2,7 @@
 
 mod binding;
 mod card;
+pub mod usage;
 
 pub use card::Card;
 use clap::{Args, Subcommand};

@@ -9,6 +9,7 @@ mod forwarding;
 pub mod fuzz;
 mod json;
 mod port_record;
+mod probe;
 mod prompt;
 mod session;
 mod settings;

@@ -9,7 +9,9 @@ use pollmode::{
 
 use super::azure::Aliases;
 use super::cli::{AppFlags, EalFlags, Lcore, Topology};
+use super::probe;
 use super::settings::{FRAMING, Output, Selection, Settings};
+use crate::host::Host;
 use crate::modes::{FrameSettings, Mode};
 
 /// Bits of DPDK's offload masks.
@@ -100,12 +102,14 @@ fn add_ports(
             log::warn!("{} is not opened, because of --no-pci", device.name());
         }
     }
-    for device in config.drivers.ports_of_all(eal.devices())? {
+    let probes = eal.allow.is_empty() && eal.vdev.is_empty() && !eal.no_pci;
+    let found = if probes { probe::cards(&Host("/".into()), &eal.block)? } else { Vec::new() };
+    for device in config.drivers.ports_of_all(eal.devices().chain(&found))? {
         config.add_port(device, port.clone());
     }
     if config.ports.is_empty() && !takes_commands(flags) {
         let none = Error::config("there are no ports");
-        return Err(none.with_remedy("name each device, as in `--vdev net_null0 --vdev net_null1`"));
+        return Err(none.with_remedy("name each device, as in `--vdev net_null0 --vdev net_null1`, or hand a card over with `pollmode devices bind`"));
     }
     Ok(())
 }

@@ -52,7 +52,7 @@ fn wrong_flags_are_named() {
 fn wrong_devices_and_eal_flags_are_named() {
     let folder = Folder::with_input(&pollmode_testbed::frames::sequence(1, 60));
     for (arguments, message) in [
-        ("", &["no ports", "--vdev net_null0"][..]),
+        ("--no-pci", &["no ports", "--vdev net_null0"][..]),
         ("--vdev net_nul0", &["net_nul0", "did you mean `net_null`"]),
         ("--vdev pcap0", &["did you mean `net_pcap`"]),
         ("--vdev net_pcap0,rx_pacp=in.pcap", &["net_pcap0", "`rx_pacp`", "did you mean `rx_pcap`"]),

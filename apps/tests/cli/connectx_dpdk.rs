@@ -2,14 +2,16 @@
 
 use std::fs;
 
-use pollmode_testbed::frames::{self, Frame, ethernet, numbered, sequence, tagged};
+use pollmode_testbed::frames;
 use pollmode_testbed::host::{Requirement, program, run};
 use pollmode_testbed::network::{isolate, isolate_mounts, veth};
-use pollmode_testbed::test_port::TestPort;
 use pollmode_testbed::{eventually, require, softnic};
 
 use crate::against_dpdk::{dpdk, eal};
 use crate::process::{Folder, Running, TESTPMD};
+use crate::witness::{
+    CHAINED, UNCHAINED, described, every_kind, far_end, tcp, traffic, with_commands,
+};
 
 /// A program, and how it names the card.
 type Driver = (&'static str, &'static str);
@@ -19,11 +21,6 @@ const DRIVERS: [Driver; 3] = [
     (TESTPMD, "--vdev net_verbs0,dev=soft0"),
     (TESTPMD, "--vdev net_verbs0,dev=soft0,datapath=verbs"),
 ];
-
-/// A jumbo frame is a chain of five buffers.
-const CHAINED: &str = "--max-pkt-len=9018 --enable-scatter --tx-offloads=0x8000";
-/// DPDK's capture port takes no chains.
-const UNCHAINED: &str = "--max-pkt-len=9018 --mbuf-size=9400";
 
 /// DPDK finds the card as a sub-function, on the only bus that this thread sees.
 fn sub_function() -> Requirement {
@@ -38,14 +35,6 @@ fn sub_function() -> Requirement {
     }
     fs::write(format!("{device}/numa_node"), "0").unwrap();
     Ok(())
-}
-
-/// Short frames, and then jumbo ones. They all fit the rings, so that a slow receiver loses none.
-fn traffic() -> Vec<Frame> {
-    let short = (0..1500).map(|serial| numbered(serial, 60 + serial as usize % 200));
-    short
-        .chain((1500..1540).map(|serial| numbered(serial, 200 * (serial as usize - 1496))))
-        .collect()
 }
 
 /// `more` follows the card's name, with its arguments and other devices.
@@ -72,40 +61,11 @@ fn finish(mut running: Running, (program, card): Driver, features: &[&str]) -> S
     ended.stdout
 }
 
-/// A folder with `frames` as its input, and commands that set the same RSS key and then do `more`.
-fn with_commands(frames: &[Frame], more: &str) -> Folder {
-    let folder = Folder::with_input(frames);
-    let key = pollmode_testbed::peer::hex(&pollmode::RssKey::default().0);
-    let commands =
-        format!("port stop 0\nport config 0 rss-hash-key ipv4-udp {key}\n{more}\nport start 0\n");
-    folder.write("commands", commands);
-    folder
-}
-
-fn far_end() -> TestPort {
-    TestPort::with("net_af_packet,iface=far", |port| {
-        (port.mtu, port.rx_depth) = (Some(9000), Some(2048));
-    })
-    .unwrap()
-}
-
-/// A TCP frame with so much payload.
-fn tcp(is_ipv6: bool, len: usize) -> Frame {
-    let mut frame = Vec::new();
-    let network = if is_ipv6 {
-        ethernet().ipv6([1; 16], [2; 16], 9)
-    } else {
-        ethernet().ipv4([1; 4], [2; 4], 9)
-    };
-    network.tcp(len as u16, 2, 3, 4).psh().write(&mut frame, &frames::noise(1, len)).unwrap();
-    frame
-}
-
 #[test]
 fn dpdk_and_pollmode_deliver_the_same_frames_on_the_same_queues() {
     require!(sub_function());
     let sent = traffic();
-    let folder = with_commands(&sent, "");
+    let folder = with_commands(&sent, 40, "");
     let outputs = " --vdev net_pcap0,tx_pcap=0.pcap,tx_pcap=1.pcap,tx_pcap=2.pcap,tx_pcap=3.pcap";
     let flags = format!("--rxq=4 --txq=4 --rxd=512 --rss-udp --cmdline-file=commands {UNCHAINED}");
     for driver in DRIVERS {
@@ -129,24 +89,8 @@ fn dpdk_and_pollmode_deliver_the_same_frames_on_the_same_queues() {
 #[test]
 fn dpdk_and_pollmode_give_the_same_hashes_and_flags() {
     require!(sub_function());
-    let spoiled = |at: usize| {
-        let mut frame = numbered(1, 100);
-        frame[at] ^= 1;
-        frame
-    };
-    let not_ip = [&numbered(0, 60)[..12], &[0x88, 0xb5], &[7; 50]].concat();
-    let kinds = [
-        tcp(false, 30),
-        tcp(true, 30),
-        spoiled(99),
-        spoiled(22),
-        not_ip,
-        tagged(&numbered(5, 60), 0x8100, 0xa005),
-    ];
-    // Runs of one kind, so that they are compressed.
-    let sent =
-        [sequence(60, 60), kinds.iter().flat_map(|kind| vec![kind.clone(); 10]).collect()].concat();
-    let folder = with_commands(&sent, "set verbose 1");
+    let sent = every_kind();
+    let folder = with_commands(&sent, 40, "set verbose 1");
     let flags = "--rxq=2 --txq=2 --rss-udp --forward-mode=rxonly --enable-rx-cksum --enable-hw-vlan-strip --cmdline-file=commands";
     let [theirs, ours] = [DRIVERS[0], DRIVERS[1]].map(|driver| {
         // DPDK's vector code gives a hash of 0 to a frame that has none.
@@ -157,28 +101,8 @@ fn dpdk_and_pollmode_give_the_same_hashes_and_flags() {
             running.stdout().matches("ol_flags").count() == sent.len()
         });
         let printed = finish(running, driver, &[]);
-        let is_compared = |part: &&str| {
-            ["type=", "length=", "RSS hash", "VLAN tci", "Receive queue", "ol_flags"]
-                .iter()
-                .any(|name| part.starts_with(name))
-        };
-        let describe = |packet: &str| {
-            packet
-                .lines()
-                .take(2)
-                .flat_map(|line| line.split(" - "))
-                .map(str::trim)
-                .filter(is_compared)
-                .collect::<Vec<_>>()
-                .join(", ")
-        };
         // The card reports only good checksums, and DPDK leaves it at that.
-        let mut packets: Vec<_> = printed
-            .replace("CKSUM_BAD", "CKSUM_UNKNOWN")
-            .split(" src=")
-            .skip(1)
-            .map(describe)
-            .collect();
+        let mut packets = described(&printed.replace("CKSUM_BAD", "CKSUM_UNKNOWN"));
         // DPDK calls the header checksum of IPv6 good, though there is none.
         for packet in packets.iter_mut().filter(|packet| packet.contains("type=0x86dd")) {
             *packet = packet.replace("IP_CKSUM_GOOD", "IP_CKSUM_UNKNOWN");
@@ -221,7 +145,8 @@ fn dpdk_and_pollmode_cut_and_tag_alike() {
         ("csum", "csum set ip hw 0\ncsum set tcp hw 0\ntso set 800 0", pieces, &["TSO"][..]),
         ("mac", "tx_vlan set 0 77", sent.len(), &[]),
     ] {
-        let folder = with_commands(&sent, &format!("set eth-peer 0 02:00:00:00:00:09\n{commands}"));
+        let folder =
+            with_commands(&sent, 40, &format!("set eth-peer 0 02:00:00:00:00:09\n{commands}"));
         let flags = format!(
             "--rxq=2 --txq=2 --rxd=1024 --forward-mode={mode} --cmdline-file=commands {CHAINED}"
         );

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use pollmode_testbed::frames::Frame;
-use pollmode_testbed::{capture, eventually};
+use pollmode_testbed::{capture, eventually, softnic, softvf};
 use rustix::process::{Pid, Signal, kill_process};
 
 pub const POLLMODE: &str = env!("CARGO_BIN_EXE_pollmode");
@@ -64,6 +64,10 @@ impl Folder {
 
     /// Instances that are started here find only each other.
     pub fn spawn_command(&self, command: &mut Command) -> Running {
+        assert!(
+            !would_probe(command),
+            "give {command:?} a device or --no-pci, or it opens this machine's cards"
+        );
         let number = self.1.fetch_add(1, Ordering::Relaxed);
         let [stdout, stderr] =
             ["stdout", "stderr"].map(|name| self.path(&format!("{name}{number}")));
@@ -259,4 +263,24 @@ impl Ended {
     pub fn last(&self, label: &str) -> u64 {
         *self.all(label).last().unwrap_or_else(|| panic!("no {label} in {self:#?}"))
     }
+}
+
+/// Whether `command` has a testpmd look for cards on the real PCI bus.
+fn would_probe(command: &Command) -> bool {
+    let words: Vec<_> = command
+        .get_args()
+        .chain([command.get_program()])
+        .map(|word| word.to_string_lossy())
+        .collect();
+    let names_device = |word: &str| {
+        ["--vd", "-a", "--allow", "-w", "--no-pci", "-h", "--help", "--version"]
+            .iter()
+            .any(|flag| word.starts_with(flag))
+    };
+    let is_testpmd = words.iter().any(|word| word == TESTPMD || word == "testpmd");
+    is_testpmd
+        && std::env::var_os("POLLMODE_GUEST").is_none()
+        && !words.iter().take_while(|word| *word != "--").any(|word| names_device(word))
+        && command.get_program() != softvf::RUN
+        && command.get_program() != softnic::RUN
 }

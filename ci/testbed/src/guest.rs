@@ -116,18 +116,49 @@ pub fn with_two_idle(device: &str) -> Requirement {
     dedicated(&[("CARDS", device)])
 }
 
-/// Runs the test in a guest with two of a QEMU `device`. The first is bound to vfio-pci, and Linux has the other up as `card1`.
-pub fn with_linux_at_far_end(device: &str) -> Requirement {
-    with_two_idle(device)?;
-    bind_to_vfio(CARDS[0]);
-    fs::write("/proc/sys/net/ipv6/conf/card1/disable_ipv6", "1").unwrap();
-    if device == "igb" {
-        // Several queues would reorder frames of different flows.
-        host::run("ethtool -L card1 combined 1");
+/// The device on Linux's end of such a cable.
+pub const FAR_END: &str = "net_af_packet1,iface=card1";
+
+/// Runs the test in a guest where Linux has an `igb` or a `vmxnet3` up as `card1`, and returns the device at the other end
+/// of its cable. That is the same kind of card, or for `igbvf` a trusted virtual function of `card0`.
+pub fn with_linux_at_far_end(kind: &str) -> Requirement<String> {
+    let card = kind.trim_end_matches("vf");
+    // With a second CPU, QEMU can abort as it maps or unmaps a function's registers.
+    dedicated(&[("CARDS", card), ("KERNEL", "nr_cpus=1")])?;
+    let bring_up = |name: &str| {
+        fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1").unwrap();
+        if card == "igb" {
+            // Several queues would reorder frames of different flows.
+            host::run(&format!("ethtool -L {name} combined 1"));
+        }
+        host::run(&format!("ip link set dev {name} up mtu 9000"));
+        crate::network::wait_until_up(name);
+    };
+    bring_up("card1");
+    let mut address = CARDS[0].to_owned();
+    if kind == "igbvf" {
+        fs::write("/sys/class/net/card0/device/sriov_numvfs", "1").unwrap();
+        bring_up("card0");
+        host::run("ip link set dev card0 vf 0 spoofchk off trust on");
+        let function = fs::read_link("/sys/class/net/card0/device/virtfn0").unwrap();
+        address = function.file_name().unwrap().display().to_string();
     }
-    host::run("ip link set dev card1 up mtu 9000");
-    crate::network::wait_until_up("card1");
-    Ok(())
+    bind_to_vfio(&address);
+    Ok(format!("net_{card}_0,dev={address}"))
+}
+
+/// A sender and a receiver in a guest: our driver for a `kind` of card at both ends, or Linux's at the end that
+/// `POLLMODE_LINUX_END` names. A virtual function always faces Linux, by default as the receiver.
+pub fn cabled_cards(kind: &str) -> Requirement<[String; 2]> {
+    let linux_end =
+        std::env::var("POLLMODE_LINUX_END").ok().or((kind == "igbvf").then(|| "sender".into()));
+    Ok(match linux_end.as_deref() {
+        None => with_two_of(kind, "")
+            .map(|()| [1, 0].map(|nth| format!("net_{kind}_{nth},dev={}", CARDS[nth])))?,
+        Some("sender") => [FAR_END.to_owned(), with_linux_at_far_end(kind)?],
+        Some("receiver") => [with_linux_at_far_end(kind)?, FAR_END.to_owned()],
+        Some(other) => panic!("POLLMODE_LINUX_END is `sender` or `receiver`, not `{other}`"),
+    })
 }
 
 /// Runs the test in a guest where Linux drives two cards, `card0` and `card1`, that are cabled to each other and up.

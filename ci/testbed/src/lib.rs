@@ -10,6 +10,7 @@ pub mod host;
 pub mod network;
 pub mod peer;
 pub mod softnic;
+pub mod softvf;
 pub mod surface;
 pub mod test_port;
 

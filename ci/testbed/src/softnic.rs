@@ -51,7 +51,7 @@ fn run_again_on(model: &str, options: &[&str]) -> Requirement {
 
 /// # Safety
 /// `F` is the type of the function that the model exports as `name`.
-unsafe fn exported<F>(name: &CStr) -> F {
+pub(crate) unsafe fn exported<F>(name: &CStr) -> F {
     // SAFETY: the name is a C string, and the caller vouches for the type.
     unsafe {
         let symbol = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());

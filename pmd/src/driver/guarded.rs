@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use super::{
-    Capabilities, Device, DeviceCounters, FilterBy, FlowHandle, FlowTable, Health, Input, Queues,
-    Setup, Status,
+    Capabilities, Device, DeviceCounters, FilterBy, FlowHandle, FlowTable, Health, Input, Needs,
+    Queues, Setup, Status,
 };
 use crate::base::panics;
 use crate::flow::Rule;
@@ -96,8 +96,8 @@ impl GuardedDevice {
         self.counters.clone()
     }
 
-    pub(crate) fn capabilities(&mut self) -> Result<Capabilities> {
-        self.call(|device| device.capabilities())?
+    pub(crate) fn capabilities(&mut self, wanted: &Needs) -> Result<Capabilities> {
+        self.call(|device| device.capabilities(wanted))?
     }
 
     pub(crate) fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {

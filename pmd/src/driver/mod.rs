@@ -50,10 +50,15 @@ pub trait Driver: Send + Sync {
     /// The arguments that it takes. Parsing, help and error messages all come from this.
     fn arguments(&self) -> &'static [Arg];
 
+    /// The vendor and device IDs of the cards that it drives over VFIO.
+    fn pci_ids(&self) -> Vec<(u16, u16)> {
+        Vec::new()
+    }
+
     /// Whether it drives the device at this full PCI address. [`split`](Self::split) then turns the
     /// address into the driver's own form.
-    fn claims_pci(&self, _address: &str) -> bool {
-        false
+    fn claims_pci(&self, address: &str) -> bool {
+        pci::Function(address.to_owned()).ids().is_some_and(|ids| self.pci_ids().contains(&ids))
     }
 
     /// Turns a specification that stands for several ports into one for each.
@@ -259,9 +264,9 @@ pub trait Device: Send {
         None
     }
 
-    /// What it can do now. If its [`Needs::negotiates`], this is called before each start, and software makes up
+    /// What it can do now, once it has tried to get what is `wanted`. If its [`Needs::negotiates`], this is called before each start, and software makes up
     /// for what it lacks. When the answer changes, return [`Health::Restart`] from [`service`](Self::service).
-    fn capabilities(&mut self) -> Result<Capabilities> {
+    fn capabilities(&mut self, _wanted: &Needs) -> Result<Capabilities> {
         Ok(Capabilities::UNLIMITED)
     }
 

@@ -47,6 +47,10 @@ impl Function {
         self.id("device")
     }
 
+    pub(crate) fn ids(&self) -> Option<(u16, u16)> {
+        self.vendor().zip(self.device())
+    }
+
     /// The NUMA node that it is attached to, if the kernel knows.
     pub fn node(&self) -> Option<u32> {
         sysfs::read(self.path("numa_node"))

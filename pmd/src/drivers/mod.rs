@@ -3,6 +3,7 @@
 mod af_packet;
 mod af_xdp;
 pub(crate) mod common;
+mod iavf;
 mod igb;
 mod memif;
 mod mlx5_loop;
@@ -37,6 +38,7 @@ fn built_in() -> Vec<Arc<dyn Driver>> {
         Arc::new(vhost::Vhost),
         Arc::new(virtio_user::VirtioUser),
         Arc::new(virtio_pci::VirtioPci),
+        Arc::new(iavf::Iavf),
         Arc::new(igb::Igb),
         Arc::new(vmxnet3::Vmxnet3),
         Arc::new(verbs::Verbs),

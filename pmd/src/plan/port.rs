@@ -63,7 +63,7 @@ impl PortPlan {
         if !self.declared.negotiates {
             return Ok(());
         }
-        let needs = device.capabilities()?.limit(&self.declared);
+        let needs = device.capabilities(&self.declared)?.limit(&self.declared);
         let directions = |needs: &Needs| (needs.rx_queues > 0, needs.tx_queues > 0);
         if directions(&needs) != directions(&self.declared) {
             return Err(Error::runtime("the device was granted no queue in one direction")

@@ -4,6 +4,7 @@ mod af_xdp;
 mod af_xdp_isolation;
 mod cards;
 mod children;
+mod iavf;
 mod interfaces;
 mod memif;
 mod memif_mock;

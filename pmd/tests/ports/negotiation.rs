@@ -54,7 +54,7 @@ impl Device for Vf {
         Status::up(MacAddr([2; 6]))
     }
 
-    fn capabilities(&mut self) -> Result<Capabilities> {
+    fn capabilities(&mut self, _: &Needs) -> Result<Capabilities> {
         Ok(self.0.lock().unwrap().granted)
     }
 

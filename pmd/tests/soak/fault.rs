@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use pollmode::{PortConfig, Rss, RssConfig, RssFields};
 use pollmode_testbed::host::run;
-use pollmode_testbed::softnic;
+use pollmode_testbed::{extra, softnic, softvf};
 
 use crate::link::{End, Link};
 use crate::{blocked_log, child_sender, shrinking_peer};
@@ -26,6 +26,8 @@ pub enum Fault {
     Flap(fn(&str)),
     /// The software device is given this command.
     Device(&'static str),
+    /// The model of a virtual function is given this command, which resets that end.
+    Reset(End, &'static str),
     /// Both ports get other queues, depths, RSS and rules.
     Reconfigure,
     /// The deployment between them gets another file.
@@ -118,6 +120,15 @@ impl Fault {
                 set("up");
             }
             Self::Device(command) => softnic::command(command),
+            Self::Reset(end, command) => {
+                // A reset clears the card's counts, and a cable with no receiver loses frames.
+                link.settle();
+                let faults = |link: &mut Link| extra(&link.port(end), "device_faults");
+                let before = faults(link);
+                softvf::command(command);
+                send_without(link, end);
+                link.poll_until("the port notices", |link| faults(link) > before);
+            }
             Self::Reconfigure => {
                 let mut rng = link.rng.fork();
                 let agreed = link.scenario.has_equal_ends.then(|| rng.u16(1..=MOST_QUEUES));

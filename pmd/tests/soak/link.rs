@@ -181,6 +181,11 @@ impl Link {
         if self.tx.is_empty() {
             return 0;
         }
+        let count = self.scenario.window.map_or(count, |window| {
+            let ledger = self.ledger();
+            count.min((window + ledger.not_sent + ledger.received()).saturating_sub(ledger.offered)
+                as usize)
+        });
         let sender = self.port(End::Sender);
         let pool = if self.rng.bool() { sender.pool() } else { self.pools[0].clone() };
         let (mut burst, queue) = (

@@ -41,9 +41,12 @@ soak! {
     soak_memif_zero_copy: Scenario::memif("role=server", "zero-copy=yes");
     soak_vhost: Scenario::virtio("", true);
     soak_virtio_user: Scenario::virtio("packed_vq=1", false);
-    soak_virtio_pci: Scenario::cards("virtio_pci", "virtio-net-pci,disable-legacy=on,iommu_platform=on");
-    soak_igb: Scenario::cards("igb", "igb");
-    soak_vmxnet3: Scenario::cards("vmxnet3", "vmxnet3");
+    soak_virtio_pci: Scenario::virtio_cards();
+    soak_igb: Scenario::cards("igb");
+    soak_igbvf: Scenario::cards("igbvf");
+    soak_vmxnet3: Scenario::cards("vmxnet3");
+    soak_iavf_700: Scenario::iavf("i40e");
+    soak_iavf_800: Scenario::iavf("ice");
     soak_mlx4: Scenario::connectx("mlx4", "verbs");
     soak_mlx4_direct: Scenario::connectx("mlx4", "direct");
     soak_mlx5: Scenario::connectx("mlx5", "verbs");

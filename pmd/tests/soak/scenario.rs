@@ -2,13 +2,13 @@
 
 use pollmode_testbed::host::{self, Requirement, run};
 use pollmode_testbed::network::{isolate, joined_taps, own_loopback, socket_name, veth};
-use pollmode_testbed::{azure, guest, softnic};
+use pollmode_testbed::{azure, guest, softnic, softvf};
 use tempfile::TempDir;
 
 use crate::disk::Disk;
 use crate::fault::Fault::{
     self, BlockedLog, Device, EmptyPool, Flap, Flood, FullDisk, Kill, LargerMtu, Reconfigure,
-    Reload, Rename, Replace, Restart, RestartUnderTraffic, Shrink, StoppedQueue,
+    Reload, Rename, Replace, Reset, Restart, RestartUnderTraffic, Shrink, StoppedQueue,
 };
 use crate::link::End::{Receiver, Sender};
 use crate::relay::Relay;
@@ -47,6 +47,8 @@ pub struct Scenario {
     pub has_equal_ends: bool,
     /// Whether the receiver keeps to one queue.
     pub has_one_rx_queue: bool,
+    /// The most frames in flight, for a receiver that would lose more uncounted.
+    pub window: Option<u64>,
     pub before_a_stop: Pause,
     pub longest: usize,
     /// The most bursts that one call of `send_traffic` sends.
@@ -66,6 +68,7 @@ impl Scenario {
             has_peers: false,
             has_equal_ends: false,
             has_one_rx_queue: false,
+            window: None,
             before_a_stop: Pause::No,
             longest: 1514,
             bursts: 100,
@@ -147,16 +150,42 @@ impl Scenario {
         })
     }
 
-    pub fn cards(driver: &str, qemu_device: &str) -> Requirement<Self> {
-        guest::with_two_of(qemu_device, "")?;
-        let devices = [0, 1].map(|nth| format!("net_{driver}{nth},dev={}", guest::CARDS[nth]));
-        Ok(Self {
+    fn in_guest([sender, receiver]: [String; 2]) -> Self {
+        Self {
             bursts: 16,
-            // QEMU's igb drops a frame for a full queue, and counts it nowhere, if another queue has room.
-            has_one_rx_queue: driver == "igb",
             before_a_stop: Pause::UntilReceived,
-            ..Self::new(devices, &[&REPLACEMENTS])
-        })
+            ..Self::new([receiver, sender], &[&REPLACEMENTS])
+        }
+    }
+
+    pub fn virtio_cards() -> Requirement<Self> {
+        guest::with_two_cards("disable-legacy=on,iommu_platform=on", "")?;
+        Ok(Self::in_guest(
+            [1, 0].map(|nth| format!("net_virtio_pci{nth},dev={}", guest::CARDS[nth])),
+        ))
+    }
+
+    pub fn cards(kind: &str) -> Requirement<Self> {
+        let devices = guest::cabled_cards(kind)?;
+        // QEMU's igb drops a frame for a full queue, and counts it nowhere, if another queue has room. Those of a
+        // physical function always do, so nothing may overrun a virtual one.
+        let has_one_rx_queue = kind == "igb" && devices[1] != guest::FAR_END;
+        let is_to_function = kind == "igbvf" && devices[1] != guest::FAR_END;
+        let mut scenario = Self { has_one_rx_queue, ..Self::in_guest(devices) };
+        if is_to_function {
+            run("ip link set dev card0 vf 0 mac 02:bb:00:00:00:02");
+            scenario.window = Some(48);
+            scenario.faults.retain(|fault| !matches!(fault, EmptyPool(_)));
+        }
+        Ok(scenario)
+    }
+
+    pub fn iavf(series: &str) -> Requirement<Self> {
+        softvf::cabled(series)?;
+        let flap = Flap(|state| softvf::command(&format!("cut 1 {}", u8::from(state == "down"))));
+        let resets = [Reset(Receiver, "reset 0 30"), Reset(Sender, "reset-unannounced 1 30")];
+        let scenario = Self::new([0, 1].map(softvf::device), &[&REPLACEMENTS, &[flap], &resets]);
+        Ok(Self { before_a_stop: Pause::UntilSent, ..scenario })
     }
 
     pub fn connectx(model: &str, datapath: &str) -> Requirement<Self> {

@@ -15,7 +15,7 @@ pub struct EalFlags {
     #[arg(long, value_name = "DEVICE")]
     pub vdev: Vec<DeviceSpec>,
 
-    /// A PCI device; repeats
+    /// A PCI device; repeats [default: with no --vdev, the cards that are bound to vfio-pci]
     #[arg(short, long, short_alias = 'w', value_name = "BDF")]
     pub allow: Vec<DeviceSpec>,
 
@@ -23,9 +23,9 @@ pub struct EalFlags {
     #[arg(long)]
     pub no_pci: bool,
 
-    // Only the devices that are named are opened, so this matters only if -a names the same one.
-    #[arg(short, long, hide = true, value_name = "BDF")]
-    block: Vec<String>,
+    /// A card to leave alone, when no device is named; repeats
+    #[arg(short, long, value_name = "BDF")]
+    pub block: Vec<String>,
 
     /// The lcores, as CPUs (0-3,8) or as LCORE@CPUS (0@1,1@1) [default: the allowed CPUs]
     #[arg(short, long, value_name = "LIST", value_parser = lcores::parse, overrides_with = "coremask")]

@@ -30,7 +30,7 @@ fn working(driver: &str) -> (&'static str, &'static str) {
         "verbs" | "mlx5_loop" => (",dev=soft0", ""),
         "rdma_link" => (",dev=soft0,listen=127.0.0.1:7000,secret=s3cret", ""),
         // No host has this one, so only the plan is made.
-        "virtio_pci" | "igb" | "vmxnet3" => (",dev=ffff:ff:1f.7", ""),
+        "virtio_pci" | "iavf" | "igb" | "vmxnet3" => (",dev=ffff:ff:1f.7", ""),
         _ => ("", ""),
     }
 }

@@ -344,11 +344,11 @@ fn a_card_is_handed_over_only_when_the_host_can_spare_it_and_comes_back() {
     devices("bind --force card1").printed(&["-a 0000:00:0a.0"]);
 
     // The second start finds cards that were left running.
-    let start =
-        || folder.spawn(&format!("-a {first} -a {second} -- -i")).until_it_prints("testpmd> ");
+    let start = || folder.spawn("-- -i").until_it_prints("testpmd> ").until_it_logs(second);
     let mut testpmd = start();
     testpmd.ask("start tx_first");
     devices(&format!("unbind {first}")).failed(1, &["is open", "fuser /dev/vfio/"]);
+    folder.run("").failed(2, &["skipping 0000:00:08.0 (net_igb): it is in use", "no ports"]);
     drop(testpmd);
     let mut testpmd = start();
     testpmd.ask("start tx_first");

@@ -20,6 +20,11 @@ impl BusAddresses {
         Self { pages: pages.into(), page_shift: page_size.ilog2() }
     }
 
+    /// The first address, if the device sees all in one piece.
+    pub(crate) fn start_if_contiguous(&self) -> Option<u64> {
+        (self.pages.len() == 1).then(|| self.pages[0])
+    }
+
     /// Whether two offsets are in the same page.
     #[inline]
     pub(crate) fn is_one_page(&self, first: usize, last: usize) -> bool {

@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
 use pollmode_mbuf::{Backing, Placement, Region};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::dma::Allocator;
 use super::group::{Group, Owner};
@@ -28,10 +29,12 @@ const BUS_MASTER: u16 = 1 << 2;
 pub struct PciDevice {
     file: File,
     group: Arc<Group>,
-    function: Function,
+    pub(crate) function: Function,
     /// Where in `file` its configuration space is.
     config_space: Range<u64>,
     allocator: Mutex<Allocator>,
+    /// It is never cleared.
+    requests: Interrupt,
 }
 
 impl PciDevice {
@@ -39,6 +42,7 @@ impl PciDevice {
     pub fn open(function: &Function, protection: Protection, host: &mut Host) -> Result<Self> {
         let group = Group::of(function, protection, host)?;
         let mut device = Self {
+            requests: Interrupt::for_device()?,
             file: group.open_device(function)?,
             group,
             function: function.clone(),
@@ -47,8 +51,17 @@ impl PciDevice {
         };
         device.config_space =
             ioctl::config_space(&device.file).or_cannot("find the configuration space")?;
+        ioctl::watch_requests(&device.file, device.requests.as_fd())
+            .or_cannot("watch for the device's removal")?;
         device.disable_dma()?;
         Ok(device)
+    }
+
+    /// Whether the kernel is waiting for this to be dropped, because the function is being unplugged or unbound.
+    /// Fail [`Device::service`](crate::driver::Device::service) then.
+    pub fn is_wanted_back(&self) -> bool {
+        let mut watched = [PollFd::new(&self.requests, PollFlags::IN)];
+        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
     /// Conventional configuration space, for [`pci::capabilities`](crate::driver::pci::capabilities).

@@ -76,6 +76,16 @@ impl DmaMemory {
         self.address
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Its first byte, for a loop that has checked its bounds once.
+    #[inline(always)]
+    pub(crate) fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
     /// The word at a byte offset.
     ///
     /// # Panics

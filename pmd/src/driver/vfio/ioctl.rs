@@ -92,6 +92,15 @@ pub(super) fn count_vectors(device: &File) -> io::Result<u32> {
 /// Sends the first MSI-X vectors to `events`. With none, it turns MSI-X off.
 /// Returns false, with none attached, if the host has too few.
 pub(super) fn set_vectors(device: &File, events: &[BorrowedFd<'_>]) -> io::Result<bool> {
+    set_interrupts(device, sys::VFIO_PCI_MSIX_IRQ_INDEX, events)
+}
+
+/// Has the kernel signal `event` when it wants the device back.
+pub(super) fn watch_requests(device: &File, event: BorrowedFd<'_>) -> io::Result<()> {
+    set_interrupts(device, sys::VFIO_PCI_REQ_IRQ_INDEX, &[event]).map(drop)
+}
+
+fn set_interrupts(device: &File, index: u32, events: &[BorrowedFd<'_>]) -> io::Result<bool> {
     let data = if events.is_empty() {
         sys::VFIO_IRQ_SET_DATA_NONE
     } else {
@@ -99,7 +108,7 @@ pub(super) fn set_vectors(device: &File, events: &[BorrowedFd<'_>]) -> io::Resul
     };
     let size = (size_of::<sys::vfio_irq_set>() + size_of_val(events)) as u32;
     let flags = data | sys::VFIO_IRQ_SET_ACTION_TRIGGER;
-    let mut words = vec![size, flags, sys::VFIO_PCI_MSIX_IRQ_INDEX, 0, events.len() as u32];
+    let mut words = vec![size, flags, index, 0, events.len() as u32];
     words.extend(events.iter().map(|event| event.as_raw_fd().cast_unsigned()));
     // SAFETY: those are the fields of a `vfio_irq_set`, and as many descriptors as it counts.
     unsafe { ioctl(device, Call::SetInterrupts, words.as_mut_ptr()) }.map(|fewer| fewer == 0)

@@ -16,8 +16,8 @@ use super::{MIN_DEPTH, Options, depth, diagnostics, sizing};
 use crate::base::busy_retry::BusyRetry;
 use crate::base::lock::lock;
 use crate::driver::{
-    Capabilities, Device, DeviceCounters, FilterBy, FlowTable, Health, Host, Queues, Setup, Status,
-    WeakMap,
+    Capabilities, Device, DeviceCounters, FilterBy, FlowTable, Health, Host, Needs, Queues, Setup,
+    Status, WeakMap,
 };
 use crate::drivers::common::counter_delta::{CardDrops, EthtoolDeltas};
 use crate::drivers::common::frame::Mtu;
@@ -224,7 +224,7 @@ impl Device for XdpDevice {
     }
 
     /// A port that takes all queues leaves those from the first that another has chosen.
-    fn capabilities(&mut self) -> Result<Capabilities> {
+    fn capabilities(&mut self, _: &Needs) -> Result<Capabilities> {
         let limit = *self.limit.insert(self.first_claimed());
         let present = self.interface.ethtool().channels().map_or(1, |channels| channels.count);
         let most = limit.min(present).clamp(1, u16::MAX.into()) as u16;

@@ -1,5 +1,7 @@
 //! Which lengths a frame may have.
 
+use std::ops::Range;
+
 use crate::DropReason;
 use crate::header::{Ethernet, Header, Layout};
 use crate::limits::MAX_FRAME;
@@ -40,6 +42,10 @@ impl Mtu {
 pub(crate) struct PlainLengths(usize);
 
 impl PlainLengths {
+    pub(crate) fn range(self) -> Range<usize> {
+        Ethernet::LEN..Ethernet::LEN + self.0
+    }
+
     #[inline(always)]
     pub(crate) fn contains(self, len: usize) -> bool {
         len.wrapping_sub(Ethernet::LEN) < self.0

@@ -1,8 +1,9 @@
 //! The frames that the card itself has dropped (`igb_update_stats`).
 
 use super::model::Model;
-use super::registers::{CRCERRS, MPC, ROC, RUC, Registers, STATUS, TCTL, TCTL_EN, queue, rx_queue};
+use super::registers::{CRCERRS, MPC, ROC, RUC, STATUS, TCTL, TCTL_EN, queue, rx_queue};
 use crate::driver::DeviceCounters;
+use crate::drivers::common::card::Registers;
 
 /// Reading clears these.
 const ERRORS: [(&str, usize); 3] =

@@ -2,38 +2,21 @@
 #![expect(unsafe_code, reason = "the card writes into buffers")]
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::counters::Counters;
 use super::model::Model;
 #[allow(clippy::wildcard_imports, reason = "it uses most of them")]
 use super::registers::*;
-use super::rx::Receiver;
-use super::{filter, phy, tx};
+use super::rx::Tags;
+use super::{filter, link, phy, queues};
 use crate::driver::pci::Function;
-use crate::driver::vfio::{MsixVector, PciDevice, Protection};
-use crate::driver::{
-    Device, DeviceCounters, Duplex, FilterBy, Health, Host, Queues, Setup, Status,
-};
-use crate::drivers::common::card::{
-    self, DEFAULT_MTU, DESCRIPTOR_LEN, Lent, Sender, Shared, ring_size,
-};
-use crate::drivers::common::frame::Mtu;
+use crate::driver::vfio::{PciDevice, Protection};
+use crate::driver::{Device, DeviceCounters, FilterBy, Health, Host, Queues, Setup, Status};
+use crate::drivers::common::card::{self, DEFAULT_MTU, Registers, Shared, bit};
 use crate::drivers::common::rate_limited_log::RateLimitedLog;
 use crate::header::MacAddr;
 use crate::{Error, MacFilter, PortConfig, Result};
-
-/// The card takes the longest frames that it can, so that those over the MTU are counted one by one.
-const LONGEST_FRAME: u32 = 0x2600;
-/// SRRCTL's bits. The low ones have the size of a buffer, in KiB.
-const ADVANCED_DESCRIPTORS: u32 = 1 << 25;
-const DROP_WHEN_FULL: u32 = 1 << 31;
-/// When to fetch descriptors, as Linux has it. Each is written back at once, so no frame waits for a timer.
-const RX_THRESHOLDS: u32 = 8 | 8 << 8;
-const TX_THRESHOLDS: u32 = 8 | 1 << 8;
-/// A transmit queue that has not moved for this long has hung.
-const TX_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct IgbDevice {
     running: Option<Running>,
@@ -52,8 +35,6 @@ struct Running {
     shared: Arc<Shared>,
     rx_queues: u16,
     mtu: u16,
-    /// The head of each transmit ring, and when that last moved or the ring was empty.
-    tx_progress: Vec<(u32, Instant)>,
 }
 
 impl IgbDevice {
@@ -64,7 +45,7 @@ impl IgbDevice {
         host: &mut Host,
     ) -> Result<Self> {
         let pci = PciDevice::open(function, protection, host)?;
-        let registers = Registers::new(pci.map_bar(0)?)?;
+        let registers = Registers::new(pci.map_bar(0)?, END)?;
         reset(&registers)?;
         if registers.read(CTRL_EXT) & CTRL_EXT_LINK_MODE != 0 {
             return Err(Error::runtime(format!("{function} does not use its own copper PHY"))
@@ -86,67 +67,34 @@ impl IgbDevice {
         })
     }
 
-    fn bring_up(&mut self, Setup { port, needs, pool, .. }: Setup<'_>) -> Result<Queues> {
-        let buffer_kib = (pool.config().data_room() / 1024).min(16);
-        if buffer_kib == 0 {
-            return Err(Error::config("the card needs buffers with room for 1024 bytes")
-                .with_remedy("make the pool's buffers larger"));
-        }
+    fn bring_up(&mut self, setup @ Setup { port, needs, pool, .. }: Setup<'_>) -> Result<Queues> {
         let registers = self.registers.clone();
         reset(&registers)?;
         let shared = Shared::new(pool, self.pci.map_pool(pool)?);
         let (rx_queues, mtu) = (needs.rx_queues, port.mtu.unwrap_or(DEFAULT_MTU));
-        let tx_progress = vec![(0, Instant::now()); needs.tx_queues.into()];
-        self.running = Some(Running { shared: Arc::clone(&shared), rx_queues, mtu, tx_progress });
+        self.running = Some(Running { shared: Arc::clone(&shared), rx_queues, mtu });
 
         registers.update(CTRL_EXT, CTRL_EXT_DRV_LOAD, CTRL_EXT_DRV_LOAD);
         registers.update(CTRL, CTRL_SLU | CTRL_FORCED | CTRL_FLOW_CONTROL, CTRL_SLU);
         phy::power_up(&registers, self.model)?;
         registers.write(RCTL, RCTL_BAM | RCTL_LPE | RCTL_SECRC);
-        registers.write(RLPML, LONGEST_FRAME);
+        registers.write(RLPML, queues::LONGEST_FRAME);
         registers.write(RXCSUM, RXCSUM_ALL);
         // Parsing IPv6's extension headers has an erratum (`igb_rx_fifo_flush_82575`).
         registers.update(RFCTL, RFCTL_IPV6_EX_DIS, RFCTL_IPV6_EX_DIS);
         filter::admit(&registers, &self.filter, self.mac);
         self.apply_settings(port, rx_queues);
-        let mut vectors = self.set_up_interrupts(rx_queues)?.into_iter();
+        registers.write(GPIE, GPIE_MSIX);
         // A reset enables the first queue of each kind, with no ring.
-        [rx_queue(0), tx_queue(0)].into_iter().for_each(|start| registers.disable_queue(start));
+        [rx_queue(0), tx_queue(0)].into_iter().for_each(|start| queues::disable(&registers, start));
         // SAFETY: the card is told only of rings that `shared` keeps, and of buffers that its `access` keeps. `stop`
         // frees those only once the card is reset or its DMA is disabled.
         unsafe { self.pci.enable_dma()? };
 
-        let ring = |start, depth, thresholds| -> Result<(Lent, usize)> {
-            let size = ring_size(depth);
-            let ring = shared.lend(self.pci.alloc_dma(size * DESCRIPTOR_LEN, 128)?);
-            registers.enable_queue(start, ring.address(), size * DESCRIPTOR_LEN, thresholds)?;
-            Ok((ring, size))
-        };
-        let (mut queues, mtu) = (Queues::default(), Mtu(Some(mtu)));
         registers.update(TCTL, TCTL_EN | TCTL_PSP, TCTL_EN | TCTL_PSP);
         self.counters.restart(&registers);
-        for number in 0..needs.tx_queues.into() {
-            let ring = ring(tx_queue(number), port.tx_depth, TX_THRESHOLDS)?;
-            let ring = tx::Ring::new(&registers, number, ring);
-            queues.tx.push(Box::new(Sender::new(&shared, ring, ring_size(port.tx_depth), mtu)));
-        }
-        for number in 0..rx_queues.into() {
-            // Otherwise a full queue would hold up the others.
-            let when_full = if rx_queues > 1 { DROP_WHEN_FULL } else { 0 };
-            registers.write(
-                rx_queue(number) + queue::SRRCTL,
-                ADVANCED_DESCRIPTORS | when_full | buffer_kib as u32,
-            );
-            let ring = ring(rx_queue(number), port.rx_depth, RX_THRESHOLDS)?;
-            queues.rx.push(Box::new(Receiver::new(
-                (&shared, &registers),
-                number,
-                ring,
-                buffer_kib * 1024,
-                mtu,
-                vectors.next(),
-            )));
-        }
+        let queues =
+            queues::start((&self.pci, &registers, &shared), self.model, setup, Tags::Report)?;
         if rx_queues > 0 {
             registers.update(RCTL, RCTL_EN, RCTL_EN);
         }
@@ -154,63 +102,13 @@ impl IgbDevice {
         Ok(queues)
     }
 
-    /// Gives each receive queue the vector of its own number, while there are any (`igb_configure_msix`).
-    fn set_up_interrupts(&self, rx_queues: u16) -> Result<Vec<MsixVector>> {
-        let vectors = self.pci.enable_msix(rx_queues)?;
-        self.registers.write(GPIE, GPIE_MSIX);
-        for number in 0..vectors.len() {
-            let (register, shift) = self.model.vector_field(number);
-            self.registers.update(
-                IVAR + 4 * register,
-                0xff << shift,
-                (IVAR_VALID | number as u32) << shift,
-            );
-        }
-        for register in [EIAC, EIAM] {
-            self.registers.write(register, (1 << vectors.len()) - 1);
-        }
-        Ok(vectors)
-    }
-
     fn apply_settings(&self, port: &PortConfig, rx_queues: u16) {
         filter::spread(&self.registers, port.toeplitz().as_ref(), rx_queues);
-        self.registers.update(CTRL, CTRL_VME, if port.strip_vlan { CTRL_VME } else { 0 });
+        self.registers.update(CTRL, CTRL_VME, bit(CTRL_VME, port.strip_vlan));
     }
 
-    /// The status register, unless the card has gone. The queues learn of the link from this.
-    fn read_link(&self) -> Option<u32> {
-        let status = Some(self.registers.read(STATUS)).filter(|&status| status != u32::MAX);
-        if let Some(running) = &self.running {
-            running
-                .shared
-                .is_link_up
-                .store(status.is_some_and(|status| status & STATUS_LU != 0), Relaxed);
-        }
-        status
-    }
-}
-
-impl Running {
-    fn fault(&mut self, registers: &Registers) -> Option<&'static str> {
-        let Shared { is_link_up, alarm, .. } = &*self.shared;
-        if let Some(fault) = alarm.fault() {
-            return Some(fault);
-        } else if registers.read(TCTL) & TCTL_EN == 0 {
-            return Some("it was reset");
-        }
-        for (number, (last_head, moved)) in self.tx_progress.iter_mut().enumerate() {
-            let [head, tail] =
-                [queue::HEAD, queue::TAIL].map(|at| registers.read(tx_queue(number) + at));
-            if std::mem::replace(last_head, head) != head
-                || head == tail
-                || !is_link_up.load(Relaxed)
-            {
-                *moved = Instant::now();
-            } else if moved.elapsed() > TX_TIMEOUT {
-                return Some("a transmit queue has hung");
-            }
-        }
-        None
+    fn read_link(&self) -> Status {
+        link::read(&self.registers, self.running.as_ref().map(|it| &*it.shared), self.mac)
     }
 }
 
@@ -238,19 +136,8 @@ fn reset(registers: &Registers) -> Result<()> {
 
 impl Device for IgbDevice {
     fn status(&mut self) -> Status {
-        let status = self.read_link();
-        let link = status.filter(|status| self.running.is_some() && status & STATUS_LU != 0);
-        Status {
-            link_up: link.is_some(),
-            link_speed: link
-                .map(|status| [10, 100, 1000, 1000][(status >> STATUS_SPEED_SHIFT) as usize % 4]),
-            link_duplex: link
-                .map(|status| if status & STATUS_FD == 0 { Duplex::Half } else { Duplex::Full }),
-            mtu: Some(self.running.as_ref().map_or(DEFAULT_MTU, |running| running.mtu)),
-            removed: status.is_none(),
-            node: self.node,
-            ..Status::up(self.mac)
-        }
+        let mtu = Some(self.running.as_ref().map_or(DEFAULT_MTU, |running| running.mtu));
+        Status { mtu, node: self.node, ..self.read_link() }
     }
 
     fn card(&mut self) -> Option<String> {
@@ -295,13 +182,12 @@ impl Device for IgbDevice {
     }
 
     fn service(&mut self) -> Result<Health> {
-        if self.read_link().is_none() {
-            return Err(card::has_gone(&self.function));
-        }
-        let Some(running) = &mut self.running else { return Ok(Health::Good) };
+        card::check_present(&self.pci, self.read_link().removed)?;
+        let Some(running) = &self.running else { return Ok(Health::Good) };
         // They stick at 32 bits.
         self.counters.read(&self.registers, running.rx_queues);
-        let Some(fault) = running.fault(&self.registers) else { return Ok(Health::Good) };
+        let reset = (self.registers.read(TCTL) & TCTL_EN == 0).then_some("it was reset");
+        let Some(fault) = running.shared.service().or(reset) else { return Ok(Health::Good) };
         self.log.warn("restarting it", &fault);
         self.counters.faults += 1;
         Ok(Health::Restart)

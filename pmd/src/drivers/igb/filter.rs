@@ -1,9 +1,10 @@
 //! Which frames the card takes, and which queue it gives them to.
 
 use super::registers::{
-    MRQC, MTA, RA, RAH_AV, RCTL, RCTL_MPE, RCTL_UPE, RCTL_VFE, RETA, RSSRK, Registers, STATUS, VFTA,
+    MRQC, MTA, RA, RAH_AV, RCTL, RCTL_MPE, RCTL_UPE, RCTL_VFE, RETA, RSSRK, STATUS, VFTA,
 };
 use crate::driver::FilterBy;
+use crate::drivers::common::card::{Registers, bit};
 use crate::header::MacAddr;
 use crate::{MacFilter, RssConfig, RssFields};
 
@@ -54,18 +55,21 @@ pub(super) fn admit(registers: &Registers, filter: &MacFilter, own: MacAddr) {
             registers.read(STATUS);
         }
     }
-    let hash = |MacAddr(group): &MacAddr| u16::from_le_bytes([group[4], group[5]]) >> 4;
-    registers.write_all(MTA, bitmap(groups.iter().map(hash)));
+    registers.write_all(MTA, bitmap(groups.into_iter().map(hash_of)));
     if !filter.vlans.is_empty() {
         // An I350 can lose a write to this table (`igb_write_vfta_i350`).
         (0..10).for_each(|_| registers.write_all(VFTA, bitmap(filter.vlans.iter().copied())));
     }
 
-    let bit = |bit, is_set| if is_set { bit } else { 0 };
     let modes = bit(RCTL_UPE, filter.promiscuous || stations.len() > ADDRESSES)
         | bit(RCTL_MPE, filter.promiscuous || filter.all_multicast)
         | bit(RCTL_VFE, !filter.vlans.is_empty());
     registers.update(RCTL, MODES, modes);
+}
+
+/// A group's bit in the multicast table.
+pub(super) fn hash_of(MacAddr(group): MacAddr) -> u16 {
+    u16::from_le_bytes([group[4], group[5]]) >> 4
 }
 
 /// The address that the card loaded at its last reset.

@@ -1,24 +1,30 @@
-//! `net_igb`: Intel's 82576, I350, I210 and I211, over VFIO.
+//! `net_igb`: Intel's 82576, I350, I210 and I211, and the virtual functions of the first two, over VFIO.
 //!
-//! `device` resets a card and starts it, through its `registers`, `phy` and `filter`. The queues are in `rx` and `tx`.
-//! Each step names its source in Linux's `drivers/net/ethernet/intel/igb`.
+//! `device` resets a card and starts it, through its `registers`, `phy` and `filter`. `vf` does that for a virtual
+//! function, through its `mailbox`. Both have `queues`, with the descriptors of `rx` and `tx`.
+//! Each step names its source in Linux's `drivers/net/ethernet/intel`.
 
 mod counters;
 mod device;
 mod filter;
+mod link;
+mod mailbox;
 mod model;
 mod phy;
+mod queues;
 mod registers;
 mod rx;
 mod tx;
+mod vf;
+mod vf_filter;
 
 use device::IgbDevice;
 use model::Model;
+use vf::VfDevice;
 
-use crate::driver::pci::Function;
 use crate::driver::{Arg, Args, Device, Driver, Host, Needs};
 use crate::drivers::common::card::{self, DESCRIPTOR_LEN, DEV, NO_IOMMU, ring_size};
-use crate::{DeviceSpec, Error, PortConfig, Result};
+use crate::{DeviceSpec, PortConfig, Result};
 
 const MAX_MTU: u16 = 9216;
 
@@ -33,8 +39,8 @@ impl Driver for Igb {
         &[DEV, NO_IOMMU]
     }
 
-    fn claims_pci(&self, address: &str) -> bool {
-        Model::of(&Function(address.to_owned())).is_some()
+    fn pci_ids(&self) -> Vec<(u16, u16)> {
+        Model::ids().map(|(ids, _)| ids).collect()
     }
 
     fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
@@ -73,10 +79,13 @@ impl Driver for Igb {
 
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
         let function = card::function(args)?;
-        let model = Model::of(&function).ok_or_else(|| {
-            Error::runtime(format!("{function} is not an 82576, I350, I210 or I211 for copper"))
-                .with_remedy("`pollmode devices` shows how to open each card")
-        })?;
-        Ok(Box::new(IgbDevice::open(&function, model, card::protection(args), host)?))
+        let model = Model::of(&function)
+            .ok_or_else(|| card::not_ours(&function, "an 82576, I350, I210 or I211 for copper"))?;
+        let protection = card::protection(args);
+        Ok(if model.is_virtual() {
+            Box::new(VfDevice::open(&function, model, protection, host)?)
+        } else {
+            Box::new(IgbDevice::open(&function, model, protection, host)?)
+        })
     }
 }

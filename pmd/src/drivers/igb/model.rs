@@ -3,6 +3,15 @@
 use crate::driver::pci::Function;
 
 const INTEL: u16 = 0x8086;
+/// The IDs for copper in `e1000_hw.h`. Fibre needs a `SerDes` link, which is not set up.
+const MODELS: [(Model, &[u16]); 6] = [
+    (Model::I82576, &[0x10c9, 0x10e8, 0x150a, 0x1526]),
+    (Model::I350, &[0x1521]),
+    (Model::I210, &[0x1533, 0x157b]),
+    (Model::I211, &[0x1539]),
+    (Model::I82576Vf, &[0x10ca]),
+    (Model::I350Vf, &[0x1520]),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Model {
@@ -10,18 +19,18 @@ pub(super) enum Model {
     I350,
     I210,
     I211,
+    I82576Vf,
+    I350Vf,
 }
 
 impl Model {
-    /// The IDs are those for copper in `e1000_hw.h`. Fibre needs a `SerDes` link, which is not set up.
+    pub(super) fn ids() -> impl Iterator<Item = ((u16, u16), Self)> {
+        MODELS.into_iter().flat_map(|(model, ids)| ids.iter().map(move |&id| ((INTEL, id), model)))
+    }
+
     pub(super) fn of(function: &Function) -> Option<Self> {
-        match (function.vendor()?, function.device()?) {
-            (INTEL, 0x10c9 | 0x10e8 | 0x150a | 0x1526) => Some(Self::I82576),
-            (INTEL, 0x1521) => Some(Self::I350),
-            (INTEL, 0x1533 | 0x157b) => Some(Self::I210),
-            (INTEL, 0x1539) => Some(Self::I211),
-            _ => None,
-        }
+        let own = function.ids()?;
+        Self::ids().find_map(|(ids, model)| (ids == own).then_some(model))
     }
 
     pub(super) fn name(self) -> &'static str {
@@ -30,7 +39,13 @@ impl Model {
             Self::I350 => "I350",
             Self::I210 => "I210",
             Self::I211 => "I211",
+            Self::I82576Vf => "82576 virtual function",
+            Self::I350Vf => "I350 virtual function",
         }
+    }
+
+    pub(super) fn is_virtual(self) -> bool {
+        matches!(self, Self::I82576Vf | Self::I350Vf)
     }
 
     /// In each direction.
@@ -40,6 +55,8 @@ impl Model {
             Self::I350 => 8,
             Self::I210 => 4,
             Self::I211 => 2,
+            // Linux's driver for their physical function gives them no RSS (`igb_set_vmolr`).
+            Self::I82576Vf | Self::I350Vf => 1,
         }
     }
 

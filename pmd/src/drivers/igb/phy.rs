@@ -1,8 +1,9 @@
 //! Waking the copper PHY, which Linux powers down when it lets go of a card.
 
 use super::model::Model;
-use super::registers::{Registers, STATUS, STATUS_FUNCTION_SHIFT, STATUS_LU, failure, retry};
+use super::registers::{STATUS, STATUS_FUNCTION_SHIFT, STATUS_LU};
 use crate::Result;
+use crate::drivers::common::card::{Registers, failure, retry};
 
 const MDIC: usize = 0x0020;
 const MDIC_INTERNAL_PHY: u32 = 1 << 21;

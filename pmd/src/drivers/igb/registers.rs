@@ -1,10 +1,5 @@
 //! The card's registers, under the names in `e1000_regs.h` and `e1000_defines.h`.
 
-use std::time::{Duration, Instant};
-
-use crate::driver::vfio::{Bar, Register};
-use crate::{Error, Result};
-
 pub(super) const CTRL: usize = 0x0000;
 pub(super) const CTRL_GIO_MASTER_DISABLE: u32 = 1 << 2;
 pub(super) const CTRL_SLU: u32 = 1 << 6;
@@ -90,87 +85,5 @@ pub(super) fn tx_queue(number: usize) -> usize {
     if number < 4 { 0x3800 + number * 0x100 } else { 0xe000 + number * 0x40 }
 }
 
-/// Every register above is below this.
-const END: usize = 0x1_0000;
-/// The longest that the card may take over any step.
-const PATIENCE: Duration = Duration::from_secs(1);
-
-/// Says that the card did not do `what`.
-pub(super) fn failure(what: &str) -> Error {
-    Error::runtime(format!("the card did not {what}"))
-        .with_remedy("see whether Linux's driver can start it, and look at `dmesg`")
-}
-
-/// Repeats `attempt` until it succeeds, or the card has had its time to do `what`.
-pub(super) fn retry<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> Result<T> {
-    let start = Instant::now();
-    loop {
-        let is_last = start.elapsed() > PATIENCE;
-        match attempt() {
-            Some(value) => return Ok(value),
-            None if is_last => return Err(failure(what)),
-            None => std::thread::sleep(Duration::from_micros(100)),
-        }
-    }
-}
-
-#[derive(Clone)]
-pub(super) struct Registers(Bar);
-
-impl Registers {
-    pub(super) fn new(bar: Bar) -> Result<Self> {
-        bar.register::<u32>(END - 4)?;
-        Ok(Self(bar))
-    }
-
-    /// One register, for a queue to keep.
-    pub(super) fn at(&self, offset: usize) -> Register<u32> {
-        self.0.register(offset).expect("the BAR has room for every register")
-    }
-
-    pub(super) fn read(&self, offset: usize) -> u32 {
-        self.at(offset).read()
-    }
-
-    pub(super) fn write(&self, offset: usize, value: u32) {
-        self.at(offset).write(value);
-    }
-
-    /// Gives the bits of `mask` the values that they have in `bits`.
-    pub(super) fn update(&self, offset: usize, mask: u32, bits: u32) {
-        self.write(offset, self.read(offset) & !mask | bits);
-    }
-
-    pub(super) fn write_all(&self, offset: usize, words: impl IntoIterator<Item = u32>) {
-        (offset..).step_by(4).zip(words).for_each(|(offset, word)| self.write(offset, word));
-    }
-
-    /// Waits until the bits of `mask` are `bits`, which shows that the card has done `what`.
-    pub(super) fn wait(&self, offset: usize, (mask, bits): (u32, u32), what: &str) -> Result<u32> {
-        retry(what, || Some(self.read(offset)).filter(|value| value & mask == bits))
-    }
-
-    /// Gives the queue whose registers begin at `start` its ring, and enables it (`igb_configure_rx_ring`).
-    pub(super) fn enable_queue(
-        &self,
-        start: usize,
-        address: u64,
-        len: usize,
-        control: u32,
-    ) -> Result<()> {
-        self.write(start + queue::CONTROL, 0);
-        self.write_all(start + queue::BASE, [address as u32, (address >> 32) as u32]);
-        self.write(start + queue::LEN, len as u32);
-        self.write(start + queue::HEAD, 0);
-        self.write(start + queue::TAIL, 0);
-        self.write(start + queue::CONTROL, control | queue::ENABLE);
-        self.wait(start + queue::CONTROL, (queue::ENABLE, queue::ENABLE), "enable a queue")
-            .map(drop)
-    }
-
-    /// Stops that queue, as far as the card still answers. Its buffers stay lent until the card is reset.
-    pub(super) fn disable_queue(&self, start: usize) {
-        self.write(start + queue::CONTROL, 0);
-        let _ = self.wait(start + queue::CONTROL, (queue::ENABLE, 0), "disable a queue");
-    }
-}
+/// Every register above is below this. A virtual function has a few of them, at the same places.
+pub(super) const END: usize = 0x1_0000;

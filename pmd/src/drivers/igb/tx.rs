@@ -1,13 +1,13 @@
 //! A transmit ring of advanced descriptors (`igb_tx_map`, `igb_tx_csum` and `igb_tso`).
 #![expect(unsafe_code, reason = "says when the card has finished with a packet")]
 
-use std::mem::offset_of;
-
-use super::registers::{self, Registers, queue};
+use super::queues;
+use super::registers::{self, queue};
 use crate::driver::barrier;
 use crate::driver::vfio::Register;
-use crate::drivers::common::card::{Checksums, DESCRIPTOR_LEN, Lent, Offload, TxRing};
-use crate::header::{Ipv4, Ipv6};
+use crate::drivers::common::card::{
+    Checksums, DESCRIPTOR_LEN, Lent, Offload, Registers, TxRing, bit,
+};
 use crate::{Flags, Mbuf};
 
 /// The bits of the second half of a data descriptor. The first of them has the type, and asks for an FCS.
@@ -55,22 +55,21 @@ impl Ring {
     }
 }
 
-#[inline(always)]
-fn bit(bit: u64, is_set: bool) -> u64 {
-    if is_set { bit } else { 0 }
-}
-
 // SAFETY: the card finishes descriptors in order, and marks the last that was published when it has.
 unsafe impl TxRing for Ring {
-    const OFFLOADS: Flags = Flags::FILL_CHECKSUMS.union(Flags::INSERT_VLAN);
     /// The card pads short frames, but only from this length on (`igb_xmit_frame`).
     const SHORTEST_FRAME: usize = 17;
     /// That leaves room in the smallest ring.
     const MOST_PARTS: usize = 40;
+    const IS_EMULATED: bool = true;
+
+    fn offloads(&self) -> Flags {
+        Flags::FILL_CHECKSUMS | Flags::INSERT_VLAN
+    }
 
     fn prepare(&mut self, position: usize, packet: &mut Mbuf, offload: &Offload) -> bool {
         let mut context = [u64::from(offload.tag.unwrap_or(0)) << 16, CONTEXT];
-        if let Some(Checksums { ip_start, transport_start, is_ipv4, is_tcp, tso, .. }) =
+        if let Some(checksums @ Checksums { ip_start, transport_start, is_ipv4, is_tcp, tso, .. }) =
             offload.checksums
         {
             context[0] |= ((ip_start << 9) | (transport_start - ip_start)) as u64;
@@ -78,13 +77,7 @@ unsafe impl TxRing for Ring {
             if let Some(tso) = tso {
                 context[1] |= ((tso.header_len - transport_start) as u64) << 40
                     | u64::from(tso.segment_size) << 48;
-                // The card adds each frame's length to this field.
-                let field = if is_ipv4 {
-                    offset_of!(Ipv4, total_len)
-                } else {
-                    offset_of!(Ipv6, payload_len)
-                };
-                packet.data_mut()[ip_start + field..][..2].fill(0);
+                checksums.clear_ip_length(packet);
             }
         }
         let is_new = std::mem::replace(&mut self.context, context) != context;
@@ -133,6 +126,6 @@ unsafe impl TxRing for Ring {
     }
 
     fn halt(&mut self) {
-        self.registers.disable_queue(registers::tx_queue(self.number));
+        queues::disable(&self.registers, registers::tx_queue(self.number));
     }
 }

@@ -5,6 +5,7 @@ use super::running::Running;
 use crate::driver::pci::Function;
 use crate::driver::vfio::{PciDevice, Protection};
 use crate::driver::{Device, DeviceCounters, FilterBy, Health, Host, Queues, Setup, Status};
+use crate::drivers::common::card;
 use crate::drivers::common::rate_limited_log::RateLimitedLog;
 use crate::drivers::common::virtio::{Features, check_buffers};
 use crate::header::MacAddr;
@@ -155,6 +156,7 @@ impl Device for VirtioPciDevice {
     }
 
     fn service(&mut self) -> Result<Health> {
+        card::check_present(&self.pci, false)?;
         let Some(running) = &self.running else { return Ok(Health::Good) };
         let is_stuck = running.control.as_ref().is_some_and(|control| control.is_stuck);
         let fault = match running.alarm.fault() {

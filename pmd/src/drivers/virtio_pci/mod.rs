@@ -7,16 +7,14 @@ mod device;
 mod registers;
 mod running;
 
-use crate::driver::pci::Function;
 use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
 use crate::drivers::common::card::{self, DEV, NO_IOMMU, function};
 use crate::drivers::common::virtio::{Features, QueueSizes};
-use crate::{DeviceSpec, Error, PortConfig, Result};
+use crate::{DeviceSpec, PortConfig, Result};
 use device::VirtioPciDevice;
 
-const VENDOR: u16 = 0x1af4;
 /// The transitional network device, and the modern one.
-const DEVICE_IDS: [u16; 2] = [0x1000, 0x1041];
+const IDS: [(u16, u16); 2] = [(0x1af4, 0x1000), (0x1af4, 0x1041)];
 
 const DEFAULT_RING_SIZE: u16 = 1024;
 /// A ring of this size still fits one hugepage, with its tables.
@@ -31,11 +29,6 @@ const ARGUMENTS: &[Arg] = &[
 ];
 
 pub(super) struct VirtioPci;
-
-fn is_virtio_net(function: &Function) -> bool {
-    function.vendor() == Some(VENDOR)
-        && function.device().is_some_and(|model| DEVICE_IDS.contains(&model))
-}
 
 /// The rings that `port` asks for. The device may allow fewer or smaller ones.
 fn sizes(port: &PortConfig) -> QueueSizes {
@@ -52,8 +45,8 @@ impl Driver for VirtioPci {
         ARGUMENTS
     }
 
-    fn claims_pci(&self, address: &str) -> bool {
-        is_virtio_net(&Function(address.to_owned()))
+    fn pci_ids(&self) -> Vec<(u16, u16)> {
+        IDS.into()
     }
 
     fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
@@ -79,9 +72,8 @@ impl Driver for VirtioPci {
 
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
         let function = function(args)?;
-        if !is_virtio_net(&function) {
-            return Err(Error::runtime(format!("{function} is not a virtio network device"))
-                .with_remedy("`pollmode doctor` lists those"));
+        if !self.claims_pci(function.address()) {
+            return Err(card::not_ours(&function, "a virtio network device"));
         }
         Ok(Box::new(VirtioPciDevice::open(&function, card::protection(args), host)?))
     }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use super::rss;
 use crate::driver::vfio::{DmaMemory, PciDevice};
+use crate::drivers::common::card::bit;
 use crate::{MacFilter, Result};
 
 /// The card demands a ring for copied headers, with entries of this size. It stays unused.
@@ -22,6 +24,8 @@ mod settings {
     pub(super) const EVENT_VECTOR: usize = 82;
     pub(super) const RX_MODE: usize = 120;
     pub(super) const VLAN_TABLE: usize = 136;
+    /// A version, a length and an address.
+    pub(super) const RSS: usize = 648;
     pub(super) const EVENTS: usize = 696;
 }
 
@@ -40,6 +44,7 @@ const MAGIC: u32 = 0xbabe_fee1;
 /// A version, a 64-bit Linux guest, and the revisions of the two interfaces.
 const DRIVER_INFO: [u32; 4] = [0x0101_3000, 2 | 1 << 2, 1, 1];
 const CHECK_CHECKSUMS: u64 = 1;
+const SPREAD: u64 = 2;
 const STRIP_TAGS: u64 = 4;
 const UNICAST_AND_BROADCAST: u32 = 0x01 | 0x04;
 const ALL_MULTICAST: u32 = 0x08;
@@ -50,29 +55,33 @@ pub(super) type Rings = [(u64, usize); 3];
 
 pub(super) struct Config {
     settings: DmaMemory,
+    rss: Option<DmaMemory>,
     pub(super) queues: QueueTable,
 }
 
-/// The transmit queues' descriptions, and then the receive queue's.
+/// The transmit queues' descriptions, and then the receive queues'.
 #[derive(Clone)]
 pub(super) struct QueueTable {
     memory: Arc<DmaMemory>,
     tx_queues: usize,
+    pub(super) rx_queues: usize,
 }
 
 impl Config {
-    /// The receive queue gets vector 0, and all else the last of `vectors`.
+    /// A receive queue gets the vector of its own number while there are any, and all else the last of `vectors`.
     pub(super) fn new(
         pci: &PciDevice,
         tx: &[Rings],
-        rx: Rings,
+        rx: &[Rings],
+        rss: Option<DmaMemory>,
         mtu: u16,
         vectors: u8,
     ) -> Result<Self> {
-        let (len, last_vector) = ((tx.len() + 1) * queue::LEN, vectors - 1);
+        let (len, last_vector) = ((tx.len() + rx.len()) * queue::LEN, vectors - 1);
         let (mut settings, mut table) =
             (pci.alloc_dma(settings::LEN, 8)?, pci.alloc_dma(len, 128)?);
-        let queues = tx.iter().map(|rings| (rings, last_vector)).chain([(&rx, 0)]);
+        let rx_vectors = rx.iter().zip((0..).map(|number| last_vector.min(number)));
+        let queues = tx.iter().map(|rings| (rings, last_vector)).chain(rx_vectors);
         for (start, (rings, vector)) in (0..).step_by(queue::LEN).zip(queues) {
             for (nth, &(address, size)) in rings.iter().enumerate() {
                 table.write(start + queue::RING_ADDRESSES + 8 * nth, address);
@@ -90,10 +99,17 @@ impl Config {
         settings.write(settings::MTU, u32::from(mtu));
         // As Linux has it.
         settings.write(settings::MOST_RX_PARTS, 18_u16);
-        settings.write(settings::QUEUE_COUNTS, u16::from_le_bytes([tx.len() as u8, 1]));
+        settings
+            .write(settings::QUEUE_COUNTS, u16::from_le_bytes([tx.len() as u8, rx.len() as u8]));
         settings.write(settings::VECTORS, vectors);
         settings.write(settings::EVENT_VECTOR, last_vector);
-        Ok(Self { settings, queues: QueueTable { memory: Arc::new(table), tx_queues: tx.len() } })
+        if let Some(rss) = &rss {
+            settings.write(settings::RSS, 1 | (rss::LEN as u64) << 32);
+            settings.write(settings::RSS + 8, rss.address());
+        }
+        let queues =
+            QueueTable { memory: Arc::new(table), tx_queues: tx.len(), rx_queues: rx.len() };
+        Ok(Self { settings, rss, queues })
     }
 
     pub(super) fn address(&self) -> u64 {
@@ -101,8 +117,8 @@ impl Config {
     }
 
     pub(super) fn set_stripping(&mut self, strips: bool) {
-        self.settings
-            .write(settings::FEATURES, CHECK_CHECKSUMS | if strips { STRIP_TAGS } else { 0 });
+        let features = CHECK_CHECKSUMS | bit(STRIP_TAGS, strips) | bit(SPREAD, self.rss.is_some());
+        self.settings.write(settings::FEATURES, features);
     }
 
     /// Describes at least what `filter` admits, or with none, nothing. The card has room for one unicast address.
@@ -111,12 +127,8 @@ impl Config {
             let has = |is_group| filter.macs.iter().any(|mac| mac.is_multicast() == is_group);
             let is_promiscuous = filter.promiscuous || has(false);
             UNICAST_AND_BROADCAST
-                | if is_promiscuous { PROMISCUOUS } else { 0 }
-                | if is_promiscuous || filter.all_multicast || has(true) {
-                    ALL_MULTICAST
-                } else {
-                    0
-                }
+                | bit(PROMISCUOUS, is_promiscuous)
+                | bit(ALL_MULTICAST, is_promiscuous || filter.all_multicast || has(true))
         };
         self.settings.write(settings::RX_MODE, filter.map_or(0, mode));
         let vlans = filter.map(|filter| &filter.vlans).filter(|vlans| !vlans.is_empty());
@@ -137,8 +149,9 @@ impl Config {
 impl QueueTable {
     /// Whether the card must be told of new receive buffers. It mostly finds them by itself.
     #[inline]
-    pub(super) fn wants_rx_producer(&self) -> bool {
-        self.memory.read::<u8>(self.tx_queues * queue::LEN + queue::WANTS_RX_PRODUCER) != 0
+    pub(super) fn wants_rx_producer(&self, number: usize) -> bool {
+        self.memory.read::<u8>((self.tx_queues + number) * queue::LEN + queue::WANTS_RX_PRODUCER)
+            != 0
     }
 
     /// As of the last request for them: the frames missed, receive errors, transmit errors and transmit discards.
@@ -146,8 +159,9 @@ impl QueueTable {
         let count = |number: usize, nth: usize| {
             self.memory.read::<u64>(number * queue::LEN + queue::LOSSES + 8 * nth)
         };
-        let sent =
-            |nth| (0..self.tx_queues).map(|number| count(number, nth)).fold(0, u64::saturating_add);
-        [count(self.tx_queues, 0), count(self.tx_queues, 1), sent(0), sent(1)]
+        let (tx, rx) = (0..self.tx_queues, self.tx_queues..self.tx_queues + self.rx_queues);
+        [(&rx, 0), (&rx, 1), (&tx, 0), (&tx, 1)].map(|(queues, nth)| {
+            queues.clone().map(|number| count(number, nth)).fold(0, u64::saturating_add)
+        })
     }
 }

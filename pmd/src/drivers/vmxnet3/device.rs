@@ -8,17 +8,19 @@ use super::completions::Completions;
 use super::config::{Config, DATA_LEN, Rings};
 use super::registers::{Command, INTERRUPT_MASKS, Registers, TX_PRODUCERS};
 use super::rx::Receiver;
-use super::{rx_ring_sizes, tx};
+use super::{rss, rx_ring_sizes, tx};
 use crate::driver::pci::Function;
 use crate::driver::vfio::{PciDevice, Protection};
-use crate::driver::{Device, DeviceCounters, FilterBy, Health, Host, Queues, Setup, Status};
+use crate::driver::{
+    Capabilities, Device, DeviceCounters, FilterBy, Health, Host, Needs, Queues, Setup, Status,
+};
 use crate::drivers::common::card::{
     self, DEFAULT_MTU, DESCRIPTOR_LEN, Lent, Sender, Shared, ring_size,
 };
 use crate::drivers::common::frame::Mtu;
 use crate::drivers::common::rate_limited_log::RateLimitedLog;
 use crate::header::MacAddr;
-use crate::{Error, MacFilter, PortConfig, Result};
+use crate::{Error, MacFilter, PortConfig, Result, RssConfig};
 
 const RING_ALIGN: usize = 512;
 /// The card takes no lower MTU. Software holds frames to the port's own.
@@ -30,7 +32,7 @@ pub(super) struct Vmxnet3Device {
     running: Option<Running>,
     registers: Registers,
     pci: PciDevice,
-    function: Function,
+    has_rss: bool,
     mac: MacAddr,
     node: Option<u32>,
     filter: MacFilter,
@@ -44,7 +46,8 @@ struct Running {
     shared: Arc<Shared>,
     config: Config,
     mtu: u16,
-    receives: bool,
+    rx_queues: u16,
+    rss: Option<RssConfig>,
 }
 
 /// A queue's rings, with their sizes.
@@ -54,10 +57,15 @@ fn describe(rings: &Allocated) -> Rings {
     rings.each_ref().map(|(memory, size)| (memory.address(), *size))
 }
 
+fn spreading(port: &PortConfig, rx_queues: u16) -> Option<RssConfig> {
+    port.toeplitz().filter(|_| rx_queues > 1)
+}
+
 impl Vmxnet3Device {
     pub(super) fn open(
         function: &Function,
         protection: Protection,
+        has_rss: Option<bool>,
         host: &mut Host,
     ) -> Result<Self> {
         let pci = PciDevice::open(function, protection, host)?;
@@ -66,10 +74,10 @@ impl Vmxnet3Device {
         registers.reset();
         Ok(Self {
             running: None,
+            has_rss: has_rss.unwrap_or(!registers.is_qemu()),
             mac: registers.permanent_address(),
             registers,
             pci,
-            function: function.clone(),
             node: function.node(),
             filter: MacFilter::default(),
             past_losses: [0; _],
@@ -94,19 +102,33 @@ impl Vmxnet3Device {
                 ])
             })
             .collect::<Result<Vec<Allocated>>>()?;
-        let rx = [
-            ring(heads, DESCRIPTOR_LEN)?,
-            ring(bodies, DESCRIPTOR_LEN)?,
-            ring(heads + bodies, DESCRIPTOR_LEN)?,
-        ];
-        let vectors = self.pci.enable_msix(2)?;
+        let rx = (0..needs.rx_queues.max(1))
+            .map(|_| {
+                Ok([
+                    ring(heads, DESCRIPTOR_LEN)?,
+                    ring(bodies, DESCRIPTOR_LEN)?,
+                    ring(heads + bodies, DESCRIPTOR_LEN)?,
+                ])
+            })
+            .collect::<Result<Vec<Allocated>>>()?;
+        let vectors = self.pci.enable_msix(rx.len() as u16 + 1)?;
         let (mtu, vector_count) = (port.mtu.unwrap_or(DEFAULT_MTU), vectors.len().max(1));
-        let tx_rings: Vec<_> = tx.iter().map(describe).collect();
-        let mut config =
-            Config::new(&self.pci, &tx_rings, describe(&rx), mtu.max(MIN_MTU), vector_count as u8)?;
+        let [tx_rings, rx_rings] =
+            [&tx, &rx].map(|all| all.iter().map(describe).collect::<Vec<_>>());
+        let (rx_queues, rss) = (needs.rx_queues, spreading(port, needs.rx_queues));
+        let described =
+            rss.as_ref().map(|rss| rss::describe(&self.pci, rss, rx_queues)).transpose()?;
+        let mut config = Config::new(
+            &self.pci,
+            &tx_rings,
+            &rx_rings,
+            described,
+            mtu.max(MIN_MTU),
+            vector_count as u8,
+        )?;
         config.set_stripping(port.strip_vlan);
 
-        let (mut queues, receives) = (Queues::default(), needs.rx_queues > 0);
+        let mut queues = Queues::default();
         for (number, [(memory, size), _, (completions, _)]) in
             tx.into_iter().enumerate().take(needs.tx_queues.into())
         {
@@ -121,20 +143,23 @@ impl Vmxnet3Device {
             };
             queues.tx.push(Box::new(Sender::new(&shared, ring, size, Mtu(Some(mtu)))));
         }
-        let mut receiver = None;
-        if receives {
-            let [heads, bodies, (completions, size)] = rx;
-            receiver = Some(Receiver::new(
+        // Queues that shared a vector would mask it for each other.
+        let has_vectors = vectors.len() >= rx.len();
+        let receiver = |(number, [heads, bodies, (completions, size)]): (usize, Allocated)| {
+            Receiver::new(
                 (&shared, &self.registers, &config.queues),
+                number,
                 [heads, bodies],
                 Completions::new(completions, size),
                 Mtu(Some(mtu)),
-                vectors.into_iter().next(),
-            ));
-        }
-        config.set_filter(Some(&self.filter).filter(|_| receives));
+                has_vectors.then(|| vectors[number].clone()),
+            )
+        };
+        let receivers: Vec<_> =
+            rx.into_iter().take(rx_queues.into()).enumerate().map(receiver).collect();
+        config.set_filter(Some(&self.filter).filter(|_| rx_queues > 0));
         self.registers.set_config_address(config.address());
-        self.running = Some(Running { shared, config, mtu, receives });
+        self.running = Some(Running { shared, config, mtu, rx_queues, rss });
         // SAFETY: the card is told only of rings and buffers that `running` keeps, and `stop` frees those only once the
         // card is reset or its DMA is disabled.
         unsafe { self.pci.enable_dma()? };
@@ -144,7 +169,7 @@ impl Vmxnet3Device {
         }
         (0..vector_count)
             .for_each(|vector| self.registers.of_queue(INTERRUPT_MASKS, vector).write(1));
-        if let Some(receiver) = receiver {
+        for receiver in receivers {
             receiver.announce_buffers();
             queues.rx.push(Box::new(receiver));
         }
@@ -155,7 +180,7 @@ impl Vmxnet3Device {
 
     fn program_filter(&mut self) {
         let Some(running) = &mut self.running else { return };
-        running.config.set_filter(Some(&self.filter).filter(|_| running.receives));
+        running.config.set_filter(Some(&self.filter).filter(|_| running.rx_queues > 0));
         self.registers.set_address(self.filter.mac.unwrap_or(self.mac));
         self.registers.command(Command::UpdateVlanFilters);
         self.registers.command(Command::UpdateRxMode);
@@ -190,6 +215,10 @@ impl Device for Vmxnet3Device {
         }
     }
 
+    fn capabilities(&mut self, _: &Needs) -> Result<Capabilities> {
+        Ok(Capabilities { has_rss: self.has_rss, ..Capabilities::UNLIMITED })
+    }
+
     fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
         self.bring_up(setup).inspect_err(|_| self.stop())
     }
@@ -219,6 +248,9 @@ impl Device for Vmxnet3Device {
 
     fn adjust(&mut self, port: &PortConfig) -> Result<Health> {
         if let Some(running) = &mut self.running {
+            if running.rss != spreading(port, running.rx_queues) {
+                return Ok(Health::Restart);
+            }
             running.config.set_stripping(port.strip_vlan);
             self.registers.command(Command::UpdateFeatures);
         }
@@ -237,16 +269,14 @@ impl Device for Vmxnet3Device {
     }
 
     fn service(&mut self) -> Result<Health> {
-        if self.registers.has_gone() {
-            return Err(card::has_gone(&self.function));
-        }
+        card::check_present(&self.pci, self.registers.has_gone())?;
         self.read_link();
         let Some(running) = &self.running else { return Ok(Health::Good) };
         let events = running.config.events();
         if events != 0 {
             self.registers.acknowledge(events);
         }
-        let fault = if let Some(fault) = running.shared.alarm.fault() {
+        let fault = if let Some(fault) = running.shared.service() {
             fault
         } else if events & QUEUE_ERRORS != 0 {
             "it has stopped a queue"

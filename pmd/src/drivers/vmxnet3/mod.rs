@@ -7,23 +7,23 @@ mod completions;
 mod config;
 mod device;
 mod registers;
+mod rss;
 mod rx;
 mod tx;
 
 use device::Vmxnet3Device;
 
-use crate::driver::pci::Function;
-use crate::driver::{Arg, Args, Device, Driver, Host, Needs};
+use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
 use crate::drivers::common::card::{self, DEFAULT_MTU, DESCRIPTOR_LEN, DEV, NO_IOMMU, ring_size};
-use crate::{DeviceSpec, Error, PortConfig, Result};
+use crate::{DeviceSpec, PortConfig, Result};
 
 const IDS: (u16, u16) = (0x15ad, 0x07b0);
 const MAX_MTU: u16 = 9000;
-const MAX_TX_QUEUES: u16 = 8;
+/// In each direction.
+const MAX_QUEUES: u16 = 8;
 
-fn is_vmxnet3(function: &Function) -> bool {
-    function.vendor().zip(function.device()) == Some(IDS)
-}
+const RSS: Arg =
+    Arg::new("rss", ArgKind::Switch, "let the card spread frames; by default on, but for QEMU's");
 
 /// The descriptors for the first buffers of frames, and for their further ones.
 fn rx_ring_sizes(port: &PortConfig) -> [usize; 2] {
@@ -45,11 +45,11 @@ impl Driver for Vmxnet3 {
     }
 
     fn arguments(&self) -> &'static [Arg] {
-        &[DEV, NO_IOMMU]
+        &[DEV, NO_IOMMU, RSS]
     }
 
-    fn claims_pci(&self, address: &str) -> bool {
-        is_vmxnet3(&Function(address.to_owned()))
+    fn pci_ids(&self) -> Vec<(u16, u16)> {
+        vec![IDS]
     }
 
     fn split(&self, device: DeviceSpec) -> Vec<DeviceSpec> {
@@ -59,9 +59,14 @@ impl Driver for Vmxnet3 {
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
         card::function(args).and(card::check_mtu(port, MAX_MTU))?;
         // The card takes a power of two.
-        let tx_queues = port.tx_queues.min(MAX_TX_QUEUES).checked_ilog2().map_or(0, |log| 1 << log);
-        let rx_queues = port.rx_queues.min(1);
+        let tx_queues = port.tx_queues.min(MAX_QUEUES).checked_ilog2().map_or(0, |log| 1 << log);
+        let follows_rss = port.rx_queues.is_power_of_two()
+            && port.rx_queues <= MAX_QUEUES
+            && port.toeplitz().is_none_or(|it| rss::can_follow(&it));
+        let rx_queues = if follows_rss { port.rx_queues } else { port.rx_queues.min(1) };
         let needs = Needs {
+            follows_rss,
+            negotiates: rx_queues > 1,
             annotates: true,
             rx_packets: usize::from(rx_queues) * rx_ring_sizes(port).iter().sum::<usize>(),
             tx_packets: usize::from(tx_queues) * ring_size(port.tx_depth),
@@ -85,10 +90,10 @@ impl Driver for Vmxnet3 {
 
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
         let function = card::function(args)?;
-        if !is_vmxnet3(&function) {
-            return Err(Error::runtime(format!("{function} is not a vmxnet3"))
-                .with_remedy("`pollmode devices` shows how to open each card"));
+        if function.ids() != Some(IDS) {
+            return Err(card::not_ours(&function, "a vmxnet3"));
         }
-        Ok(Box::new(Vmxnet3Device::open(&function, card::protection(args), host)?))
+        let has_rss = args.is_given(&RSS).then(|| args.is_on(&RSS));
+        Ok(Box::new(Vmxnet3Device::open(&function, card::protection(args), has_rss, host)?))
     }
 }

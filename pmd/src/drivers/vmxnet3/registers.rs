@@ -63,6 +63,11 @@ impl Registers {
         Ok(())
     }
 
+    /// Whether it is QEMU's, which offers no later revision, and gives every frame to the first queue.
+    pub(super) fn is_qemu(&self) -> bool {
+        at(&self.control, REVISIONS).read() == 1
+    }
+
     /// Stops the card, and has it forget its rings.
     pub(super) fn reset(&self) {
         self.command(Command::Quiesce);

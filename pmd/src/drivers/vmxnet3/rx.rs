@@ -1,4 +1,4 @@
-//! The receive queue: a ring for the first buffers of frames, one for their further ones, and one of completions
+//! A receive queue: a ring for the first buffers of frames, one for their further ones, and one of completions
 //! (`vmxnet3_rq_rx_complete`).
 #![expect(unsafe_code, reason = "takes buffers back from the card")]
 
@@ -24,6 +24,7 @@ const SLOT: u64 = 0xfff;
 const END_OF_PACKET: u64 = 1 << 14;
 const START_OF_PACKET: u64 = 1 << 15;
 const RING_SHIFT: u32 = 16;
+const HASH_TYPE: u64 = 0xf << 26;
 const UNCHECKED: u64 = 1 << 30;
 /// Those of its second half.
 const ERROR: u64 = 1 << 14;
@@ -55,6 +56,7 @@ pub(super) struct Receiver {
     shared: Arc<Shared>,
     registers: Registers,
     table: QueueTable,
+    number: usize,
     rings: [Ring; 2],
     completions: Completions,
     /// The bytes that the card may write into a buffer.
@@ -72,12 +74,13 @@ impl Receiver {
     /// Fills the rings.
     pub(super) fn new(
         (shared, registers, table): (&Arc<Shared>, &Registers, &QueueTable),
+        number: usize,
         rings: [(Lent, usize); 2],
         completions: Completions,
         mtu: Mtu,
         vector: Option<MsixVector>,
     ) -> Self {
-        let mut producers = RX_PRODUCERS.into_iter().map(|first| registers.of_queue(first, 0));
+        let mut producers = RX_PRODUCERS.into_iter().map(|first| registers.of_queue(first, number));
         let ring = |(memory, size)| {
             let buffers = RxBuffers::new(size, &shared.pool, &shared.access);
             let producer = producers.next().expect("each ring has one");
@@ -87,13 +90,14 @@ impl Receiver {
             shared: Arc::clone(shared),
             registers: registers.clone(),
             table: table.clone(),
+            number,
             rings: rings.map(ring),
             completions,
             capacity: shared.pool.config().data_room().min(LEN as usize),
             partial: None,
             mtu,
             vector,
-            mask: registers.of_queue(INTERRUPT_MASKS, 0),
+            mask: registers.of_queue(INTERRUPT_MASKS, number),
             is_unmasked: false,
         };
         receiver.refill(&mut Caches::default());
@@ -127,7 +131,7 @@ impl Receiver {
                 memory.write(slot * DESCRIPTOR_LEN + 8, marks | capacity as u64);
                 *posted += 1;
             });
-            if count > 0 && self.table.wants_rx_producer() {
+            if count > 0 && self.table.wants_rx_producer(self.number) {
                 barrier::to_device();
                 producer.write((*posted & (*size - 1)) as u32);
             }
@@ -137,7 +141,12 @@ impl Receiver {
     /// Adds a completion's buffer to its frame, and returns the frame if that is all of it.
     #[inline(always)]
     fn take(&mut self, [place, status]: [u64; 2]) -> Result<Option<Mbuf>, ()> {
-        let ring = self.rings.get_mut((place >> RING_SHIFT) as usize & 0x3ff).ok_or(())?;
+        // The card numbers all the queues' first rings, and then their second ones.
+        let ring = match ((place >> RING_SHIFT) as usize & 0x3ff).wrapping_sub(self.number) {
+            0 => &mut self.rings[0],
+            distance if distance == self.table.rx_queues => &mut self.rings[1],
+            _ => return Err(()),
+        };
         let (slot, len) = ((place & SLOT) as usize, (status & LEN) as usize);
         let is_start = place & START_OF_PACKET != 0;
         if slot != ring.next & (ring.size - 1)
@@ -151,11 +160,15 @@ impl Receiver {
         let segment = unsafe { ring.buffers.take(slot, headroom, len) }.ok_or(())?;
         ring.next += 1;
         self.completions.advance();
-        let packet = match self.partial.take() {
+        let mut packet = match self.partial.take() {
             None => segment,
             Some(packet) if len == 0 => packet,
             Some(mut packet) => packet.chain(segment).map(|()| packet).map_err(drop)?,
         };
+        // Either end of a frame may have it.
+        if place & HASH_TYPE != 0 {
+            packet.set_hash((place >> 32) as u32);
+        }
         if place & END_OF_PACKET == 0 {
             self.partial = Some(packet);
             return Ok(None);

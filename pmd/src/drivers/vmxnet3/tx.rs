@@ -35,9 +35,13 @@ pub(super) struct Ring {
 
 // SAFETY: the card completes packets in order, each by its last descriptor, which is checked to be one that it has.
 unsafe impl TxRing for Ring {
-    const OFFLOADS: Flags = Flags::FILL_L4_CHECKSUM.union(Flags::INSERT_VLAN);
     const SHORTEST_FRAME: usize = Ethernet::LEN;
     const MOST_PARTS: usize = 16;
+    const IS_EMULATED: bool = true;
+
+    fn offloads(&self) -> Flags {
+        Flags::FILL_L4_CHECKSUM | Flags::INSERT_VLAN
+    }
 
     #[inline(always)]
     fn describe(&mut self, position: usize, parts: &[(u64, usize)], _: usize, offload: &Offload) {

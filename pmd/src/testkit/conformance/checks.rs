@@ -17,7 +17,7 @@ fn start_if_able(
     ability: Ability,
     change: impl FnOnce(&mut PortConfig),
 ) -> Option<Wire> {
-    if rig.lacking.contains(&ability) {
+    if rig.lacks(ability) {
         Plan::new(rig.config(change)).and_then(Runtime::start).unwrap_err();
         return None;
     }
@@ -26,7 +26,11 @@ fn start_if_able(
 
 /// An MTU of 1500 passes 1514 bytes, and 1518 with a tag. Tags survive whole.
 pub fn frames_arrive_byte_exact_up_to_the_mtu(rig: &Rig) {
-    let mut wire = Wire::new(rig, |port| port.mtu = Some(1500));
+    let lists_vlans = rig.lacks(Ability::Promiscuity);
+    let mut wire = Wire::new(rig, |port| {
+        port.mtu = Some(1500);
+        port.filter.vlans.extend([0, 5].into_iter().filter(|_| lists_vlans));
+    });
     let mut sent: Vec<_> = (60..=1514).map(|len| numbered(len as u32, len)).collect();
     let (short, long) = (numbered(1, 60), numbered(2, 1514));
     sent.extend([
@@ -34,7 +38,7 @@ pub fn frames_arrive_byte_exact_up_to_the_mtu(rig: &Rig) {
         tagged(&short, 0x8100, 0),
         tagged(&short, 0x8100, 0xf000),
     ]);
-    sent.push(tagged(&tagged(&short, 0x8100, 0x2007), 0x88a8, 0xafff));
+    sent.extend((!lists_vlans).then(|| tagged(&tagged(&short, 0x8100, 0x2007), 0x88a8, 0xafff)));
     assert!(wire.carry(&sent) == sent);
 
     let totals = (sent.len() as u64, sent.iter().map(Vec::len).sum::<usize>() as u64);
@@ -116,8 +120,13 @@ pub fn an_unsendable_frame_costs_only_itself(rig: &Rig) {
 }
 
 /// Overload is never an error. What is lost beyond the sender is counted by the receiver.
+///
+/// A rig that lacks [`Ability::DropCounts`] only has its rings go round.
 pub fn a_full_ring_leaves_the_tail_with_the_caller(rig: &Rig) {
     let mut wire = Wire::new(rig, |_| ());
+    if rig.lacks(Ability::DropCounts) {
+        return assert!(wire.carry(&sequence(2000, 600)) == sequence(2000, 600));
+    }
     let (sent, mut taken) = (sequence(6000, 600), 0);
     for frames in sent.chunks(100) {
         let mut burst = wire.burst(frames);
@@ -129,7 +138,7 @@ pub fn a_full_ring_leaves_the_tail_with_the_caller(rig: &Rig) {
         }
     }
     let arrived = wire.settle(taken);
-    let must_fill = !rig.lacking.contains(&Ability::Overload);
+    let must_fill = !rig.lacks(Ability::Overload);
     assert!(arrived.len() < sent.len() || !must_fill, "nothing filled up, so this proves nothing");
     assert!(arrived.iter().all(|frame| *frame == sent[frames::serial(frame) as usize]));
     assert!(arrived.is_sorted_by(|earlier, later| frames::serial(earlier) < frames::serial(later)));
@@ -246,7 +255,8 @@ pub fn the_filter_can_change_under_traffic(rig: &Rig) {
     ];
     filters[1].macs.insert(MacAddr(group));
     filters[2].all_multicast = true;
-    for (filter, first_admitted) in filters.into_iter().zip([3, 2, 1, 0]) {
+    let tried = if rig.lacks(Ability::Promiscuity) { 2 } else { filters.len() };
+    for (filter, first_admitted) in filters.into_iter().zip([3, 2, 1, 0]).take(tried) {
         wire.receiver.set_filter(filter).unwrap();
         let burst = wire.burst(&sent);
         assert!(wire.pass(burst, 32, sent.len() - first_admitted) == sent[first_admitted..]);
@@ -308,7 +318,8 @@ pub fn offloads_are_honoured(rig: &Rig) {
 /// Clearing resets all counters, including the kernel's and the device's.
 pub fn clearing_makes_everything_read_zero(rig: &Rig) {
     let mut wire = Wire::new(rig, |port| port.rx_depth = Some(64));
-    let mut burst = wire.burst(&sequence(MAX_BURST as u32, 60));
+    let count = if rig.lacks(Ability::DropCounts) { 32 } else { MAX_BURST };
+    let mut burst = wire.burst(&sequence(count as u32, 60));
     let taken = wire.send(&mut burst);
     wire.settle(taken);
     for port in [&wire.sender, &wire.receiver] {

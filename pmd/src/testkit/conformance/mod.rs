@@ -82,24 +82,32 @@ macro_rules! __conformance_tests {
         mod $name {
             use super::*;
 
-            $crate::testkit::conformance_tests!(@$manner $rig;
-                frames_arrive_byte_exact_up_to_the_mtu,
-                any_burst_size_works_and_a_lone_packet_leaves_at_once,
-                long_frames_are_chained,
-                buffers_of_any_pool_can_be_sent,
-                an_unsendable_frame_costs_only_itself,
-                a_full_ring_leaves_the_tail_with_the_caller,
-                an_empty_pool_is_counted_and_survived,
-                traffic_resumes_after_each_restart,
-                stopping_loses_nothing_uncounted,
-                rss_puts_each_flow_where_its_hash_says,
-                the_filter_can_change_under_traffic,
-                rules_drop_steer_and_count,
-                offloads_are_honoured,
-                clearing_makes_everything_read_zero,
-                a_sleeping_receiver_wakes_for_traffic
-            );
+            $crate::testkit::conformance_tests!(@checks $manner $rig);
         }
+    };
+    (@checks $manner:ident $rig:expr) => {
+        $crate::testkit::conformance_tests! { @$manner $rig;
+            frames_arrive_byte_exact_up_to_the_mtu,
+            any_burst_size_works_and_a_lone_packet_leaves_at_once,
+            long_frames_are_chained,
+            buffers_of_any_pool_can_be_sent,
+            an_unsendable_frame_costs_only_itself,
+            a_full_ring_leaves_the_tail_with_the_caller,
+            an_empty_pool_is_counted_and_survived,
+            traffic_resumes_after_each_restart,
+            stopping_loses_nothing_uncounted,
+            rss_puts_each_flow_where_its_hash_says,
+            the_filter_can_change_under_traffic,
+            rules_drop_steer_and_count,
+            offloads_are_honoured,
+            clearing_makes_everything_read_zero,
+            a_sleeping_receiver_wakes_for_traffic
+        }
+    };
+    (@list $rig:expr; $($check:ident),*) => {
+        /// Every check with its name. The last one must have the process to itself.
+        pub const CHECKS: &[(&str, fn(&Rig))] =
+            &[$((stringify!($check), $check),)* ("nothing_leaks", nothing_leaks)];
     };
     (@each $rig:expr; $($check:ident),*) => {
         $(
@@ -127,3 +135,5 @@ macro_rules! __conformance_tests {
         }
     };
 }
+
+__conformance_tests!(@checks list ());

@@ -2,7 +2,9 @@
 
 use std::any::Any;
 
+use super::frames::DESTINATION;
 use crate::driver::{Driver, Drivers};
+use crate::header::MacAddr;
 use crate::limits::MAX_BURST;
 use crate::{Config, DeviceSpec, Hugepages, PortConfig};
 
@@ -14,7 +16,9 @@ pub struct Rig {
     pub receiver: DeviceSpec,
     drivers: Drivers,
     pub(super) window: Option<u64>,
-    pub(super) lacking: Vec<Ability>,
+    lacking: Vec<Ability>,
+    is_looped: bool,
+    pub(super) counts_allocations: bool,
     resources: Vec<Box<dyn Any + Send + Sync>>,
 }
 
@@ -28,6 +32,11 @@ pub enum Ability {
     Isolation,
     /// Being sure to fill up within 6,000 frames, which an emulator's cable may hold.
     Overload,
+    /// Receiving what it has not asked for, as an untrusted virtual function cannot. The receiver then lists the
+    /// frames' address and VLANs.
+    Promiscuity,
+    /// Counting the frames that it has no room for. Nothing then overloads it, given a [window](Rig::with_window).
+    DropCounts,
 }
 
 impl Rig {
@@ -37,9 +46,16 @@ impl Rig {
     /// If one is malformed.
     #[track_caller]
     pub fn new(sender: &str, receiver: &str) -> Self {
+        Self::of(sender.parse().unwrap(), receiver.parse().unwrap())
+    }
+
+    /// Takes two devices. If they are the same, that one receives what it sends, as with a loopback plug.
+    pub fn of(sender: DeviceSpec, receiver: DeviceSpec) -> Self {
         Self {
-            sender: sender.parse().unwrap(),
-            receiver: receiver.parse().unwrap(),
+            is_looped: sender == receiver,
+            counts_allocations: true,
+            sender,
+            receiver,
             drivers: Drivers::default(),
             window: None,
             lacking: Vec::new(),
@@ -70,6 +86,16 @@ impl Rig {
         self
     }
 
+    /// Does not look for allocations, for a program that has no [`CountingAllocator`](super::CountingAllocator).
+    #[must_use]
+    pub fn ignoring_allocations(self) -> Self {
+        Self { counts_allocations: false, ..self }
+    }
+
+    pub(super) fn lacks(&self, ability: Ability) -> bool {
+        self.lacking.contains(&ability)
+    }
+
     /// Keeps something that the devices need, such as a temporary folder, until the rig is dropped.
     #[must_use]
     pub fn keeping(mut self, resource: impl Any + Send + Sync) -> Self {
@@ -82,8 +108,15 @@ impl Rig {
         let (mut config, mut port) = (Config::default(), PortConfig::default());
         change(&mut port);
         config.drivers = self.drivers.clone();
-        config.add_port(self.receiver.clone(), port.clone());
-        config.add_port(self.sender.clone(), port);
+        let mut receiver = port.clone();
+        receiver
+            .filter
+            .macs
+            .extend(self.lacks(Ability::Promiscuity).then_some(MacAddr(DESTINATION)));
+        config.add_port(self.receiver.clone(), receiver);
+        if !self.is_looped {
+            config.add_port(self.sender.clone(), port);
+        }
         (config.burst, config.memory.hugepages) = (MAX_BURST, Hugepages::Never);
         config
     }

@@ -31,13 +31,16 @@ impl Wire {
     /// Starts `rig`, with `change` made to both ports' settings.
     pub fn new(rig: &Rig, change: impl FnOnce(&mut PortConfig)) -> Self {
         let runtime = Runtime::start(Plan::new(rig.config(change)).unwrap()).unwrap();
+        if rig.counts_allocations {
+            allocations::assert_counted();
+        }
         Self { window: rig.window, ..Self::of(runtime) }
     }
 
     /// Takes a runtime that was started from a rig's configuration.
     pub fn of(runtime: Runtime) -> Self {
-        allocations::assert_counted();
-        let [receiver, sender] = [0, 1].map(|port| runtime.ports()[port].clone());
+        let ports = runtime.ports();
+        let (receiver, sender) = (ports[0].clone(), ports.get(1).unwrap_or(&ports[0]).clone());
         let mut foreign = PoolConfig::new(4096);
         foreign.placement.hugepages = Hugepages::Never;
         let foreign = Pool::new(foreign).unwrap();

@@ -1,17 +1,23 @@
-//! What the drivers of PCI cards share: their arguments, and for a card with plain rings, the sending of packets.
+//! What the drivers of PCI cards share: their arguments, and for a card with plain rings, its registers and queues.
 
 mod offload;
+mod receiver;
+mod registers;
+pub(crate) mod rx_run;
 mod sender;
 mod shared;
+pub(crate) mod vf;
 
 pub(crate) use offload::{Checksums, Offload};
+pub(crate) use receiver::{DONE, END_OF_PACKET, Receiver, RxRing, WriteBack};
+pub(crate) use registers::{Registers, failure, retry, retry_for};
 pub(crate) use sender::{Sender, TxRing};
 pub(crate) use shared::{Lent, Shared};
 
 use crate::driver::pci::Function;
-use crate::driver::vfio::Protection;
+use crate::driver::vfio::{PciDevice, Protection};
 use crate::driver::{Arg, ArgKind, Args, Needs};
-use crate::{DeviceSpec, Error, PoolConfig, PortConfig, Result};
+use crate::{DeviceSpec, Error, Pool, PoolConfig, PortConfig, Result};
 
 pub(crate) const DESCRIPTOR_LEN: usize = 16;
 pub(crate) const DEFAULT_MTU: u16 = 1500;
@@ -64,7 +70,36 @@ pub(crate) fn check_mtu(port: &PortConfig, most: u16) -> Result<()> {
     }
 }
 
-pub(crate) fn has_gone(function: &Function) -> Error {
-    Error::runtime(format!("{function} has gone"))
-        .with_remedy("put it back, bind it to vfio-pci, and start again")
+/// The bytes that a card may write into a buffer of `pool`, if it counts them in `unit`s and takes at most `most`.
+pub(crate) fn capacity(pool: &Pool, unit: usize, most: usize) -> Result<usize> {
+    const LEAST: usize = 1024;
+    let room = pool.config().data_room().min(most);
+    if room < LEAST {
+        return Err(Error::config(format!("the card needs buffers with room for {LEAST} bytes"))
+            .with_remedy("make the pool's buffers larger"));
+    }
+    Ok(room - room % unit)
+}
+
+/// Fails if the card `has_gone`, or is about to.
+pub(crate) fn check_present(pci: &PciDevice, has_gone: bool) -> Result<()> {
+    let cause = match (has_gone, pci.is_wanted_back()) {
+        (false, false) => return Ok(()),
+        (true, _) => "has gone",
+        (_, true) => "is being unplugged, or unbound from vfio-pci",
+    };
+    Err(Error::runtime(format!("{} {cause}", pci.function))
+        .with_remedy("put it back, bind it to vfio-pci, and start again"))
+}
+
+/// Says that `function` is not `what` a driver was named for.
+pub(crate) fn not_ours(function: &Function, what: &str) -> Error {
+    Error::runtime(format!("{function} is not {what}"))
+        .with_remedy("`pollmode devices` shows how to open each card")
+}
+
+/// `bit`, if it `is_set`.
+#[inline(always)]
+pub(crate) fn bit<T: Default>(bit: T, is_set: bool) -> T {
+    if is_set { bit } else { T::default() }
 }

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use pollmode_txq::tso::Tso;
 
 use crate::checksum::{self, Sum};
-use crate::header::{Header, IpVersion, Ipv4, Layout, Network, Tcp, Udp, Vlan, protocol};
+use crate::header::{Header, IpVersion, Ipv4, Ipv6, Layout, Network, Tcp, Udp, Vlan, protocol};
 use crate::{Flags, Mbuf};
 
 /// What every card's descriptors have room for: the length of the link's header, and that of IP's.
@@ -97,6 +97,13 @@ impl Offload {
 }
 
 impl Checksums {
+    /// Zeroes the length in the IP header of `packet`, for a card that adds each frame's length to that.
+    pub(crate) fn clear_ip_length(&self, packet: &mut Mbuf) {
+        let field =
+            if self.is_ipv4 { offset_of!(Ipv4, total_len) } else { offset_of!(Ipv6, payload_len) };
+        packet.data_mut()[self.ip_start + field..][..2].fill(0);
+    }
+
     /// Where in the packet the transport's checksum is.
     pub(crate) fn transport_field(&self) -> usize {
         self.transport_start

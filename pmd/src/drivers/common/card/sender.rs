@@ -10,7 +10,7 @@ use pollmode_txq::tso::Tso;
 
 use super::{Offload, Shared};
 use crate::driver::{Ledger, Transmit, TxBuffers, barrier};
-use crate::drivers::common::frame::Mtu;
+use crate::drivers::common::frame::{Mtu, PlainLengths};
 use crate::{Burst, Caches, DropReason, Flags, Mbuf, Pages};
 
 /// Every card's descriptors have 14 bits or more for a length.
@@ -19,17 +19,41 @@ const LONGEST_PART: usize = 0x3fff;
 const PAGE: usize = 4096;
 /// A full ring of jumbo frames leaves within this at 1 Gbit/s.
 const DRAIN_TIME: Duration = Duration::from_millis(400);
+/// A queue that has not moved for so many [ticks](Shared::ticks), some five seconds, has hung.
+const HANG_TICKS: u32 = 100;
 
 /// One card's format of descriptors. A position counts them from the start.
 ///
 /// # Safety
 /// [`is_done`](Self::is_done) is true only once the card has finished with all before that position.
 pub(crate) unsafe trait TxRing: Send {
-    /// The requests that the card honours, besides segmentation.
-    const OFFLOADS: Flags;
     const SHORTEST_FRAME: usize;
     /// A packet in more parts is copied first.
     const MOST_PARTS: usize;
+    /// QEMU's cards drop a packet with a part that is not contiguous in the guest's memory. On ordinary pages, a part
+    /// for a card that it emulates therefore ends with its page.
+    const IS_EMULATED: bool;
+
+    /// The requests that the card honours, besides segmentation.
+    fn offloads(&self) -> Flags;
+
+    /// Whether the card can cut a packet into frames with so much payload, if it is in buffers with so much `room`.
+    fn can_segment(_segment_size: usize, _room: usize) -> bool {
+        true
+    }
+
+    /// Whether the card can gather `packet` from these parts. If not, it is copied first.
+    #[inline(always)]
+    fn can_gather(_packet: &Mbuf, _parts: &[(u64, usize)]) -> bool {
+        true
+    }
+
+    /// Vector code for the packets at the start of `packets` that are in one buffer of the pool, have a plain length
+    /// and ask for nothing. It writes the descriptors of as many as it likes, and returns how many that are.
+    #[inline(always)]
+    fn describe_run(&mut self, _position: usize, _packets: &[Mbuf]) -> usize {
+        0
+    }
 
     /// Writes any descriptor that must go ahead of `packet`, at `position`. Returns whether there is one.
     fn prepare(&mut self, _position: usize, _packet: &mut Mbuf, _offload: &Offload) -> bool {
@@ -57,10 +81,11 @@ pub(crate) struct Sender<R> {
     batches: VecDeque<Batch>,
     /// The address and length of each part of the current packet.
     parts: Vec<(u64, usize)>,
-    /// QEMU's cards drop a packet with a part that is not contiguous in the guest's memory. On ordinary pages a part
-    /// therefore ends with its page.
     splits_at_pages: bool,
     mtu: Mtu,
+    plain: PlainLengths,
+    /// The tick at which the oldest batch became that.
+    waiting_since: u32,
 }
 
 /// The packets of one call.
@@ -86,9 +111,61 @@ impl<R: TxRing> Sender<R> {
             buffers: TxBuffers::new(size, &shared.pool, &shared.access),
             batches: VecDeque::with_capacity(size),
             parts: Vec::with_capacity(R::MOST_PARTS),
-            splits_at_pages: shared.pool.region().pages() == Pages::Ordinary,
+            splits_at_pages: R::IS_EMULATED && shared.pool.region().pages() == Pages::Ordinary,
             mtu,
+            plain: mtu.plain(LONGEST_PART),
+            waiting_since: 0,
         }
+    }
+
+    /// The usual case: takes the packets at the front of `burst` that need one descriptor each, and ask for nothing.
+    #[inline(always)]
+    fn send_plain(&mut self, burst: &mut Burst) {
+        let position = self.buffers.posted();
+        let packets = &burst[..burst.len().min(self.buffers.room() - 1)];
+        let mut count = self.ring.describe_run(position, packets);
+        for packet in &packets[count..] {
+            let frame = packet.data();
+            let crosses_page = frame.as_ptr().addr() % PAGE + frame.len() > PAGE;
+            let is_plain = !packet.flags().intersects(Flags::OFFLOADS | Flags::CHAINED)
+                && self.plain.contains(frame.len())
+                && frame.len() >= R::SHORTEST_FRAME
+                && !(self.splits_at_pages && crosses_page);
+            let Some(address) = self.shared.mapping.address_of(frame).filter(|_| is_plain) else {
+                break;
+            };
+            let parts = [(address, frame.len())];
+            self.ring.describe(position + count, &parts, frame.len(), &Offload::default());
+            count += 1;
+        }
+        self.buffers.push_burst(burst, count);
+    }
+
+    /// Takes the first packet of `burst`, whatever it is. Returns false if that must wait.
+    #[inline(never)]
+    fn send_any(
+        &mut self,
+        burst: &mut Burst,
+        batch: &mut Batch,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) -> bool {
+        match self.describe(&mut burst[0], caches).map(|offload| offload.added()) {
+            Ok((frames, bytes)) => {
+                self.buffers.push(burst.pop_front());
+                batch.added = (batch.added.0 + frames, batch.added.1 + bytes);
+            }
+            Err(Refusal::Drop(reason)) => {
+                ledger.dropped_packet(reason, &burst[0]);
+                caches.free_front(burst, 1);
+            }
+            Err(Refusal::NoRoom) => return false,
+            Err(Refusal::NoBuffer) => {
+                ledger.alloc_failed();
+                return false;
+            }
+        }
+        true
     }
 
     /// Finds the parts of `packet`. Returns whether they are few enough, and the card can reach them all.
@@ -113,7 +190,7 @@ impl<R: TxRing> Sender<R> {
                 }
             }
         }
-        true
+        R::can_gather(packet, &self.parts)
     }
 
     /// Writes the descriptors of `packet`, and takes the slots of all but the last.
@@ -164,41 +241,40 @@ impl<R: TxRing> Transmit for Sender<R> {
             return;
         }
         let (start, mut batch) = (self.buffers.posted(), Batch::default());
-        while !burst.is_empty() {
-            match self.describe(&mut burst[0], caches).map(|offload| offload.added()) {
-                Ok((frames, bytes)) => {
-                    self.buffers.push(burst.pop_front());
-                    batch.added = (batch.added.0 + frames, batch.added.1 + bytes);
-                }
-                Err(Refusal::Drop(reason)) => {
-                    ledger.dropped_packet(reason, &burst[0]);
-                    caches.free_front(burst, 1);
-                }
-                Err(Refusal::NoRoom) => break,
-                Err(Refusal::NoBuffer) => {
-                    ledger.alloc_failed();
-                    break;
-                }
+        loop {
+            self.send_plain(burst);
+            if burst.is_empty() || !self.send_any(burst, &mut batch, caches, ledger) {
+                break;
             }
         }
         batch.end = self.buffers.posted();
         if batch.end != start {
+            if self.batches.is_empty() {
+                self.waiting_since = self.shared.ticks.load(Ordering::Relaxed);
+            }
             self.batches.push_back(batch);
             self.ring.publish(batch.end);
         }
     }
 
+    #[inline]
     fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
-        while let Some(&Batch { end, added: (frames, bytes) }) = self.batches.front()
-            && self.ring.is_done(end)
-        {
+        let now = self.shared.ticks.load(Ordering::Relaxed);
+        while let Some(&Batch { end, added: (frames, bytes) }) = self.batches.front() {
+            if !self.ring.is_done(end) {
+                if now.wrapping_sub(self.waiting_since) > HANG_TICKS {
+                    self.shared.report_hang();
+                }
+                return true;
+            }
             barrier::from_device();
-            // SAFETY: the ring's promise.
-            unsafe { self.buffers.complete(end, caches, ledger) };
+            // SAFETY: the ring's promise, and a packet that was not in the pool was copied there.
+            unsafe { self.buffers.complete_fast(end, caches, ledger) };
             ledger.passed(frames, bytes);
             self.batches.pop_front();
+            self.waiting_since = now;
         }
-        !self.batches.is_empty()
+        false
     }
 
     #[inline]
@@ -207,7 +283,7 @@ impl<R: TxRing> Transmit for Sender<R> {
     }
 
     fn offloads(&self) -> Flags {
-        R::OFFLOADS
+        self.ring.offloads()
     }
 
     fn can_segment(&self, packet: &Mbuf) -> bool {
@@ -218,8 +294,10 @@ impl<R: TxRing> Transmit for Sender<R> {
         } else {
             room.div_ceil(LONGEST_PART)
         };
-        let fits =
-            |tso: Tso| self.mtu.drop_reason(packet.data(), tso.longest_frame(packet)).is_none();
+        let fits = |tso: Tso| {
+            R::can_segment(tso.segment_size.into(), room)
+                && self.mtu.drop_reason(packet.data(), tso.longest_frame(packet)).is_none()
+        };
         packet.len().div_ceil(room) * parts_in_buffer <= R::MOST_PARTS
             && Tso::of(packet).is_some_and(fits)
     }
