@@ -93,7 +93,7 @@ pub fn pollmode(command_line: &[OsString]) -> ExitCode {
         Ok(Command::Completions { shell }) => manual::completions(shell),
         Ok(Command::ManPages { folder }) => manual::man_pages(&folder),
         Ok(Command::Devices(options)) => devices::run(&options),
-        Ok(Command::Selftest(options)) => with_log(|| selftest::run(&options)),
+        Ok(Command::Selftest(options)) => selftest::run(&options),
         Ok(Command::Doctor) => {
             doctor::run();
             Ok(())

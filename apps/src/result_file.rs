@@ -13,6 +13,7 @@ pub struct ResultFile {
     path: PathBuf,
     flag: &'static str,
     target: Target,
+    has_begun: bool,
 }
 
 enum Target {
@@ -31,20 +32,37 @@ impl ResultFile {
                 pollmode::OutputFile::open(path, 0o666).map_err(|error| error.about(flag))?,
             ),
         };
-        Ok(Self { path: path.to_owned(), flag, target })
+        Ok(Self { path: path.to_owned(), flag, target, has_begun: false })
     }
 
-    pub fn write(self, contents: io::Result<Vec<u8>>) -> Result<()> {
-        let write = |contents: Vec<u8>| match self.target {
-            Target::Stream(mut stream) => stream.write_all(&contents),
-            Target::File(mut output) => {
-                // Older results stay if the disk has no room for these.
-                output.reserve(contents.len() as u64)?;
-                output.begin()?;
-                output.file().write_all(&contents)
+    pub fn write(mut self, contents: io::Result<Vec<u8>>) -> Result<()> {
+        let outcome = contents.and_then(|contents| self.write_all(&contents));
+        self.explain(outcome)
+    }
+
+    /// Adds `contents`, for results that must outlive a kill. The first call replaces any old ones.
+    pub fn append(&mut self, contents: &[u8]) -> Result<()> {
+        let outcome = self.write_all(contents);
+        self.explain(outcome)
+    }
+
+    fn write_all(&mut self, contents: &[u8]) -> io::Result<()> {
+        match &mut self.target {
+            Target::Stream(stream) => stream.write_all(contents),
+            Target::File(output) => {
+                if !self.has_begun {
+                    // Older results stay if the disk has no room for these.
+                    output.reserve(contents.len() as u64)?;
+                    output.begin()?;
+                    self.has_begun = true;
+                }
+                output.file().write_all(contents)
             }
-        };
-        contents.and_then(write).map_err(|error| {
+        }
+    }
+
+    fn explain(&self, outcome: io::Result<()>) -> Result<()> {
+        outcome.map_err(|error| {
             Error::runtime(format!("cannot write `{}`: {error}", self.path.display()))
                 .with_remedy(format!("give {} another path", self.flag))
         })

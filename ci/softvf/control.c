@@ -48,7 +48,8 @@ static bool command_to(struct vf *vf, const char *name, const char *rest)
 	uint8_t *mac = vf->mac;
 	const struct { const char *name; bool *flag; } switches[] = {
 		{ "trust", &vf->is_trusted }, { "cut", &vf->is_cut }, { "silent", &vf->is_silent },
-		{ "hang", &vf->is_hung }, { "spoil", &vf->spoils_descriptor },
+		{ "hang", &vf->is_hung }, { "spoil", &vf->spoils_descriptor }, { "lose", &vf->loses_message },
+		{ "no-flr", &vf->lacks_flr }, { "old", &vf->is_old },
 	};
 
 	for (size_t i = 0; i < LENGTH(switches); i++)

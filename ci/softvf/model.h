@@ -71,7 +71,7 @@ struct vf {
 	uint8_t mac[6];
 	unsigned pairs, spare_pairs, port_vlan;
 	/* Faults. */
-	bool is_cut, is_silent, is_hung, is_removed, spoils_descriptor;
+	bool is_cut, is_silent, is_hung, is_removed, spoils_descriptor, loses_message, lacks_flr, is_old;
 	uint64_t reset_ends;
 	/* With this, it receives so many frames at a time of its own making, and sends to nowhere. */
 	unsigned batch;

@@ -256,7 +256,12 @@ void handle_message(struct vf *vf, uint32_t operation, const uint8_t *body, size
 {
 	static const uint32_t known = 0x3f80ffce, names_vsi = 0x0180ff40;
 
-	if (operation > REQUEST_QUEUES || !(known >> operation & 1))
+	if (vf->loses_message) {
+		vf->loses_message = false;
+		return;
+	}
+	/* The `ice_vc_process_vf_msg` of Linux 5.10 lacks two. */
+	if (operation > REQUEST_QUEUES || !(known >> operation & 1) || (vf->is_old && (operation == GET_HENA || operation == SET_HENA)))
 		return send_to_vf(vf, operation, NOT_SUPPORTED, NULL, 0);
 	if (!has_right_length(operation, body, len) || (names_vsi >> operation & 1 && U16(0) != VSI) || (operation > GET_RESOURCES && !vf->now.is_active)) {
 		complain(vf, "the message %u of %zu bytes is malformed, or comes too early", operation, len);

@@ -201,8 +201,10 @@ static int device_ioctl(struct vf *vf, unsigned long request, void *argument)
 	case VFIO_DEVICE_SET_IRQS:
 		return set_interrupts(vf, argument);
 	case VFIO_DEVICE_RESET:
+		if (vf->is_removed || vf->lacks_flr)
+			return fail(ENOTTY);
 		reset(vf, false, 0);
-		return vf->is_removed ? fail(ENOTTY) : 0;
+		return 0;
 	}
 	return fail(ENOTTY);
 }

@@ -401,3 +401,16 @@ fn what_an_egress_filter_drops_is_counted_and_stalls_nothing() {
     let tx = wire.sender.stats().tx;
     assert_eq!((tx.packets, tx.dropped(DropReason::DeviceError)), (300, 300));
 }
+
+#[test]
+fn a_bridges_mtu_is_left_to_follow_its_members() {
+    require!(isolate());
+    veth("a", "b");
+    run("ip link add name bridge0 type bridge");
+    run("ip link set dev a master bridge0");
+    let start =
+        || Runtime::start(Plan::new(rig("bridge0", "b").config(|port| port.mtu = Some(9000)))?);
+    assert!(start().unwrap_err().to_string().contains("raise that of its members"));
+    run("ip link set dev a mtu 9000");
+    start().unwrap();
+}

@@ -43,7 +43,7 @@ pub fn check(rig: &Rig, interruption: &Interruption, report: &mut Report) -> Res
     std::thread::sleep(4 * CHECK_INTERVAL);
     has_crossed.then_some(()).ok_or_else(|| {
         Error::runtime("no frame crosses from the first port to the second").with_remedy(
-            "cable them to each other; a virtual function needs `ip link set PF vf N spoofchk off`, and `trust on` or --without promiscuity",
+            "cable them to each other, or give a single port a loopback plug; a virtual function needs `ip link set PF vf N spoofchk off`, and `trust on` or --without promiscuity",
         )
     })
 }

@@ -3,7 +3,9 @@
 mod cable;
 mod guard;
 mod report;
+mod warnings;
 
+use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
 use std::sync::mpsc;
@@ -16,8 +18,7 @@ use pollmode::{DeviceSpec, Error, Result};
 use report::Report;
 
 use crate::host::Host;
-use crate::result_file::ResultFile;
-use crate::signals::Interruption;
+use crate::signals::{CHECK_INTERVAL, Interruption};
 
 /// Within every card's default rings, for a cable that has no flow control.
 const WINDOW: u64 = 256;
@@ -33,8 +34,8 @@ pub struct Options {
     /// Where to write the report
     #[arg(long, value_name = "FILE", default_value = "pollmode-selftest.txt")]
     report: PathBuf,
-    /// What the ports are known to lack
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    /// What the ports are known to lack; several go between commas
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
     without: Vec<Lack>,
     /// Even if the host is using an interface
     #[arg(long)]
@@ -70,18 +71,34 @@ impl Lack {
 pub fn run(options: &Options) -> Result<()> {
     let (host, interruption) = (Host("/".into()), Interruption::catch()?);
     let rig = rig(options, &host)?;
-    let file = ResultFile::open(&options.report, "--report")?;
-    let mut report = Report::new(&host, options);
-    let outcome = match cable::check(&rig, &interruption, &mut report) {
-        Ok(()) => run_checks(&rig, &interruption, &mut report),
-        Err(error) => Err(error),
-    };
-    file.write(Ok(report.finish(&outcome).into_bytes()))?;
-    log::info!("the report is in {}", options.report.display());
+    let mut report = Report::new(&host, options)?;
+    acknowledge(interruption.clone());
+    let outcome = cable::check(&rig, &interruption, &mut report)
+        .and_then(|()| run_checks(&rig, &interruption, &mut report));
+    let outcome = report.finish(outcome);
+    let _ = writeln!(io::stderr(), "The report is in {}.", options.report.display());
     outcome
 }
 
+/// Answers Ctrl-C at once, since a check cannot be interrupted.
+fn acknowledge(interruption: Interruption) {
+    std::thread::spawn(move || {
+        while !interruption.is_requested() {
+            std::thread::sleep(CHECK_INTERVAL);
+        }
+        let _ = writeln!(
+            io::stderr(),
+            "Ending after this check. A second signal ends it now, and may leave an MTU raised."
+        );
+    });
+}
+
 fn rig(options: &Options, host: &Host) -> Result<Rig> {
+    let mut names = options.receiver.iter().chain([&options.sender]).map(DeviceSpec::name);
+    if let Some(name) = names.find(|name| host.link(format!("sys/class/net/{name}")).is_some()) {
+        return Err(Error::config(format!("`{name}` is an interface, and not a device"))
+            .with_remedy(format!("give it a driver, as in `net_af_packet0,iface={name}`")));
+    }
     let port_of = |device: &DeviceSpec| match <[_; 1]>::try_from(
         Drivers::default().ports_of(device.clone())?,
     ) {

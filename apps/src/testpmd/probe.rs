@@ -21,6 +21,7 @@ pub fn cards(host: &Host, blocked: &[String]) -> Result<Vec<DeviceSpec>> {
     for card in Card::all(host).iter().filter(|card| card.is_on_vfio()) {
         let (address, Some(kind)) = (&card.address, card.kind) else { continue };
         if blocked.iter().any(|function| function.address() == address) {
+            log::info!("skipping {address} (net_{kind}), which -b names");
             continue;
         }
         if let Some(obstacle) = obstacle(host, card) {

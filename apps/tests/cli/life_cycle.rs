@@ -179,7 +179,7 @@ fn the_flags_that_scripts_paste_are_accepted() {
         .run(&format!("{NULL_PORTS} -- --disable-device-start"))
         .failed(0, &["Not all ports were started"]);
     assert!(!unstarted.stdout.contains("packet forwarding"));
-    let help = folder.spawn_program(env!("CARGO_BIN_EXE_pollmode"), "testpmd -- --help").wait();
+    let help = folder.pollmode("testpmd --no-pci -- --help").wait();
     assert!(
         help.status == 0
             && ["--vdev", "--forward-mode", "fanout_mode=hash|lb"]

@@ -30,7 +30,10 @@ fn the_cards_on_vfio_are_listed_and_opened_less_the_blocked_ones() {
     let place =
         |text: &str| ended.stdout.find(text).unwrap_or_else(|| panic!("{text}: {}", ended.stdout));
     assert!(place("found 0000:18:01.0 (net_iavf)") < place("found 0000:18:01.1"));
-    assert!(place("found 0000:18:01.1") < place("Port 0") && !ended.stdout.contains("18:01.2"));
+    assert!(
+        place("found 0000:18:01.1") < place("Port 0")
+            && !ended.stdout.contains("found 0000:18:01.2")
+    );
     assert!(ended.last("RX-packets:") > 64);
     on_bus(&format!("{TESTPMD} -b 18:01")).failed(2, &["-b", "not a PCI address"]);
 }
@@ -63,4 +66,11 @@ fn nothing_is_probed_once_a_device_is_named_or_by_another_command() {
         .failed(2, &["no ports", "--vdev net_null0", "pollmode devices bind"]);
     on_bus(&format!("{POLLMODE} gen")).failed(2, &["required"]);
     on_bus(&format!("{POLLMODE} devices")).printed(&["vfio-pci", "-a 0000:18:01.2"]);
+}
+
+#[test]
+fn a_card_takes_the_mtu_that_a_generator_needs() {
+    require!(softvf::cable());
+    on_bus(&format!("{POLLMODE} gen --tx 18:01.0 --count 100 --size 9018"))
+        .printed(&["Sent 100 frames"]);
 }

@@ -279,6 +279,7 @@ fn would_probe(command: &Command) -> bool {
     };
     let is_testpmd = words.iter().any(|word| word == TESTPMD || word == "testpmd");
     is_testpmd
+        && command.get_program() != "cp"
         && std::env::var_os("POLLMODE_GUEST").is_none()
         && !words.iter().take_while(|word| *word != "--").any(|word| names_device(word))
         && command.get_program() != softvf::RUN

@@ -248,7 +248,7 @@ fn statistics_are_cleared_apart_from_each_other() {
 #[test]
 fn ports_are_attached_and_detached() {
     let (input, folder) = (sequence(50, 60), Folder::with_input(&sequence(50, 60)));
-    let mut running = folder.prompt("--no-huge -- -i --json=report.json");
+    let mut running = folder.prompt("--no-huge --no-pci -- -i --json=report.json");
     assert!(running.ask("start").contains("no port forwards"));
     for output in ["first.pcap", "second.pcap"] {
         assert!(

@@ -5,7 +5,9 @@ use std::fs;
 use pollmode_testbed::conformance::CHECKS;
 use pollmode_testbed::host::run;
 use pollmode_testbed::network::{isolate, isolate_mounts, veth};
-use pollmode_testbed::{require, softvf};
+use pollmode_testbed::test_port::TestPort;
+use pollmode_testbed::{eventually, require, softvf};
+use rustix::process::Signal;
 
 use crate::process::{Folder, POLLMODE};
 
@@ -23,7 +25,10 @@ fn two_cards_pass_and_the_report_names_them() {
     let ended = folder.spawn_program(softvf::RUN, &line).wait().printed(&["Every check passed"]);
     let report = report(&folder);
     assert_eq!((report.matches("\nok ").count(), &report), (CHECKS.len(), &ended.stdout));
-    for fact in ["Linux ", "Intel adaptive virtual function at 0000:18:01.1", "25000 Mbit/s"] {
+    assert_eq!(report.matches("trust on").count(), 2, "each port warns once: {report}");
+    for fact in
+        ["Linux ", "(8086:1889)", "Intel adaptive virtual function at 0000:18:01.1", "25000 Mbit/s"]
+    {
         assert!(report.contains(fact), "{fact}: {report}");
     }
 }
@@ -91,4 +96,21 @@ fn an_interface_that_the_host_uses_is_refused_unless_forced() {
     let before = run("ip -d link show dev b");
     folder.pollmode(&format!("{PAIR} --force")).wait().printed(&["Every check passed"]);
     assert_eq!(run("ip -d link show dev b"), before);
+}
+
+#[test]
+fn a_foreign_frame_is_named_and_a_report_outlives_a_kill() {
+    require!(isolate().and(isolate_mounts()));
+    veth("a", "b");
+    let (folder, mut other) = (Folder::new(), TestPort::new("net_af_packet,iface=a"));
+    folder.pollmode("selftest a b").wait().failed(2, &["net_af_packet0,iface="]);
+    let running = folder.pollmode(PAIR);
+    let lldp = [&[0xff; 6][..], &[2; 6], &[0x88, 0xcc], &[0; 46]].concat();
+    eventually("a check fails", || {
+        other.offer(0, &lldp);
+        running.stdout().contains("has its link up, ")
+    });
+    running.signal(Signal::INT);
+    drop(running.until_it_logs("Ending after this check"));
+    assert!(report(&folder).contains("is another station's, of type 88cc"), "{}", report(&folder));
 }

@@ -130,6 +130,9 @@ pub fn with_linux_at_far_end(kind: &str) -> Requirement<String> {
         if card == "igb" {
             // Several queues would reorder frames of different flows.
             host::run(&format!("ethtool -L {name} combined 1"));
+        } else {
+            // QEMU would strip an 802.1ad tag too, which Linux would put back as 802.1Q.
+            host::run(&format!("ethtool -K {name} rxvlan off"));
         }
         host::run(&format!("ip link set dev {name} up mtu 9000"));
         crate::network::wait_until_up(name);

@@ -177,10 +177,10 @@ fn an_igb_virtual_function_meets_linux_and_follows_its_physical_function() {
     });
     drop(near);
 
-    // The host's tag is added and removed out of our sight.
-    run("ip link set dev card0 vf 0 vlan 9");
+    // The host's tag is removed out of our sight, even if it is set under a running port.
     let mut near = TestPort::new(&ours);
     near.until_link(true);
+    run("ip link set dev card0 vf 0 vlan 9");
     far.send(0, &[tagged(&numbered(2, 100), 0x8100, 9)]);
     assert!(near.receive(1) == [numbered(2, 100)]);
     drop(near);

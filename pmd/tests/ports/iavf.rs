@@ -2,7 +2,7 @@
 
 use pollmode::header::MacAddr;
 use pollmode::{Burst, DropReason, MacFilter, PortConfig, Rss, RssConfig, RssFields, Steering};
-use pollmode_testbed::conformance::{Rig, Wire};
+use pollmode_testbed::conformance::{self, Rig, Wire};
 use pollmode_testbed::frames::{self, addressed, noise, numbered, sequence, tagged};
 use pollmode_testbed::softvf::{self, cabled, command, device};
 use pollmode_testbed::test_port::TestPort;
@@ -81,6 +81,8 @@ fn a_frame_that_is_too_long_is_counted() {
     drop(near);
     let refused = TestPort::with(&device(0), |port| port.mtu = Some(9703));
     assert_says(&refused.err().unwrap().to_string(), &["MTU of 9703", "at most 9702"]);
+    let refused = TestPort::with(&device(0), |port| port.rx_depth = Some(8192));
+    assert_says(&refused.err().unwrap().to_string(), &["depth 8192", "at most 4096"]);
 }
 
 #[test]
@@ -149,6 +151,12 @@ fn an_untrusted_function_gets_all_its_vlans_with_their_tags_and_is_told_what_it_
         assert!(near.receive(wanted.len()) == wanted);
         // After the first, the card filters, which counts nothing.
         assert_eq!(near.port.stats().rx.dropped(DropReason::Filtered), 1);
+    }
+    // Each set fits its 18 addresses, and the two together do not.
+    for set in 0..2 {
+        let mut filter = MacFilter::default();
+        filter.macs.extend((0..12).map(|nth| MacAddr([1, 0, 0x5e, 0, set, nth])));
+        near.port.set_filter(filter).unwrap();
     }
     near.port.set_filter(MacFilter::default()).unwrap();
     let (mut filter, other) = (MacFilter::default(), [2, 0, 0, 0, 0, 9]);
@@ -230,6 +238,49 @@ fn a_silent_physical_function_stops_no_traffic_and_is_named_at_a_start() {
     command("silent 0 0");
     eventually("it starts", || wire.receiver.start().is_ok());
     expect_healing(&mut wire, 0);
+}
+
+#[test]
+fn a_message_that_the_physical_function_loses_costs_only_itself() {
+    require!(cabled(""));
+    let mut wire = wire(|port| port.rx_depth = Some(64));
+    command("lose 0 1");
+    wire.receiver.stats();
+    let mut burst = wire.burst(&sequence(200, 60));
+    assert_eq!(wire.send(&mut burst), 200);
+    // Only the physical function knows what was missed.
+    assert!(wire.settle(200).len() < 200);
+    wire.receiver.set_filter(MacFilter::default()).unwrap();
+    assert_eq!(extra(&wire.receiver, "device_faults"), 0);
+}
+
+#[test]
+fn a_function_that_the_kernel_cannot_reset_is_reset_by_its_physical_function_or_stays_off() {
+    require!(cabled("i40e;no-flr 0 1"));
+    let mut wire = wire(|_| ());
+    wire.receiver.stop();
+    wire.receiver.start().unwrap();
+    expect_healing(&mut wire, 0);
+    // Its queues stay enabled, and the model would complain of their DMA.
+    command("silent 0 1");
+    wire.receiver.stop();
+    command("silent 0 0");
+    assert_says(&wire.receiver.start().unwrap_err().to_string(), &["cannot reset"]);
+    let mut burst = wire.burst(&sequence(20, 60));
+    assert_eq!(wire.send(&mut burst), 20);
+    eventually("they have left", || !wire.tx.reap(&mut wire.caches));
+}
+
+#[test]
+fn an_older_physical_function_hashes_every_kind_of_packet() {
+    require!(cabled("old 0 1"));
+    let rig = Rig::new(&device(1), &device(0));
+    conformance::rss_puts_each_flow_where_its_hash_says(&rig);
+    conformance::offloads_are_honoured(&rig);
+    let ipv4 =
+        Rss::Toeplitz(RssConfig::new(RssFields::IPV4 | RssFields::IPV4_TCP | RssFields::IPV4_UDP));
+    let refused = TestPort::with(&device(0), |port| (port.rx_queues, port.rss) = (2, ipv4));
+    assert_says(&refused.err().unwrap().to_string(), &["only one version of IP"]);
 }
 
 #[test]

@@ -120,15 +120,7 @@ impl Fault {
                 set("up");
             }
             Self::Device(command) => softnic::command(command),
-            Self::Reset(end, command) => {
-                // A reset clears the card's counts, and a cable with no receiver loses frames.
-                link.settle();
-                let faults = |link: &mut Link| extra(&link.port(end), "device_faults");
-                let before = faults(link);
-                softvf::command(command);
-                send_without(link, end);
-                link.poll_until("the port notices", |link| faults(link) > before);
-            }
+            Self::Reset(end, command) => reset_function(link, end, command),
             Self::Reconfigure => {
                 let mut rng = link.rng.fork();
                 let agreed = link.scenario.has_equal_ends.then(|| rng.u16(1..=MOST_QUEUES));
@@ -183,6 +175,16 @@ impl Fault {
             }
         }
     }
+}
+
+fn reset_function(link: &mut Link, end: End, command: &str) {
+    // A reset clears the card's counts, and a cable with no receiver loses frames.
+    link.settle();
+    let faults = |link: &mut Link| extra(&link.port(end), "device_faults");
+    let before = faults(link);
+    softvf::command(command);
+    send_without(link, end);
+    link.poll_until("the port notices", |link| faults(link) > before);
 }
 
 fn restart_receiver(link: &mut Link) {

@@ -52,7 +52,7 @@ fn forms(name: &str) -> (&'static [&'static str], Vec<String>) {
 
 /// Each command with `VALUE` in the place of one of its values, and the name of that.
 fn listed_values() -> Vec<(String, String)> {
-    let help = Folder::new().run_with_input("-- -i", "help\n").stdout;
+    let help = Folder::new().run_with_input("--no-pci -- -i", "help\n").stdout;
     let lines: Vec<_> = help.lines().collect();
     let mut values = Vec::new();
     for pair in lines.windows(2).filter(|pair| pair[1].starts_with("    ")) {

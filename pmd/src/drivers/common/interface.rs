@@ -213,10 +213,21 @@ impl Interface {
     pub(crate) fn raise_mtu(&mut self, mtu: u32) -> Result<()> {
         let (Snapshot { index, mtu: current, .. }, name) = (self.snapshot()?, self.name());
         if current < mtu {
+            // A bridge would drop what its members cannot carry, and never follow their MTU again.
+            if self.link_info().is_some_and(|info| info.is("bridge")) {
+                return Err(Error::runtime(format!(
+                    "the bridge `{name}` has an MTU of {current}, not {mtu}"
+                ))
+                .with_remedy("raise that of its members, or ask for shorter frames"));
+            }
+            let outcome = self.netdevice().and_then(|(_, device)| device.set(Setting::Mtu(mtu)));
             let remedy =
-                format!("run `ip link set {name} mtu {mtu}` as root, or ask for shorter frames");
-            self.netdevice()
-                .and_then(|(_, device)| device.set(Setting::Mtu(mtu)))
+                if outcome.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied) {
+                    format!("run `ip link set {name} mtu {mtu}` as root, or ask for shorter frames")
+                } else {
+                    "ask for shorter frames, or raise the MTU of any interface below it".to_owned()
+                };
+            outcome
                 .or_cannot(format!("raise the MTU of `{name}` from {current} to {mtu}"))
                 .map_err(|error| error.with_remedy(remedy))?;
             let raised = &mut self.changes_to(index).raised_mtu;

@@ -1,6 +1,6 @@
 //! A conversation with the PF. It lasts until the function is reset.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, IntoBytes};
@@ -19,14 +19,14 @@ pub(super) struct Channel {
     /// The link's speed in Mbit/s while it is up, or 0 if that is unknown.
     link: Option<u32>,
     is_reset_announced: bool,
-    /// A request that was not answered in time. No other is made until it is, so a dead PF is waited for only once.
-    overdue: Option<Operation>,
+    /// The request that awaits an answer, and its time. No other is made meanwhile, so a dead PF is waited for only once.
+    pending: Option<(Operation, Instant)>,
 }
 
 impl Channel {
     pub(super) fn new(queue: AdminQueue) -> Self {
         let resources = Resources::default();
-        Self { queue, resources, link: None, is_reset_announced: false, overdue: None }
+        Self { queue, resources, link: None, is_reset_announced: false, pending: None }
     }
 
     /// Agrees on a version, and learns what the function has (`iavf_startup`).
@@ -62,7 +62,7 @@ impl Channel {
         for _ in 0..64 {
             let message = self.queue.receive()?;
             if message.operation != Operation::Event as u32 {
-                self.overdue.take_if(|overdue| *overdue as u32 == message.operation);
+                self.pending.take_if(|(pending, _)| *pending as u32 == message.operation);
                 return Some(message);
             } else if let Ok((event, _)) = Event::read_from_prefix(&message.body) {
                 self.note(event);
@@ -85,6 +85,20 @@ impl Channel {
         }
     }
 
+    fn send(&mut self, operation: Operation, body: &[u8]) -> bool {
+        let is_sent = self.queue.send(operation as u32, body);
+        self.pending = is_sent.then(|| (operation, Instant::now())).or(self.pending);
+        is_sent
+    }
+
+    /// Has the PF reset the function, and returns whether it has (`iavf_request_reset`).
+    pub(super) fn reset(&mut self) -> bool {
+        if self.queue.is_intact() {
+            self.send(Operation::Reset, &[]);
+        }
+        retry_for(PATIENCE, || (!self.queue.is_intact()).then_some(())).is_some()
+    }
+
     /// Sends a request, and waits for the answer, which may be a refusal.
     pub(super) fn exchange(&mut self, operation: Operation, body: &[u8]) -> Result<Message> {
         let was_reset = || {
@@ -93,12 +107,17 @@ impl Channel {
         };
         if self.is_over() {
             return Err(was_reset());
-        } else if self.overdue.is_some() || !self.queue.send(operation as u32, body) {
+        } else if let Some((_, sent)) = self.pending {
+            // A PF can lose a message. Its answer to any later one shows that it is there.
+            if sent.elapsed() > PATIENCE {
+                self.send(Operation::GetStats, Selection::new(self.resources.vsi, 0, 0).as_bytes());
+            }
+            return Err(vf::no_answer());
+        } else if !self.send(operation, body) {
             return Err(vf::no_answer());
         }
-        self.overdue = Some(operation);
         let outcome = retry_for(PATIENCE, || match self.next_answer() {
-            Some(answer) if self.overdue.is_none() => Some(Ok(answer)),
+            Some(answer) if self.pending.is_none() => Some(Ok(answer)),
             _ => (self.is_reset_announced || !self.queue.is_intact()).then(|| Err(was_reset())),
         });
         outcome.unwrap_or_else(|| Err(vf::no_answer()))

@@ -19,7 +19,7 @@ use crate::driver::{
     Capabilities, Device, DeviceCounters, FilterBy, Health, Host, Needs, Queues, Setup, Status,
 };
 use crate::drivers::common::card::vf::{self, Backoff};
-use crate::drivers::common::card::{self, DEFAULT_MTU, Registers, Shared, retry_for};
+use crate::drivers::common::card::{self, Registers, Shared, retry_for};
 use crate::drivers::common::rate_limited_log::RateLimitedLog;
 use crate::header::MacAddr;
 use crate::{MacFilter, PortConfig, Result, logging};
@@ -41,6 +41,8 @@ pub(super) struct IavfDevice {
     node: Option<u32>,
     filter: MacFilter,
     has_warned: bool,
+    /// Whether its queues may still point at memory that was freed. Its DMA must then stay off.
+    is_unreset: bool,
     /// The pairs of queues that it had before we asked for more, and the most that we have asked for.
     requested: Option<(u16, u16)>,
     absent_since: Option<Instant>,
@@ -53,7 +55,6 @@ struct Running {
     shared: Arc<Shared>,
     granted: Granted,
     rx_queues: u16,
-    mtu: u16,
 }
 
 impl IavfDevice {
@@ -75,6 +76,7 @@ impl IavfDevice {
             node: function.node(),
             filter: MacFilter::default(),
             has_warned: false,
+            is_unreset: false,
             requested: None,
             absent_since: None,
             counters: Counters::default(),
@@ -107,6 +109,10 @@ impl IavfDevice {
     }
 
     fn greet(&mut self) -> Result<Arc<Mutex<Channel>>> {
+        if self.is_unreset {
+            self.pci.reset()?;
+            self.is_unreset = false;
+        }
         retry_for(RESET_TIME, || is_out_of_reset(self.registers.read(RESET_STATE)).then_some(()))
             .ok_or_else(vf::no_answer)?;
         let channel =
@@ -128,7 +134,14 @@ impl IavfDevice {
     fn reset(&mut self) {
         let Some(channel) = self.channel.take() else { return };
         let running = self.running.take();
-        if let (Err(error), Err(_)) = (self.pci.reset(), self.pci.disable_dma()) {
+        // Some hypervisors do not pass on the kernel's reset.
+        let ask_pf = || {
+            // SAFETY: nothing that the card was told of has been freed yet.
+            unsafe { self.pci.enable_dma() }.is_ok() && lock(&channel).reset()
+        };
+        self.is_unreset = self.pci.reset().is_err() && !ask_pf();
+        self.pci.disable_msix();
+        if let (true, Err(error)) = (self.is_unreset, self.pci.disable_dma()) {
             self.log.warn("its buffers are given up, since it may still use them", &error);
             return std::mem::forget((channel, running));
         }
@@ -147,8 +160,8 @@ impl IavfDevice {
             granted.admit(channel, &self.filter, self.mac)?;
             self.counters.restart(channel)?;
         }
-        let (rx_queues, mtu) = (needs.rx_queues, port.mtu.unwrap_or(DEFAULT_MTU));
-        self.running = Some(Running { shared: Arc::clone(&shared), granted, rx_queues, mtu });
+        let rx_queues = needs.rx_queues;
+        self.running = Some(Running { shared: Arc::clone(&shared), granted, rx_queues });
         let queues = queues::start((&self.pci, &self.registers, &shared), &channel, setup)?;
         self.read_link();
         Ok(queues)
@@ -185,7 +198,6 @@ impl Device for IavfDevice {
         Status {
             link_up: speed.is_some(),
             link_speed: speed.filter(|&speed| speed > 0),
-            mtu: Some(self.running.as_ref().map_or(DEFAULT_MTU, |running| running.mtu)),
             removed: self.has_gone(),
             node: self.node,
             ..Status::up(self.mac)

@@ -62,7 +62,7 @@ impl Driver for Iavf {
     }
 
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
-        card::function(args).and(card::check_mtu(port, MAX_MTU))?;
+        card::function(args).and(card::check_limits(port, MAX_MTU))?;
         // Software's parent reads one queue as fast as several.
         let rx_queues = if port.rx_queues <= MAX_QUEUES { port.rx_queues } else { 1 };
         let tx_queues = port.tx_queues.min(MAX_QUEUES);

@@ -1,12 +1,12 @@
 //! Spreading frames over the function's queues (`iavf_config_rss`).
 
 use zerocopy::IntoBytes;
-use zerocopy::little_endian::{U16, U64};
+use zerocopy::little_endian::U16;
 
 use super::channel::Channel;
 use super::virtchnl::{Features, Operation, Resources};
 use crate::header::IpVersion;
-use crate::{Result, RssConfig, RssFields};
+use crate::{Error, Result, RssConfig, RssFields};
 
 /// What i40e and ice give a function.
 const TABLE_LEN: usize = 64;
@@ -43,12 +43,21 @@ pub(super) fn spread(channel: &mut Channel, rss: Option<&RssConfig>, queues: u16
         rss.map_or(Ok(vec![0]), |rss| rss.effective_table(queues)).expect("the plan checked it");
     let entries: Vec<_> = table.iter().cycle().take(TABLE_LEN).map(|&queue| queue as u8).collect();
     channel.request(Operation::SetRssTable, &message(&entries))?;
-    let mut kinds = 0;
-    if let Some(rss) = rss {
-        channel.request(Operation::SetRssKey, &message(&rss.effective_long_key()))?;
-        let wanted = KINDS.iter().filter(|&&(version, _)| !rss.fields.over(version).is_empty());
-        let offered: U64 = channel.query(Operation::GetRssKinds, &[])?;
-        kinds = wanted.fold(0, |all, (_, bits)| all | bits) & offered.get();
+    let Some(rss) = rss else {
+        // The table has sent all to the first queue, so a refusal does no harm.
+        return channel.exchange(Operation::SetRssKinds, &[0; 8]).map(drop);
+    };
+    channel.request(Operation::SetRssKey, &message(&rss.effective_long_key()))?;
+    let wanted = KINDS.iter().filter(|&&(version, _)| !rss.fields.over(version).is_empty());
+    let answer = channel.exchange(Operation::GetRssKinds, &[])?;
+    if let Some(&offered) = answer.body.first_chunk().filter(|_| answer.status == 0) {
+        let kinds = wanted.fold(0, |all, (_, bits)| all | bits) & u64::from_le_bytes(offered);
+        channel.request(Operation::SetRssKinds, &kinds.to_le_bytes()).map(drop)
+    } else if wanted.count() == KINDS.len() {
+        // An older ice knows neither message, and hashes every kind.
+        Ok(())
+    } else {
+        Err(Error::runtime("its physical function cannot hash only one version of IP")
+            .with_remedy("hash both, or give that a newer driver"))
     }
-    channel.request(Operation::SetRssKinds, &kinds.to_le_bytes()).map(drop)
 }

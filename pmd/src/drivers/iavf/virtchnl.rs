@@ -8,6 +8,7 @@ pub(super) const VERSION: [U32; 2] = [U32::new(1), U32::new(1)];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Operation {
     Version = 1,
+    Reset = 2,
     GetResources = 3,
     ConfigureQueues = 6,
     MapVectors = 7,
@@ -38,7 +39,7 @@ bitflags::bitflags! {
         const WB_ON_ITR = 1 << 5;
         const REQUEST_QUEUES = 1 << 6;
         const SPEED_IN_MBPS = 1 << 7;
-        /// A function with a port VLAN lacks this.
+        /// A function with a port VLAN lacks this, and so may one under ice (`ice_vc_get_vlan_caps`).
         const VLAN = 1 << 16;
         const RSS_KINDS_V2 = 1 << 18;
         const RSS_BY_PF = 1 << 19;

@@ -13,7 +13,7 @@ use super::{filter, link, phy, queues};
 use crate::driver::pci::Function;
 use crate::driver::vfio::{PciDevice, Protection};
 use crate::driver::{Device, DeviceCounters, FilterBy, Health, Host, Queues, Setup, Status};
-use crate::drivers::common::card::{self, DEFAULT_MTU, Registers, Shared, bit};
+use crate::drivers::common::card::{self, Registers, Shared, bit};
 use crate::drivers::common::rate_limited_log::RateLimitedLog;
 use crate::header::MacAddr;
 use crate::{Error, MacFilter, PortConfig, Result};
@@ -34,7 +34,6 @@ pub(super) struct IgbDevice {
 struct Running {
     shared: Arc<Shared>,
     rx_queues: u16,
-    mtu: u16,
 }
 
 impl IgbDevice {
@@ -71,8 +70,8 @@ impl IgbDevice {
         let registers = self.registers.clone();
         reset(&registers)?;
         let shared = Shared::new(pool, self.pci.map_pool(pool)?);
-        let (rx_queues, mtu) = (needs.rx_queues, port.mtu.unwrap_or(DEFAULT_MTU));
-        self.running = Some(Running { shared: Arc::clone(&shared), rx_queues, mtu });
+        let rx_queues = needs.rx_queues;
+        self.running = Some(Running { shared: Arc::clone(&shared), rx_queues });
 
         registers.update(CTRL_EXT, CTRL_EXT_DRV_LOAD, CTRL_EXT_DRV_LOAD);
         registers.update(CTRL, CTRL_SLU | CTRL_FORCED | CTRL_FLOW_CONTROL, CTRL_SLU);
@@ -94,7 +93,7 @@ impl IgbDevice {
         registers.update(TCTL, TCTL_EN | TCTL_PSP, TCTL_EN | TCTL_PSP);
         self.counters.restart(&registers);
         let queues =
-            queues::start((&self.pci, &registers, &shared), self.model, setup, Tags::Report)?;
+            queues::start((&self.pci, &registers, &shared), self.model, setup, &Tags::Report)?;
         if rx_queues > 0 {
             registers.update(RCTL, RCTL_EN, RCTL_EN);
         }
@@ -136,8 +135,7 @@ fn reset(registers: &Registers) -> Result<()> {
 
 impl Device for IgbDevice {
     fn status(&mut self) -> Status {
-        let mtu = Some(self.running.as_ref().map_or(DEFAULT_MTU, |running| running.mtu));
-        Status { mtu, node: self.node, ..self.read_link() }
+        Status { node: self.node, ..self.read_link() }
     }
 
     fn card(&mut self) -> Option<String> {

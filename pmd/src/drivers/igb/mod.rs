@@ -48,7 +48,7 @@ impl Driver for Igb {
     }
 
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
-        card::check_mtu(port, MAX_MTU)?;
+        card::check_limits(port, MAX_MTU)?;
         let most = Model::of(&card::function(args)?).unwrap_or(Model::I82576).queues();
         let table_len = port.toeplitz().and_then(|rss| rss.table).map_or(0, |table| table.len());
         let follows_rss = port.rx_queues <= most && table_len <= filter::TABLE_LEN;

@@ -28,7 +28,7 @@ pub(super) fn start(
     (pci, registers, shared): (&PciDevice, &Registers, &Arc<Shared>),
     model: Model,
     Setup { port, needs, pool, .. }: Setup<'_>,
-    tags: Tags,
+    tags: &Tags,
 ) -> Result<Queues> {
     let capacity = card::capacity(pool, 1024, 16 << 10)?;
     let mut vectors = set_up_interrupts(pci, registers, model, needs.rx_queues)?.into_iter();
@@ -50,7 +50,7 @@ pub(super) fn start(
         let settings = ADVANCED_DESCRIPTORS | when_full | capacity as u32 >> 10;
         registers.write(rx_queue(number) + queue::SRRCTL, settings);
         let memory = ring(rx_queue(number), port.rx_depth, RX_THRESHOLDS)?;
-        let ring = rx::Ring::new(registers, number, vectors.next(), tags);
+        let ring = rx::Ring::new(registers, number, vectors.next(), tags.clone());
         queues.rx.push(Box::new(Receiver::new(shared, ring, memory, capacity, mtu)));
     }
     Ok(queues)

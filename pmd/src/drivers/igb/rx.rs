@@ -1,6 +1,9 @@
 //! A receive ring of advanced descriptors (`union e1000_adv_rx_desc`), and its interrupt.
 #![expect(unsafe_code, reason = "says what the card has written")]
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use pollmode_mbuf::device::RxMetadata;
 
 use super::queues;
@@ -21,16 +24,16 @@ const FRAME_ERROR: u64 = 1 << 31;
 const HASH_TYPE: u64 = 0xf;
 
 /// What becomes of a VLAN tag that the card has stripped.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone)]
 pub(super) enum Tags {
     Report,
-    /// A virtual function has no say in stripping.
+    /// A virtual function has no say in stripping. Its PF turns that on for the first VLAN that it asks for.
     Restore {
+        /// Until then a tag can only be the port VLAN, which the host keeps from its guest.
+        has_own_vlans: Arc<AtomicBool>,
         /// An I350 swaps the bytes of a tag that another function sent (`igbvf_receive_skb`).
         swaps_local: bool,
     },
-    /// It is the port VLAN, which the host keeps from its guest.
-    Hide,
 }
 
 pub(super) struct Ring {
@@ -63,10 +66,16 @@ unsafe impl RxRing for Ring {
     #[inline(always)]
     fn decode(&self, [hash, status]: [u64; 2]) -> WriteBack {
         let (has_tag, tci) = (status & TAG_STRIPPED != 0, (status >> 48) as u16);
-        let is_swapped =
-            self.tags == Tags::Restore { swaps_local: true } && status & FROM_OTHER_FUNCTION != 0;
+        let (reports, restores, is_swapped) = match &self.tags {
+            Tags::Report => (has_tag, false, false),
+            Tags::Restore { has_own_vlans, swaps_local } => (
+                false,
+                has_tag && has_own_vlans.load(Ordering::Relaxed),
+                *swaps_local && status & FROM_OTHER_FUNCTION != 0,
+            ),
+        };
         let flags = bit(Flags::HASH, hash & HASH_TYPE != 0)
-            | bit(Flags::VLAN_STRIPPED, has_tag && self.tags == Tags::Report)
+            | bit(Flags::VLAN_STRIPPED, reports)
             | bit(Flags::IP_CHECKSUM_GOOD, status & (IP_CHECKED | IP_ERROR) == IP_CHECKED)
             | bit(Flags::L4_CHECKSUM_GOOD, status & (L4_CHECKED | L4_ERROR) == L4_CHECKED);
         WriteBack {
@@ -78,7 +87,7 @@ unsafe impl RxRing for Ring {
                 ..RxMetadata::default()
             },
             damage: (status & FRAME_ERROR != 0).then_some(DropReason::DeviceError),
-            must_restore_tag: has_tag && matches!(self.tags, Tags::Restore { .. }),
+            must_restore_tag: restores,
         }
     }
 

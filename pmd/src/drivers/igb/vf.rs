@@ -13,7 +13,7 @@ use crate::driver::pci::Function;
 use crate::driver::vfio::{PciDevice, Protection};
 use crate::driver::{Device, DeviceCounters, FilterBy, Health, Host, Queues, Setup, Status};
 use crate::drivers::common::card::vf::Backoff;
-use crate::drivers::common::card::{self, DEFAULT_MTU, Registers, Shared};
+use crate::drivers::common::card::{self, Registers, Shared};
 use crate::drivers::common::rate_limited_log::RateLimitedLog;
 use crate::header::MacAddr;
 use crate::{MacFilter, PortConfig, Result, logging};
@@ -41,7 +41,6 @@ pub(super) struct VfDevice {
 struct Running {
     shared: Arc<Shared>,
     granted: Granted,
-    mtu: u16,
     /// Where the registers of one of its queues begin. A reset disables that.
     queue: Option<usize>,
 }
@@ -90,26 +89,26 @@ impl VfDevice {
         self.registers.write(CTRL, CTRL_RST);
     }
 
-    fn bring_up(&mut self, setup @ Setup { port, needs, pool, .. }: Setup<'_>) -> Result<Queues> {
+    fn bring_up(&mut self, setup @ Setup { needs, pool, .. }: Setup<'_>) -> Result<Queues> {
         let given = self.greet()?;
         let mut granted = Granted::new(&mut self.mailbox, given)?;
         self.mailbox.ask(Kind::LongestFrame, 0, &[queues::LONGEST_FRAME])?;
         let admitted = granted.admit(&mut self.mailbox, &self.filter, self.mac);
         admitted.inspect_err(|_| granted.withdraw(&mut self.mailbox))?;
         let swaps_local = self.model == Model::I350Vf;
-        let tags = if granted.has_port_vlan { Tags::Hide } else { Tags::Restore { swaps_local } };
+        let tags = Tags::Restore { has_own_vlans: Arc::clone(&granted.has_own_vlans), swaps_local };
         let shared = Shared::new(pool, self.pci.map_pool(pool)?);
         let queue = [(needs.rx_queues, rx_queue(0)), (needs.tx_queues, tx_queue(0))]
             .into_iter()
             .find_map(|(count, start)| (count > 0).then_some(start));
-        let mtu = port.mtu.unwrap_or(DEFAULT_MTU);
-        self.running = Some(Running { shared: Arc::clone(&shared), granted, mtu, queue });
+        self.running = Some(Running { shared: Arc::clone(&shared), granted, queue });
         // Reading clears it.
         self.registers.read(rx_queue(0) + queue::DROPS);
         // SAFETY: the card is told only of rings that `shared` keeps, and of buffers that its `access` keeps. `stop`
         // frees those only once its DMA is disabled.
         unsafe { self.pci.enable_dma()? };
-        let queues = queues::start((&self.pci, &self.registers, &shared), self.model, setup, tags)?;
+        let queues =
+            queues::start((&self.pci, &self.registers, &shared), self.model, setup, &tags)?;
         self.read_link();
         Ok(queues)
     }
@@ -128,8 +127,7 @@ impl VfDevice {
 
 impl Device for VfDevice {
     fn status(&mut self) -> Status {
-        let mtu = Some(self.running.as_ref().map_or(DEFAULT_MTU, |running| running.mtu));
-        Status { mtu, node: self.node, ..self.read_link() }
+        Status { node: self.node, ..self.read_link() }
     }
 
     fn card(&mut self) -> Option<String> {

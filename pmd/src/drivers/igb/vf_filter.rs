@@ -1,6 +1,8 @@
 //! The frames that a virtual function has asked for (`igbvf/vf.c`). It cannot ask for every station's, or every VLAN's.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::filter::hash_of;
 use super::mailbox::{Kind, Mailbox, WORDS};
@@ -22,7 +24,8 @@ pub(super) struct Granted {
     own: Option<MacAddr>,
     others: BTreeSet<MacAddr>,
     vlans: BTreeSet<u16>,
-    pub(super) has_port_vlan: bool,
+    /// Whether it has asked for any VLAN since the greeting.
+    pub(super) has_own_vlans: Arc<AtomicBool>,
 }
 
 impl Granted {
@@ -30,9 +33,12 @@ impl Granted {
     pub(super) fn new(mailbox: &mut Mailbox, own: Option<MacAddr>) -> Result<Self> {
         // A process that was killed may have left some.
         mailbox.ask(Kind::Address, CLEAR_OTHERS, &ANY_ADDRESS)?;
-        // The PF refuses VLAN 0 only if it has set a port VLAN.
-        let has_port_vlan = !mailbox.ask(Kind::Vlan, 1, &[0])?;
-        Ok(Self { own, others: BTreeSet::new(), vlans: BTreeSet::new(), has_port_vlan })
+        Ok(Self {
+            own,
+            others: BTreeSet::new(),
+            vlans: BTreeSet::new(),
+            has_own_vlans: Arc::default(),
+        })
     }
 
     /// Gives up the further addresses, which a reset would leave in the card's switch.
@@ -77,6 +83,7 @@ impl Granted {
         mailbox.ask(Kind::Promiscuous, bit(ALL_MULTICAST, wants_all), &[])?;
 
         vf::follow(&mut self.vlans, &(&filter.vlans - &[0].into()), |vlan, is_on| {
+            self.has_own_vlans.store(true, Ordering::Relaxed);
             mailbox.ask(Kind::Vlan, is_on.into(), &[vlan.into()])?.then_some(()).ok_or_else(|| {
                 Error::runtime(format!("its physical function refuses it VLAN {vlan}")).with_remedy(
                     "clear its port VLAN with `ip link set PF vf N vlan 0`, or ask for fewer",

@@ -45,7 +45,6 @@ pub(super) struct Vmxnet3Device {
 struct Running {
     shared: Arc<Shared>,
     config: Config,
-    mtu: u16,
     rx_queues: u16,
     rss: Option<RssConfig>,
 }
@@ -159,7 +158,7 @@ impl Vmxnet3Device {
             rx.into_iter().take(rx_queues.into()).enumerate().map(receiver).collect();
         config.set_filter(Some(&self.filter).filter(|_| rx_queues > 0));
         self.registers.set_config_address(config.address());
-        self.running = Some(Running { shared, config, mtu, rx_queues, rss });
+        self.running = Some(Running { shared, config, rx_queues, rss });
         // SAFETY: the card is told only of rings and buffers that `running` keeps, and `stop` frees those only once the
         // card is reset or its DMA is disabled.
         unsafe { self.pci.enable_dma()? };
@@ -208,7 +207,6 @@ impl Device for Vmxnet3Device {
         Status {
             link_up: speed.is_some(),
             link_speed: speed,
-            mtu: Some(self.running.as_ref().map_or(DEFAULT_MTU, |running| running.mtu)),
             removed: self.registers.has_gone(),
             node: self.node,
             ..Status::up(self.mac)

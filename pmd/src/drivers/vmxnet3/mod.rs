@@ -57,7 +57,7 @@ impl Driver for Vmxnet3 {
     }
 
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
-        card::function(args).and(card::check_mtu(port, MAX_MTU))?;
+        card::function(args).and(card::check_limits(port, MAX_MTU))?;
         // The card takes a power of two.
         let tx_queues = port.tx_queues.min(MAX_QUEUES).checked_ilog2().map_or(0, |log| 1 << log);
         let follows_rss = port.rx_queues.is_power_of_two()

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::diagnosis::expect_same;
 use super::frames::{self, Frame, addressed, numbered, sequence, tagged};
 use super::{Ability, ResourceUsage, Rig, TIMEOUT, Wire, allocations, eventually};
 use crate::header::MacAddr;
@@ -39,7 +40,7 @@ pub fn frames_arrive_byte_exact_up_to_the_mtu(rig: &Rig) {
         tagged(&short, 0x8100, 0xf000),
     ]);
     sent.extend((!lists_vlans).then(|| tagged(&tagged(&short, 0x8100, 0x2007), 0x88a8, 0xafff)));
-    assert!(wire.carry(&sent) == sent);
+    expect_same(&wire.carry(&sent), &sent);
 
     let totals = (sent.len() as u64, sent.iter().map(Vec::len).sum::<usize>() as u64);
     wire.settle(sent.len());
@@ -54,10 +55,7 @@ pub fn any_burst_size_works_and_a_lone_packet_leaves_at_once(rig: &Rig) {
         for limit in [1, 33, 256, 512] {
             let sent = sequence(size, 64 + limit);
             let burst = wire.burst(&sent);
-            assert!(
-                wire.pass(burst, limit, sent.len()) == sent,
-                "{size} sent, {limit} received at a time"
-            );
+            expect_same(&wire.pass(burst, limit, sent.len()), &sent);
         }
     }
 }
@@ -69,7 +67,7 @@ pub fn long_frames_are_chained(rig: &Rig) {
         return;
     };
     let sent = [2047, 2048, 2049, 4096, 4097, 9000, 9014].map(|len| numbered(len as u32, len));
-    assert!(wire.carry(&sent) == sent);
+    expect_same(&wire.carry(&sent), &sent);
 
     let (frame, pool) = (numbered(7, 3000), wire.sender.pool());
     let mut pieces = [0..5, 5..20, 20..21, 21..1500, 1500..3000]
@@ -79,7 +77,7 @@ pub fn long_frames_are_chained(rig: &Rig) {
     pieces.for_each(|piece| chain.chain(piece).unwrap());
     let mut burst = Burst::new(1);
     burst.push(chain).unwrap();
-    assert!(wire.pass(burst, 1, 1) == [frame]);
+    expect_same(&wire.pass(burst, 1, 1), &[frame]);
     assert_eq!(
         wire.receiver.stats().rx.bytes,
         sent.iter().map(Vec::len).sum::<usize>() as u64 + 3000
@@ -94,7 +92,7 @@ pub fn buffers_of_any_pool_can_be_sent(rig: &Rig) {
     {
         burst.push(wire.caches.of(pool).alloc_copy(frame).unwrap()).unwrap();
     }
-    assert!(wire.pass(burst, 32, 40) == sent);
+    expect_same(&wire.pass(burst, 32, 40), &sent);
     let Wire { foreign, .. } = { wire };
     eventually("the buffers are back", || foreign.available() == foreign.config().buffers as usize);
 }
@@ -115,7 +113,7 @@ pub fn an_unsendable_frame_costs_only_itself(rig: &Rig) {
     let arrived = wire.settle(sent.len());
     let survivors: Vec<_> =
         sent.iter().filter(|frame| frame.len() == 60 || arrived.contains(frame)).cloned().collect();
-    assert!(arrived == survivors);
+    expect_same(&arrived, &survivors);
     assert_eq!(wire.sender.stats().tx.errors() as usize, sent.len() - arrived.len());
 }
 
@@ -125,7 +123,7 @@ pub fn an_unsendable_frame_costs_only_itself(rig: &Rig) {
 pub fn a_full_ring_leaves_the_tail_with_the_caller(rig: &Rig) {
     let mut wire = Wire::new(rig, |_| ());
     if rig.lacks(Ability::DropCounts) {
-        return assert!(wire.carry(&sequence(2000, 600)) == sequence(2000, 600));
+        return expect_same(&wire.carry(&sequence(2000, 600)), &sequence(2000, 600));
     }
     let (sent, mut taken) = (sequence(6000, 600), 0);
     for frames in sent.chunks(100) {
@@ -143,7 +141,7 @@ pub fn a_full_ring_leaves_the_tail_with_the_caller(rig: &Rig) {
     assert!(arrived.iter().all(|frame| *frame == sent[frames::serial(frame) as usize]));
     assert!(arrived.is_sorted_by(|earlier, later| frames::serial(earlier) < frames::serial(later)));
     assert_eq!((wire.sender.stats().tx.total_dropped(), wire.receiver.stats().rx.errors()), (0, 0));
-    assert!(wire.carry(&sent[..50]) == sent[..50]);
+    expect_same(&wire.carry(&sent[..50]), &sent[..50]);
 }
 
 /// The driver counts the failed allocations and recovers. One that needs no buffer just delivers.
@@ -164,7 +162,7 @@ pub fn an_empty_pool_is_counted_and_survived(rig: &Rig) {
     arrived.extend(wire.pass(burst, 32, 0));
     arrived.extend(wire.settle(sent.len()));
     assert_eq!(arrived.len() as u64 + wire.receiver.stats().rx.dropped(DropReason::NoBuffer), 20);
-    assert!(wire.carry(&sent) == sent);
+    expect_same(&wire.carry(&sent), &sent);
 }
 
 /// The same handles work throughout, also with new queue counts, and a stopped queue is inert.
@@ -190,7 +188,7 @@ pub fn traffic_resumes_after_each_restart(rig: &Rig) {
         wire.adopt_settings();
         let mut arrived = wire.pass(burst, 32, sent.len());
         arrived.sort_by_key(|frame| frames::serial(frame));
-        assert!(arrived == sent, "with {queues} queues");
+        expect_same(&arrived, &sent);
         carried += 100;
         assert_eq!(wire.receiver.stats().rx.packets, carried, "counts survive");
     }
@@ -235,7 +233,7 @@ pub fn rss_puts_each_flow_where_its_hash_says(rig: &Rig) {
             frames
         };
         let expected = sent.iter().filter(|frame| frames::queue_of(frame, 4) == queue).cloned();
-        assert!(by_flow(frames.clone()) == by_flow(expected.collect()));
+        expect_same(&by_flow(frames.clone()), &by_flow(expected.collect()));
         assert_eq!(stats.rx_queues[queue].packets, frames.len() as u64);
     }
 }
@@ -259,7 +257,7 @@ pub fn the_filter_can_change_under_traffic(rig: &Rig) {
     for (filter, first_admitted) in filters.into_iter().zip([3, 2, 1, 0]).take(tried) {
         wire.receiver.set_filter(filter).unwrap();
         let burst = wire.burst(&sent);
-        assert!(wire.pass(burst, 32, sent.len() - first_admitted) == sent[first_admitted..]);
+        expect_same(&wire.pass(burst, 32, sent.len() - first_admitted), &sent[first_admitted..]);
     }
 }
 
@@ -289,7 +287,8 @@ pub fn rules_drop_steer_and_count(rig: &Rig) {
         arrived.len() >= 19 && ids.map(|id| wire.receiver.rule_hits(id).unwrap().packets) == [1, 19]
     });
     arrived.sort_by_key(|frame| frames::serial(frame));
-    assert!(arrived == sent[1..] && wire.receiver.stats().rx.dropped(DropReason::Rule) == 1);
+    expect_same(&arrived, &sent[1..]);
+    assert_eq!(wire.receiver.stats().rx.dropped(DropReason::Rule), 1);
 }
 
 /// Checksums are filled in and long packets segmented, by the device or by software.

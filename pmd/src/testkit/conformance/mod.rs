@@ -35,6 +35,7 @@
 #[doc(hidden)]
 pub mod allocations;
 mod checks;
+mod diagnosis;
 #[doc(hidden)]
 pub mod frames;
 mod process;

@@ -1,5 +1,6 @@
 //! A rig's two ports, polled from the test's own thread.
 
+use super::diagnosis::CountsOnFailure;
 use super::frames::Frame;
 use super::{Rig, allocations, eventually};
 use crate::limits::MAX_BURST;
@@ -10,6 +11,7 @@ use crate::{
 
 /// A started rig. Every call into a queue is checked not to allocate.
 pub struct Wire {
+    _counts: CountsOnFailure,
     /// The sender's queue 0.
     pub tx: TxQueue,
     /// All the receiver's queues.
@@ -45,6 +47,7 @@ impl Wire {
         foreign.placement.hugepages = Hugepages::Never;
         let foreign = Pool::new(foreign).unwrap();
         let mut wire = Self {
+            _counts: CountsOnFailure([sender.clone(), receiver.clone()]),
             tx: sender.tx_queue(0).unwrap(),
             rx: Vec::new(),
             caches: Caches::new([&foreign]),

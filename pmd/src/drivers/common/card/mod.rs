@@ -21,6 +21,7 @@ use crate::{DeviceSpec, Error, Pool, PoolConfig, PortConfig, Result};
 
 pub(crate) const DESCRIPTOR_LEN: usize = 16;
 pub(crate) const DEFAULT_MTU: u16 = 1500;
+const MAX_DEPTH: u32 = 4096;
 
 pub(crate) const DEV: Arg =
     Arg::new("dev", ArgKind::Text("ADDRESS"), "the device's PCI address").required();
@@ -57,17 +58,20 @@ pub(crate) fn with_contiguous_buffers(mut needs: Needs, args: &Args) -> Needs {
 
 /// The descriptors in a ring of this depth.
 pub(crate) fn ring_size(depth: Option<u32>) -> usize {
-    depth.map_or(1024, |depth| depth.clamp(64, 4096).next_power_of_two() as usize)
+    depth.map_or(1024, |depth| depth.clamp(64, MAX_DEPTH).next_power_of_two() as usize)
 }
 
-pub(crate) fn check_mtu(port: &PortConfig, most: u16) -> Result<()> {
-    match port.mtu {
-        Some(mtu) if mtu > most => {
-            Err(Error::config(format!("the card cannot carry an MTU of {mtu}"))
-                .with_remedy(format!("give it at most {most}")))
+/// Refuses an MTU over `most_mtu`, and rings that are too deep.
+pub(crate) fn check_limits(port: &PortConfig, most_mtu: u16) -> Result<()> {
+    let (cause, most) = match (port.mtu, port.rx_depth.max(port.tx_depth)) {
+        (Some(mtu), _) if mtu > most_mtu => (format!("carry an MTU of {mtu}"), most_mtu.into()),
+        (_, Some(depth)) if depth > MAX_DEPTH => {
+            (format!("have a queue of depth {depth}"), MAX_DEPTH)
         }
-        _ => Ok(()),
-    }
+        _ => return Ok(()),
+    };
+    Err(Error::config(format!("the card cannot {cause}"))
+        .with_remedy(format!("give it at most {most}")))
 }
 
 /// The bytes that a card may write into a buffer of `pool`, if it counts them in `unit`s and takes at most `most`.

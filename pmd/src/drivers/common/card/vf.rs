@@ -19,19 +19,19 @@ pub(crate) fn address_refused(mac: MacAddr) -> Error {
         .with_remedy("run `ip link set PF vf N trust on`, or ask for fewer addresses")
 }
 
-/// Makes `granted` into `wanted`, and has `change` add or remove each item. Adding comes first, so no frame is lost between.
+/// Makes `granted` into `wanted`, and has `change` add or remove each item. Removing comes first, since the PF has a limit.
 pub(crate) fn follow<T: Copy + Ord>(
     granted: &mut BTreeSet<T>,
     wanted: &BTreeSet<T>,
     mut change: impl FnMut(T, bool) -> Result<()>,
 ) -> Result<()> {
-    for item in wanted - granted {
-        change(item, true)?;
-        granted.insert(item);
-    }
     for item in &*granted - wanted {
         change(item, false)?;
         granted.remove(&item);
+    }
+    for item in wanted - granted {
+        change(item, true)?;
+        granted.insert(item);
     }
     Ok(())
 }
