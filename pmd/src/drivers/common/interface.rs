@@ -281,10 +281,14 @@ impl Interface {
     /// The frames for which its card has had no room.
     pub(crate) fn rx_missed(&self) -> Option<u64> {
         let info = self.link_info()?;
-        if self.ethtool().driver().as_deref() == Some("ena") {
-            info.rx_dropped()
-        } else {
-            info.rx_missed()
+        match self.ethtool().driver().as_deref() {
+            Some("ena") => info.rx_dropped(),
+            // Only `ethtool -S` has vmxnet3's count, once for each queue.
+            Some("vmxnet3") => {
+                let counts = self.ethtool().statistics().ok()?;
+                Some(counts.iter().filter(|it| it.0.trim() == "pkts rx OOB").map(|it| it.1).sum())
+            }
+            _ => info.rx_missed(),
         }
     }
 
