@@ -133,6 +133,8 @@ pub fn with_linux_at_far_end(kind: &str) -> Requirement<String> {
         } else {
             // QEMU would strip an 802.1ad tag too, which Linux would put back as 802.1Q.
             host::run(&format!("ethtool -K {name} rxvlan off"));
+            // A whole burst arrives before Linux can run, and at this MTU a frame takes three descriptors.
+            host::run(&format!("ethtool -G {name} rx 4096"));
         }
         host::run(&format!("ip link set dev {name} up mtu 9000"));
         crate::network::wait_until_up(name);

@@ -21,6 +21,7 @@ impl BusAddresses {
     }
 
     /// The first address, if the device sees all in one piece.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 code asks"))]
     pub(crate) fn start_if_contiguous(&self) -> Option<u64> {
         (self.pages.len() == 1).then(|| self.pages[0])
     }

@@ -42,6 +42,7 @@ impl Mtu {
 pub(crate) struct PlainLengths(usize);
 
 impl PlainLengths {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 code asks"))]
     pub(crate) fn range(self) -> Range<usize> {
         Ethernet::LEN..Ethernet::LEN + self.0
     }

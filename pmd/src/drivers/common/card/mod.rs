@@ -9,7 +9,9 @@ mod shared;
 pub(crate) mod vf;
 
 pub(crate) use offload::{Checksums, Offload};
-pub(crate) use receiver::{DONE, END_OF_PACKET, Receiver, RxRing, WriteBack};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use receiver::{DONE, END_OF_PACKET};
+pub(crate) use receiver::{Receiver, RxRing, WriteBack};
 pub(crate) use registers::{Registers, failure, retry, retry_for};
 pub(crate) use sender::{Sender, TxRing};
 pub(crate) use shared::{Lent, Shared};
