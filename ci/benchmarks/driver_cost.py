@@ -1,7 +1,6 @@
 """The cost of one of our drivers beside DPDK's, on the same model of a card."""
 
 import itertools
-import os
 import re
 import signal
 import statistics
@@ -40,16 +39,16 @@ class Card:
 
 
 def can_measure(card: Card) -> bool:
-    if len(CPUS) < 2 or os.geteuid() != 0:
-        print(f"{card.name:15} not measured: it needs root and two CPUs")
+    # Ordinary pages slow only DPDK, which would flatter us.
+    if len(CPUS) < 2 or not has_hugepages():
+        print(f"{card.name:15} not measured: it needs root, two CPUs and 512 MiB of free hugepages")
         return False
     return True
 
 
 def forward(prefix: list[str], card: Card, driver: Driver, mode: str, batch: int) -> str:
     """What the program and the model print, after a second of forwarding."""
-    memory = ["--in-memory"] if has_hugepages() else ["--no-huge", "-m", "512", "--no-shconf"]
-    eal = [*memory, f"--lcores=0@{CPUS[0]},1@{CPUS[-1]}", *driver.eal]
+    eal = ["--in-memory", f"--lcores=0@{CPUS[0]},1@{CPUS[-1]}", *driver.eal]
     flags = ["--no-flush-rx", "--stats-period=1", "--record-core-cycles", "--total-num-mbufs=16384"]
     flags += ["--rxd=1024", "--txd=1024", f"--forward-mode={mode}", *driver.flags]
     command = [*prefix, *card.model(batch), "stdbuf", "-oL", driver.program, *eal, "--", *flags]
