@@ -1,6 +1,6 @@
 //! The checks. Each starts the rig, and panics if the driver fails it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::diagnosis::expect_same;
 use super::frames::{self, Frame, addressed, numbered, sequence, tagged};
@@ -11,6 +11,9 @@ use crate::{
     Burst, Counts, DropReason, Flags, MacFilter, Mbuf, Plan, Port, PortConfig, PortStats, Rss,
     RssConfig, RssFields, Runtime, Sleeper,
 };
+
+/// An emulator on a loaded machine has emptied its cable by then.
+const CABLE_TIME: Duration = Duration::from_secs(20);
 
 /// Starts `rig` with a `change` that takes `ability`. Without that, it must refuse to start.
 fn start_if_able(
@@ -135,8 +138,17 @@ pub fn a_full_ring_leaves_the_tail_with_the_caller(rig: &Rig) {
             break;
         }
     }
-    let arrived = wire.settle(taken);
     let must_fill = !rig.lacks(Ability::Overload);
+    // Frames that are still on the cable would find room once the receiver is polled. Some receivers count only then.
+    let start = Instant::now();
+    while must_fill
+        && taken == sent.len()
+        && wire.receiver.stats().rx.total_dropped() == 0
+        && start.elapsed() < CABLE_TIME
+    {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let arrived = wire.settle(taken);
     assert!(arrived.len() < sent.len() || !must_fill, "nothing filled up, so this proves nothing");
     assert!(arrived.iter().all(|frame| *frame == sent[frames::serial(frame) as usize]));
     assert!(arrived.is_sorted_by(|earlier, later| frames::serial(earlier) < frames::serial(later)));
