@@ -51,6 +51,9 @@ pub struct Burst {
     /// How many packets, from the first on, still are as `parse_results` describes them.
     parsed: usize,
     parse_results: Option<Box<ParseResults>>,
+    /// Hints for prefetching: whether its frames were read since a driver last asked, and whether that has fetched these.
+    pub(super) were_frames_read: bool,
+    pub(super) are_frames_prefetched: bool,
 }
 
 impl Burst {
@@ -64,6 +67,8 @@ impl Burst {
             tally: Tally::default(),
             parsed: 0,
             parse_results: None,
+            were_frames_read: false,
+            are_frames_prefetched: false,
         }
     }
 
@@ -166,6 +171,7 @@ impl Burst {
             }
             let mut results = self.parse_results.take().unwrap_or_else(ParseResults::new);
             let first = self.parsed;
+            self.were_frames_read = true;
             results.fill(first, &mut self.packets_mut()[first..]);
             (self.parsed, self.parse_results) = (self.len(), Some(results));
         }
@@ -253,7 +259,7 @@ impl Burst {
         if self.tally().flags.intersects(Flags::CHAINED | Flags::FROM_BYTES) {
             self.prepare_for_editing();
         }
-        self.parsed = 0;
+        (self.parsed, self.were_frames_read) = (0, true);
         let (groups, rest) = self.packets_mut().as_chunks_mut::<GROUP>();
         for group in groups {
             for frame in group.each_mut().map(|packet| packet.split_first_mut().0) {
@@ -267,10 +273,16 @@ impl Burst {
 
     #[inline(never)]
     fn prepare_for_editing(&mut self) {
-        for packet in self.packets_mut() {
-            packet.remove_flags(Flags::FROM_BYTES);
-            // It is mostly a card that sets those flags, and then no core has seen the bytes yet.
-            crate::prefetch_for_write::<1>(packet.data().as_ptr());
+        let are_prefetched = std::mem::take(&mut self.are_frames_prefetched);
+        let prepare = |packet: &mut Mbuf| packet.remove_flags(Flags::FROM_BYTES);
+        if are_prefetched {
+            self.packets_mut().iter_mut().for_each(prepare);
+        } else {
+            for packet in self.packets_mut() {
+                prepare(packet);
+                // It is mostly a card that sets those flags, and then no core has seen the bytes yet.
+                crate::prefetch_for_write::<1>(packet.data().as_ptr());
+            }
         }
         self.tally.flags -= Flags::FROM_BYTES;
         if self.tally.flags.contains(Flags::CHAINED) {

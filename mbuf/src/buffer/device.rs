@@ -146,6 +146,14 @@ pub unsafe fn exchange_runs(
     true
 }
 
+/// Notes whether the frames just received `are_prefetched`. Returns whether the application read those before them,
+/// so that the next are worth prefetching.
+#[inline(always)]
+pub fn note_prefetch(burst: &mut Burst, are_prefetched: bool) -> bool {
+    burst.are_frames_prefetched = are_prefetched;
+    std::mem::take(&mut burst.were_frames_read)
+}
+
 /// Gives up the first `count` packets without freeing them, because they have been moved.
 #[inline(always)]
 pub fn forget_front(burst: &mut Burst, count: usize) {

@@ -17,7 +17,8 @@ use crate::driver::{Queues, Setup};
 #[cfg(target_arch = "x86_64")]
 use crate::drivers::common::card::rx_run::RxParams;
 use crate::drivers::common::card::{
-    self, DEFAULT_MTU, DESCRIPTOR_LEN, Lent, Receiver, Registers, RxRing, Sender, Shared, ring_size,
+    self, DEFAULT_MTU, DESCRIPTOR_LEN, Lent, Receiver, Registers, RxRing, Sender, Shared,
+    TxDescriptors, ring_size,
 };
 use crate::drivers::common::frame::Mtu;
 use crate::{Error, Result};
@@ -97,8 +98,7 @@ pub(super) fn start(
         let ring = tx::Ring {
             channel: Arc::clone(channel),
             number,
-            memory,
-            size,
+            descriptors: TxDescriptors::new((memory, size)),
             tail: registers.at(TX_TAILS + 4 * number),
             vector: vector(number),
             inserts_tags: resources.has(Features::VLAN),

@@ -15,7 +15,7 @@ use super::virtchnl::Operation;
 use crate::base::lock::lock;
 use crate::driver::barrier;
 use crate::driver::vfio::Register;
-use crate::drivers::common::card::{Checksums, DESCRIPTOR_LEN, Lent, Offload, TxRing, bit};
+use crate::drivers::common::card::{Checksums, Offload, TxDescriptors, TxRing, bit};
 use crate::header::{Header, Tcp, Udp};
 use crate::{Flags, Mbuf};
 
@@ -49,27 +49,12 @@ const PARTS_IN_SEGMENT: usize = 5;
 pub(super) struct Ring {
     pub(super) channel: Arc<Mutex<Channel>>,
     pub(super) number: usize,
-    pub(super) memory: Lent,
-    pub(super) size: usize,
+    pub(super) descriptors: TxDescriptors,
     pub(super) tail: Register<u32>,
     pub(super) vector: Vector,
     pub(super) inserts_tags: bool,
     #[cfg(target_arch = "x86_64")]
     pub(super) lanes: Option<TxLanes>,
-}
-
-impl Ring {
-    #[inline(always)]
-    fn offset(&self, position: usize) -> usize {
-        (position & (self.size - 1)) * DESCRIPTOR_LEN
-    }
-
-    #[inline(always)]
-    fn write(&mut self, position: usize, [first, second]: [u64; 2]) {
-        let offset = self.offset(position);
-        self.memory.write(offset, first);
-        self.memory.write(offset + 8, second);
-    }
 }
 
 fn checksum_commands(checksums: &Checksums) -> u64 {
@@ -120,11 +105,10 @@ unsafe impl TxRing for Ring {
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn describe_run(&mut self, position: usize, packets: &[Mbuf]) -> usize {
-        let offset = self.offset(position);
         let Some(lanes) = &self.lanes else { return 0 };
-        let count = packets.len().min(self.size - offset / DESCRIPTOR_LEN);
+        let (descriptors, most) = self.descriptors.run(position);
         // SAFETY: there are lanes only if the CPU has AVX2, and that many descriptors end within the ring.
-        unsafe { avx2::send(lanes, &packets[..count], self.memory.as_mut_ptr().add(offset)) }
+        unsafe { avx2::send(lanes, &packets[..packets.len().min(most)], descriptors) }
     }
 
     fn prepare(&mut self, position: usize, packet: &mut Mbuf, offload: &Offload) -> bool {
@@ -136,7 +120,7 @@ unsafe impl TxRing for Ring {
         checksums.clear_ip_length(packet);
         let sizes = ((packet.len() - header_len) as u64) << PAYLOAD_SHIFT
             | u64::from(segment_size) << SEGMENT_SIZE_SHIFT;
-        self.write(position, [0, CONTEXT | SEGMENT | sizes]);
+        self.descriptors.write(position, [0, CONTEXT | SEGMENT | sizes]);
         true
     }
 
@@ -147,24 +131,27 @@ unsafe impl TxRing for Ring {
             | offload.checksums.as_ref().map_or(0, checksum_commands);
         for (nth, &(address, len)) in parts.iter().enumerate() {
             let own = bit(END_OF_PACKET, nth + 1 == parts.len()) | (len as u64) << LEN_SHIFT;
-            self.write(position + nth, [address, commands | own]);
+            self.descriptors.write(position + nth, [address, commands | own]);
         }
     }
 
     #[inline(always)]
     fn publish(&mut self, end: usize) {
-        let last = self.offset(end - 1) + 8;
-        let commands = self.memory.read::<u64>(last) | REPORT_STATUS;
-        self.memory.write(last, commands);
+        self.descriptors.add_to_last_word(end, REPORT_STATUS);
         barrier::to_device();
-        self.tail.write((end & (self.size - 1)) as u32);
+        self.tail.write(self.descriptors.slot(end) as u32);
     }
 
     #[inline(always)]
     fn is_done(&mut self, end: usize) -> bool {
-        let is_done = self.memory.read::<u64>(self.offset(end - 1) + 8) & DONE == DONE;
+        let is_done = self.descriptors.last_word(end) & DONE == DONE;
         self.vector.note_poll(is_done);
         is_done
+    }
+
+    #[inline(always)]
+    fn prefetch(&mut self, next: usize, oldest_end: usize) {
+        self.descriptors.prefetch(next, oldest_end);
     }
 
     fn halt(&mut self) {

@@ -6,7 +6,7 @@ use super::registers::{self, queue};
 use crate::driver::barrier;
 use crate::driver::vfio::Register;
 use crate::drivers::common::card::{
-    Checksums, DESCRIPTOR_LEN, Lent, Offload, Registers, TxRing, bit,
+    Checksums, Lent, Offload, Registers, TxDescriptors, TxRing, bit,
 };
 use crate::{Flags, Mbuf};
 
@@ -28,8 +28,7 @@ const TCP: u64 = 1 << 11;
 pub(super) struct Ring {
     registers: Registers,
     number: usize,
-    memory: Lent,
-    size: usize,
+    descriptors: TxDescriptors,
     /// The context that the card has for this queue.
     context: [u64; 2],
     tail: Register<u32>,
@@ -37,21 +36,10 @@ pub(super) struct Ring {
 
 impl Ring {
     /// Takes over an enabled queue.
-    pub(super) fn new(registers: &Registers, number: usize, (memory, size): (Lent, usize)) -> Self {
+    pub(super) fn new(registers: &Registers, number: usize, memory: (Lent, usize)) -> Self {
         let tail = registers.at(registers::tx_queue(number) + queue::TAIL);
-        Self { registers: registers.clone(), number, memory, size, context: [0; 2], tail }
-    }
-
-    #[inline(always)]
-    fn offset(&self, position: usize) -> usize {
-        (position & (self.size - 1)) * DESCRIPTOR_LEN
-    }
-
-    #[inline(always)]
-    fn write(&mut self, position: usize, [first, second]: [u64; 2]) {
-        let offset = self.offset(position);
-        self.memory.write(offset, first);
-        self.memory.write(offset + 8, second);
+        let descriptors = TxDescriptors::new(memory);
+        Self { registers: registers.clone(), number, descriptors, context: [0; 2], tail }
     }
 }
 
@@ -82,7 +70,7 @@ unsafe impl TxRing for Ring {
         }
         let is_new = std::mem::replace(&mut self.context, context) != context;
         if is_new {
-            self.write(position, context);
+            self.descriptors.write(position, context);
         }
         is_new
     }
@@ -104,7 +92,7 @@ unsafe impl TxRing for Ring {
         }
         commands |= (len as u64) << PAYLOAD_SHIFT;
         for (nth, &(address, len)) in parts.iter().enumerate() {
-            self.write(
+            self.descriptors.write(
                 position + nth,
                 [address, commands | bit(END_OF_PACKET, nth + 1 == parts.len()) | len as u64],
             );
@@ -113,16 +101,19 @@ unsafe impl TxRing for Ring {
 
     #[inline]
     fn publish(&mut self, end: usize) {
-        let last = self.offset(end - 1) + 8;
-        let commands = self.memory.read::<u64>(last) | REPORT_STATUS;
-        self.memory.write(last, commands);
+        self.descriptors.add_to_last_word(end, REPORT_STATUS);
         barrier::to_device();
-        self.tail.write((end & (self.size - 1)) as u32);
+        self.tail.write(self.descriptors.slot(end) as u32);
     }
 
     #[inline]
     fn is_done(&mut self, end: usize) -> bool {
-        self.memory.read::<u64>(self.offset(end - 1) + 8) & DONE != 0
+        self.descriptors.last_word(end) & DONE != 0
+    }
+
+    #[inline(always)]
+    fn prefetch(&mut self, next: usize, oldest_end: usize) {
+        self.descriptors.prefetch(next, oldest_end);
     }
 
     fn halt(&mut self) {

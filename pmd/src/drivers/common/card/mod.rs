@@ -6,6 +6,7 @@ mod registers;
 pub(crate) mod rx_run;
 mod sender;
 mod shared;
+mod tx_descriptors;
 pub(crate) mod vf;
 
 pub(crate) use offload::{Checksums, Offload};
@@ -15,6 +16,7 @@ pub(crate) use receiver::{Receiver, RxRing, WriteBack};
 pub(crate) use registers::{Registers, failure, retry, retry_for};
 pub(crate) use sender::{Sender, TxRing};
 pub(crate) use shared::{Lent, Shared};
+pub(crate) use tx_descriptors::TxDescriptors;
 
 use crate::driver::pci::Function;
 use crate::driver::vfio::{PciDevice, Protection};

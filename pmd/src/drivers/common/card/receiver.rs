@@ -17,7 +17,7 @@ use crate::{Burst, Caches, DropReason, Flags, Mbuf, Sleeper};
 pub(crate) const DONE: u64 = 1 << 0;
 pub(crate) const END_OF_PACKET: u64 = 1 << 1;
 /// A busy queue moves its tail only by this much, or an eighth of its ring, since each write crosses the bus.
-const TAIL_STEP: usize = 32;
+const TAIL_STEP: usize = 64;
 
 /// What the card says of one buffer. All but the length counts only in a frame's last.
 #[derive(Clone, Copy, Default)]
@@ -80,6 +80,9 @@ pub(crate) struct Receiver<R> {
     next: usize,
     posted: usize,
     published: usize,
+    /// The descriptors before this position have been prefetched, and likewise the frames.
+    prefetched: usize,
+    frames_prefetched: usize,
     params: RxParams,
     /// A frame that goes on in the next descriptor.
     partial: Option<Mbuf>,
@@ -106,6 +109,8 @@ impl<R: RxRing> Receiver<R> {
             next: 0,
             posted: 0,
             published: 0,
+            prefetched: 0,
+            frames_prefetched: 0,
             params: RxParams::new(shared, capacity, mtu),
             partial: None,
             mtu,
@@ -168,6 +173,9 @@ impl<R: RxRing> Receiver<R> {
             return false;
         }
         let (slot, room) = (self.slot(self.next), burst.room());
+        if self.prefetched <= self.next {
+            self.prefetch_descriptors(room + 1);
+        }
         let run = RxRun {
             descriptors: self.memory.as_mut_ptr().wrapping_add(slot * R::DESCRIPTOR_LEN),
             posted: self.buffers.as_mut_ptr().wrapping_add(slot),
@@ -188,14 +196,43 @@ impl<R: RxRing> Receiver<R> {
         if is_done {
             (self.next, self.posted) = (self.next + count, self.posted + count);
         }
-        if count == room {
-            // A full burst suggests that as many are waiting. Their descriptors can come while the caller works.
-            let ahead = self.slot(self.next) * R::DESCRIPTOR_LEN;
-            for offset in (ahead..ahead + count * R::DESCRIPTOR_LEN).step_by(8 * 64) {
-                prefetch_for_write::<8>(self.memory.as_mut_ptr().wrapping_add(offset));
+        let are_read = device::note_prefetch(burst, self.frames_prefetched >= self.next);
+        // What is waiting can come while the caller works. Fetching more would take lines that the card is about to write.
+        if count == room && self.is_done(self.next) {
+            self.prefetch_descriptors(2 * count);
+            if are_read {
+                self.prefetch_frames(count);
             }
         }
         is_done
+    }
+
+    /// Fetches the next `count` for writing, since each is given a new buffer as soon as it has been read.
+    #[inline(always)]
+    fn prefetch_descriptors(&mut self, count: usize) {
+        const LINES: usize = 8;
+        let mut position = self.prefetched.max(self.next);
+        while position < self.next + count {
+            let offset = self.slot(position) * R::DESCRIPTOR_LEN;
+            prefetch_for_write::<LINES>(self.memory.as_mut_ptr().wrapping_add(offset));
+            position += LINES * 64 / R::DESCRIPTOR_LEN;
+        }
+        self.prefetched = position;
+    }
+
+    #[inline(always)]
+    fn prefetch_frames(&mut self, count: usize) {
+        let slot = self.slot(self.next);
+        let count = count.min(self.size - slot);
+        // SAFETY: every slot has a buffer, and these end with the ring.
+        let buffers =
+            unsafe { std::slice::from_raw_parts(self.buffers.as_mut_ptr().add(slot), count) };
+        for &buffer in buffers {
+            // From its index: a load of its metadata would queue behind these prefetches.
+            let frame = self.params.geometry.buffer_of(buffer) + usize::from(self.params.headroom);
+            prefetch_for_write::<1>(std::ptr::without_provenance(frame));
+        }
+        self.frames_prefetched = self.next + count;
     }
 
     /// One descriptor at a time, whatever it holds.
@@ -274,6 +311,10 @@ impl<R: RxRing> Receive for Receiver<R> {
             }
         }
         self.ring.note_poll(self.next != first);
+        if self.next == first {
+            // The card takes back each line that it writes.
+            (self.prefetched, self.frames_prefetched) = (0, 0);
+        }
         if self.next == first || self.posted - self.published >= TAIL_STEP.min(self.size / 8) {
             self.publish();
         }

@@ -21,6 +21,9 @@ const PAGE: usize = 4096;
 const DRAIN_TIME: Duration = Duration::from_millis(400);
 /// A queue that has not moved for so many [ticks](Shared::ticks), some five seconds, has hung.
 const HANG_TICKS: u32 = 100;
+/// A busy queue does not ask about so many of its newest descriptors, or an eighth of its ring. The card is still
+/// working on those, and each look at one costs a cache miss.
+const TOO_NEW: usize = 128;
 
 /// One card's format of descriptors. A position counts them from the start.
 ///
@@ -69,6 +72,10 @@ pub(crate) unsafe trait TxRing: Send {
     /// Whether the card has finished with all before `end`, which was published.
     fn is_done(&mut self, end: usize) -> bool;
 
+    /// Starts fetching what the next call touches: the descriptors from `next` on, and the status of the oldest batch.
+    #[inline(always)]
+    fn prefetch(&mut self, _next: usize, _oldest_end: usize) {}
+
     /// Stops the queue, if the card can stop one alone.
     fn halt(&mut self) {}
 }
@@ -86,6 +93,7 @@ pub(crate) struct Sender<R> {
     plain: PlainLengths,
     /// The tick at which the oldest batch became that.
     waiting_since: u32,
+    too_new: usize,
 }
 
 /// The packets of one call.
@@ -115,6 +123,29 @@ impl<R: TxRing> Sender<R> {
             mtu,
             plain: mtu.plain(LONGEST_PART),
             waiting_since: 0,
+            too_new: TOO_NEW.min(size / 8),
+        }
+    }
+
+    /// Frees the batches that begin before `position`, as far as the card has finished them.
+    #[inline(always)]
+    fn reap_until(&mut self, position: usize, caches: &mut Caches, ledger: &Ledger) {
+        let now = self.shared.ticks.load(Ordering::Relaxed);
+        while self.buffers.freed() < position
+            && let Some(&Batch { end, added: (frames, bytes) }) = self.batches.front()
+        {
+            if !self.ring.is_done(end) {
+                if now.wrapping_sub(self.waiting_since) > HANG_TICKS {
+                    self.shared.report_hang();
+                }
+                return;
+            }
+            barrier::from_device();
+            // SAFETY: the ring's promise, and a packet that was not in the pool was copied there.
+            unsafe { self.buffers.complete_fast(end, caches, ledger) };
+            ledger.passed(frames, bytes);
+            self.batches.pop_front();
+            self.waiting_since = now;
         }
     }
 
@@ -236,7 +267,15 @@ impl<R: TxRing> Sender<R> {
 
 impl<R: TxRing> Transmit for Sender<R> {
     fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
-        self.reap(caches, ledger);
+        let now = self.shared.ticks.load(Ordering::Relaxed);
+        // One batch usually makes up for this one. A slow sender, or one that is short of room, frees all that it can.
+        let end = if now == self.waiting_since && self.buffers.room() > burst.len() + self.too_new {
+            (self.buffers.freed() + burst.len())
+                .min(self.buffers.posted().saturating_sub(self.too_new))
+        } else {
+            usize::MAX
+        };
+        self.reap_until(end, caches, ledger);
         if self.is_link_down() {
             return;
         }
@@ -250,31 +289,18 @@ impl<R: TxRing> Transmit for Sender<R> {
         batch.end = self.buffers.posted();
         if batch.end != start {
             if self.batches.is_empty() {
-                self.waiting_since = self.shared.ticks.load(Ordering::Relaxed);
+                self.waiting_since = now;
             }
             self.batches.push_back(batch);
             self.ring.publish(batch.end);
+            self.ring.prefetch(batch.end, self.batches[0].end);
         }
     }
 
     #[inline]
     fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
-        let now = self.shared.ticks.load(Ordering::Relaxed);
-        while let Some(&Batch { end, added: (frames, bytes) }) = self.batches.front() {
-            if !self.ring.is_done(end) {
-                if now.wrapping_sub(self.waiting_since) > HANG_TICKS {
-                    self.shared.report_hang();
-                }
-                return true;
-            }
-            barrier::from_device();
-            // SAFETY: the ring's promise, and a packet that was not in the pool was copied there.
-            unsafe { self.buffers.complete_fast(end, caches, ledger) };
-            ledger.passed(frames, bytes);
-            self.batches.pop_front();
-            self.waiting_since = now;
-        }
-        false
+        self.reap_until(usize::MAX, caches, ledger);
+        !self.batches.is_empty()
     }
 
     #[inline]
