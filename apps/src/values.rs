@@ -64,6 +64,15 @@ pub fn lengths(text: &str) -> Parsed<Numbers> {
         .ok_or_else(|| "expected lengths from 1 to 65535, such as 64 or 1024,476".into())
 }
 
+/// As [`lengths`], but 0 is allowed.
+pub fn sizes(text: &str) -> Parsed<Numbers> {
+    let sizes = text.split(',').map(|size| size.trim().parse::<u16>().map(usize::from));
+    sizes
+        .collect::<Result<_, _>>()
+        .map(Numbers)
+        .or(Err("expected sizes from 0 to 65535, such as 2176 or 256,0".into()))
+}
+
 pub fn peer(text: &str) -> Parsed<(usize, MacAddr)> {
     pair(text, "PORT,MAC such as 0,02:00:00:00:00:01")
 }

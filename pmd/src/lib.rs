@@ -88,8 +88,8 @@ pub use pollmode_mbuf::{
     Burst, Cache, Caches, Clock, Counts, DropReason, Flags, Hugepages, Mbuf, MemoryError, NoRoom,
     Pages, Placement, Pool, PoolConfig, PoolError, Tally, checksum, header,
 };
-pub use pollmode_rss::{RssConfig, RssError, RssFields, RssKey};
-pub use pollmode_rxq::{MacFilter, Sleeper};
+pub use pollmode_rss::{RssConfig, RssError, RssFields, RssFunction, RssKey, RssOnly, RssOptions};
+pub use pollmode_rxq::{MacFilter, Qinq, Sleeper};
 pub use pollmode_txq::pace;
 #[doc(hidden)]
 pub use pollmode_txq::{CutAt, Segmenter};

@@ -31,6 +31,66 @@ bitflags::bitflags! {
     }
 }
 
+bitflags::bitflags! {
+    /// The one end of a flow to hash, in place of both. As in DPDK, naming both of a layer is naming neither.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct RssOnly: u8 {
+        /// The source address.
+        const L3_SRC = 1 << 0;
+        /// The destination address.
+        const L3_DST = 1 << 1;
+        /// The source port.
+        const L4_SRC = 1 << 2;
+        /// The destination port.
+        const L4_DST = 1 << 3;
+    }
+}
+
+impl RssOnly {
+    /// DPDK's names.
+    pub const NAMES: [(&str, Self); 4] = [
+        ("l3-src-only", Self::L3_SRC),
+        ("l3-dst-only", Self::L3_DST),
+        ("l4-src-only", Self::L4_SRC),
+        ("l4-dst-only", Self::L4_DST),
+    ];
+}
+
+/// Ways of hashing that only software has. The default is none of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct RssOptions {
+    /// Hash the innermost IP packet of a tunnel.
+    pub inner: bool,
+    /// Hash one end alone.
+    pub only: RssOnly,
+    /// What makes the hash, unless that is [symmetric](RssConfig::symmetric).
+    pub function: RssFunction,
+}
+
+/// DPDK's hash functions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RssFunction {
+    /// Toeplitz, as every card has it.
+    #[default]
+    Toeplitz,
+    /// The exclusive or of the input's 32-bit words.
+    SimpleXor,
+    /// Toeplitz, with each address replaced by the exclusive or of both, and likewise each port.
+    SymmetricToeplitz,
+}
+
+impl RssFunction {
+    /// DPDK's names.
+    pub const NAMES: [(&str, Self); 4] = [
+        ("default", Self::Toeplitz),
+        ("toeplitz", Self::Toeplitz),
+        ("simple_xor", Self::SimpleXor),
+        ("symmetric_toeplitz", Self::SymmetricToeplitz),
+    ];
+}
+
 impl RssFields {
     /// DPDK's names. It has several for what is one kind here.
     pub const NAMES: &[(&str, Self)] = &[
@@ -119,12 +179,21 @@ pub struct RssConfig {
     /// The queue for each value of the hash's low bits. By default there are 128 entries, and entry
     /// `i` holds `i` modulo the number of queues.
     pub table: Option<Vec<u16>>,
+    /// With any of these, software hashes and spreads, whatever the device can do.
+    pub options: RssOptions,
 }
 
 impl RssConfig {
     /// Hashes `fields` with the default key and table.
     pub fn new(fields: RssFields) -> Self {
-        Self { fields, key: RssKey::default(), key_tail: None, symmetric: false, table: None }
+        Self {
+            fields,
+            key: RssKey::default(),
+            key_tail: None,
+            symmetric: false,
+            table: None,
+            options: RssOptions::default(),
+        }
     }
 
     /// These settings with a key of 40 or 52 bytes, written as for [`RssKey::from_hex`].

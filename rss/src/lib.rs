@@ -9,6 +9,6 @@ mod soft_rss;
 mod symmetric;
 mod toeplitz;
 
-pub use config::{RssConfig, RssError, RssFields, RssKey};
+pub use config::{RssConfig, RssError, RssFields, RssFunction, RssKey, RssOnly, RssOptions};
 pub use soft_rss::{SoftRss, share_of};
 pub use toeplitz::{Block, Method, Toeplitz};

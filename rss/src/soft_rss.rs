@@ -1,12 +1,12 @@
 //! Software RSS: from packets to hashes, and through the redirection table to queues.
 
-use pollmode_mbuf::header::{FlowKey, Layout, protocol};
-use pollmode_mbuf::{Burst, Flags};
+use pollmode_mbuf::header::{FlowKey, Layout, Network, protocol};
+use pollmode_mbuf::{Burst, Flags, Mbuf};
 
 use crate::batch::fill_from;
 use crate::config::MAX_TABLE_SIZE;
 use crate::symmetric::SymmetricHash;
-use crate::{Block, RssConfig, RssError, RssFields, Toeplitz};
+use crate::{Block, RssConfig, RssError, RssFields, RssFunction, RssOnly, RssOptions, Toeplitz};
 
 /// Packets hashed in one go.
 const BATCH: usize = 32;
@@ -17,35 +17,37 @@ const PLAIN_ADDRESSES: usize = 26;
 /// RSS in software. Unless it is symmetric, it gives the results that a device would.
 #[derive(Clone, Debug)]
 pub struct SoftRss {
-    function: Function,
-    fields: RssFields,
-    /// Which bits of the ports count in TCP and in UDP over IPv4, if those get a hash. UDP's number is the odd one.
+    toeplitz: Toeplitz,
+    symmetric: SymmetricHash,
+    hashing: Hashing,
+    /// Which bits of the ports count in TCP and in UDP over IPv4, if those get a hash with no options. UDP's number is the odd one.
     port_masks: [Option<u32>; 2],
     /// Repeated to the greatest size, so that a hash indexes it with no check.
     table: Box<[u16; MAX_TABLE_SIZE]>,
 }
 
-#[derive(Clone, Debug)]
-enum Function {
-    Toeplitz(Toeplitz),
-    Symmetric(SymmetricHash),
+/// What is hashed of a packet, and by which function.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Hashing {
+    pub(crate) fields: RssFields,
+    pub(crate) is_symmetric: bool,
+    pub(crate) options: RssOptions,
 }
 
 impl SoftRss {
     /// Prepares `config` for a port with `queues` receive queues.
     pub fn new(config: &RssConfig, queues: u16) -> Result<Self, RssError> {
         let table = config.effective_table(queues)?;
+        let RssConfig { fields, symmetric: is_symmetric, options, .. } = *config;
         Ok(Self {
-            function: if config.symmetric {
-                Function::Symmetric(SymmetricHash::new(&config.key))
-            } else {
-                Function::Toeplitz(Toeplitz::new(&config.key))
-            },
-            fields: config.fields,
+            toeplitz: Toeplitz::new(&config.key),
+            symmetric: SymmetricHash::new(&config.key),
+            hashing: Hashing { fields, is_symmetric, options },
             port_masks: [protocol::TCP, protocol::UDP].map(|protocol| {
                 let mut key = FlowKey::default();
                 (key.family, key.protocol, key.ports) = (FlowKey::IPV4, protocol, [u8::MAX; 4]);
-                ports_to_hash(config.fields, &key).map(u32::from_ne_bytes)
+                let has_options = options != RssOptions::default();
+                ports_to_hash(fields, &key).filter(|_| !has_options).map(u32::from_ne_bytes)
             }),
             table: Box::new(std::array::from_fn(|entry| table[entry % table.len()])),
         })
@@ -58,7 +60,7 @@ impl SoftRss {
             done += BATCH;
         }
         if done < burst.len() {
-            self.set_hashes_over(burst, done, |_| Some(self.fields));
+            self.set_hashes_over(burst, done, |_| Some(self.hashing));
         }
     }
 
@@ -73,12 +75,11 @@ impl SoftRss {
             return false;
         }
         let (blocks, mut hashes) = (&blocks[..batch.len()], [0; BATCH]);
-        match &self.function {
-            Function::Toeplitz(toeplitz) => toeplitz.accumulate(0, blocks, &mut hashes),
-            Function::Symmetric(function) => {
-                let each = hashes.iter_mut().zip(blocks);
-                each.for_each(|(hash, block)| *hash = (function.of_ipv4(block) >> 32) as u32);
-            }
+        if self.hashing.is_symmetric {
+            let each = hashes.iter_mut().zip(blocks);
+            each.for_each(|(hash, block)| *hash = (self.symmetric.of_ipv4(block) >> 32) as u32);
+        } else {
+            self.toeplitz.accumulate(0, blocks, &mut hashes);
         }
         burst.set_hashes(from, &hashes);
         true
@@ -99,13 +100,13 @@ impl SoftRss {
         false
     }
 
-    /// Sets hashes over the fields that `fields_of` gives for a packet's position after `from`. With none, it is left alone.
+    /// Sets hashes in the way that `hashing_of` gives for a packet's position after `from`. With none, it is left alone.
     #[inline(always)]
     pub(crate) fn set_hashes_over(
         &self,
         burst: &mut Burst,
         from: usize,
-        fields_of: impl Fn(usize) -> Option<RssFields>,
+        hashing_of: impl Fn(usize) -> Option<Hashing>,
     ) {
         // A child's ring would lose the parse, so it is used if rules have made it, and not made here.
         let (packets, parsed) = burst.split_if_parsed();
@@ -115,7 +116,11 @@ impl SoftRss {
             let mut columns = [[Block::default(); BATCH]; Toeplitz::BLOCKS];
             let (mut hashes, mut hashed, mut columns_used) = ([0; BATCH], [false; BATCH], 0);
             for (row, packet) in (0..BATCH).zip(batch.iter_mut()) {
-                let Some(fields) = fields_of(start + row) else { continue };
+                let Some(hashing) = hashing_of(start + row) else { continue };
+                if hashing.options != RssOptions::default() {
+                    self.set_hash_with_options(packet, hashing);
+                    continue;
+                }
                 let position = from + start + row;
                 let read_key;
                 let key =
@@ -123,16 +128,16 @@ impl SoftRss {
                         &parsed.keys()[position]
                     } else {
                         packet.gather_headers();
-                        read_key = key_of(packet.data());
+                        read_key = key_of(packet.data(), false);
                         &read_key
                     };
-                let Some(ports) = ports_to_hash(fields, key) else {
+                let Some(ports) = ports_to_hash(hashing.fields, key) else {
                     packet.remove_flags(Flags::HASH);
                     continue;
                 };
                 hashed[row] = true;
-                if let Function::Symmetric(hash) = self.function {
-                    hashes[row] = (hash.of(key, ports) >> 32) as u32;
+                if hashing.is_symmetric {
+                    hashes[row] = (self.symmetric.of(key, ports) >> 32) as u32;
                 } else if key.family == FlowKey::IPV4 {
                     columns[0][row][..4].copy_from_slice(&key.source[..4]);
                     columns[0][row][4..8].copy_from_slice(&key.destination[..4]);
@@ -147,10 +152,8 @@ impl SoftRss {
                     columns_used = Toeplitz::BLOCKS;
                 }
             }
-            if let Function::Toeplitz(toeplitz) = &self.function {
-                for (position, column) in columns[..columns_used].iter().enumerate() {
-                    toeplitz.accumulate(position, &column[..batch.len()], &mut hashes);
-                }
+            for (position, column) in columns[..columns_used].iter().enumerate() {
+                self.toeplitz.accumulate(position, &column[..batch.len()], &mut hashes);
             }
             for ((packet, hash), hashed) in batch.iter_mut().zip(hashes).zip(hashed) {
                 if hashed {
@@ -158,6 +161,54 @@ impl SoftRss {
                 }
             }
         }
+    }
+
+    #[inline(never)]
+    fn set_hash_with_options(&self, packet: &mut Mbuf, hashing: Hashing) {
+        let RssOptions { inner, only, function } = hashing.options;
+        packet.gather_headers();
+        let mut key = key_of(packet.data(), inner);
+        let Some(mut ports) = ports_to_hash(hashing.fields, &key) else {
+            return packet.remove_flags(Flags::HASH);
+        };
+        let address_len = if key.family == FlowKey::IPV4 { 4 } else { 16 };
+        let (source_port, destination_port) = ports.split_at_mut(2);
+        if function == RssFunction::SymmetricToeplitz && !hashing.is_symmetric {
+            let addresses = key.source.iter_mut().zip(&mut key.destination);
+            for (one, other) in addresses.chain(source_port.iter_mut().zip(&mut *destination_port))
+            {
+                (*one, *other) = (*one ^ *other, *one ^ *other);
+            }
+        }
+        let (l3, l4) = (RssOnly::L3_SRC | RssOnly::L3_DST, RssOnly::L4_SRC | RssOnly::L4_DST);
+        // Each with whether it is left out.
+        let parts = [
+            (&mut key.source[..address_len], only & l3 == RssOnly::L3_DST),
+            (&mut key.destination[..address_len], only & l3 == RssOnly::L3_SRC),
+            (source_port, only & l4 == RssOnly::L4_DST),
+            (destination_port, only & l4 == RssOnly::L4_SRC),
+        ];
+        let (mut blocks, mut len) = ([Block::default(); Toeplitz::BLOCKS], 0);
+        for (part, is_left_out) in parts {
+            if is_left_out {
+                part.fill(0);
+            } else {
+                blocks.as_flattened_mut()[len..len + part.len()].copy_from_slice(part);
+                len += part.len();
+            }
+        }
+        let mut hash = [0];
+        if hashing.is_symmetric {
+            hash[0] = (self.symmetric.of(&key, ports) >> 32) as u32;
+        } else if function == RssFunction::SimpleXor {
+            let words = blocks.as_flattened().as_chunks().0.iter();
+            hash[0] = words.fold(0, |all, &word| all ^ u32::from_be_bytes(word));
+        } else {
+            for (position, block) in blocks[..len.div_ceil(size_of::<Block>())].iter().enumerate() {
+                self.toeplitz.accumulate(position, std::slice::from_ref(block), &mut hash);
+            }
+        }
+        packet.set_hash(hash[0]);
     }
 
     /// The queue that a packet with this hash belongs to.
@@ -168,19 +219,20 @@ impl SoftRss {
 }
 
 /// Which of `count` outputs the connection that `frame` belongs to gets, in both its directions. A frame that is
-/// not IP gets the first.
+/// not IP gets the first. With `inner`, that is the innermost connection of a tunnel.
 #[inline]
-pub fn share_of(frame: &[u8], count: usize) -> usize {
-    let key = key_of(frame);
+pub fn share_of(frame: &[u8], count: usize, inner: bool) -> usize {
+    let key = key_of(frame, inner);
     let Some(ports) = ports_to_hash(RssFields::all(), &key) else { return 0 };
     ((u128::from(SymmetricHash::UNKEYED.of(&key, ports)) * count as u128) >> 64) as usize
 }
 
 /// The key as a card would hash it: a fragment has no ports, and a packet whose lengths are wrong is hashed too.
 #[inline(always)]
-fn key_of(frame: &[u8]) -> FlowKey {
+fn key_of(frame: &[u8], inner: bool) -> FlowKey {
     let mut key = FlowKey::default();
-    let Some(network) = Layout::parse(frame).and_then(|layout| layout.network) else { return key };
+    let outer = Layout::parse(frame).and_then(|layout| layout.network).filter(|_| !inner);
+    let Some(network) = outer.or_else(|| carried(frame, inner)) else { return key };
     let addresses = &frame[network.addresses()];
     if let &[a, b, c, d, e, f, g, h] = addresses {
         key.source[..4].copy_from_slice(&[a, b, c, d]);
@@ -195,6 +247,15 @@ fn key_of(frame: &[u8]) -> FlowKey {
     key.ports = ports.and_then(|ports| frame.get(ports)?.try_into().ok()).unwrap_or_default();
     key.protocol = network.protocol;
     key
+}
+
+/// The first IP header, behind any labels or PPP, or else the `innermost`.
+#[inline(never)]
+fn carried(frame: &[u8], innermost: bool) -> Option<Network> {
+    let layout = Layout::parse(frame)?;
+    let carried = layout.encapsulations(frame).filter_map(|tunnel| tunnel.inner?.network);
+    let mut networks = layout.network.into_iter().chain(carried);
+    if innermost { networks.last() } else { networks.next() }
 }
 
 /// The ports to hash after the addresses, or zeros. There are none if the packet gets no hash.

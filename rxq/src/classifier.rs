@@ -8,6 +8,7 @@ use pollmode_rss::SoftRss;
 use pollmode_rss::flow::{Hits, Matcher, Verdict};
 
 use crate::Policy;
+use crate::split::split;
 
 #[derive(Default)]
 pub(crate) struct Classifier {
@@ -48,6 +49,24 @@ impl Classifier {
         let mut room = self.parse_room.take();
         burst.with_parse_room(&mut room, |burst| self.apply_with_room(burst, from, caches, ledger));
         self.parse_room = room;
+        if self.policy.split.is_some() {
+            self.split(burst, from, caches, ledger);
+        }
+    }
+
+    #[inline(never)]
+    fn split(&mut self, burst: &mut Burst, from: usize, caches: &mut Caches, ledger: &Ledger) {
+        let Some((parts, pool)) = &self.policy.split else { return };
+        let mut pending = self.verdicts.iter_mut();
+        burst.filter_from(from, |mut packet| {
+            let verdict = pending.next();
+            let Err(loss) = split(&mut packet, parts, caches.of(pool)) else { return Some(packet) };
+            verdict.into_iter().for_each(|verdict| *verdict = Verdict::Drop);
+            ledger.dropped_packet(loss, &packet);
+            caches.free_one(packet);
+            None
+        });
+        self.verdicts.retain(|&verdict| verdict != Verdict::Drop);
     }
 
     #[inline(always)]
@@ -82,7 +101,7 @@ impl Classifier {
             verdicts.retain(|&verdict| verdict != Verdict::Drop);
         }
         policy.hash(burst, from);
-        rules.spread(burst, from, verdicts);
+        rules.spread(burst, from, &policy.table, verdicts);
     }
 
     /// Software's RSS, if that alone chooses each packet's queue.

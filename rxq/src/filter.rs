@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use pollmode_mbuf::Mbuf;
-use pollmode_mbuf::header::{Ethernet, Header, MacAddr, Vlan};
+use pollmode_mbuf::header::{Ethernet, Header, MacAddr};
 
 /// The most addresses in a filter, besides the port's own.
 pub const MAX_MACS: usize = 126;
@@ -39,8 +39,8 @@ impl MacFilter {
         self.promiscuous && !self.isolated && self.vlans.is_empty()
     }
 
-    /// Whether `packet` passes on a port whose address is `own`. `stripped` is the tag that the device took off.
-    pub(crate) fn admits(&self, own: MacAddr, packet: &Mbuf, stripped: Option<u16>) -> bool {
+    /// Whether `packet` passes on a port whose address is `own`. `vlan` gives the VLAN that it is in.
+    pub(crate) fn admits(&self, own: MacAddr, packet: &Mbuf, vlan: impl FnOnce() -> u16) -> bool {
         if self.isolated || self.admits_everything() {
             return !self.isolated;
         }
@@ -52,8 +52,6 @@ impl MacFilter {
             || destination == MacAddr::BROADCAST
             || (self.all_multicast && destination.is_multicast())
             || self.macs.contains(&destination);
-        let vlan =
-            || stripped.map_or_else(|| packet.vlan().map_or(0, Vlan::id), |tci| tci & 0x0fff);
         addressed && (self.vlans.is_empty() || self.vlans.contains(&vlan()))
     }
 }

@@ -8,14 +8,17 @@ mod filter;
 mod ops;
 mod parent;
 mod policy;
+mod qinq;
 mod requeued;
 mod sleep;
 mod source;
+mod split;
 
 pub use buffers::{RxBuffer, RxBuffers};
 pub use filter::{MAX_MACS, MacFilter};
 pub use ops::{Receive, Silence};
 pub use parent::{PARENT_BURST, spread};
 pub use policy::Policy;
+pub use qinq::Qinq;
 pub use sleep::{Sleeper, Waker};
 pub use source::{QueueState, Source, regroup};

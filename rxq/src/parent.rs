@@ -16,22 +16,24 @@ use crate::{QueueState, Receive, Sleeper, Source};
 /// The most packets that the parent takes from a device's queue at a time.
 pub const PARENT_BURST: usize = 128;
 
-/// Puts a parent over the device's `inputs`, with one child, `depth` packets deep, for each state.
+/// Puts a parent over the device's `inputs`, with a child for each state, whose depth `depth_of` gives for its position.
 pub fn spread(
     inputs: Vec<Box<dyn Receive>>,
     states: &[Arc<QueueState>],
-    depth: usize,
+    depth_of: impl Fn(usize) -> usize,
 ) -> Vec<Source> {
     let patient = inputs.iter().any(|input| input.is_patient());
     let (children, rings): (Vec<_>, Vec<_>) = states
         .iter()
-        .map(|state| {
-            let (ring, consumer) = ring::new(depth);
+        .enumerate()
+        .map(|(nth, state)| {
+            let (ring, consumer) = ring::new(depth_of(nth));
             let sorted = Burst::new(PARENT_BURST);
             (ChildRing { ring, sorted, abandoned: 0, state: Arc::clone(state) }, consumer)
         })
         .unzip();
-    let arrivals = Burst::for_receiving(PARENT_BURST.min(depth));
+    let arrivals =
+        Burst::for_receiving((0..states.len()).map(depth_of).fold(PARENT_BURST, usize::min));
     let parent =
         Arc::new(TryLock::new(Parent { inputs, next_input: 0, arrivals, children, patient }));
     let child = |(index, ring)| {

@@ -1,10 +1,12 @@
 //! Receive offloads in software, for devices that lack them.
 
+use std::ops::Range;
+
 use pollmode_mbuf::header::{Layout, MacAddr};
-use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, Mbuf, checksum};
+use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, Mbuf, Pool, checksum};
 use pollmode_rss::SoftRss;
 
-use crate::MacFilter;
+use crate::{MacFilter, Qinq};
 
 /// The receive-side work that a port leaves to software. The default is none.
 #[derive(Clone, Debug, Default)]
@@ -14,6 +16,8 @@ pub struct Policy {
     pub filter: Option<(MacAddr, MacFilter)>,
     /// Move the outermost VLAN tag into the packet's metadata.
     pub strip_vlan: bool,
+    /// How to treat an outer tag. If this is on, the device strips none.
+    pub qinq: Qinq,
     /// Check checksums, and raise the verdict flags.
     pub verify_checksums: bool,
     /// The device has done some of this already, and the packet's flags say which.
@@ -22,16 +26,20 @@ pub struct Policy {
     pub device_spreads: bool,
     /// Hash each packet.
     pub soft_rss: Option<SoftRss>,
+    /// The port's redirection table, for the rules that use it.
+    pub table: Vec<u16>,
+    /// The parts of each frame to deliver, and the pool of their buffers.
+    pub split: Option<(Vec<Range<usize>>, Pool)>,
 }
 
 impl Policy {
     /// Whether there is anything to do.
     pub fn is_active(&self) -> bool {
-        self.has_per_packet_work() || self.soft_rss.is_some()
+        self.has_per_packet_work() || self.soft_rss.is_some() || self.split.is_some()
     }
 
     pub(crate) fn has_per_packet_work(&self) -> bool {
-        self.filter.is_some() || self.strip_vlan || self.verify_checksums
+        self.filter.is_some() || self.strip_vlan || self.qinq.strip || self.verify_checksums
     }
 
     /// Does the work on the packets from position `from` on.
@@ -64,9 +72,9 @@ impl Policy {
     }
 
     pub(crate) fn admits(&self, packet: &Mbuf) -> bool {
-        self.filter
-            .as_ref()
-            .is_none_or(|(own, filter)| filter.admits(*own, packet, self.stripped(packet)))
+        self.filter.as_ref().is_none_or(|(own, filter)| {
+            filter.admits(*own, packet, || self.qinq.vlan_of(packet, self.stripped(packet)))
+        })
     }
 
     pub(crate) fn hash(&self, burst: &mut Burst, from: usize) {
@@ -77,7 +85,9 @@ impl Policy {
 
     pub(crate) fn annotate(&self, packet: &mut Mbuf) {
         let done = if self.device_annotates { packet.flags() } else { Flags::empty() };
-        if self.strip_vlan
+        if self.qinq.is_on() {
+            self.qinq.strip_tags(packet, self.strip_vlan);
+        } else if self.strip_vlan
             && !done.contains(Flags::VLAN_STRIPPED)
             && let Some(tci) = packet.pop_vlan()
         {

@@ -236,15 +236,15 @@ fn classify(
     CaptureTaps::of(ledger).on_receive(&burst[from..]);
 }
 
-/// Puts all of a port's `sources` under a software parent whose children are `depth` deep, or with no
-/// depth, gives each its own queue of the device again. No packet is lost, and none is
+/// Puts all of a port's `sources` under a software parent whose children have these `depths`, or with
+/// none, gives each its own queue of the device again. No packet is lost, and none is
 /// reordered. The device has a queue for each.
-pub fn regroup(sources: &mut [&mut Source], depth: Option<usize>) {
+pub fn regroup(sources: &mut [&mut Source], depths: Option<&[usize]>) {
     let unread: Vec<_> = sources.iter_mut().map(|source| source.take_unread()).collect();
     let inputs: Vec<_> = sources.iter_mut().flat_map(|source| source.take_inputs()).collect();
     let states: Vec<_> = sources.iter().map(|source| Arc::clone(&source.state)).collect();
-    let successors = match depth {
-        Some(depth) => spread(inputs, &states, depth),
+    let successors = match depths {
+        Some(depths) => spread(inputs, &states, |nth| depths[nth]),
         None => inputs
             .into_iter()
             .zip(states)

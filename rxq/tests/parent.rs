@@ -70,7 +70,7 @@ fn three_children(packets: u32, patient: bool) -> (Vec<Source>, Vec<Arc<QueueSta
     let soft_rss = SoftRss::new(&RssConfig::new(RssFields::all()), 3).ok();
     let policy = Arc::new(Policy { soft_rss, ..Policy::default() });
     let mut children =
-        spread(vec![script((0..packets).map(|serial| udp(OWN, serial)), patient)], &states, 32);
+        spread(vec![script((0..packets).map(|serial| udp(OWN, serial)), patient)], &states, |_| 32);
     for (child, state) in children.iter_mut().zip(&states) {
         child.set_policy(&policy);
         state.polled.store(true, Ordering::Relaxed);

@@ -3,6 +3,7 @@
 //! This is an inner package of pollmode. Depend on `pollmode`, which exports the stable part.
 
 mod buffers;
+mod egress;
 mod offload;
 mod ops;
 pub mod pace;
@@ -12,6 +13,7 @@ mod sink;
 pub mod tso;
 
 pub use buffers::TxBuffers;
+pub use egress::{EgressRules, EgressState};
 pub use offload::{OffloadQueue, STAGED_BURST};
 pub use ops::{Discard, Transmit};
 pub use segment::{CutAt, Frame, Segmenter};

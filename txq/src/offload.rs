@@ -1,10 +1,12 @@
 //! A device's transmit queue, with the offloads that it lacks done in software.
 
+use std::sync::Arc;
+
 use pollmode_mbuf::capture_tap::{CaptureTaps, Interest};
-use pollmode_mbuf::header::{Layout, ether_type};
+use pollmode_mbuf::header::{Layout, ether_type, protocol};
 use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, Mbuf, Pool, checksum};
 
-use crate::{Segmenter, Transmit};
+use crate::{CutAt, EgressRules, EgressState, Segmenter, Transmit};
 
 /// The most packets that software holds on their way to one queue of a device.
 pub const STAGED_BURST: usize = 64;
@@ -16,6 +18,7 @@ pub struct OffloadQueue {
     in_software: Flags,
     /// Whether `staging` holds packets, which must leave before any other.
     backlogged: bool,
+    egress: Arc<EgressRules>,
     staging: Box<Staging>,
 }
 
@@ -33,14 +36,22 @@ impl OffloadQueue {
             in_software: (Flags::OFFLOADS | Flags::TRUNCATED) - queue.offloads(),
             queue,
             backlogged: false,
+            egress: Arc::default(),
             staging: Box::new(Staging { finished: Burst::new(STAGED_BURST), cutting: None, pool }),
         }
     }
 
+    /// Its egress rules, of which it begins with none.
+    pub fn egress_rules(&self) -> Arc<EgressRules> {
+        Arc::clone(&self.egress)
+    }
+
     #[inline]
     pub(crate) fn send(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
-        // One branch for both.
-        let is_unusual = self.backlogged | CaptureTaps::of(ledger).wants(Interest::PASSED);
+        // One branch for all three.
+        let is_unusual = self.backlogged
+            | self.egress.is_active()
+            | CaptureTaps::of(ledger).wants(Interest::PASSED);
         if is_unusual || burst.tally().flags.intersects(self.in_software) {
             self.send_slowly(burst, caches, ledger);
         } else {
@@ -50,7 +61,10 @@ impl OffloadQueue {
 
     #[inline(never)]
     fn send_slowly(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
-        if self.backlogged || burst.tally().flags.intersects(self.in_software) {
+        if self.backlogged
+            || self.egress.is_active()
+            || burst.tally().flags.intersects(self.in_software)
+        {
             self.send_through_staging(Some(burst), caches, ledger);
         } else {
             CaptureTaps::of(ledger)
@@ -91,7 +105,21 @@ impl OffloadQueue {
         loop {
             // Take no new packet while an old one waits, so that back-pressure reaches the caller.
             if staging.finished.is_empty() {
-                staging.fill(burst.as_deref_mut(), &*self.queue, self.in_software, caches, ledger);
+                let mut rules = self.egress.is_active().then(|| self.egress.hold());
+                // Rules see each frame as it will be on the wire, so nothing is left to the device.
+                let requests = if rules.is_some() {
+                    self.in_software | Flags::OFFLOADS
+                } else {
+                    self.in_software
+                };
+                let device = rules.is_none().then_some(&*self.queue);
+                staging.fill(
+                    burst.as_deref_mut(),
+                    (device, requests),
+                    rules.as_deref_mut(),
+                    caches,
+                    ledger,
+                );
             }
             if staging.finished.is_empty() {
                 break;
@@ -108,17 +136,18 @@ impl OffloadQueue {
 }
 
 impl Staging {
-    /// Finishes packets until there is no more room, no more input or no more buffers.
+    /// Finishes packets until there is no more room, no more input or no more buffers. The `requests` are
+    /// software's, but for any segmentation that `device` can do.
     fn fill(
         &mut self,
         mut burst: Option<&mut Burst>,
-        queue: &dyn Transmit,
-        requests: Flags,
+        (device, requests): (Option<&dyn Transmit>, Flags),
+        mut rules: Option<&mut EgressState>,
         caches: &mut Caches,
         ledger: &Ledger,
     ) {
         while self.finished.room() > 0 {
-            let finished = if let Some((whole, segmenter)) = &mut self.cutting {
+            let mut finished = if let Some((whole, segmenter)) = &mut self.cutting {
                 let Some(piece) = segmenter.next_piece(whole, caches.of(&self.pool)) else {
                     return ledger.alloc_failed();
                 };
@@ -132,7 +161,7 @@ impl Staging {
                 let Some(packet) = burst.as_mut().and_then(|burst| burst.pop_front()) else {
                     return;
                 };
-                match self.begin(packet, queue, requests) {
+                match self.begin(packet, device, requests) {
                     Ok(Some(packet)) => packet,
                     Ok(None) => continue,
                     Err(packet) => {
@@ -147,6 +176,13 @@ impl Staging {
                     }
                 }
             };
+            if let Some(EgressState { matcher: Some(matcher), hits }) = rules.as_deref_mut()
+                && !matcher.admit_egress(&mut finished, hits)
+            {
+                ledger.dropped_packet(DropReason::Rule, &finished);
+                caches.free_one(finished);
+                continue;
+            }
             let pushed = self.finished.push(finished);
             debug_assert!(pushed.is_ok(), "there was room");
         }
@@ -157,7 +193,7 @@ impl Staging {
     fn begin(
         &mut self,
         mut packet: Mbuf,
-        queue: &dyn Transmit,
+        device: Option<&dyn Transmit>,
         requests: Flags,
     ) -> Result<Option<Mbuf>, Mbuf> {
         let mut requests = requests & packet.flags();
@@ -169,7 +205,9 @@ impl Staging {
         }
         packet.gather_headers();
         if requests.contains(Flags::SEGMENT) {
-            if queue.can_segment(&packet) {
+            if inner_tcp(&packet).is_none()
+                && device.is_some_and(|device| device.can_segment(&packet))
+            {
                 requests -= Flags::SEGMENT | Flags::FILL_CHECKSUMS;
             } else {
                 // The pieces carry no requests.
@@ -184,7 +222,8 @@ impl Staging {
             packet.remove_flags(Flags::INSERT_VLAN);
         }
         if let Some(size) = packet.segment_size().filter(|_| requests.contains(Flags::SEGMENT)) {
-            let Some(segmenter) = Segmenter::new(packet.data(), packet.len(), size) else {
+            let place = inner_tcp(&packet).map_or(CutAt::Outermost, CutAt::Offset);
+            let Some(segmenter) = Segmenter::at(place, packet.data(), packet.len(), size) else {
                 return Err(packet);
             };
             self.cutting = Some((packet, segmenter));
@@ -207,4 +246,12 @@ impl Staging {
         packet.remove_flags(requests);
         Ok(Some(packet))
     }
+}
+
+/// Where the TCP header is, if `packet` is a tunnel that carries one whole TCP packet.
+fn inner_tcp(packet: &Mbuf) -> Option<usize> {
+    let layout = Layout::parse(packet.data())?;
+    let (outer, inner) = (layout.network?, layout.encapsulation(packet.data())?.inner?.network?);
+    let transport = inner.whole_transport().filter(|it| it.protocol == protocol::TCP)?;
+    (inner.end == outer.end).then_some(transport.offset)
 }

@@ -13,9 +13,13 @@ use crate::{OffloadQueue, STAGED_BURST};
 /// An output that has taken nothing for this long is dead.
 pub const DEAD_AFTER: Duration = Duration::from_secs(1);
 
-/// Shares `device` among one sink for each ledger, through rings that are `depth` packets deep.
-pub fn share_device(device: OffloadQueue, ledgers: &[Arc<Ledger>], depth: usize) -> Vec<Sink> {
-    sinks_for(Target::Device(device), ledgers, depth).into_iter().map(|(sink, _)| sink).collect()
+/// Shares `device` among one sink for each ledger, through a ring whose depth `depth_of` gives for its position.
+pub fn share_device(
+    device: OffloadQueue,
+    ledgers: &[Arc<Ledger>],
+    depth_of: impl Fn(usize) -> usize,
+) -> Vec<Sink> {
+    sinks_for(Target::Device(device), ledgers, depth_of).into_iter().map(|(sink, _)| sink).collect()
 }
 
 /// Likewise for a port's `queue`, which counts in a ledger of its own, `taken`. With each sink comes
@@ -26,14 +30,19 @@ pub fn share(
     ledgers: &[Arc<Ledger>],
     depth: usize,
 ) -> Vec<(Sink, Arc<Counter>)> {
-    sinks_for(Target::Queue { queue, drops_seen: taken.total_dropped(), taken }, ledgers, depth)
+    sinks_for(Target::Queue { queue, drops_seen: taken.total_dropped(), taken }, ledgers, |_| depth)
 }
 
-fn sinks_for(target: Target, ledgers: &[Arc<Ledger>], depth: usize) -> Vec<(Sink, Arc<Counter>)> {
+fn sinks_for(
+    target: Target,
+    ledgers: &[Arc<Ledger>],
+    depth_of: impl Fn(usize) -> usize,
+) -> Vec<(Sink, Arc<Counter>)> {
     let (rings, senders): (Vec<_>, Vec<_>) = ledgers
         .iter()
-        .map(|ledger| {
-            let ((producer, ring), lost) = (ring::new(depth), Arc::<Counter>::default());
+        .enumerate()
+        .map(|(nth, ledger)| {
+            let ((producer, ring), lost) = (ring::new(depth_of(nth)), Arc::<Counter>::default());
             ((producer, Arc::clone(&lost)), SenderRing { ring, ledger: Arc::clone(ledger), lost })
         })
         .unzip();

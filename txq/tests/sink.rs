@@ -149,7 +149,7 @@ fn a_shared_queue_keeps_each_senders_order_and_count() {
     let (device, pool, wire) = device(4096, 20);
     let ledgers: Vec<Arc<Ledger>> = (0..3).map(|_| Arc::default()).collect();
     std::thread::scope(|scope| {
-        for (sender, mut sink) in (0_u8..).zip(share_device(device, &ledgers, 16)) {
+        for (sender, mut sink) in (0_u8..).zip(share_device(device, &ledgers, |_| 16)) {
             let (pool, mut caches) = (&pool, Caches::default());
             scope.spawn(move || {
                 for round in 0..200_u8 {
@@ -173,7 +173,7 @@ fn a_shared_queue_keeps_each_senders_order_and_count() {
 fn what_a_closed_shared_queue_still_held_is_counted_as_stopped_and_not_as_sent() {
     let (device, pool, _) = device(256, 0);
     let (ledgers, mut caches) = ([Arc::<Ledger>::default(), Arc::default()], Caches::default());
-    let mut sinks = share_device(device, &ledgers, 16);
+    let mut sinks = share_device(device, &ledgers, |_| 16);
     let mut taken = 0;
     for sink in &mut sinks {
         let mut burst = Burst::new(100);

@@ -110,6 +110,7 @@ impl App {
             lcore: assignment.worker as u32 + 1,
             bad_checksums: Arc::default(),
             csum: CsumSettings::default(),
+            outer_vlan: None,
             vlan: None,
             verbose: Verbose {
                 level: Verbosity::default(),

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use pollmode::header::{Header, IpVersion, Ipv6, Layout, Tcp, Udp, protocol};
+use pollmode::header::{Header, IpVersion, Ipv6, Layout, Network, Tcp, Udp, protocol};
 use pollmode::{Burst, Context, Flags, Forward, Mbuf, checksum};
 
 use super::StreamSettings;
@@ -29,7 +29,15 @@ pub struct CsumSettings {
     pub offloads_ip: bool,
     pub offloads_udp: bool,
     pub offloads_tcp: bool,
+    /// No port is asked for SCTP's, so this only says so.
+    pub offloads_sctp: bool,
+    pub offloads_outer_ip: bool,
+    pub offloads_outer_udp: bool,
     pub keeps_addresses: bool,
+    /// Whether the checksums above are those inside a tunnel.
+    pub parses_tunnels: bool,
+    /// As `segment_size`, for TCP inside a tunnel.
+    pub tunnel_segment_size: u16,
     /// The port cuts TCP packets with more payload than this, unless it is 0.
     pub segment_size: u16,
 }
@@ -58,32 +66,62 @@ impl Forward for Csum {
 }
 
 fn recompute(packet: &mut Mbuf, settings: CsumSettings) -> Option<()> {
-    let network = Layout::parse(packet.data())?.network?;
+    let layout = Layout::parse(packet.data())?;
+    let tunnel = settings.parses_tunnels.then(|| layout.encapsulation(packet.data())).flatten();
+    let Some(tunnel) = tunnel else { return recompute_level(packet, &layout.network?, settings) };
+    // A port fills in only the outermost checksums.
+    let in_software = CsumSettings::default();
+    if let Some(inner) = tunnel.inner.and_then(|inner| inner.network) {
+        let is_cut = layout.network.is_some_and(|outer| outer.end == inner.end)
+            && needs_cutting(packet, &inner, settings.tunnel_segment_size);
+        if is_cut {
+            packet.set_segment_size(settings.tunnel_segment_size);
+            return Some(());
+        }
+        recompute_level(packet, &inner, in_software);
+    }
+    checksum::fill_gre(packet, &layout.network?);
+    let (offloads_ip, offloads_udp) = (settings.offloads_outer_ip, settings.offloads_outer_udp);
+    recompute_level(
+        packet,
+        &layout.network?,
+        CsumSettings { offloads_ip, offloads_udp, ..in_software },
+    )
+}
+
+fn needs_cutting(packet: &Mbuf, network: &Network, size: u16) -> bool {
+    let transport = network.whole_transport().filter(|it| size > 0 && it.protocol == protocol::TCP);
+    let payload =
+        transport.and_then(|it| Some(it.offset + Tcp::at(packet.data(), it.offset)?.header_len()));
+    payload.is_some_and(|payload| network.end > payload + usize::from(size))
+        && checksum::can_fill_transport(packet, network)
+}
+
+fn recompute_level(packet: &mut Mbuf, network: &Network, settings: CsumSettings) -> Option<()> {
     if settings.offloads_ip && network.version == IpVersion::V4 {
         packet.insert_flags(Flags::FILL_IP_CHECKSUM);
     } else {
-        checksum::fill_ip(packet.data_mut(), &network);
+        checksum::fill_ip(packet.data_mut(), network);
     }
     let transport = network.whole_transport()?;
     // As in DPDK, what is behind IPv6 extension headers is left alone, and UDP without a checksum gets none.
     let extended =
         network.version == IpVersion::V6 && transport.offset > network.offset + Ipv6::LEN;
-    let unchecked = transport.protocol == protocol::UDP
-        && Udp::at(packet.data(), transport.offset)?.checksum.get() == 0;
-    if extended || unchecked || !checksum::can_fill_transport(packet, &network) {
+    let is_udp = transport.protocol == protocol::UDP;
+    let unchecked = is_udp && Udp::at(packet.data(), transport.offset)?.checksum.get() == 0;
+    if extended
+        || unchecked
+        || checksum::fill_sctp(packet, network)
+        || !checksum::can_fill_transport(packet, network)
+    {
         return None;
     }
-    let is_udp = transport.protocol == protocol::UDP;
-    if !is_udp && settings.segment_size > 0 {
-        let payload = transport.offset + Tcp::at(packet.data(), transport.offset)?.header_len();
-        if network.end > payload + usize::from(settings.segment_size) {
-            packet.set_segment_size(settings.segment_size);
-            return Some(());
-        }
-    }
-    if (is_udp && settings.offloads_udp) || (!is_udp && settings.offloads_tcp) {
+    if needs_cutting(packet, network, settings.segment_size) {
+        packet.set_segment_size(settings.segment_size);
+    } else if (is_udp && settings.offloads_udp) || (!is_udp && settings.offloads_tcp) {
         packet.insert_flags(Flags::FILL_L4_CHECKSUM);
-        return Some(());
+    } else {
+        checksum::fill_transport(packet, network);
     }
-    checksum::fill_transport(packet, &network).then_some(())
+    Some(())
 }

@@ -3,6 +3,7 @@
 mod csum;
 mod generate;
 mod icmpecho;
+mod packet_type;
 mod swap;
 mod verbose;
 
@@ -12,7 +13,7 @@ use clap::ValueEnum;
 pub use csum::{BadChecksums, CsumSettings};
 pub use generate::FrameSettings;
 use generate::{FlowGen, TxOnly};
-use pollmode::header::{Ethernet, Header, MacAddr};
+use pollmode::header::{Ethernet, Header, MacAddr, ether_type};
 use pollmode::{Burst, Context, Forward, PortId, Result, Runtime, Stream, Workers};
 pub use verbose::{Verbose, Verbosity};
 
@@ -35,7 +36,7 @@ pub enum Mode {
     TxOnly,
     /// Send many UDP flows, and free what arrives
     FlowGen,
-    /// Recompute the IP, TCP and UDP checksums, and address as `mac` does
+    /// Recompute the IP, TCP, UDP and SCTP checksums, and address as `mac` does
     Csum,
     /// Answer ARP and ping
     IcmpEcho,
@@ -71,6 +72,8 @@ pub struct StreamSettings {
     pub csum: CsumSettings,
     /// The VLAN that the transmitting port puts frames in.
     pub vlan: Option<u16>,
+    /// The type and the id of a tag to put in front of that one.
+    pub outer_vlan: Option<(u16, u16)>,
     pub verbose: Verbose,
 }
 
@@ -159,6 +162,7 @@ struct ModeWrapper<F> {
     first_frames: TxOnly,
     bursts_left: u32,
     vlan: Option<u16>,
+    outer_vlan: Option<(u16, u16)>,
     verbose: Verbose,
 }
 
@@ -168,6 +172,7 @@ impl<F: Forward> ModeWrapper<F> {
             first_frames: TxOnly::new(&stream),
             bursts_left: stream.first_bursts,
             vlan: stream.vlan,
+            outer_vlan: stream.outer_vlan,
             verbose: stream.verbose.clone(),
             mode: mode(stream),
         }
@@ -175,8 +180,14 @@ impl<F: Forward> ModeWrapper<F> {
 
     #[cold]
     fn finish(&self, burst: &mut Burst) {
-        if let Some(id) = self.vlan {
-            burst.iter_mut().for_each(|packet| packet.set_vlan_to_insert(id));
+        match (self.vlan, self.outer_vlan) {
+            (Some(id), None) => burst.iter_mut().for_each(|packet| packet.set_vlan_to_insert(id)),
+            // A packet can ask its port for one tag only.
+            (Some(id), Some((kind, outer))) => burst.filter_from(0, |mut packet| {
+                packet.push_vlan(ether_type::VLAN, id).ok()?;
+                packet.push_vlan(kind, outer).ok().map(|()| packet)
+            }),
+            (None, _) => {}
         }
         self.verbose.sent(burst);
     }

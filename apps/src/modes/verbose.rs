@@ -4,11 +4,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use pollmode::header::{
-    Ethernet, Fragment, Header, IpVersion, Ipv4, Ipv6, Layout, Udp, Vlan, protocol,
-};
+use pollmode::flow::Action;
+use pollmode::header::{Ethernet, Header, IpVersion, Layout, Network, protocol};
 use pollmode::{Burst, Flags, Mbuf, QueueId};
 
+use super::packet_type;
 use crate::console;
 
 const RECEIVED: u8 = 1;
@@ -64,16 +64,17 @@ impl Verbose {
         };
         let mut lines =
             vec![format!("port {port}/queue {queue}: {verb} {} packets\n", burst.len())];
-        for packet in burst.iter_mut() {
-            packet.gather_headers();
-            let mut parts = self.metadata(packet, queue);
-            parts.extend(
-                Layout::parse(packet.data())
-                    .iter()
-                    .flat_map(|layout| headers(packet.data(), layout)),
-            );
-            let flags =
-                if side == RECEIVED { receive_flags(packet.flags()) } else { send_flags(packet) };
+        for packet in burst.iter() {
+            // A copy, since gathering the headers would change the segments that are being shown.
+            let frame = packet.to_vec();
+            let network = Layout::parse(&frame).and_then(|layout| layout.network);
+            let parts =
+                [self.metadata(packet, &frame, queue), packet_type::describe(&frame)].concat();
+            let flags = if side == RECEIVED {
+                receive_flags(packet, network)
+            } else {
+                send_flags(packet, network)
+            };
             lines.push(format!(
                 "  {} - {noun} queue={queue:#x}\n  ol_flags: {flags}\n",
                 parts.join(" - ")
@@ -82,8 +83,8 @@ impl Verbose {
         console::print(lines.concat());
     }
 
-    fn metadata(&self, packet: &Mbuf, queue: u16) -> Vec<String> {
-        let ethernet = Ethernet::at(packet.data(), 0).copied().unwrap_or_default();
+    fn metadata(&self, packet: &Mbuf, frame: &[u8], queue: u16) -> Vec<String> {
+        let ethernet = Ethernet::at(frame, 0).copied().unwrap_or_default();
         let always = format!(
             "src={} - dst={} - pool={} - type={:#06x} - length={} - nb_segs={}",
             ethernet.source,
@@ -96,7 +97,7 @@ impl Verbose {
         let known = [
             Some(always),
             packet.hash().map(|hash| format!("RSS hash={hash:#x} - RSS queue={queue:#x}")),
-            packet.mark().map(|mark| format!("FDIR matched ID={mark:#x}")),
+            own_mark(packet).map(|mark| format!("FDIR matched ID={mark:#x}")),
             packet.time().map(|time| format!("timestamp {} ", time.as_nanos())),
             packet.stripped_vlan().map(|tci| format!("VLAN tci={tci:#x}")),
         ];
@@ -104,48 +105,17 @@ impl Verbose {
     }
 }
 
-/// The packet's type, and the lengths of its headers.
-fn headers(frame: &[u8], layout: &Layout) -> Vec<String> {
-    let mut types = vec![match (layout.link_len - Ethernet::LEN) / Vlan::LEN {
-        0 => "L2_ETHER",
-        1 => "L2_ETHER_VLAN",
-        _ => "L2_ETHER_QINQ",
-    }];
-    let mut parts = vec![format!("l2_len={}", layout.link_len)];
-    if let Some(network) = layout.network {
-        let (fixed, names) = match network.version {
-            IpVersion::V4 => (Ipv4::LEN, ["L3_IPV4", "L3_IPV4_EXT"]),
-            IpVersion::V6 => (Ipv6::LEN, ["L3_IPV6", "L3_IPV6_EXT"]),
-        };
-        let len = network.transport.map_or(fixed, |transport| transport.offset - network.offset);
-        types.push(names[usize::from(len > fixed)]);
-        parts.push(format!("l3_len={len}"));
-        let header = frame.get(network.offset + len..).unwrap_or_default();
-        let transport = match network.protocol {
-            _ if network.fragment != Fragment::Whole => Some(("L4_FRAG", 0)),
-            protocol::UDP => Some(("L4_UDP", Udp::LEN)),
-            protocol::TCP => header.get(12).map(|offset| ("L4_TCP", usize::from(offset >> 4) * 4)),
-            132 => Some(("L4_SCTP", 12)),
-            _ => None,
-        };
-        if let Some((name, len)) = transport {
-            types.push(name);
-            parts.push(format!("l4_len={len}"));
-            if let ("L4_UDP" | "L4_TCP", Some(&[high, low])) = (name, header.get(2..4)) {
-                parts.push(format!(
-                    "Destination {} port={}",
-                    &name[3..],
-                    u16::from_be_bytes([high, low])
-                ));
-            }
-        }
-    }
-    // Scripts expect both types. No driver reports a hardware type, so the parsed one is given twice.
-    parts.insert(0, format!("hw ptype: {0}  - sw ptype: {0} ", types.join(" ")));
-    parts
+/// The mark, unless a rule has only flagged the packet.
+fn own_mark(packet: &Mbuf) -> Option<u32> {
+    packet.mark().filter(|&mark| mark != Action::FLAG_MARK)
 }
 
-fn receive_flags(flags: Flags) -> String {
+fn receive_flags(packet: &Mbuf, network: Option<Network>) -> String {
+    let mut flags = packet.flags();
+    // IPv6 has no checksum, so cards call any that they have checked good.
+    if flags.intersects(Flags::VERDICTS) && network.is_some_and(|ip| ip.version == IpVersion::V6) {
+        flags |= Flags::IP_CHECKSUM_GOOD;
+    }
     let status = |good, bad| match (flags.contains(good), flags.contains(bad)) {
         (true, _) => "GOOD",
         (_, true) => "BAD",
@@ -160,12 +130,11 @@ fn receive_flags(flags: Flags) -> String {
         status(Flags::L4_CHECKSUM_GOOD, Flags::L4_CHECKSUM_BAD),
         status(Flags::IP_CHECKSUM_GOOD, Flags::IP_CHECKSUM_BAD),
         named(Flags::VLAN_STRIPPED, "RTE_MBUF_F_RX_VLAN_STRIPPED "),
-        named(Flags::MARK, "RTE_MBUF_F_RX_FDIR_ID "),
+        own_mark(packet).map_or("", |_| "RTE_MBUF_F_RX_FDIR_ID "),
     )
 }
 
-fn send_flags(packet: &Mbuf) -> String {
-    let network = Layout::parse(packet.data()).and_then(|layout| layout.network);
+fn send_flags(packet: &Mbuf, network: Option<Network>) -> String {
     let transport = match network.filter(|_| packet.flags().contains(Flags::FILL_L4_CHECKSUM)) {
         Some(network) if network.protocol == protocol::UDP => "UDP_CKSUM",
         Some(_) => "TCP_CKSUM",

@@ -60,6 +60,8 @@ pub fn toml(config: &Config, settings: &Settings, flags: &AppFlags) -> Result<St
         (config.record_cycles || config.record_bursts, "the --record flags; use `pollmode top`"),
         (settings.port.hash_packets, "hashing for its own sake, which no mode looks at"),
         (flags.exit_on_eof && !receives, "--exit-on-eof, since nothing is read"),
+        (settings.port.qinq.is_on(), "the treatment of outer VLAN tags"),
+        (settings.split.lengths.len() > 1, "--rxpkts"),
         (displays, "--json and --stats-period; use `pollmode stats`"),
     ] {
         is_given.then(|| file.leave_out(what));
@@ -211,7 +213,8 @@ fn port_settings(file: &mut Document, port: &PortConfig, polled: usize) {
         Rss::Toeplitz(rss) => {
             let fields: Vec<_> = rss.fields.to_string().split(' ').map(Value::from).collect();
             let symmetric = if rss.symmetric { ", symmetric = true" } else { "" };
-            file.line(format!("rss = {{ fields = {}{symmetric} }}", Value::from(fields)));
+            let inner = if rss.options.inner { ", inner = true" } else { "" };
+            file.line(format!("rss = {{ fields = {}{symmetric}{inner} }}", Value::from(fields)));
         }
         Rss::Off => file.set("rss", "off"),
         _ => file.set("rss", "any"),

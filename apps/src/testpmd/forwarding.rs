@@ -59,7 +59,10 @@ impl Forwarding {
                 peer: settings.peer(tx.port),
                 lcore: lcore.id as u32,
                 bad_checksums: Arc::clone(&bad_checksums[index]),
-                csum: output.csum,
+                csum: settings.csum(tx),
+                outer_vlan: output
+                    .outer_vlan
+                    .map(|id| (runtime.ports()[tx.port].info().config.qinq.outer_type, id)),
                 vlan: output.vlan.filter(|_| settings.mode.inserts_vlan()),
                 verbose: Verbose { level: verbosity.clone(), rx, tx, pool },
             }

@@ -8,12 +8,14 @@ mod forwarding;
 #[cfg(test)]
 pub mod fuzz;
 mod json;
+mod offloads;
 mod port_record;
 mod probe;
 mod prompt;
 mod session;
 mod settings;
 mod setup;
+mod split;
 mod streams;
 mod watch;
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use pollmode::driver::Input;
+use pollmode::flow::{RuleId, StoredHeaders};
 use pollmode::{
     Burst, Config, DrainWatch, Error, Event, Phase, Port, PortConfig, PortId, PortInfo, PortStats,
     Result, Runtime,
@@ -12,10 +13,12 @@ use pollmode::{
 use super::cli::AppFlags;
 use super::display;
 use super::forwarding::{Forwarding, Summary};
+use super::offloads::RxOffloads;
 use super::port_record::PortRecord;
 use super::settings::Settings;
+use super::streams::Route;
 use crate::console;
-use crate::modes::Verbosity;
+use crate::modes::{Mode, Verbosity};
 use crate::signals::{CHECK_INTERVAL, Interruption};
 
 /// How long links get to come up before we go on without them.
@@ -36,6 +39,9 @@ pub struct Session<'a> {
     pub port_states: BTreeMap<PortId, PortState>,
     /// For the final ledger: the runtime forgets a closed port when another gets its id.
     pub closed: Vec<PortRecord>,
+    pub stored_headers: StoredHeaders,
+    /// The streams whose receive queues are stopped only because their transmit queues were at the start.
+    pub disabled: Vec<Route>,
     pub hides_zeros: bool,
     pub flushes_rx: bool,
     /// The command files that are being run, by device and inode.
@@ -60,6 +66,51 @@ pub struct PortState {
     pub last_shown: Option<(Instant, PortStats)>,
     /// Its VLANs, which outlast turning the filter off.
     pub vlans: BTreeSet<u16>,
+    /// Whether it splits frames, if it has been told.
+    pub splits: Option<bool>,
+    /// The queues that stay stopped when it starts.
+    pub deferred: BTreeSet<Queue>,
+    /// The depths that queues get when they are next set up.
+    pub ring_sizes: BTreeMap<Queue, u32>,
+    /// The rules that have been reported as aged.
+    aged: Vec<RuleId>,
+}
+
+/// One of a port's queues.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Queue {
+    pub is_rx: bool,
+    pub number: u16,
+}
+
+impl Queue {
+    fn count(self, port: &PortConfig) -> u16 {
+        if self.is_rx { port.rx_queues } else { port.tx_queues }
+    }
+
+    pub fn set_stopped(self, port: &Port, stopped: bool) -> Result<()> {
+        if self.is_rx {
+            port.set_rx_queue_stopped(self.number, stopped)
+        } else {
+            port.set_tx_queue_stopped(self.number, stopped)
+        }
+    }
+
+    /// 0 stands for the default.
+    pub fn set_depth(self, port: &mut PortConfig, depth: u32) {
+        let (is_alone, depth) = (self.count(port) == 1, (depth > 0).then_some(depth));
+        let (whole, own) = if self.is_rx {
+            (&mut port.rx_depth, &mut port.rx_queue_depths)
+        } else {
+            (&mut port.tx_depth, &mut port.tx_queue_depths)
+        };
+        own.remove(&self.number);
+        if is_alone {
+            *whole = depth;
+        } else {
+            own.extend(depth.map(|depth| (self.number, depth)));
+        }
+    }
 }
 
 impl<'a> Session<'a> {
@@ -80,6 +131,8 @@ impl<'a> Session<'a> {
             verbosity: Verbosity::default(),
             port_states: BTreeMap::new(),
             closed: Vec::new(),
+            stored_headers: StoredHeaders::default(),
+            disabled: Vec::new(),
             hides_zeros: false,
             flushes_rx: false,
             loading: Vec::new(),
@@ -149,9 +202,38 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    pub fn start_ports(&self, ports: &[Port]) -> Result<()> {
+    pub fn rx_offloads(&self, port: &Port) -> RxOffloads {
+        let splits = self.port_states.get(&port.id()).and_then(|state| state.splits);
+        let port = port.info().config;
+        RxOffloads {
+            filters_vlans: !port.filter.vlans.is_empty(),
+            splits: splits.unwrap_or(self.settings.splits),
+            port,
+        }
+    }
+
+    /// Gives a stopped port the settings that wait for its start, and starts all but its deferred queues.
+    fn start_port(&mut self, port: &Port) -> Result<()> {
+        let RxOffloads { port: before, splits, .. } = self.rx_offloads(port);
+        let (mut config, state) = (before.clone(), self.port_states.entry(port.id()).or_default());
+        let exists = |queue: &Queue| queue.number < queue.count(&before);
+        config.split = self.settings.split.parts(splits)?;
+        for (queue, depth) in
+            std::mem::take(&mut state.ring_sizes).into_iter().filter(|(queue, _)| exists(queue))
+        {
+            queue.set_depth(&mut config, depth);
+        }
+        let deferred: Vec<_> = state.deferred.iter().copied().filter(exists).collect();
+        if config != before {
+            self.configure(std::slice::from_ref(port), |port| port.clone_from(&config))?;
+        }
+        port.start_provisionally()?;
+        deferred.into_iter().try_for_each(|queue| queue.set_stopped(port, true))
+    }
+
+    pub fn start_ports(&mut self, ports: &[Port]) -> Result<()> {
         for port in ports.iter().filter(|port| port.info().phase == Phase::Stopped) {
-            port.start_provisionally()?;
+            self.start_port(port)?;
             console::print(display::started_port(port));
         }
         if self.has_begun {
@@ -212,9 +294,35 @@ impl<'a> Session<'a> {
                 super::watch::drain(self)?;
             }
             self.begin_outputs()?;
+            self.disable_streams(&settings)?;
             self.forwarding = Some(Forwarding::start(&settings, &self.runtime, &self.verbosity)?);
         }
         Ok(())
+    }
+
+    /// As in DPDK, a stream receives nothing if it starts with its transmit queue stopped.
+    fn disable_streams(&mut self, settings: &Settings) -> Result<()> {
+        let ports = self.runtime.ports();
+        for route @ Route { rx, tx } in settings.routes() {
+            if !matches!(settings.mode, Mode::RxOnly | Mode::TxOnly)
+                && ports[tx.port].info().stopped_tx_queues.contains(&tx.queue)
+                && !ports[rx.port].info().stopped_rx_queues.contains(&rx.queue)
+            {
+                ports[rx.port].set_rx_queue_stopped(rx.queue, true)?;
+                self.disabled.push(route);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn enable_streams(&mut self, is_chosen: impl Fn(&Route) -> bool) {
+        for Route { rx, .. } in self.disabled.extract_if(.., |route| is_chosen(route)) {
+            // This fails only while the port recovers from a fault.
+            if let Err(error) = self.runtime.ports()[rx.port].set_rx_queue_stopped(rx.queue, false)
+            {
+                log::warn!("receive {rx} stays stopped: {error}");
+            }
+        }
     }
 
     /// Discards the packets that wait on live queues, up to one queue depth from each.
@@ -258,6 +366,7 @@ impl<'a> Session<'a> {
         let mut result = Ok(());
         if let Some(forwarding) = self.forwarding.take() {
             (self.summary, result) = forwarding.stop(&self.runtime);
+            self.enable_streams(|_| true);
         } else if self.deferred_start.take().is_none() {
             return Ok(());
         }
@@ -267,16 +376,29 @@ impl<'a> Session<'a> {
     }
 
     /// Reports what has happened to the ports, and fails if one has failed for good.
-    pub fn poll_events(&self) -> Result<()> {
+    pub fn poll_events(&mut self) -> Result<()> {
         while let Some(event) = self.runtime.next_event() {
             let (port, what) = match event {
-                Event::LinkUp(port) | Event::LinkDown(port) if !self.flags.no_lsc_interrupt => {
+                Event::LinkUp(port) | Event::LinkDown(port)
+                    if !self.flags.no_lsc_interrupt && self.flags.reports("intr_lsc") =>
+                {
                     (port, "link state change")
                 }
-                Event::Removed(port) if !self.flags.no_rmv_interrupt => (port, "device removal"),
+                Event::Removed(port)
+                    if !self.flags.no_rmv_interrupt && self.flags.reports("intr_rmv") =>
+                {
+                    (port, "device removal")
+                }
                 _ => continue,
             };
             console::print(format_args!("\nPort {port}: {what} event\n"));
+        }
+        for port in self.runtime.ports().iter().filter(|_| self.flags.reports("flow_aged")) {
+            let (aged, state) = (port.aged_rules(), self.port_states.entry(port.id()).or_default());
+            if aged.iter().any(|id| state.aged.binary_search(id).is_err()) {
+                console::print(format_args!("\nPort {}: flow aged event\n", port.id()));
+            }
+            state.aged = aged;
         }
         self.runtime.check()
     }

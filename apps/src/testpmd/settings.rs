@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use pollmode::header::MacAddr;
-use pollmode::{Config, Error, PortConfig, PortId, Result, Retry, Stream, WorkerConfig};
+use pollmode::{Config, Error, PortConfig, PortId, QueueId, Result, Retry, Stream, WorkerConfig};
 
 use super::cli::{Lcore, Topology};
+use super::split::Split;
 use super::streams::{self, Route};
 use crate::modes::{CsumSettings, FrameSettings, Mode, StreamSettings};
 
@@ -27,6 +28,11 @@ pub struct Settings {
     /// The settings that all ports share, and that one gets when it is attached.
     pub port: PortConfig,
     pub outputs: BTreeMap<PortId, Output>,
+    /// What `csum` does on the transmit queues that differ from their port.
+    pub queue_csums: BTreeMap<QueueId, CsumSettings>,
+    pub split: Split,
+    /// Whether ports split frames, unless they are told otherwise.
+    pub splits: bool,
     pub record_cycles: bool,
     pub record_bursts: bool,
     pub numa: bool,
@@ -57,12 +63,26 @@ impl<T> Selection<T> {
 pub struct Output {
     pub peer: Option<MacAddr>,
     pub vlan: Option<u16>,
+    pub outer_vlan: Option<u16>,
     pub csum: CsumSettings,
 }
 
 impl Settings {
     pub fn output(&self, port: PortId) -> Output {
         self.outputs.get(&port).copied().unwrap_or_default()
+    }
+
+    pub fn csum(&self, queue: QueueId) -> CsumSettings {
+        self.queue_csums.get(&queue).copied().unwrap_or(self.output(queue.port).csum)
+    }
+
+    /// Makes a change for `port` and each of its queues.
+    pub fn change_csum(&mut self, port: PortId, change: impl Fn(&mut CsumSettings)) {
+        let queues = self.queue_csums.iter_mut().filter(|(queue, _)| queue.port == port);
+        queues
+            .map(|(_, csum)| csum)
+            .chain([&mut self.outputs.entry(port).or_default().csum])
+            .for_each(change);
     }
 
     /// The destination of the frames that `port` addresses.

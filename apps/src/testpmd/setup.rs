@@ -11,18 +11,22 @@ use super::azure::Aliases;
 use super::cli::{AppFlags, EalFlags, Lcore, Topology};
 use super::probe;
 use super::settings::{FRAMING, Output, Selection, Settings};
+use super::split::Split;
 use crate::host::Host;
 use crate::modes::{FrameSettings, Mode};
 
 /// Bits of DPDK's offload masks.
 const RX_VLAN_STRIP: usize = 0;
-const RX_CHECKSUMS: [usize; 3] = [1, 2, 3];
+const RX_CHECKSUMS: [usize; 4] = [1, 2, 3, 17];
+const RX_QINQ_STRIP: usize = 5;
+const RX_VLAN_EXTEND: usize = 10;
+const RX_BUFFER_SPLIT: usize = 20;
 const RX_RSS_HASH: usize = 19;
 const RX_VLAN_FILTER: usize = 9;
 /// Jumbo frames, scatter and timestamps: allowed without asking.
 const RX_ALWAYS: [usize; 3] = [11, 13, 14];
-/// VLAN insertion, checksums, TCP and UDP segmentation, chains and fast freeing: allowed without asking.
-const TX_ALWAYS: [usize; 8] = [0, 1, 2, 3, 5, 6, 15, 16];
+/// Inserting tags, checksums, segmentation, chains and fast freeing: allowed without asking.
+const TX_ALWAYS: [usize; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 15, 16, 20];
 
 /// What a run of testpmd starts with.
 pub struct Setup {
@@ -38,7 +42,13 @@ impl Setup {
         add_ports(&mut config, eal, flags, &port)?;
         let (main_lcore, all_lcores) = eal.lcores(flags.nb_cores.unwrap_or(1).into())?;
         let mut buffer = PoolConfig::new(1);
-        buffer.buffer_size = flags.mbuf_size;
+        buffer.buffer_size = match flags.mbuf_size.0[..] {
+            [size] if size > 0 || flags.rxpkts.is_none() => size as u16,
+            // One pool serves all segments, and whole frames arrive in it first.
+            ref sizes => {
+                sizes.iter().fold(buffer.buffer_size, |largest, &size| largest.max(size as u16))
+            }
+        };
         buffer.check().map_err(|error| Error::config(error).about("--mbuf-size"))?;
         let aliases = Aliases::new(eal, &config);
         let output =
@@ -56,6 +66,15 @@ impl Setup {
             all_lcores,
             port,
             outputs: flags.eth_peer.iter().map(output).collect(),
+            queue_csums: std::collections::BTreeMap::new(),
+            split: Split {
+                lengths: flags.rxpkts.clone().map(|lengths| lengths.0).unwrap_or_default(),
+                buffer_sizes: flags.mbuf_size.0.clone(),
+            },
+            splits: flags
+                .rx_offloads
+                .as_ref()
+                .is_some_and(|bits| bits.0.contains(&RX_BUFFER_SPLIT)),
             record_cycles: flags.record_core_cycles,
             record_bursts: flags.record_burst_stats,
             numa: !flags.no_numa,
@@ -67,12 +86,13 @@ impl Setup {
             settings.check_frames()?;
         } else {
             settings.check()?;
+            settings.split.parts(settings.splits)?;
         }
         settings.describe(&mut config);
 
         let memory = &mut config.memory;
         (memory.buffers, memory.buffer_size, memory.cache_size) =
-            (flags.total_num_mbufs, flags.mbuf_size, flags.mbcache.into());
+            (flags.total_num_mbufs, buffer.buffer_size, flags.mbcache.into());
         (memory.numa, memory.lock) = (!flags.no_numa, !flags.no_mlockall);
         memory.hugepages = if eal.no_huge { Hugepages::Never } else { Hugepages::Prefer };
         config.reserved_files.extend(flags.json.clone());
@@ -117,7 +137,18 @@ fn add_ports(
 fn port_config(flags: &AppFlags) -> Result<PortConfig> {
     let rx_bits = flags.rx_offloads.as_ref().map_or(&[][..], |bits| &bits.0);
     let tx_bits = flags.tx_offloads.as_ref().map_or(&[][..], |bits| &bits.0);
-    let rx_known = [&RX_CHECKSUMS[..], &RX_ALWAYS, &[RX_VLAN_STRIP, RX_VLAN_FILTER, RX_RSS_HASH]];
+    let rx_known = [
+        &RX_CHECKSUMS[..],
+        &RX_ALWAYS,
+        &[
+            RX_VLAN_STRIP,
+            RX_VLAN_FILTER,
+            RX_RSS_HASH,
+            RX_QINQ_STRIP,
+            RX_VLAN_EXTEND,
+            RX_BUFFER_SPLIT,
+        ],
+    ];
     check_offloads("--rx-offloads", rx_bits, &rx_known.concat())?;
     check_offloads("--tx-offloads", tx_bits, &TX_ALWAYS)?;
 
@@ -126,14 +157,17 @@ fn port_config(flags: &AppFlags) -> Result<PortConfig> {
     (port.rx_depth, port.tx_depth) =
         (Some(flags.rxd).filter(|&depth| depth > 0), Some(flags.txd).filter(|&depth| depth > 0));
     port.mtu = flags.max_pkt_len.map(|len| len - FRAMING);
-    port.strip_vlan = flags.enable_hw_vlan_strip || rx_bits.contains(&RX_VLAN_STRIP);
+    let vlan_offload = |flag: bool, bit| flag || flags.enable_hw_vlan || rx_bits.contains(&bit);
+    port.strip_vlan = vlan_offload(flags.enable_hw_vlan_strip, RX_VLAN_STRIP);
+    port.qinq.strip = vlan_offload(flags.enable_hw_qinq_strip, RX_QINQ_STRIP);
+    port.qinq.extend = vlan_offload(flags.enable_hw_vlan_extend, RX_VLAN_EXTEND);
     port.verify_checksums =
         flags.enable_rx_cksum || RX_CHECKSUMS.iter().any(|bit| rx_bits.contains(bit));
     port.hash_packets = flags.enable_rss || rx_bits.contains(&RX_RSS_HASH);
     port.filter.isolated = flags.flow_isolate_all;
     port.filter
         .vlans
-        .extend((flags.enable_hw_vlan_filter || rx_bits.contains(&RX_VLAN_FILTER)).then_some(0));
+        .extend(vlan_offload(flags.enable_hw_vlan_filter, RX_VLAN_FILTER).then_some(0));
     port.rss = match (flags.disable_rss, flags.rss_ip, flags.rss_udp) {
         (true, ..) => Rss::Off,
         _ if flags.rss_symmetric => {
@@ -141,10 +175,13 @@ fn port_config(flags: &AppFlags) -> Result<PortConfig> {
             rss.symmetric = true;
             Rss::Toeplitz(rss)
         }
-        (false, false, false) => Rss::Any,
-        (false, true, false) => Rss::Toeplitz(RssConfig::new(RssFields::IP)),
+        (false, false, false) if !flags.rss_level_inner => Rss::Any,
+        (false, _, false) => Rss::Toeplitz(RssConfig::new(RssFields::IP)),
         (false, _, true) => Rss::Toeplitz(RssConfig::new(RssFields::IP | RssFields::UDP)),
     };
+    if let Rss::Toeplitz(rss) = &mut port.rss {
+        rss.options.inner = flags.rss_level_inner;
+    }
     Ok(port)
 }
 

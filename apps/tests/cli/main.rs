@@ -28,9 +28,11 @@ mod process;
 mod prompt;
 mod prompt_against_dpdk;
 mod prompt_input;
+mod prompt_ports;
 #[cfg(feature = "verbs")]
 mod rdma_link;
 mod replay;
 mod selftest;
 mod terminal;
+mod tunnels;
 mod witness;

@@ -31,7 +31,7 @@ fn forward(running: &mut Running, commands: &str, count: usize) -> String {
 }
 
 /// What comes out when `input` is forwarded after `commands`, and all that was printed.
-fn through(input: &[Frame], flags: &str, commands: &str) -> (Vec<Frame>, String) {
+pub fn through(input: &[Frame], flags: &str, commands: &str) -> (Vec<Frame>, String) {
     let folder = Folder::with_input(input);
     let mut running = folder.prompt(&format!("--no-huge {FILE_TO_FILE} -- -i {flags}"));
     forward(&mut running, commands, input.len());

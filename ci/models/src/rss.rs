@@ -48,7 +48,7 @@ fn family() -> [(Source, Arc<QueueState>); 2] {
     let device = Device { packets, registers: Places::new(1) };
     let soft_rss = SoftRss::new(&RssConfig::new(RssFields::all()), 2).ok();
     let policy = Arc::new(Policy { soft_rss, ..Policy::default() });
-    let mut children = spread(vec![Box::new(device)], &states, 4).into_iter();
+    let mut children = spread(vec![Box::new(device)], &states, |_| 4).into_iter();
     states.map(|state| {
         let mut child = children.next().unwrap();
         child.set_policy(&policy);

@@ -27,7 +27,7 @@ fn a_sender_that_is_told_that_nothing_is_left_has_had_its_packet_sent() {
         let sinks = share_device(
             OffloadQueue::new(Box::new(device), pool.clone()),
             &[Arc::default(), Arc::default()],
-            2,
+            |_| 2,
         );
         let mut packets = numbered(&pool, 2);
         let senders = sinks.into_iter().zip(packets.drain()).map(|(mut sink, packet)| {

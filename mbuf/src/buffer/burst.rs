@@ -182,6 +182,13 @@ impl Burst {
         self.parse_results.as_deref().expect("it was parsed")
     }
 
+    /// For a caller of [`split_if_parsed`](Self::split_if_parsed) that has changed their bytes after all.
+    #[doc(hidden)]
+    #[inline]
+    pub fn forget_parse(&mut self) {
+        self.parsed = 0;
+    }
+
     /// The packets, for a caller that changes only their metadata, and their parse if they all have one.
     #[doc(hidden)]
     #[inline(always)]

@@ -27,9 +27,9 @@ bitflags::bitflags! {
         const IP_CHECKSUM_GOOD = 1 << 6;
         /// The IPv4 header checksum was checked and is wrong.
         const IP_CHECKSUM_BAD = 1 << 7;
-        /// The TCP or UDP checksum was checked and is right.
+        /// The TCP, UDP or SCTP checksum was checked and is right.
         const L4_CHECKSUM_GOOD = 1 << 8;
-        /// The TCP or UDP checksum was checked and is wrong.
+        /// The TCP, UDP or SCTP checksum was checked and is wrong.
         const L4_CHECKSUM_BAD = 1 << 9;
         /// Fill in the IPv4 header checksum when sending.
         const FILL_IP_CHECKSUM = 1 << 10;
@@ -268,8 +268,8 @@ impl Mbuf {
         self.guarded(Flags::SEGMENT, self.meta().segment_size)
     }
 
-    /// Asks that this TCP or UDP packet be sent as pieces with `size` bytes of payload each. A truncated
-    /// packet stays as it is.
+    /// Asks that this TCP or UDP packet be sent as pieces with `size` bytes of payload each. If it is a tunnel
+    /// with TCP inside, that is what is cut. A truncated packet stays as it is.
     #[inline]
     pub fn set_segment_size(&mut self, size: u16) {
         if !self.flags().contains(Flags::TRUNCATED) {

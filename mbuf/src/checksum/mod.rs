@@ -4,6 +4,8 @@ mod packet;
 mod sum;
 mod vector;
 
-pub use packet::{can_fill_transport, fill_ip, fill_partial, fill_transport, verify};
+pub use packet::{
+    can_fill_transport, fill_gre, fill_ip, fill_partial, fill_sctp, fill_transport, verify,
+};
 pub(crate) use sum::adjust;
 pub use sum::{Sum, update};

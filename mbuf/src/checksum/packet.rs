@@ -1,9 +1,11 @@
-//! The checksum fields of IPv4, TCP and UDP.
+//! The checksum fields of IPv4, TCP, UDP, SCTP and GRE.
 
 use std::mem::offset_of;
 
 use super::Sum;
-use crate::header::{Header, IpVersion, Ipv4, Layout, Network, Tcp, Transport, Udp, protocol};
+use crate::header::{
+    Header, IpVersion, Ipv4, Layout, Network, Sctp, Tcp, Transport, Udp, protocol,
+};
 use crate::{Flags, Mbuf};
 
 const SCTP_CHECKSUM: usize = 8;
@@ -36,6 +38,42 @@ pub fn fill_transport(packet: &mut Mbuf, network: &Network) -> bool {
         checksum => checksum,
     };
     zeroed.and(write(packet, checksum)).is_ok()
+}
+
+/// Recomputes the CRC of SCTP. Returns `false`, changing nothing, unless the packet is a whole one of that.
+pub fn fill_sctp(packet: &mut Mbuf, network: &Network) -> bool {
+    sctp_checksum(packet, network).is_some_and(|(field, crc)| packet.write_at(field, &crc).is_ok())
+}
+
+/// Recomputes the checksum of GRE. Returns `false`, changing nothing, unless the packet is a whole one that has it.
+pub fn fill_gre(packet: &mut Mbuf, network: &Network) -> bool {
+    const HAS_CHECKSUM: u8 = 0x80;
+    let Some(Transport { protocol: protocol::GRE, offset }) = network.whole_transport() else {
+        return false;
+    };
+    let (field, rest) = (offset + 4, offset + 6);
+    if !(rest..=packet.len()).contains(&network.end)
+        || packet.data().get(offset).is_none_or(|flags| flags & HAS_CHECKSUM == 0)
+    {
+        return false;
+    }
+    let sum = packet
+        .range(offset, 4)
+        .chain(packet.range(rest, network.end - rest))
+        .fold(Sum::default(), Sum::and);
+    packet.write_at(field, &sum.checksum().to_be_bytes()).is_ok()
+}
+
+/// Where the CRC of SCTP is, and what it should be.
+fn sctp_checksum(packet: &Mbuf, network: &Network) -> Option<(usize, [u8; 4])> {
+    let start = network.whole_transport().filter(|it| it.protocol == protocol::SCTP)?.offset;
+    let (field, chunks) = (start + SCTP_CHECKSUM, start + Sctp::LEN);
+    let chunks_len = network.end.checked_sub(chunks).filter(|_| network.end <= packet.len())?;
+    let bytes = packet
+        .range(start, SCTP_CHECKSUM)
+        .chain([&[0; 4][..]])
+        .chain(packet.range(chunks, chunks_len));
+    Some((field, bytes.fold(0, crc32c::crc32c_append).to_le_bytes()))
 }
 
 /// Whether [`fill_transport`] would succeed.
@@ -78,6 +116,9 @@ pub fn verify(packet: &Mbuf, network: &Network) -> Flags {
             let sum = transport_sum(packet, network, transport);
             flags |= verdict(sum, Flags::L4_CHECKSUM_GOOD, Flags::L4_CHECKSUM_BAD);
         }
+    } else if let Some((field, crc)) = sctp_checksum(packet, network) {
+        let is_right = packet.range(field, crc.len()).flatten().eq(&crc);
+        flags |= if is_right { Flags::L4_CHECKSUM_GOOD } else { Flags::L4_CHECKSUM_BAD };
     }
     flags
 }

@@ -17,7 +17,7 @@ pub struct Layout {
 }
 
 /// An IP version.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum IpVersion {
     /// IPv4.
     V4,
@@ -73,8 +73,14 @@ impl Layout {
     /// Reads the headers of `frame`; `None` if it is shorter than an Ethernet header.
     #[inline(always)]
     pub fn parse(frame: &[u8]) -> Option<Self> {
+        Self::parse_at(frame, 0)
+    }
+
+    /// Likewise for the frame that starts at `offset`.
+    #[inline(always)]
+    pub(super) fn parse_at(frame: &[u8], offset: usize) -> Option<Self> {
         let (mut ether_type, mut link_len) =
-            (Ethernet::at(frame, 0)?.ether_type.get(), Ethernet::LEN);
+            (Ethernet::at(frame, offset)?.ether_type.get(), offset + Ethernet::LEN);
         while ether_type::is_vlan(ether_type) {
             let Some(tag) = Vlan::at(frame, link_len) else { break };
             (ether_type, link_len) = (tag.ether_type.get(), link_len + Vlan::LEN);

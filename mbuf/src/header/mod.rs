@@ -3,10 +3,11 @@
 //! [`Mbuf::parse`](crate::Mbuf::parse) gives [`Headers`], with a view of each header and changes that keep
 //! checksums right. A view is the packet's own bytes, seen as a struct. [`Burst::parse`](crate::Burst::parse) does
 //! the same faster for a whole burst, and gives the [keys](FlowKey) that tables look up. [`Frame`] makes new packets, and
-//! [`Tunnel`] wraps them. Nothing that reads a packet allocates or panics, whatever its bytes.
+//! [`Tunnel`] wraps them. [`Headers::inner`] looks into tunnels. Nothing that reads a packet allocates or panics, whatever its bytes.
 
 mod build;
 mod burst;
+mod encapsulation;
 mod flow_key;
 mod layout;
 mod mac;
@@ -22,6 +23,7 @@ mod wire;
 
 pub use build::Frame;
 pub use burst::{PackedLayout, ParseResults, ParsedBurst, ParsedPacket};
+pub use encapsulation::{Encapsulation, TunnelKind, tunnel_port};
 pub use flow_key::FlowKey;
 pub use layout::{Fragment, IpVersion, Layout, Network, Transport};
 pub use mac::{MacAddr, ParseMacError};
@@ -30,5 +32,6 @@ pub use payload::Payload;
 pub use storage::{PacketBytes, Storage, StorageMut};
 pub use tunnel::{Tunnel, TunnelError};
 pub use wire::{
-    Arp, Be16, Be32, Ethernet, Header, Icmp, Ipv4, Ipv6, Tcp, Udp, Vlan, ether_type, protocol,
+    Arp, Be16, Be32, Esp, Ethernet, Header, Icmp, Ipv4, Ipv6, Sctp, Tcp, Udp, Vlan, ether_type,
+    protocol,
 };

@@ -4,8 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use super::{
-    Arp, Ethernet, Fragment, Header, Icmp, IpVersion, Ipv4, Ipv6, Layout, Network, PacketBytes,
-    Payload, Storage, StorageMut, Tcp, Udp, Vlan, ether_type, protocol,
+    Arp, Encapsulation, Esp, Ethernet, Fragment, Header, Icmp, IpVersion, Ipv4, Ipv6, Layout,
+    Network, PacketBytes, Payload, Sctp, Storage, StorageMut, Tcp, Udp, Vlan, ether_type, protocol,
 };
 use crate::{Flags, Mbuf};
 
@@ -112,7 +112,7 @@ impl<B: Storage> Headers<B> {
         match (&mut layout.network, layout.ether_type) {
             (Some(network), _) => check(network, bytes.head(), len, is_uncut)?,
             (None, ether_type::IPV4 | ether_type::IPV6) => return Err(Malformed::Ip),
-            (None, ether_type::VLAN | ether_type::QINQ) => return Err(Malformed::Ethernet),
+            (None, tag) if ether_type::is_vlan(tag) => return Err(Malformed::Ethernet),
             (None, _) => {}
         }
         Ok(Self { bytes, layout })
@@ -141,6 +141,42 @@ impl<B: Storage> Headers<B> {
     #[inline]
     pub fn vlan(&self) -> Option<&Vlan> {
         Vlan::at(self.bytes(), Ethernet::LEN).filter(|_| self.layout.link_len > Ethernet::LEN)
+    }
+
+    /// The tunnel, labels or session of PPP that the packet has after these headers.
+    pub fn encapsulation(&self) -> Option<Encapsulation> {
+        self.layout.encapsulation(self.bytes())
+    }
+
+    /// The headers of what that carries, if they are sound and in the first segment. Where that is IP with no
+    /// Ethernet header of its own, [`ethernet`](Self::ethernet) and [`vlan`](Self::vlan) stay the outer ones.
+    ///
+    /// ```
+    /// # use pollmode_mbuf::header::{Frame, Headers, MacAddr, Tunnel};
+    /// # use pollmode_mbuf::{Caches, Pool, PoolConfig};
+    /// # let (pool, mut caches) = (Pool::new(PoolConfig::new(64))?, Caches::default());
+    /// let frame = Frame::udp("10.0.0.1:5000".parse()?, "10.0.0.2:53".parse()?, b"query").to_vec();
+    /// let mut packet = caches.of(&pool).alloc_copy(&frame).unwrap();
+    /// let end = (MacAddr([2; 6]), "192.0.2.1".parse()?);
+    /// packet.push_vxlan(&Tunnel::new(end, end), 7)?;
+    ///
+    /// let outer = packet.parse()?;
+    /// assert_eq!(outer.encapsulation().and_then(|tunnel| tunnel.id), Some(7));
+    /// assert_eq!(outer.inner().unwrap().udp().unwrap().destination_port.get(), 53);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn inner(&self) -> Option<Headers<&[u8]>> {
+        let (tunnel, end) = (self.encapsulation()?, self.end());
+        let bytes = &self.bytes()[..end.min(self.bytes().len())];
+        // Labels have no length, so behind them it is the segment that must hold the packet.
+        let len = if self.layout.network.is_some() { end } else { bytes.len() };
+        if tunnel.is_bridged {
+            let frame = bytes.get(tunnel.payload..)?;
+            return Headers::parse_start(frame, len - tunnel.payload, false).ok();
+        }
+        let mut layout = Layout { link_len: self.layout.link_len, ..tunnel.inner? };
+        check(layout.network.as_mut()?, bytes, len, false).ok()?;
+        Some(Headers { bytes, layout })
     }
 
     /// Whether this is a piece of a datagram. RSS hashes those by their addresses alone.
@@ -253,6 +289,10 @@ views! {
     tcp, tcp_mut: Tcp = transport_offset(protocol::TCP), FROM_TRANSPORT;
     /// The UDP header, likewise.
     udp, udp_mut: Udp = transport_offset(protocol::UDP), FROM_TRANSPORT;
+    /// The SCTP header, likewise. It counts as payload too.
+    sctp, sctp_mut: Sctp = transport_offset(protocol::SCTP), FROM_TRANSPORT;
+    /// The ESP header, likewise.
+    esp, esp_mut: Esp = transport_offset(protocol::ESP), FROM_TRANSPORT;
     /// The ICMP header of either IP, likewise.
     icmp, icmp_mut: Icmp = icmp_offset(), FROM_TRANSPORT;
 }

@@ -78,6 +78,34 @@ impl<B: StorageMut> Headers<B> {
             .is_some()
     }
 
+    /// Changes the TTL or the hop limit. Returns `false` if the packet is not IP.
+    #[must_use]
+    pub fn set_ttl(&mut self, ttl: u8) -> bool {
+        self.change_ip(|ip| ip.ttl = ttl, |ip| ip.hop_limit = ttl)
+    }
+
+    /// Changes the DSCP to the low six bits of `dscp`, and leaves ECN. Returns `false` if the packet is not IP.
+    #[must_use]
+    pub fn set_dscp(&mut self, dscp: u8) -> bool {
+        self.change_ip(
+            |ip| ip.tos = dscp << 2 | ip.tos & 3,
+            |Ipv6 { version_class_label: word, .. }| {
+                word.set(word.get() & !(0x3f << 22) | u32::from(dscp & 0x3f) << 22);
+            },
+        )
+    }
+
+    /// For fields that no pseudo-header has.
+    fn change_ip(&mut self, old: impl FnOnce(&mut Ipv4), new: impl FnOnce(&mut Ipv6)) -> bool {
+        let Some(ip) = self.ip_to_adjust::<Ipv4>(IpVersion::V4) else {
+            return self.ip_to_adjust(IpVersion::V6).map(new).is_some();
+        };
+        let before = *ip;
+        old(ip);
+        ip.checksum.set(adjust(ip.checksum.get(), before.bytes(), ip.bytes()));
+        true
+    }
+
     /// Swaps source and destination in the Ethernet, IP, and TCP or UDP headers, as an answer needs.
     #[inline]
     pub fn turn_around(&mut self) {

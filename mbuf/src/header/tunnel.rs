@@ -3,16 +3,13 @@
 use std::net::IpAddr;
 
 use super::build::Carried;
-use super::{Ethernet, Frame, Header, Layout, MacAddr, protocol};
+use super::encapsulation::{GRE_HAS_KEY, VXLAN_HAS_VNI};
+use super::{
+    Be16, Encapsulation, Ethernet, Frame, Header, IpVersion, Ipv4, Ipv6, Layout, MacAddr,
+    TunnelKind, Udp, ether_type, protocol, tunnel_port,
+};
 use crate::checksum::{self, Sum};
 use crate::{Flags, Mbuf};
-
-const VXLAN_HAS_VNI: u8 = 0x08;
-const GRE_HAS_CHECKSUM: u8 = 0x80;
-const GRE_HAS_KEY: u8 = 0x20;
-const GRE_HAS_SEQUENCE: u8 = 0x10;
-/// The type of GRE's payload when that is an Ethernet frame.
-const BRIDGED: [u8; 2] = [0x65, 0x58];
 
 /// The addresses in a tunnel's outer headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +23,7 @@ pub struct Tunnel {
 
 impl Tunnel {
     /// The UDP port of VXLAN.
-    pub const VXLAN_PORT: u16 = 4789;
+    pub const VXLAN_PORT: u16 = tunnel_port::VXLAN;
 
     /// A tunnel between two ends.
     pub fn new(source: (MacAddr, IpAddr), destination: (MacAddr, IpAddr)) -> Self {
@@ -66,7 +63,7 @@ impl Mbuf {
         self.finish_checksums()?;
         let sum = (source.is_ipv6() || destination.is_ipv6())
             .then(|| self.segments().fold(Sum::of(&vxlan), Sum::and));
-        let port = 0xc000 | self.flow_entropy();
+        let port = 0xc000 | flow_entropy(self.data(), Layout::parse(self.data()), 0);
         let outer =
             Frame::udp((source, port).into(), (destination, Tunnel::VXLAN_PORT).into(), &[]);
         self.wrap(tunnel, outer, &vxlan, sum)
@@ -75,7 +72,8 @@ impl Mbuf {
     /// Wraps the frame in GRE, as Linux's `gretap` does.
     pub fn push_gre(&mut self, tunnel: &Tunnel, key: Option<u32>) -> Result<(), TunnelError> {
         let [a, b, c, d] = key.unwrap_or(0).to_be_bytes();
-        let gre = [key.map_or(0, |_| GRE_HAS_KEY), 0, BRIDGED[0], BRIDGED[1], a, b, c, d];
+        let [high, low] = ether_type::BRIDGED.to_be_bytes();
+        let gre = [key.map_or(0, |_| GRE_HAS_KEY), 0, high, low, a, b, c, d];
         let outer =
             Frame::ip(tunnel.source.1, tunnel.destination.1, Carried::Other(protocol::GRE), &[]);
         self.finish_checksums()?;
@@ -85,31 +83,80 @@ impl Mbuf {
     /// Leaves the frame that a VXLAN packet carries, and returns its network identifier. Any other packet
     /// stays as it is. The outer addresses and checksums are not checked.
     pub fn pop_vxlan(&mut self) -> Option<u32> {
-        let headers = self.parse().ok()?;
-        headers.udp().filter(|udp| udp.destination_port.get() == Tunnel::VXLAN_PORT)?;
-        let &[flags, _, _, _, high, middle, low, _] = headers.payload_start().first_chunk()?;
-        let (layout, inner) = (headers.layout, headers.payload_offset() + 8);
-        (flags & VXLAN_HAS_VNI != 0).then(|| self.unwrap_at(&layout, inner))??;
-        Some(u32::from_be_bytes([0, high, middle, low]))
+        self.pop_bridged(TunnelKind::Vxlan)?.id
     }
 
     /// Likewise for an Ethernet frame in GRE. Returns its key, as [`push_gre`](Self::push_gre) takes it.
     pub fn pop_gre(&mut self) -> Option<Option<u32>> {
-        let headers = self.parse().ok()?;
-        headers.five_tuple().filter(|flow| flow.protocol == protocol::GRE)?;
-        let (&[flags, version, kind @ ..], options) =
-            headers.payload_start().split_first_chunk::<4>()?;
-        let len_of = |option: u8| if flags & option == 0 { 0 } else { 4 };
-        // RFC 2784 has a receiver refuse routing and recursion, and ignore the other reserved bits.
-        if flags & 0x4c != 0 || version & 0x07 != 0 || kind != BRIDGED {
-            return None;
+        self.pop_bridged(TunnelKind::Gre).map(|tunnel| tunnel.id)
+    }
+
+    /// Takes `len` bytes off the front, and puts `headers` there, which begin with Ethernet's.
+    ///
+    /// The lengths and checksums of their IP, UDP, GRE, GTP and PPP headers are filled in. UDP gets a checksum over
+    /// IPv6, or if it has one that is not 0. Its source port follows from the inner flow if it is 0.
+    #[doc(hidden)]
+    pub fn replace_headers(&mut self, len: usize, headers: &[u8]) -> Result<(), TunnelError> {
+        self.finish_checksums()?;
+        let new_len = self.len().saturating_sub(len) + headers.len();
+        if len > self.data().len() || new_len < Ethernet::LEN {
+            return Err(TunnelError::TooShort);
+        } else if headers.len() > self.headroom() + len {
+            return Err(TunnelError::NoHeadroom);
+        } else if new_len > u16::MAX.into() {
+            return Err(TunnelError::TooLong);
         }
-        let key = options.get(len_of(GRE_HAS_CHECKSUM)..)?.get(..len_of(GRE_HAS_KEY))?;
-        let key = key.try_into().ok().map(u32::from_be_bytes);
-        let options = [GRE_HAS_CHECKSUM, GRE_HAS_KEY, GRE_HAS_SEQUENCE].map(len_of);
-        let inner = headers.payload_offset() + 4 + options.iter().sum::<usize>();
+        let room = self.advance(len).and_then(|()| self.prepend(headers.len()));
+        room.or(Err(TunnelError::NoHeadroom))?.copy_from_slice(headers);
+        self.finish_headers(headers.len());
+        Ok(())
+    }
+
+    /// Fills in those of the outermost headers that begin within the first `new` bytes.
+    fn finish_headers(&mut self, new: usize) -> Option<()> {
+        let (len, frame) = (self.len(), self.data_mut());
+        let put = |frame: &mut [u8], field: usize, value: usize| {
+            frame
+                .get_mut(field..field + 2)
+                .map(|it| it.copy_from_slice(&(value as u16).to_be_bytes()))
+        };
+        if let Some(ip) = Layout::parse(frame)?.network.filter(|ip| ip.offset < new) {
+            match ip.version {
+                IpVersion::V4 => {
+                    Ipv4::at_mut(frame, ip.offset)?.total_len.set((len - ip.offset) as u16);
+                }
+                IpVersion::V6 => put(frame, ip.offset + 4, len - ip.offset - Ipv6::LEN)?,
+            }
+            checksum::fill_ip(frame, &ip);
+        }
+        let layout = Layout::parse(frame)?;
+        let tunnel = layout.encapsulation(frame).filter(|tunnel| tunnel.offset < new);
+        match tunnel.map(|tunnel| (tunnel.kind, tunnel.offset)) {
+            Some((TunnelKind::GtpU, start)) => put(frame, start + 2, len - start - 8)?,
+            Some((TunnelKind::Pppoe, start)) => put(frame, start + 4, len - start - 6)?,
+            Some((TunnelKind::Gre, _)) => {
+                return checksum::fill_gre(self, &layout.network?).then_some(());
+            }
+            _ => {}
+        }
+        let entropy = flow_entropy(frame, tunnel.and_then(|tunnel| tunnel.inner), new);
+        let network = layout.network?;
+        let transport =
+            network.transport.filter(|it| it.protocol == protocol::UDP && it.offset < new)?;
+        let udp = Udp::at_mut(frame, transport.offset)?;
+        udp.len.set((len - transport.offset) as u16);
+        if udp.source_port.get() == 0 {
+            udp.source_port.set(0xc000 | entropy);
+        }
+        let has_checksum = network.version == IpVersion::V6 || udp.checksum != Be16::new(0);
+        (has_checksum && checksum::fill_transport(self, &network)).then_some(())
+    }
+
+    fn pop_bridged(&mut self, kind: TunnelKind) -> Option<Encapsulation> {
+        let headers = self.parse().ok()?;
+        let tunnel = headers.encapsulation().filter(|it| it.kind == kind && it.is_bridged)?;
         let layout = headers.layout;
-        self.unwrap_at(&layout, inner).map(|()| key)
+        self.unwrap_at(&layout, tunnel.payload).map(|()| tunnel)
     }
 
     /// Fills in the requested checksums now, because a port would apply the requests to the outer headers.
@@ -130,16 +177,6 @@ impl Mbuf {
         }
         self.remove_flags(requests);
         Ok(())
-    }
-
-    /// Bits that are the same for all packets of a flow, its fragments apart.
-    fn flow_entropy(&self) -> u16 {
-        let frame = self.data();
-        let network = Layout::parse(frame).and_then(|layout| layout.network);
-        let addresses = network.map_or(0..12, |network| network.addresses());
-        let ports = network.filter(|ip| ip.whole_transport().is_some()).and_then(|ip| ip.ports());
-        let fields = std::iter::once(addresses).chain(ports).filter_map(|field| frame.get(field));
-        fields.fold(0, crc32c::crc32c_append) as u16
     }
 
     fn wrap(
@@ -172,4 +209,14 @@ impl Mbuf {
         self.remove_flags(Flags::FILL_CHECKSUMS | Flags::SEGMENT);
         Some(())
     }
+}
+
+/// Bits that are the same for all packets of a flow, its fragments apart. Without IP, they come from the Ethernet
+/// addresses at `start`.
+fn flow_entropy(frame: &[u8], layout: Option<Layout>, start: usize) -> u16 {
+    let network = layout.and_then(|layout| layout.network);
+    let addresses = network.map_or(start..start + 12, |network| network.addresses());
+    let ports = network.filter(|ip| ip.whole_transport().is_some()).and_then(|ip| ip.ports());
+    let fields = std::iter::once(addresses).chain(ports).filter_map(|field| frame.get(field));
+    fields.fold(0, crc32c::crc32c_append) as u16
 }

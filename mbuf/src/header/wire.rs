@@ -163,6 +163,20 @@ headers! {
         checksum: Be16 = "The Internet checksum.",
     }
 
+    /// SCTP's common header, RFC 9260.
+    Sctp {
+        source_port: Be16 = "The sender's port.",
+        destination_port: Be16 = "The receiver's port.",
+        tag: Be32 = "The verification tag.",
+        checksum: [u8; 4] = "The CRC-32C, low byte first.",
+    }
+
+    /// The part of ESP that is not encrypted, RFC 4303.
+    Esp {
+        spi: Be32 = "The security parameters index.",
+        sequence: Be32 = "The sequence number.",
+    }
+
     /// ICMP for IPv4 or IPv6, with the fields that an echo has.
     Icmp {
         kind: u8 = "The type of message.",
@@ -250,11 +264,21 @@ pub mod ether_type {
     pub const IPV6: u16 = 0x86dd;
     /// An outer VLAN tag, IEEE 802.1ad.
     pub const QINQ: u16 = 0x88a8;
+    /// An outer VLAN tag, as switches wrote it before that standard.
+    pub const LEGACY_QINQ: u16 = 0x9100;
+    /// An Ethernet frame, in a tunnel.
+    pub const BRIDGED: u16 = 0x6558;
+    /// MPLS labels.
+    pub const MPLS: u16 = 0x8847;
+    /// MPLS labels that were assigned upstream, for multicast.
+    pub const MPLS_MULTICAST: u16 = 0x8848;
+    /// A session of PPP over Ethernet.
+    pub const PPPOE_SESSION: u16 = 0x8864;
 
     /// Whether a [`Vlan`](super::Vlan) follows.
     #[inline]
     pub const fn is_vlan(ether_type: u16) -> bool {
-        matches!(ether_type, VLAN | QINQ)
+        matches!(ether_type, VLAN | QINQ | LEGACY_QINQ)
     }
 }
 
@@ -264,16 +288,22 @@ pub mod protocol {
     pub const HOP_BY_HOP: u8 = 0;
     /// ICMP for IPv4.
     pub const ICMP: u8 = 1;
+    /// IPv4 in IP.
+    pub const IPV4: u8 = 4;
     /// TCP.
     pub const TCP: u8 = 6;
     /// UDP.
     pub const UDP: u8 = 17;
+    /// IPv6 in IP.
+    pub const IPV6: u8 = 41;
     /// IPv6's routing header.
     pub const ROUTING: u8 = 43;
     /// IPv6's fragment header.
     pub const FRAGMENT: u8 = 44;
     /// GRE.
     pub const GRE: u8 = 47;
+    /// The encapsulating security payload of IP security.
+    pub const ESP: u8 = 50;
     /// The authentication header of IP security.
     pub const AUTHENTICATION: u8 = 51;
     /// ICMP for IPv6.

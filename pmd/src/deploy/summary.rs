@@ -42,7 +42,7 @@ impl Deployment {
                 });
                 let spread = match stream.spread {
                     None => "",
-                    Some(Spread::Hash) => ", its share by hash",
+                    Some(Spread::Hash | Spread::InnerHash) => ", its share by hash",
                     Some(Spread::Copy) => ", a copy",
                 };
                 writeln!(f, "    {}", printable(&format!("{from} -> {to} ({mode}{spread})")))?;

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use super::{
-    Capabilities, Device, DeviceCounters, FilterBy, FlowHandle, FlowTable, Health, Input, Needs,
-    Queues, Setup, Status,
+    Capabilities, Device, DeviceCounters, FilterBy, FlowControl, FlowHandle, FlowTable, Health,
+    Input, Needs, Queues, Setup, Status,
 };
 use crate::base::panics;
 use crate::flow::Rule;
@@ -127,6 +127,14 @@ impl GuardedDevice {
 
     pub(crate) fn adjust(&mut self, port: &PortConfig) -> Result<Health> {
         self.call(|device| device.adjust(port))?
+    }
+
+    pub(crate) fn flow_control(&mut self) -> Option<FlowControl> {
+        self.call(|device| device.flow_control()).ok()?
+    }
+
+    pub(crate) fn set_flow_control(&mut self, wanted: FlowControl) -> Result<()> {
+        self.call(|device| device.set_flow_control(wanted))?
     }
 
     pub(crate) fn flow_table(&mut self) -> Option<&mut dyn FlowTable> {

@@ -309,6 +309,16 @@ pub trait Device: Send {
         Ok(Health::Restart)
     }
 
+    /// Which pause frames its link uses, if it has flow control.
+    fn flow_control(&mut self) -> Option<FlowControl> {
+        None
+    }
+
+    /// Changes that, until the device is dropped. It is called only if the device has flow control.
+    fn set_flow_control(&mut self, _wanted: FlowControl) -> Result<()> {
+        Err(crate::Error::config("the device's flow control cannot be changed"))
+    }
+
     /// Its flow rules, if it is started and can run any.
     #[doc(hidden)]
     fn flow_table(&mut self) -> Option<&mut dyn FlowTable> {
@@ -368,6 +378,17 @@ impl Status {
             datapath: None,
         }
     }
+}
+
+/// The pause frames of IEEE 802.3x that a link uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FlowControl {
+    /// Whether it stops sending when it receives one.
+    pub rx: bool,
+    /// Whether it sends one when it runs out of room.
+    pub tx: bool,
+    /// Whether the two are negotiated with the link's partner.
+    pub autoneg: bool,
 }
 
 /// Whether a link can send and receive at the same time.

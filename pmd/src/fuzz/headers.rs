@@ -4,15 +4,16 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use etherparse::PacketBuilder;
 use pollmode_fuzz::Input;
-use pollmode_rss::flow::{PatternFilter, parse_pattern};
+use pollmode_rss::flow::{Hits, Matcher, PatternFilter, Prepared, parse_pattern};
 use pollmode_rss::{SoftRss, share_of};
+use pollmode_testbed::tunnels;
 use pollmode_txq::{CutAt, Segmenter};
 
 use crate::driver::Backing;
 use crate::drivers::common::frame::Mtu;
 use crate::drivers::common::offload::SegmentTotals;
 use crate::drivers::common::vnet_header::{self, OffloadRequest};
-use crate::header::{Layout, MacAddr, Tunnel};
+use crate::header::{Headers, Layout, MacAddr, Tunnel};
 use crate::{Burst, Cache, Caches, Flags, Mbuf, RssConfig, RssFields, checksum};
 
 fn tunnel(is_old: bool) -> Tunnel {
@@ -50,7 +51,59 @@ fn examples(cache: &mut Cache) -> Vec<Vec<u8>> {
             frames.push(frame);
         }
     }
+    let inner = tunnels::inner(1, &[7; 90]);
+    let nested = tunnels::KINDS.iter().fold(inner.clone(), |frame, (kind, _)| {
+        if ["vxlan", "gtp", "gre", "geneve", "ipip"].contains(kind) {
+            tunnels::wrapped(kind, &frame)
+        } else {
+            frame
+        }
+    });
+    let others = tunnels::KINDS
+        .map(|(kind, _)| tunnels::wrapped(kind, &inner))
+        .into_iter()
+        .chain([nested, tunnels::sctp(1, 2, 3)]);
+    frames.extend(others.map(|frame| [&[40; 1][..], &[0; 11], &frame].concat()));
     frames
+}
+
+fn look_inside(frame: &[u8]) {
+    let Some(layout) = Layout::parse(frame) else { return };
+    let mut end = 0;
+    for tunnel in layout.encapsulations(frame) {
+        assert!(
+            end <= tunnel.offset
+                && tunnel.offset <= tunnel.payload
+                && tunnel.payload <= frame.len()
+        );
+        end = tunnel.payload;
+    }
+    if let Some(inner) = Headers::parse(frame).ok().as_ref().and_then(Headers::inner) {
+        let _ = (
+            format!("{inner:?}"),
+            inner.payload(),
+            inner.sctp(),
+            inner.inner().map(|it| it.five_tuple()),
+        );
+    }
+}
+
+/// Rules that look at every kind of field, and make every kind of change.
+fn matcher() -> Matcher {
+    let mut matcher = Matcher::default();
+    let rules = [
+        "ingress pattern vxlan / eth / vlan / ipv4 / tcp flags is 2 / end actions drop",
+        "ingress pattern gtpu / ipv4 / end actions raw_decap size 58 / raw_encap eth / mpls / end_set / jump group 1",
+        "ingress pattern end actions vxlan_decap / nvgre_decap / dec_ttl / set_ipv6_dscp dscp_value 1 / jump group 1",
+        "group 1 ingress pattern end actions of_pop_vlan / raw_encap eth / ipv6 / udp / gtpu / end_set / rss level 2",
+    ];
+    for (slot, rule) in (0..).zip(rules) {
+        matcher.insert(
+            slot,
+            &Prepared::new(&format!("{rule} / end").parse().unwrap(), slot, 4).unwrap(),
+        );
+    }
+    matcher
 }
 
 fn verdict(packet: &Mbuf) -> Option<Flags> {
@@ -111,12 +164,14 @@ fn fuzz_headers() {
     let filter =
         PatternFilter::new(&parse_pattern("eth / vlan / ipv6 / tcp dst is 2 / end").unwrap())
             .unwrap();
+    let matcher = matcher();
     pollmode_fuzz::bytes(20_000, examples(caches.of(&pools[0])), |input| {
         let mut input = Input::new(input);
         let (size, header, frame) =
             (u16::from_le_bytes(input.array()), input.array(), input.rest());
-        assert!(share_of(frame, 3) < 3);
+        assert!(share_of(frame, 3, false) < 3 && share_of(frame, 3, true) < 3);
         let _ = (filter.passes(frame), vnet_header::delegate(&mut frame.to_vec(), Some(size)));
+        look_inside(frame);
         for pool in &pools {
             let cache = caches.of(pool);
             let mut packets = crate::Burst::new(3);
@@ -130,6 +185,10 @@ fn fuzz_headers() {
             let _ = format!("{packets:?}");
             rewrite(&mut packets[0]);
             wrap_and_unwrap(&mut packets[1], frame);
+            let (mut alone, mut verdicts) = (Burst::new(1), Vec::new());
+            alone.push(cache.alloc_copy(frame).unwrap()).unwrap();
+            matcher.classify(&mut alone, 0, false, &mut [Hits::default(); 4], &mut verdicts);
+            matcher.spread(&mut alone, 0, &[0], &mut verdicts);
             for place in [CutAt::Outermost, CutAt::Innermost(6), CutAt::Innermost(17)] {
                 cut(frame, place, size, cache);
             }

@@ -54,6 +54,9 @@ fn fuzz_rules() {
         "ingress pattern eth / vlan vid is 5 pcp is 1 / ipv6 src spec 2001:db8:: src prefix 32 / tcp flags spec 2 flags mask 0x12 / end actions queue index 1 / end",
         "ingress pattern void / ipv4 tos spec 0x10 src spec 10.1.0.0 src last 10.2.0.9 / udp dst spec 5 dst last 9 / end actions rss types ipv4 udp end queues 1 0 end / end",
         "ingress pattern eth / ipv4 proto is 1 ttl is 3 / icmp type is 8 code is 0 / end actions flag / jump group 2 / end",
+        "egress pattern ipv6 / udp / vxlan vni is 7 / eth / ipv4 / sctp tag is 9 / end actions vxlan_decap / of_push_vlan ethertype 0x88a8 / age timeout 9 / end",
+        "ingress pattern eth / end actions raw_decap size 14 / raw_encap eth / ipv4 ttl is 3 / gre / gre_key value is 1 / mpls label is 2 / end_set / vxlan_encap vni 1 ip-src ::1 ip-dst ::2 / end",
+        "ingress pattern udp / end actions modify_field op set dst_type ipv4_src src_type value src_value 0a000001 width 32 / rss level 2 func simple_xor queues end / end",
     ];
     let (pool, mut caches) = (super::pool(64, 128, Backing::Private), Caches::default());
     pollmode_fuzz::text(10_000, examples, |text| {
@@ -71,7 +74,7 @@ fn fuzz_rules() {
         burst.push(caches.of(&pool).alloc_copy(&frame).unwrap()).unwrap();
         let mut verdicts = Vec::new();
         matcher.classify(&mut burst, 0, false, &mut [Hits::default()], &mut verdicts);
-        matcher.spread(&mut burst, 0, &mut verdicts);
+        matcher.spread(&mut burst, 0, &[0], &mut verdicts);
         matcher.remove(0, &prepared);
     });
 }

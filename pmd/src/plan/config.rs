@@ -187,6 +187,8 @@ pub struct Stream {
 pub(crate) enum Spread {
     /// Each gets some of the connections, both directions of each. The first gets all that is not IP.
     Hash,
+    /// Likewise, by the innermost connection of a tunnel.
+    InnerHash,
     /// Each gets every packet.
     Copy,
 }

@@ -162,7 +162,9 @@ impl Sizing {
             .iter()
             .map(|port| port.config.longest_frame().max(port.needs.usual_frame))
             .max();
-        let segments = segments_of(usual_frame.unwrap_or(0)).max(self.memory.segments);
+        let splits = members.iter().map(|port| port.config.split.len().saturating_sub(1)).max();
+        let segments =
+            (segments_of(usual_frame.unwrap_or(0)) + splits.unwrap_or(0)).max(self.memory.segments);
         let queues =
             |port: &PortPlan| usize::from(port.config.rx_queues.max(port.config.tx_queues));
         let sum = |each: &dyn Fn(&PortPlan) -> usize| {

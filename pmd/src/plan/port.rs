@@ -1,6 +1,7 @@
 //! One port's plan: its driver, and which of its work falls to software.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -8,11 +9,14 @@ use super::pools::Sizing;
 use crate::base::error::refuse;
 use crate::base::panics;
 use crate::driver::{Args, Driver, Drivers, GuardedDevice, Host, Needs};
+use crate::header::ether_type;
 use crate::limits::{MAX_DEPTH, MAX_MACS, MAX_QUEUES};
 use crate::{DeviceSpec, Error, PortConfig, Result, logging};
 
 /// The MTU of the shortest Ethernet frame.
 const MIN_MTU: u16 = 46;
+/// The most parts of a buffer split.
+const MAX_SPLIT: usize = 8;
 
 #[derive(Clone)]
 pub(crate) struct PortPlan {
@@ -55,7 +59,36 @@ impl PortPlan {
         let ask = || panics::catch(&self.name, || self.driver.needs(&self.args, &config)).flatten();
         let needs = check(&config).and_then(|()| ask());
         let needs = needs.map_err(|error| error.about(&self.name))?;
-        Ok(Self { declared: needs.clone(), needs, config, ..self.clone() })
+        let plan = Self { declared: needs.clone(), needs, config, ..self.clone() };
+        plan.check_queue_depths().map_err(|error| error.about(&self.name))?;
+        Ok(plan)
+    }
+
+    fn check_queue_depths(&self) -> Result<()> {
+        let PortConfig { rx_queues, tx_queues, rx_queue_depths, tx_queue_depths, .. } =
+            &self.config;
+        let all_share = self.shares_tx() && *tx_queues / 2 >= self.needs.tx_queues;
+        for (depths, count, can_differ) in [
+            (rx_queue_depths, rx_queues, self.has_software_parent()),
+            (tx_queue_depths, tx_queues, all_share),
+        ] {
+            match depths.keys().next_back() {
+                Some(queue) if queue >= count => {
+                    return refuse(
+                        format!("there is no queue {queue} to have a depth"),
+                        format!("the port has {count}"),
+                    );
+                }
+                Some(_) if !can_differ => {
+                    return refuse(
+                        "the device's own queues all have one depth",
+                        "set that of the whole port",
+                    );
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Lowers the needs to what the open `device` has now, if it negotiates.
@@ -95,10 +128,20 @@ impl PortPlan {
     /// Whether the two have the same device, queues and buffers, so that one can follow the other under traffic.
     pub(crate) fn has_queues_of(&self, other: &Self) -> bool {
         let queues = |port: &PortConfig| {
-            (port.rx_queues, port.tx_queues, port.rx_depth, port.tx_depth, port.mtu, port.faults)
+            (
+                port.rx_queues,
+                port.tx_queues,
+                port.rx_depth,
+                port.tx_depth,
+                port.mtu,
+                port.faults,
+                port.qinq,
+            )
         };
         self.has_device_of(other)
             && queues(&self.config) == queues(&other.config)
+            && self.config.rx_queue_depths == other.config.rx_queue_depths
+            && self.config.tx_queue_depths == other.config.tx_queue_depths
             && self.declared == other.declared
     }
 
@@ -107,14 +150,28 @@ impl PortPlan {
         self.needs.tx_queues > 0 && self.needs.tx_queues < self.config.tx_queues
     }
 
-    /// The depth of a child queue of the software parent.
-    pub(crate) fn child_depth(&self) -> usize {
-        self.config.effective_rx_depth().next_power_of_two()
+    /// The depth of a child `queue` of the software parent.
+    pub(crate) fn child_depth_of(&self, queue: usize) -> usize {
+        let own = self.config.rx_queue_depths.get(&(queue as u16));
+        own.map_or(self.config.effective_rx_depth(), |&depth| depth as usize).next_power_of_two()
     }
 
-    /// The depth of each sender's ring into a shared transmit queue.
+    /// That of the deepest.
+    pub(crate) fn child_depth(&self) -> usize {
+        let own = self.config.rx_queue_depths.values().map(|&depth| depth as usize);
+        own.fold(self.config.effective_rx_depth(), usize::max).next_power_of_two()
+    }
+
+    /// The depth of the ring by which `queue` shares one of the device's transmit queues.
+    pub(crate) fn shared_tx_depth_of(&self, queue: usize) -> usize {
+        let own = self.config.tx_queue_depths.get(&(queue as u16));
+        own.map_or(self.config.effective_tx_depth(), |&depth| depth as usize).next_power_of_two()
+    }
+
+    /// That of the deepest.
     pub(crate) fn shared_tx_depth(&self) -> usize {
-        self.config.effective_tx_depth().next_power_of_two()
+        let own = self.config.tx_queue_depths.values().map(|&depth| depth as usize);
+        own.fold(self.config.effective_tx_depth(), usize::max).next_power_of_two()
     }
 }
 
@@ -137,7 +194,8 @@ fn check(config: &PortConfig) -> Result<()> {
         let cause = format!("a port cannot have {queues} queues");
         return refuse(cause, format!("ask for 1 to {MAX_QUEUES}"));
     }
-    let mut depths = config.rx_depth.into_iter().chain(config.tx_depth);
+    let own = config.rx_queue_depths.values().chain(config.tx_queue_depths.values()).copied();
+    let mut depths = config.rx_depth.into_iter().chain(config.tx_depth).chain(own);
     if let Some(depth) = depths.find(|depth| !(1..=MAX_DEPTH).contains(depth)) {
         let cause = format!("a queue cannot be {depth} packets deep");
         return refuse(cause, format!("ask for 1 to {MAX_DEPTH}"));
@@ -148,6 +206,20 @@ fn check(config: &PortConfig) -> Result<()> {
     }
     if let Some(id) = config.filter.vlans.last().filter(|&&id| id > 4095) {
         return refuse(format!("there is no VLAN {id}"), "ask for 0 to 4095");
+    }
+    if !ether_type::is_vlan(config.qinq.outer_type) {
+        let cause = format!("{:#06x} is not the type of a tag", config.qinq.outer_type);
+        return refuse(cause, "ask for 0x88a8, 0x9100 or 0x8100");
+    }
+    let parts = &config.split;
+    if parts.len() > MAX_SPLIT
+        || parts.iter().any(Range::is_empty)
+        || !parts.is_sorted_by(|one, next| one.end <= next.start)
+    {
+        let remedy = format!(
+            "give at most {MAX_SPLIT} parts, in order, that are not empty and do not overlap"
+        );
+        return refuse("frames cannot be split so", remedy);
     }
     if config.filter.macs.len() > MAX_MACS {
         let cause = format!("the filter has over {MAX_MACS} addresses");

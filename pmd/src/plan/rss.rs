@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use pollmode_rss::SoftRss;
 
 use super::PortPlan;
-use crate::{Config, PortConfig, Result, Rss, RssFields};
+use crate::{Config, PortConfig, Result, Rss, RssFields, RssOptions};
 
 /// Who spreads packets over a port's receive queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ impl PortPlan {
         let (wanted, own) = (self.config.rx_queues, self.needs.rx_queues);
         let must_respread = wanted > 1
             && matches!(&self.config.rss, Rss::Toeplitz(rss)
-                if !self.needs.follows_rss || (rss.symmetric && self.symmetric_in_software));
+                if !self.needs.follows_rss || rss.options != RssOptions::default() || (rss.symmetric && self.symmetric_in_software));
         wanted > 0 && own > 0 && (own != wanted || must_respread)
     }
 

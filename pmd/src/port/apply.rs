@@ -1,6 +1,7 @@
 //! Giving a port another plan, and with that perhaps another device. Its handles and counts stay.
 
 use super::{Phase, State};
+use crate::base::error::refuse;
 use crate::driver::{ArgKind, GuardedDevice, Host};
 use crate::plan::PortPlan;
 use crate::{Pool, Result};
@@ -31,6 +32,30 @@ impl State {
         Ok(undo)
     }
 
+    /// Closes the device of a stopped port, and opens it again.
+    pub(crate) fn reset(&mut self, host: &mut Host) -> Result<()> {
+        self.check_open()?;
+        if self.phase != Phase::Stopped {
+            return refuse(format!("{} is started", self.plan.name), "stop it first");
+        } else if self.has_files() {
+            return refuse(
+                format!("a reset would begin the files of {} anew", self.plan.name),
+                "close it, and attach it again",
+            );
+        }
+        drop(self.release_device());
+        let device = self.plan.open(host);
+        self.failure = device.as_ref().err().cloned();
+        device.map(|device| self.insert_device(device))
+    }
+
+    fn has_files(&self) -> bool {
+        self.plan
+            .args
+            .given()
+            .any(|(arg, _)| matches!(arg.kind, ArgKind::InputFile | ArgKind::OutputFile))
+    }
+
     /// Closes the device that [`apply`](Self::apply) replaced, if any. Fails if its files lack packets.
     pub(crate) fn close_old_device(&self, undo: PortChange) -> Result<()> {
         let Some(mut device) = undo.device else { return Ok(()) };
@@ -44,9 +69,7 @@ impl State {
         let has_interface = self.is_started() && self.plan.driver.follows_interface();
         self.stop_for_restart();
         let device = self.release_device();
-        let is_file = |kind| matches!(kind, ArgKind::InputFile | ArgKind::OutputFile);
-        (has_interface || self.plan.args.given().any(|(arg, _)| is_file(arg.kind)))
-            .then_some(device)
+        (has_interface || self.has_files()).then_some(device)
     }
 
     fn attach_device(&mut self, change: PortChange, starts: bool, host: &mut Host) -> Result<()> {

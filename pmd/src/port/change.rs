@@ -89,12 +89,13 @@ impl State {
             && self.is_started()
             && (old.rss != new.rss || old.strip_vlan != new.strip_vlan);
         if adjusts
-            && self.device.adjust(new).map_err(|error| error.about(&plan.name))? == Health::Restart
+            && self.device.adjust(&new.for_device()).map_err(|error| error.about(&plan.name))?
+                == Health::Restart
         {
             return Ok(false);
         }
         if let Err(error) = self.change_filter(&old.filter, &new.filter) {
-            if adjusts && self.device.adjust(&old) != Ok(Health::Good) {
+            if adjusts && self.device.adjust(&old.for_device()) != Ok(Health::Good) {
                 self.recover();
             }
             return Err(error);
@@ -129,8 +130,17 @@ impl State {
         if has_rules && !admits_exactly {
             (admitted.promiscuous, admitted.isolated) = (true, false);
         }
-        let by = self.device.set_filter(&admitted).map_err(|error| error.about(&self.plan.name))?;
+        let by = self.give_filter(admitted).map_err(|error| error.about(&self.plan.name))?;
         self.filter_by = if has_rules { FilterBy::Software } else { by };
         Ok(())
+    }
+
+    /// A device would filter by the outer tag, so VLANs are left to software if that is to be passed over.
+    pub(super) fn give_filter(&mut self, mut filter: MacFilter) -> Result<FilterBy> {
+        if !self.plan.config.qinq.extend {
+            return self.device.set_filter(&filter);
+        }
+        filter.vlans.clear();
+        self.device.set_filter(&filter).map(|_| FilterBy::Software)
     }
 }

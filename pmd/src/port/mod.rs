@@ -28,6 +28,7 @@ pub use stats::PortStats;
 
 use crate::base::error::refuse;
 use crate::base::lock::lock;
+use crate::driver::FlowControl;
 use crate::{Error, MacFilter, Pool, PortConfig, PortId, QueueId, Result, RxQueue, TxQueue};
 
 /// A handle to one port of a [`Runtime`](crate::Runtime). Clones are handles to the same port.
@@ -100,6 +101,24 @@ impl Port {
         let mut state = self.state();
         let config = PortConfig { filter, ..state.plan.config.clone() };
         state.configure(config)
+    }
+
+    /// Which pause frames the port's link uses, if it has flow control that a port can reach.
+    pub fn flow_control(&self) -> Option<FlowControl> {
+        self.state().device.flow_control()
+    }
+
+    /// Changes that, until the port lets go of its device. The link may go down for a moment.
+    pub fn set_flow_control(&self, wanted: FlowControl) -> Result<()> {
+        let mut state = self.state();
+        if state.device.flow_control().is_none() {
+            let cause = format!("{} has no flow control that can be set", state.plan.name);
+            return refuse(
+                cause,
+                "that takes a card of the kernel's, under `net_af_packet` or `net_af_xdp`",
+            );
+        }
+        state.device.set_flow_control(wanted)
     }
 
     /// Stops one receive queue of a started port, or starts it again, as the port's next start does.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pollmode_rxq::Policy;
+use pollmode_txq::EgressRules;
 
 use super::rules::RuleSet;
 use super::{History, PortStats, wiring};
@@ -44,6 +45,10 @@ pub(crate) struct State {
     pub(super) tx: Vec<TxSlot>,
     /// Declared before the device, so that their flows are dropped first.
     pub(super) rules: RuleSet,
+    /// Those of each of the device's transmit queues, while it is started.
+    pub(super) egress: Vec<Arc<EgressRules>>,
+    /// When the counts of the rules that age were last read.
+    pub(super) aged_at: Instant,
     pub(super) device: GuardedDevice,
     pub(super) filter_by: FilterBy,
     pub(super) policy: Arc<Policy>,
@@ -81,6 +86,8 @@ impl State {
             rx: Vec::new(),
             tx: Vec::new(),
             rules: RuleSet::default(),
+            egress: Vec::new(),
+            aged_at: Instant::now(),
             filter_by: FilterBy::Software,
             policy: Arc::default(),
             has_parent: false,
@@ -154,7 +161,9 @@ impl State {
         self.end_handover();
         let before = std::mem::replace(&mut self.phase, Phase::Started);
         let placed = self.place_rules();
-        let sinks = wiring::sinks(&self.plan, queues.tx, &self.tx, &self.pool);
+        let sinks;
+        (sinks, self.egress) = wiring::sinks(&self.plan, queues.tx, &self.tx, &self.pool);
+        self.publish_egress(|_| ());
         for (slot, sink) in self.tx.iter_mut().zip(sinks) {
             slot.replace(Some(sink));
         }
@@ -189,8 +198,8 @@ impl State {
     fn start_device(&mut self, busy_retry: BusyRetry) -> Result<Queues> {
         self.plan.negotiate(&mut self.device)?;
         check_memory([&self.plan])?;
-        let PortPlan { config, needs, .. } = &self.plan;
-        self.filter_by = self.device.set_filter(&config.filter)?;
+        let (config, needs) = (&self.plan.config.for_device(), &self.plan.needs.clone());
+        self.filter_by = self.give_filter(config.filter.clone())?;
         let (pool, handover) = (&self.pool, &self.handover);
         let queues =
             self.device.start(Setup { port: config, needs, pool, busy_retry, handover })?;
@@ -233,6 +242,9 @@ impl State {
             std::thread::sleep(Duration::from_micros(100));
         }
         guard.drop_each(sinks);
+        for rules in self.egress.drain(..) {
+            rules.set(None, |hits| self.rules.add_past_hits(hits));
+        }
         // Dropping counts what was never read, so first make sure that nobody else is counting.
         let mut sources: Vec<_> = RxSlot::change_all(&mut self.rx, |sources| {
             sources.iter_mut().filter_map(|source| source.take()).collect()
@@ -321,6 +333,7 @@ impl State {
             Err(error) => drop(self.failure.get_or_insert_with(|| error.about(&self.plan.name))),
         }
         self.settle();
+        self.age_rules();
         if self.phase == Phase::Recovering {
             let busy_retry = std::mem::replace(&mut self.recovery_retry, BusyRetry::Off);
             match self.attempt_start(busy_retry) {

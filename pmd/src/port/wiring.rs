@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use pollmode_rxq::{Policy, Receive, Silence, Source, regroup, spread};
-use pollmode_txq::{Discard, OffloadQueue, Sink, Transmit, share_device};
+use pollmode_txq::{Discard, EgressRules, OffloadQueue, Sink, Transmit, share_device};
 
 use super::State;
 use crate::driver::FilterBy;
+use crate::flow::Hits;
 use crate::plan::PortPlan;
 use crate::port::queue::{RxSlot, TxSlot};
-use crate::{DropReason, Mbuf, Pool, Steering};
+use crate::{DropReason, Mbuf, Pool, RssConfig, RssFields, Steering};
 
 impl State {
     /// Gives each receive queue its source, which first delivers what is `unread` there.
@@ -18,7 +19,7 @@ impl State {
             self.rx[..self.plan.config.rx_queues.into()].iter().map(|slot| Arc::clone(&slot.state));
         self.has_parent = self.needs_parent();
         let mut sources = if self.has_parent {
-            spread(queues, &states.collect::<Vec<_>>(), self.plan.child_depth())
+            spread(queues, &states.collect::<Vec<_>>(), |queue| self.plan.child_depth_of(queue))
         } else {
             let queues =
                 queues.into_iter().chain(std::iter::repeat_with(|| Box::new(Silence) as _));
@@ -44,26 +45,33 @@ impl State {
         self.publish_and(|_| ());
     }
 
-    /// As [`publish`](Self::publish), and runs `also` on each queue before any is polled again.
-    pub(super) fn publish_and(&mut self, mut also: impl FnMut(&mut Source)) {
+    /// As [`publish`](Self::publish), and runs `also` on each queue's hits before that queue goes on.
+    pub(super) fn publish_and(&mut self, mut also: impl FnMut(&mut [Hits])) {
         if !self.is_started() {
             return;
         }
         let (configure, needs_parent) = (self.source_configurator(), self.needs_parent());
         let regroups = std::mem::replace(&mut self.has_parent, needs_parent) != needs_parent;
         self.has_requeued |= regroups;
-        let depth = needs_parent.then(|| self.plan.child_depth());
+        let depths: Vec<_> =
+            (0..self.rx.len()).map(|queue| self.plan.child_depth_of(queue)).collect();
         RxSlot::change_all(&mut self.rx, |places| {
             let mut sources: Vec<_> =
                 places.iter_mut().filter_map(|place| place.as_mut()).collect();
             if regroups {
-                regroup(&mut sources, depth);
+                regroup(&mut sources, needs_parent.then_some(&depths));
             }
             for source in sources {
                 configure(source);
-                also(source);
+                also(source.hits());
             }
         });
+        self.publish_egress(also);
+    }
+
+    pub(super) fn publish_egress(&self, mut also: impl FnMut(&mut [Hits])) {
+        let matcher = self.rules.has_egress().then(|| self.rules.matcher());
+        self.egress.iter().for_each(|rules| rules.set(matcher, &mut also));
     }
 
     /// Returns the queues that have delivered their requeued packets to the fast path.
@@ -83,7 +91,7 @@ impl State {
     fn source_configurator(&self) -> impl Fn(&mut Source) + use<> {
         // A policy must not undo what a rule in the device has done, so then software matches those too.
         let matches = self.rules.has_any_in_software()
-            || (!self.rules.is_empty() && self.policy.is_active())
+            || (self.rules.has_ingress() && self.policy.is_active())
             || self.rules.matcher().drops_by_port();
         let (policy, rules) =
             (Arc::clone(&self.policy), matches.then(|| Arc::clone(self.rules.matcher())));
@@ -103,30 +111,41 @@ impl State {
             device_annotates: plan.needs.annotates,
             device_spreads: !plan.has_software_parent(),
             strip_vlan: config.strip_vlan,
+            qinq: config.qinq,
+            table: config
+                .toeplitz()
+                .and_then(|rss| rss.effective_table(config.rx_queues).ok())
+                .or_else(|| RssConfig::new(RssFields::IP).effective_table(config.rx_queues).ok())
+                .unwrap_or_default(),
+            split: (!config.split.is_empty()).then(|| (config.split.clone(), self.pool.clone())),
             verify_checksums: config.verify_checksums,
             soft_rss: plan.soft_rss(),
         });
     }
 }
 
-/// A sink for each of the port's transmit queues.
+/// A sink for each of the port's transmit queues, and the egress rules of each of the device's.
 pub(super) fn sinks(
     plan: &PortPlan,
     queues: Vec<Box<dyn Transmit>>,
     slots: &[TxSlot],
     pool: &Pool,
-) -> Vec<Sink> {
+) -> (Vec<Sink>, Vec<Arc<EgressRules>>) {
     let ledgers: Vec<_> =
         slots[..plan.config.tx_queues.into()].iter().map(|slot| Arc::clone(&slot.taken)).collect();
     // Each of the device's queues serves a run of the port's, and the runs are as even as can be.
     let runs = if plan.shares_tx() { queues.len() } else { ledgers.len() };
     let queues = queues.into_iter().chain(std::iter::repeat_with(|| Box::new(Discard) as _));
+    let mut egress = Vec::new();
     let sinks_of = |(run, queue)| {
         let device = OffloadQueue::new(queue, pool.clone());
-        match &ledgers[run * ledgers.len() / runs..(run + 1) * ledgers.len() / runs] {
+        let first = run * ledgers.len() / runs;
+        egress.push(device.egress_rules());
+        match &ledgers[first..(run + 1) * ledgers.len() / runs] {
             [only] => vec![Sink::direct(device, Arc::clone(only))],
-            several => share_device(device, several, plan.shared_tx_depth()),
+            several => share_device(device, several, |nth| plan.shared_tx_depth_of(first + nth)),
         }
     };
-    (0..runs).zip(queues).flat_map(sinks_of).collect()
+    let sinks = (0..runs).zip(queues).flat_map(sinks_of).collect();
+    (sinks, egress)
 }

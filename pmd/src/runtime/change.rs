@@ -124,6 +124,13 @@ impl Runtime {
         Ok(id)
     }
 
+    /// Closes the device of a stopped port and opens it again, which resets a card. The port keeps its settings,
+    /// its rules and its counts.
+    pub fn reset(&mut self, port: &Port) -> Result<()> {
+        let _reloading = lock(&port.reload_lock);
+        port.state().reset(self.host_for(port.id()))
+    }
+
     fn closed_ports(&self) -> Vec<PortId> {
         self.ports.iter().filter(|port| port.state().phase == Phase::Closed).map(Port::id).collect()
     }

@@ -19,8 +19,10 @@
 //! ```
 
 pub(crate) use pollmode_rss::flow::Masked;
+#[doc(hidden)]
+pub use pollmode_rss::flow::StoredHeaders;
 pub use pollmode_rss::flow::{
-    Action, Condition, Field, FieldValue, Hits, Layer, ParseRuleError, Rule, RuleError,
+    Action, Condition, Field, FieldValue, Hits, Layer, ParseRuleError, Rewrite, Rule, RuleError,
     parse_pattern,
 };
 

@@ -1,8 +1,11 @@
 //! The settings of one port.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use super::Faults;
 use crate::header::{Ethernet, Header, Vlan};
-use crate::{MacFilter, RssConfig, RssFields};
+use crate::{MacFilter, Qinq, RssConfig, RssFields};
 
 /// The settings of one port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,16 +19,26 @@ pub struct PortConfig {
     pub rx_depth: Option<u32>,
     /// The packets that a transmit queue holds, likewise.
     pub tx_depth: Option<u32>,
+    /// The depths of single receive queues. Only children of the software parent can differ so.
+    pub rx_queue_depths: BTreeMap<u16, u32>,
+    /// Those of single transmit queues, which must share the device's.
+    pub tx_queue_depths: BTreeMap<u16, u32>,
     /// How packets are spread over the receive queues.
     pub rss: Rss,
     /// Give each packet its hash even where the device does the spreading, or there is one queue.
     pub hash_packets: bool,
-    /// The most bytes in a frame after its Ethernet header and tags. By default, the device's own.
+    /// The most bytes in a frame after its Ethernet header and tags. As on a card, a frame with no tag may
+    /// use the room of one. By default, the device's own.
     pub mtu: Option<u16>,
     /// Which frames the port admits. By default, all.
     pub filter: MacFilter,
     /// Move the outermost VLAN tag of each received packet into its metadata.
     pub strip_vlan: bool,
+    /// How to treat the outer one of two tags.
+    pub qinq: Qinq,
+    /// If not empty, deliver only these bytes of each frame, each range in a buffer of its own. They are in order,
+    /// and do not overlap. Software copies all but the first.
+    pub split: Vec<Range<usize>>,
     /// Check the checksums of received packets, and raise the verdict flags.
     pub verify_checksums: bool,
     /// Wrap the device in one that misbehaves, for a test.
@@ -39,11 +52,15 @@ impl Default for PortConfig {
             tx_queues: 1,
             rx_depth: None,
             tx_depth: None,
+            rx_queue_depths: BTreeMap::new(),
+            tx_queue_depths: BTreeMap::new(),
             rss: Rss::default(),
             hash_packets: false,
             mtu: None,
             filter: MacFilter::promiscuous(),
             strip_vlan: false,
+            qinq: Qinq::default(),
+            split: Vec::new(),
             verify_checksums: false,
             faults: None,
         }
@@ -75,6 +92,11 @@ impl PortConfig {
     /// The transmit depth, likewise.
     pub(crate) fn effective_tx_depth(&self) -> usize {
         self.tx_depth.unwrap_or(Self::DEFAULT_DEPTH) as usize
+    }
+
+    /// What the device is to do. A tag that it stripped would no longer tell its type.
+    pub(crate) fn for_device(&self) -> Self {
+        Self { strip_vlan: self.strip_vlan && !self.qinq.is_on(), ..self.clone() }
     }
 
     /// The Toeplitz settings to spread with, or `None` if there is nothing to hash for.

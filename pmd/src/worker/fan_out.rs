@@ -39,9 +39,9 @@ impl<F: Forward> FanOut<F> {
     fn distribute(&mut self, caches: &mut Caches) {
         while let Some(mut packet) = self.burst.pop_front() {
             let index = match self.spread {
-                Spread::Hash => {
+                Spread::Hash | Spread::InnerHash => {
                     packet.gather_headers();
-                    share_of(packet.data(), self.streams.len())
+                    share_of(packet.data(), self.streams.len(), self.spread == Spread::InnerHash)
                 }
                 Spread::Copy => {
                     self.streams[1..]

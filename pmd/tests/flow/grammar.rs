@@ -38,14 +38,19 @@ fn text_and_types_say_the_same() {
 fn an_error_names_the_word_and_what_may_stand_there() {
     for (text, wrong, message) in [
         ("pattern end", "pattern", "expected: group, priority, ingress"),
-        ("egress pattern end", "egress", "`egress` is not supported"),
+        ("transfer pattern end", "transfer", "`transfer` is not supported"),
         ("priority 4294967296", "4294967296", "<0 to 4294967295>"),
         (
-            "ingress pattern eth / vxlan",
-            "vxlan",
-            "not supported; expected: end, vlan, ipv4, ipv6, udp, tcp, void",
+            "ingress pattern eth / ecpri",
+            "ecpri",
+            "not supported; expected: end, vlan, arp_eth_ipv4, pppoes, ipv4",
         ),
-        ("ingress pattern udp / ipv4 / end", "ipv4", "expected: end, void"),
+        ("ingress pattern tcp / ipv4 / end", "ipv4", "expected: end, void"),
+        (
+            "ingress pattern vxlan / ipv4 / gre / end",
+            "gre",
+            "expected: end, udp, tcp, sctp, icmp, icmp6, esp, void",
+        ),
         ("ingress pattern udp dst 53", "53", "expected: is, spec, mask, last, prefix"),
         ("ingress pattern udp dst is 65536", "65536", "<0 to 65535>"),
         ("ingress pattern vlan vid is 4096", "4096", "<0 to 4095>"),
@@ -55,7 +60,7 @@ fn an_error_names_the_word_and_what_may_stand_there() {
         (
             "ingress pattern end actions drop / queue index 1 / end",
             "queue",
-            "expected: end, count, mark, void",
+            "expected: end, count, mark, flag, age, set_mac_src",
         ),
         ("ingress pattern end actions drop /", "", "ends too early"),
         ("ingress pattern end actions drop / end again", "again", "the rule has ended"),
@@ -79,6 +84,9 @@ fn a_rule_that_cannot_work_is_refused_and_takes_no_id() {
             (rule("ipv4 proto is 6 / udp", "drop"), "no frame can match"),
             (rule("udp dst spec 9 dst last 5", "drop"), "no frame can match"),
             (rule(ragged, "drop"), "over 1024 prefixes"),
+            (rule("eth", "vxlan_encap"), "it has no headers"),
+            (rule("eth", "of_push_vlan ethertype 0x800"), "a tag's type is"),
+            (Rule::new([Field::VXLAN_VNI.is(1).inner()], []), "sees into one tunnel"),
             (Rule::new([Field::VLAN_VID.is(4096)], []), "`vlan vid` has 12 bits"),
             (Rule::new([], [Action::Drop, Action::Queue(0)]), "both `drop` and `queue`"),
         ] {

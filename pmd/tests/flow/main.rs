@@ -5,6 +5,8 @@ mod fragments;
 mod grammar;
 mod naive;
 mod properties;
+mod rewrites;
+mod tunnels;
 
 use pollmode_testbed::conformance::Rig;
 use pollmode_testbed::host::Requirement;

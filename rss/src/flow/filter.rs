@@ -1,27 +1,38 @@
 //! Matching one pattern, outside any set of rules.
 
+use super::deep::DeepKey;
 use super::key::Key;
 use super::{Condition, Masked, RuleError};
 
 /// Tells which frames match a pattern.
 #[derive(Clone, Debug)]
-pub struct PatternFilter(Vec<Masked>);
+pub struct PatternFilter {
+    ways: Vec<Masked>,
+    has_first_fragments: bool,
+}
 
 impl PatternFilter {
     /// Fails as a rule with this pattern would.
     pub fn new(pattern: &[Condition]) -> Result<Self, RuleError> {
-        Masked::all_of(pattern).map(Self)
+        Masked::all_of(pattern).map(|ways| Self { ways, has_first_fragments: false })
     }
 
     /// The same, but a first fragment's ports match too.
     #[must_use]
     pub fn with_first_fragments(self) -> Self {
-        Self(self.0.into_iter().map(Masked::with_first_fragments).collect())
+        Self {
+            ways: self.ways.into_iter().map(Masked::with_first_fragments).collect(),
+            has_first_fragments: true,
+        }
     }
 
     /// Whether `frame` matches.
     pub fn passes(&self, frame: &[u8]) -> bool {
         let mut key = Key::default();
-        key.read(frame, None) && self.0.iter().any(|way| way.matches(&key))
+        key.read(frame, None)
+            && self
+                .ways
+                .iter()
+                .any(|way| way.matches(&key, || DeepKey::of(frame, self.has_first_fragments)))
     }
 }

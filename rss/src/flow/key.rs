@@ -223,26 +223,41 @@ impl Key {
             | if end > at::INNER_TAG { has::INNER_TAG } else { 0 };
 
         if let Some(network) = layout.network {
-            put(at::ADDRESSES, frame.get(network.addresses())?);
-            put(at::PROTOCOL, &[network.protocol]);
-            if network.version == IpVersion::V4 {
-                put(at::TOS, &[frame[network.offset + 1], frame[network.offset + 8]]);
-                parts |= has::IPV4;
-            } else {
-                parts |= has::IPV6;
-            }
-            let is_whole = network.fragment == Fragment::Whole;
-            if let Some(ports) = network.ports().and_then(|ports| frame.get(ports)) {
-                put(at::PORTS, ports);
-                parts |= has::ANY_PORTS | if is_whole { has::PORTS } else { 0 };
-            }
-            if network.fragment == Fragment::First && may_have_ports(&network) {
-                parts |= has::FIRST_FRAGMENT;
-            }
+            parts |= put_network(&mut key, frame, &network)?;
         }
-        put(at::HAS, &[parts]);
+        key[at::HAS] = parts;
         Some(Self::from_bytes(&key))
     }
+
+    /// The key of a packet that has no Ethernet header.
+    pub(super) fn of_network(frame: &[u8], network: &Network) -> Option<Self> {
+        let mut key = [0; LEN];
+        key[at::HAS] = put_network(&mut key, frame, network)?;
+        Some(Self::from_bytes(&key))
+    }
+}
+
+/// Writes the fields of IP and the ports, and returns their bits of [`has`].
+#[inline(always)]
+fn put_network(key: &mut [u8; LEN], frame: &[u8], network: &Network) -> Option<u8> {
+    let mut put =
+        |offset: usize, bytes: &[u8]| key[offset..offset + bytes.len()].copy_from_slice(bytes);
+    put(at::ADDRESSES, frame.get(network.addresses())?);
+    put(at::PROTOCOL, &[network.protocol]);
+    let mut parts = has::IPV6;
+    if network.version == IpVersion::V4 {
+        put(at::TOS, &[frame[network.offset + 1], frame[network.offset + 8]]);
+        parts = has::IPV4;
+    }
+    let is_whole = network.fragment == Fragment::Whole;
+    if let Some(ports) = network.ports().and_then(|ports| frame.get(ports)) {
+        put(at::PORTS, ports);
+        parts |= has::ANY_PORTS | if is_whole { has::PORTS } else { 0 };
+    }
+    if network.fragment == Fragment::First && may_have_ports(network) {
+        parts |= has::FIRST_FRAGMENT;
+    }
+    Some(parts)
 }
 
 /// `value` in its word of a key, where it is at `place`.

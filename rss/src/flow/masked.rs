@@ -1,24 +1,32 @@
 //! Patterns as values under masks, which is all that a hash table or a device can match.
 
-use pollmode_mbuf::header::protocol;
+use pollmode_mbuf::header::{TunnelKind, ether_type, protocol};
 
+use super::deep::{self, DeepKey};
 use super::field::{FieldInfo, Test};
-use super::key::{Key, WORDS, at, has};
+use super::key::{self, Key, WORDS, at, has};
 use super::rule::MAX_ALTERNATIVES;
 use super::{Condition, Field, FieldValue, Layer, RuleError};
 
 /// One way to match a pattern: certain bits of a frame's fields have certain values.
 ///
 /// A pattern without a range has one. A range takes one for each prefix that it splits into.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[doc(hidden)]
 pub struct Masked {
     pub(super) value: Key,
     pub(super) mask: Key,
+    /// The value and the mask of a deep key, if it looks at that.
+    pub(super) deep: Option<Box<[[u8; deep::LEN]; 2]>>,
 }
 
 impl Masked {
-    /// The value that `field` must have, and the mask of the bits that count.
+    /// Whether it looks at more than a [key](super::key) has, which is all that a driver is shown.
+    pub fn is_deep(&self) -> bool {
+        self.deep.is_some()
+    }
+
+    /// The value that `field`, which is one of a key's, must have, and the mask of the bits that count.
     pub fn get<T: FieldValue>(&self, field: Field<T>) -> (T, T) {
         let FieldInfo { layer, offset, bits, .. } = field.0;
         let read = |key: Key| {
@@ -31,8 +39,7 @@ impl Masked {
 
     /// Whether only frames with this header match.
     pub fn needs(&self, layer: Layer) -> bool {
-        let needed = Self::of_layer(layer);
-        self.and(&needed) == Some(*self)
+        self.and(&Self::of_layer(layer, 0)).as_ref() == Some(self)
     }
 
     /// Whether it looks at a TCP or UDP port, so that no fragment matches.
@@ -46,7 +53,7 @@ impl Masked {
         let flip = place(at::HAS, &[has::PORTS | has::ANY_PORTS]);
         let flipped = |key| zip(key, flip, |word, flip| word ^ flip);
         if self.needs_ports() {
-            Self { value: flipped(self.value), mask: flipped(self.mask) }
+            Self { value: flipped(self.value), mask: flipped(self.mask), ..self }
         } else {
             self
         }
@@ -58,27 +65,40 @@ impl Masked {
             (self.value.0[word] ^ other.value.0[word]) & self.mask.0[word] & other.mask.0[word]
         };
         (0..WORDS).fold(0, |any, word| any | differs(word)) == 0
+            && self.deep.as_deref().zip(other.deep.as_deref()).is_none_or(
+                |([value, mask], [others, other_mask])| {
+                    (0..deep::LEN)
+                        .all(|at| (value[at] ^ others[at]) & mask[at] & other_mask[at] == 0)
+                },
+            )
     }
 
-    pub(super) fn matches(&self, key: &Key) -> bool {
+    pub(super) fn matches(&self, key: &Key, deep: impl FnOnce() -> DeepKey) -> bool {
         zip(*key, self.mask, |word, mask| word & mask) == self.value
+            && self.deep.as_deref().is_none_or(|[value, mask]| {
+                deep().bytes.iter().zip(mask).map(|(byte, mask)| byte & mask).eq(*value)
+            })
     }
 
-    /// The narrowest pattern that matches every frame that either matches.
-    pub(super) fn hull(self, other: Self) -> Self {
+    /// The narrowest pattern over a key that matches every frame that either matches.
+    pub(super) fn hull(self, other: &Self) -> Self {
         let shared = zip(self.mask, other.mask, |one, other| one & other);
         let agreed = zip(self.value, other.value, |one, other| !(one ^ other));
         let mask = zip(shared, agreed, |shared, agreed| shared & agreed);
-        Self { value: zip(self.value, mask, |value, mask| value & mask), mask }
+        Self { value: zip(self.value, mask, |value, mask| value & mask), mask, deep: None }
     }
 
     /// All the ways to match `pattern`. No frame matches two of them.
     pub(super) fn all_of(pattern: &[Condition]) -> Result<Vec<Self>, RuleError> {
         let mut ways = vec![Self::default()];
         for condition in pattern {
-            let layer = Self::of_layer(condition.layer());
+            if condition.is_inner && condition.layer().is_tunnel() {
+                return Err(RuleError::NestedTunnel);
+            }
+            let level = if condition.is_inner { deep::INNER } else { 0 };
+            let layer = Self::of_layer(condition.layer(), level);
             let choices = match &condition.test {
-                Some(test) => Self::of_test(test)?,
+                Some(test) => Self::of_test(test, level)?,
                 None => vec![Self::default()],
             };
             ways = (ways.iter())
@@ -94,26 +114,63 @@ impl Masked {
 
     fn and(&self, other: &Self) -> Option<Self> {
         let union = |one, other| zip(one, other, |one, other| one | other);
+        let deep = || match (self.deep.as_deref(), other.deep.as_deref()) {
+            (Some(one), Some(other)) => {
+                Some([0, 1].map(|half| std::array::from_fn(|at| one[half][at] | other[half][at])))
+            }
+            (one, other) => one.or(other).copied(),
+        };
         self.overlaps(other).then(|| Self {
             value: union(self.value, other.value),
             mask: union(self.mask, other.mask),
+            deep: deep().map(Box::new),
         })
     }
 
-    fn of_layer(layer: Layer) -> Self {
+    /// `level` is 0 for an outer layer, and else [`deep::INNER`].
+    fn of_layer(layer: Layer, level: usize) -> Self {
         let (tags, versions) = (has::TAG | has::INNER_TAG, has::IPV4 | has::IPV6);
+        let part = |part, mask| Self::of_bytes(level + at::HAS, &[part], &[mask]);
+        let extra = |part| Self::of_bytes(level + deep::at::HAS, &[part], &[part]);
+        let carried = |protocol| Self::of_bytes(level + at::PROTOCOL, &[protocol], &[u8::MAX]);
+        let tunnel =
+            |kind| Self::of_bytes(deep::at::TUNNEL, &[deep::tunnel_number(kind)], &[u8::MAX]);
+        let both = |one: Self, other: Self| one.and(&other).expect("they look at different bits");
         match layer {
-            Layer::Eth => Self::default(),
-            Layer::Vlan => Self::of_byte(at::HAS, has::TAG, has::TAG),
-            Layer::InnerVlan => Self::of_byte(at::HAS, tags, tags),
-            Layer::Ipv4 => Self::of_byte(at::HAS, has::IPV4, versions),
-            Layer::Ipv6 => Self::of_byte(at::HAS, has::IPV6, versions),
-            Layer::Udp => Self::of_byte(at::PROTOCOL, protocol::UDP, u8::MAX),
-            Layer::Tcp => Self::of_byte(at::PROTOCOL, protocol::TCP, u8::MAX),
+            Layer::Eth if level == 0 => Self::default(),
+            Layer::Eth => extra(deep::has::ETHERNET),
+            Layer::Vlan => part(has::TAG, has::TAG),
+            Layer::InnerVlan => part(tags, tags),
+            Layer::Ipv4 => part(has::IPV4, versions),
+            Layer::Ipv6 => part(has::IPV6, versions),
+            Layer::Udp => carried(protocol::UDP),
+            Layer::Tcp => carried(protocol::TCP),
+            Layer::Sctp => carried(protocol::SCTP),
+            Layer::Esp => carried(protocol::ESP),
+            Layer::Icmp => both(part(has::IPV4, versions), carried(protocol::ICMP)),
+            Layer::Icmp6 => both(part(has::IPV6, versions), carried(protocol::ICMPV6)),
+            Layer::Arp => both(part(0, versions), extra(deep::has::ARP)),
+            Layer::IpInIp => tunnel(TunnelKind::IpInIp),
+            Layer::Gre => both(carried(protocol::GRE), tunnel(TunnelKind::Gre)),
+            Layer::GreKey => both(Self::of_layer(Layer::Gre, 0), extra(deep::has::TUNNEL_ID)),
+            Layer::Nvgre => both(
+                Self::of_layer(Layer::GreKey, 0),
+                Self::of_bytes(
+                    deep::at::TUNNEL_PROTOCOL,
+                    &ether_type::BRIDGED.to_be_bytes(),
+                    &[u8::MAX; 2],
+                ),
+            ),
+            Layer::Vxlan => both(carried(protocol::UDP), tunnel(TunnelKind::Vxlan)),
+            Layer::VxlanGpe => both(carried(protocol::UDP), tunnel(TunnelKind::VxlanGpe)),
+            Layer::Geneve => both(carried(protocol::UDP), tunnel(TunnelKind::Geneve)),
+            Layer::Gtpu => both(carried(protocol::UDP), tunnel(TunnelKind::GtpU)),
+            Layer::Pppoe => both(part(0, versions), tunnel(TunnelKind::Pppoe)),
+            Layer::Mpls => extra(deep::has::LABEL),
         }
     }
 
-    fn of_test(Test { info, values, mask }: &Test) -> Result<Vec<Self>, RuleError> {
+    fn of_test(Test { info, values, mask }: &Test, level: usize) -> Result<Vec<Self>, RuleError> {
         if (values.start() | values.end() | mask) > info.every_bit() {
             return Err(RuleError::TooWide(info.layer.name(), info.name, info.bits));
         }
@@ -124,26 +181,38 @@ impl Masked {
             let free = first.trailing_zeros().min(fitting).min(info.bits);
             let prefix = info.prefix(info.bits - free);
             if first & !mask == 0 {
-                ways.push(Self::of_bits(*info, first, prefix & mask));
+                ways.push(Self::of_bits(*info, level, first, prefix & mask));
             }
             let Some(next) = (first | info.every_bit() & !prefix).checked_add(1) else { break };
             first = next;
         }
-        if matches!(info.layer, Layer::Udp | Layer::Tcp) && *mask != 0 {
-            let ports = Self::of_byte(at::HAS, has::PORTS, has::PORTS);
-            ways = ways.iter().filter_map(|way| way.and(&ports)).collect();
+        if info.layer.is_transport() && *mask != 0 {
+            let (place, part) = if info.is_extra() {
+                (deep::at::HAS, deep::has::TRANSPORT)
+            } else {
+                (at::HAS, has::PORTS)
+            };
+            let header = Self::of_bytes(level + place, &[part], &[part]);
+            ways = ways.iter().filter_map(|way| way.and(&header)).collect();
         }
         Ok(ways)
     }
 
-    fn of_byte(offset: usize, value: u8, mask: u8) -> Self {
-        Self { value: place(offset, &[value]), mask: place(offset, &[mask]) }
+    fn of_bytes(offset: usize, value: &[u8], mask: &[u8]) -> Self {
+        let Some(offset) = offset.checked_sub(key::LEN) else {
+            return Self { value: place(offset, value), mask: place(offset, mask), deep: None };
+        };
+        let mut deep = Box::new([[0; deep::LEN]; 2]);
+        for (key, bytes) in deep.iter_mut().zip([value, mask]) {
+            key[offset..offset + bytes.len()].copy_from_slice(bytes);
+        }
+        Self { deep: Some(deep), ..Self::default() }
     }
 
-    fn of_bits(info: FieldInfo, value: u128, mask: u128) -> Self {
-        let skipped = 16 - info.bits.div_ceil(8) as usize;
-        let key = |bits: u128| place(info.offset, &bits.to_be_bytes()[skipped..]);
-        Self { value: key(value), mask: key(mask) }
+    fn of_bits(info: FieldInfo, level: usize, value: u128, mask: u128) -> Self {
+        let skipped = 16 - (info.bits + info.shift).div_ceil(8) as usize;
+        let [value, mask] = [value, mask].map(|bits| (bits << info.shift).to_be_bytes());
+        Self::of_bytes(level + info.offset, &value[skipped..], &mask[skipped..])
     }
 }
 

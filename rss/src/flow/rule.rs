@@ -1,7 +1,9 @@
 //! A rule, and what can be wrong with one.
 
-use super::{Condition, Masked};
-use crate::RssFields;
+use std::time::Duration;
+
+use super::{Condition, Masked, Rewrite};
+use crate::{RssFields, RssOptions};
 
 /// The most rules that a port can have.
 pub const MAX_RULES: usize = 250_000;
@@ -11,6 +13,8 @@ pub(super) const MAX_ALTERNATIVES: usize = 1024;
 pub(super) const MAX_ENTRIES: usize = 1_000_000;
 /// The most different masks that are not prefixes. They may have so little in common that each needs a lookup.
 pub(super) const MAX_MASKS: usize = 4096;
+/// The most actions of a rule.
+const MAX_ACTIONS: usize = 32;
 /// The most queues that an RSS action can name.
 pub(super) const MAX_SPREAD: usize = 512;
 
@@ -27,8 +31,10 @@ pub struct Rule {
     pub priority: u32,
     /// A frame must meet them all.
     pub pattern: Vec<Condition>,
-    /// At most one of each kind, and one that decides where the frame goes.
+    /// Any number of rewrites, which are made in order. At most one of each other kind, and one that decides where the frame goes.
     pub actions: Vec<Action>,
+    /// Whether it is for the frames that the port sends. Those rules have groups of their own.
+    pub egress: bool,
 }
 
 /// What a rule does. A frame that no action sends anywhere meets the port's filter and RSS.
@@ -39,26 +45,40 @@ pub enum Action {
     Count,
     /// Give it this mark.
     Mark(u32),
+    /// Give it the mark [`Action::FLAG_MARK`].
+    Flag,
+    /// Have the port list the rule as aged once no frame has matched it for so long. It goes on working.
+    Age(Duration),
+    /// Change it. The rules of any group that it jumps to see the change.
+    Rewrite(Rewrite),
     /// Drop it. A first fragment is dropped if its whole datagram would be.
     Drop,
     /// Deliver it to this receive queue.
     Queue(u16),
-    /// Spread such frames by Toeplitz, with the default key and table. [`Action::rss`] makes one.
+    /// Spread such frames, by default by Toeplitz with the default key and table. [`Action::rss`] makes one.
     #[non_exhaustive]
     Rss {
         /// What is hashed.
         fields: RssFields,
         /// The queues to choose from; with none listed, all. A frame with no hash goes to the first.
         queues: Vec<u16>,
+        /// Other ways to hash.
+        options: RssOptions,
+        /// Whether the port's own table chooses the queue.
+        uses_port_table: bool,
     },
     /// Go on with the rules of this group, which has a higher number.
     Jump(u32),
 }
 
 impl Action {
+    /// The mark of a frame that is only flagged.
+    pub const FLAG_MARK: u32 = u32::MAX;
+
     /// Spreads frames over `queues` by their `fields`.
     pub fn rss(fields: RssFields, queues: impl IntoIterator<Item = u16>) -> Self {
-        Self::Rss { fields, queues: queues.into_iter().collect() }
+        let (queues, options) = (queues.into_iter().collect(), RssOptions::default());
+        Self::Rss { fields, queues, options, uses_port_table: false }
     }
 
     /// Its name in a rule's text.
@@ -66,6 +86,9 @@ impl Action {
         match self {
             Self::Count => "count",
             Self::Mark(_) => "mark",
+            Self::Flag => "flag",
+            Self::Age(_) => "age",
+            Self::Rewrite(rewrite) => rewrite.name(),
             Self::Drop => "drop",
             Self::Queue(_) => "queue",
             Self::Rss { .. } => "rss",
@@ -74,15 +97,16 @@ impl Action {
     }
 
     fn is_fate(&self) -> bool {
-        match self {
-            Self::Count | Self::Mark(_) => false,
-            Self::Drop | Self::Queue(_) | Self::Rss { .. } | Self::Jump(_) => true,
-        }
+        matches!(self, Self::Drop | Self::Queue(_) | Self::Rss { .. } | Self::Jump(_))
     }
 
     /// Whether one rule cannot have both.
     pub(super) fn excludes(&self, other: &Self) -> bool {
-        self.name() == other.name() || (self.is_fate() && other.is_fate())
+        match (self, other) {
+            (Self::Rewrite(_), _) => false,
+            (Self::Mark(_) | Self::Flag, Self::Mark(_) | Self::Flag) => true,
+            _ => self.name() == other.name() || (self.is_fate() && other.is_fate()),
+        }
     }
 }
 
@@ -97,6 +121,7 @@ impl Rule {
             priority: 0,
             pattern: Vec::from_iter(pattern),
             actions: Vec::from_iter(actions),
+            egress: false,
         }
     }
 
@@ -112,6 +137,20 @@ impl Rule {
         matches!(self.fate(), Some(Action::Drop | Action::Jump(_)))
     }
 
+    /// Its timeout, if it ages.
+    #[doc(hidden)]
+    pub fn age(&self) -> Option<Duration> {
+        self.actions.iter().find_map(|action| {
+            if let Action::Age(timeout) = action { Some(*timeout) } else { None }
+        })
+    }
+
+    /// Whether each frame that the port receives meets it, before any jump.
+    #[doc(hidden)]
+    pub fn meets_arrivals(&self) -> bool {
+        self.group == 0 && !self.egress
+    }
+
     /// All the ways to match the pattern, for a driver to give its device. No frame matches two.
     #[doc(hidden)]
     pub fn alternatives(&self) -> Result<Vec<Masked>, RuleError> {
@@ -119,7 +158,23 @@ impl Rule {
     }
 
     pub(super) fn check_actions(&self, queues: u16) -> Result<(), RuleError> {
+        if self.actions.len() > MAX_ACTIONS {
+            return Err(RuleError::TooManyActions);
+        }
         for (nth, action) in self.actions.iter().enumerate() {
+            let fault = match action {
+                Action::Rewrite(rewrite) => rewrite.fault(),
+                Action::Age(Duration::ZERO) => Some("its timeout is 0"),
+                Action::Queue(_) | Action::Rss { .. } | Action::Mark(_) | Action::Flag
+                    if self.egress =>
+                {
+                    Some("it means nothing to a frame that is sent")
+                }
+                _ => None,
+            };
+            if let Some(fault) = fault {
+                return Err(RuleError::BadAction(action.name(), fault));
+            }
             if let Some(earlier) = self.actions[..nth].iter().find(|other| other.excludes(action)) {
                 return Err(RuleError::Clash(earlier.name(), action.name()));
             }
@@ -161,6 +216,15 @@ pub enum RuleError {
     /// It has these two actions, which exclude each other.
     #[error("a rule cannot have both `{0}` and `{1}`; keep one")]
     Clash(&'static str, &'static str),
+    /// This action cannot be carried out, for this reason.
+    #[error("`{0}` cannot be used: {1}")]
+    BadAction(&'static str, &'static str),
+    /// It has too many actions.
+    #[error("a rule can have {MAX_ACTIONS} actions; jump to another group for more")]
+    TooManyActions,
+    /// It looks for a tunnel inside another.
+    #[error("a pattern sees into one tunnel; take the outer one off, and jump to another group")]
+    NestedTunnel,
     /// It jumps from the first group to the second, which is no higher.
     #[error("a rule of group {0} cannot jump to group {1}; jump to a higher one")]
     JumpBack(u32, u32),

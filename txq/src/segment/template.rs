@@ -11,8 +11,6 @@ use pollmode_mbuf::header::{
 /// Room for Geneve with all its options, between two IPv6 headers.
 const MAX_HEADERS: usize = 512;
 
-const IPV4_IN_IP: u8 = 4;
-const IPV6_IN_IP: u8 = 41;
 const GRE_LEN: usize = 4;
 const GRE_HAS_CHECKSUM: u8 = 0x80;
 
@@ -160,7 +158,7 @@ fn find_inner(
     let places = match protocol {
         protocol::UDP if !outer.source_routed => offset + Udp::LEN..start.len(),
         protocol::GRE => offset + GRE_LEN..start.len(),
-        IPV4_IN_IP | IPV6_IN_IP => offset..offset + 1,
+        protocol::IPV4 | protocol::IPV6 => offset..offset + 1,
         _ => return None,
     };
     places

@@ -129,6 +129,10 @@ pub struct AppFlags {
     #[arg(long, conflicts_with_all = ["rss_ip", "disable_rss"])]
     pub rss_symmetric: bool,
 
+    /// Hash the innermost IP packet of a tunnel
+    #[arg(long, overrides_with = "rss_level_outer", conflicts_with = "disable_rss")]
+    pub rss_level_inner: bool,
+
     /// Hash packets even with one queue
     #[arg(long, conflicts_with = "disable_rss")]
     pub enable_rss: bool,
@@ -153,9 +157,13 @@ pub struct AppFlags {
     #[arg(long, value_name = "N")]
     pub total_num_mbufs: Option<u32>,
 
-    /// Bytes in a buffer, with 128 of headroom
-    #[arg(long, value_name = "BYTES", default_value_t = 2176)]
-    pub mbuf_size: u16,
+    /// Bytes in a buffer, with 128 of headroom; or for each segment of --rxpkts, where 0 discards it
+    #[arg(long, value_name = "BYTES[,BYTES]", default_value = "2176", value_parser = values::sizes)]
+    pub mbuf_size: Numbers,
+
+    /// The lengths of the segments that received frames are split into, with the offload 0x100000
+    #[arg(long, value_name = "LEN[,LEN]", value_parser = values::sizes)]
+    pub rxpkts: Option<Numbers>,
 
     /// Free buffers that each lcore keeps to itself
     #[arg(long, value_name = "N", default_value_t = 250)]
@@ -202,6 +210,18 @@ pub struct AppFlags {
     #[arg(long)]
     pub enable_hw_vlan_filter: bool,
 
+    /// Have the VLAN filter and stripping pass over an outer tag of type 0x88a8
+    #[arg(long)]
+    pub enable_hw_vlan_extend: bool,
+
+    /// Take such an outer tag off received packets
+    #[arg(long)]
+    pub enable_hw_qinq_strip: bool,
+
+    /// Strip, filter and extend VLANs, and strip outer tags
+    #[arg(long)]
+    pub enable_hw_vlan: bool,
+
     /// Receive offloads, as DPDK's bits
     #[arg(long, value_name = "HEX", value_parser = values::bits)]
     pub rx_offloads: Option<Numbers>,
@@ -230,6 +250,14 @@ pub struct AppFlags {
     #[arg(long)]
     pub no_rmv_interrupt: bool,
 
+    /// Do not report an event, such as `intr_lsc`, `intr_rmv`, `flow_aged` or `all`; repeats
+    #[arg(long, value_name = "EVENT", value_parser = EVENTS, hide_possible_values = true)]
+    pub mask_event: Vec<String>,
+
+    /// Report one all the same; repeats
+    #[arg(long, value_name = "EVENT", value_parser = EVENTS, hide_possible_values = true)]
+    pub print_event: Vec<String>,
+
     /// Open the ports, but do not start them
     #[arg(long)]
     pub disable_device_start: bool,
@@ -246,4 +274,39 @@ pub struct AppFlags {
     numa: bool,
     #[arg(long, hide = true)]
     mlockall: bool,
+    #[arg(long, hide = true)]
+    rss_level_outer: bool,
+}
+
+/// DPDK's. Only the first three ever happen here.
+const EVENTS: [&str; 14] = [
+    "intr_lsc",
+    "intr_rmv",
+    "flow_aged",
+    "unknown",
+    "queue_state",
+    "intr_reset",
+    "vf_mbox",
+    "macsec",
+    "dev_probed",
+    "dev_released",
+    "err_recovering",
+    "recovery_success",
+    "recovery_failed",
+    "all",
+];
+
+impl AppFlags {
+    pub fn reports(&self, event: &str) -> bool {
+        let has = |names: &[String], wanted| names.iter().any(|name| name == wanted);
+        // What names the event wins over `all`.
+        [event, "all"]
+            .into_iter()
+            .find_map(|name| {
+                has(&self.print_event, name)
+                    .then_some(true)
+                    .or(has(&self.mask_event, name).then_some(false))
+            })
+            .unwrap_or(true)
+    }
 }

@@ -26,13 +26,13 @@ pub const EAL: Legacy = Legacy {
 pub const APP: Legacy = Legacy {
     // pollmode always chains long frames, and discards no waiting packets unless told to; the rest tune
     // a NIC's descriptor rings or DPDK's allocator.
-    ignored: "no-flush-rx enable-scatter enable-drop-en enable-rx-timestamp no-iova-contig rss-level-outer \
+    ignored: "no-flush-rx enable-scatter enable-drop-en enable-rx-timestamp no-iova-contig \
               rxpt= rxht= rxwt= rxfreet= txpt= txht= txwt= txfreet= txrst=",
     refused: "eth-peers-configfile= display-xstats= mp-anon mp-alloc= port-numa-config= ring-numa-config= socket-num= \
-              max-lro-pkt-size= latencystats= bitrate-stats= disable-crc-strip enable-lro enable-hw-vlan \
-              enable-hw-vlan-extend enable-hw-qinq-strip rss-level-inner hairpinq= \
-              hairpin-mode= hairpin-map= flowgen-clones= rxoffs= rxpkts= rxhdrs= multi-rx-mempool \
-              rxq-share? eth-link-speed= print-event= mask-event= hot-plug vxlan-gpe-port= geneve-parsed-port= \
+              max-lro-pkt-size= latencystats= bitrate-stats= disable-crc-strip enable-lro \
+              hairpinq= \
+              hairpin-mode= hairpin-map= flowgen-clones= rxoffs= rxhdrs= multi-rx-mempool \
+              rxq-share? eth-link-speed= hot-plug vxlan-gpe-port= geneve-parsed-port= \
               noisy-tx-sw-buffer-size= noisy-tx-sw-buffer-flushtime= noisy-lkup-memory= noisy-lkup-num-writes= \
               noisy-lkup-num-reads= noisy-lkup-num-reads-writes= noisy-forward-mode= rx-mq-mode= num-procs= proc-id=",
 };

@@ -69,7 +69,7 @@ fn stream_block(
         report.received, report.sent, report.dropped
     );
     if is_csum {
-        // Tunnels are not parsed, so no checksum is an outer one.
+        // A port checks only the outermost headers, which these call the inner ones.
         add_line!(
             text,
             "{counts}  RX- bad IP checksum: {bad_ip:<14}  Rx- bad L4 checksum: {bad_l4:<14} Rx- bad outer L4 checksum: {:<14}",

@@ -3,6 +3,7 @@
 
 mod configuration;
 mod forward_stats;
+mod offloads;
 mod port_info;
 mod port_stats;
 mod rss;
@@ -10,11 +11,12 @@ mod rules;
 
 pub use configuration::{links, pool_name, pools, queues, started_port, streams};
 pub use forward_stats::forward_stats;
+pub use offloads::{rx_offloads, tx_offloads};
 use pollmode::{Counts, DropReason, Phase, Port, Runtime};
-pub use port_info::{offloads, port_info, port_summary, queue_info};
+pub use port_info::{STARS, port_info, port_summary, queue_info};
 pub use port_stats::{drop_ledger, extended_stats, port_stats};
 pub use rss::{rss_hash, rss_mask};
-pub use rules::{rule_hits, rules};
+pub use rules::{aged_rules, rule_hits, rules};
 
 /// Appends a formatted line to a `String`, which cannot fail.
 macro_rules! add_line {

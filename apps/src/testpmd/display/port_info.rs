@@ -4,9 +4,10 @@ use pollmode::limits;
 use pollmode::{Phase, Port, PortConfig, PortInfo, RssConfig, RssFields, Runtime};
 
 use super::{add_line, on_off, pool_name, rss, socket};
-use crate::testpmd::settings::{FRAMING, Output};
+use crate::testpmd::session::Queue;
+use crate::testpmd::settings::FRAMING;
 
-const STARS: &str = "*********************";
+pub const STARS: &str = "*********************";
 
 /// As `rte_eth_link_speed_to_str` words it.
 fn speed(mbps: Option<u32>) -> String {
@@ -41,7 +42,7 @@ pub fn port_info(port: &Port) -> String {
          Allmulticast mode: {all_multicast}\n\
          Maximum number of MAC addresses: {addresses}\n\
          Maximum number of MAC addresses of hash filtering: 0\n\
-         VLAN offload: \n  strip {strip}, filter {filter}, extend off, qinq strip off\n\
+         VLAN offload: \n  strip {strip}, filter {filter}, extend {extend}, qinq strip {qinq_strip}\n\
          Hash key size in bytes: {key}\n\
          Redirection table size: {table}\n\
          Supported RSS offload flow types:\n{types}\n\
@@ -57,6 +58,8 @@ pub fn port_info(port: &Port) -> String {
         addresses = limits::MAX_MACS + 1,
         strip = on_off(config.strip_vlan),
         filter = on_off(!config.filter.vlans.is_empty()),
+        extend = on_off(config.qinq.extend),
+        qinq_strip = on_off(config.qinq.strip),
         key = rss.key_len(),
         table = rss.effective_table(config.rx_queues).map_or(0, |table| table.len()),
         types = rss::names(RssFields::all()),
@@ -74,7 +77,8 @@ pub fn port_info(port: &Port) -> String {
     }
     // A chain that is too long for a device is copied, so there is no limit.
     text + "Max segment number per packet: 65535\nMax segment number per MTU/TSO: 65535\n\
-            Device capabilities: 0x8( FLOW_RULE_KEEP )\nDevice error handling mode: proactive\n"
+            Device capabilities: 0xb( RUNTIME_RX_QUEUE_SETUP RUNTIME_TX_QUEUE_SETUP FLOW_RULE_KEEP )\n\
+            Selective Rx: supported\nDevice error handling mode: proactive\n"
 }
 
 pub fn port_summary(ports: &[Port], available: usize) -> String {
@@ -89,12 +93,17 @@ pub fn port_summary(ports: &[Port], available: usize) -> String {
     text
 }
 
-pub fn queue_info(runtime: &Runtime, port: &Port, queue: u16, is_rx: bool) -> String {
+pub fn queue_info(
+    runtime: &Runtime,
+    port: &Port,
+    Queue { is_rx, number: queue }: Queue,
+    is_deferred: bool,
+) -> String {
     let PortInfo { phase, config, stopped_rx_queues, stopped_tx_queues, .. } = port.info();
     let (side, depth, stopped) = if is_rx {
-        ("RX", config.rx_depth, stopped_rx_queues)
+        ("RX", config.rx_queue_depths.get(&queue).copied().or(config.rx_depth), stopped_rx_queues)
     } else {
-        ("TX", config.tx_depth, stopped_tx_queues)
+        ("TX", config.tx_queue_depths.get(&queue).copied().or(config.tx_depth), stopped_tx_queues)
     };
     let state =
         if phase == Phase::Started && !stopped.contains(&queue) { "started" } else { "stopped" };
@@ -105,45 +114,8 @@ pub fn queue_info(runtime: &Runtime, port: &Port, queue: u16, is_rx: bool) -> St
         add_line!(text, "RX drop packets: off\nRX scattered packets: on");
         add_line!(text, "RX buffer size: {}", port.pool().config().data_room());
     }
-    add_line!(text, "{side} deferred start: off");
+    add_line!(text, "{side} deferred start: {}", on_off(is_deferred));
     add_line!(text, "Number of {side}Ds: {}", depth.unwrap_or(PortConfig::DEFAULT_DEPTH));
     add_line!(text, "{} queue state: {state}", if is_rx { "Rx" } else { "Tx" });
     text
-}
-
-/// Every port supports all these offloads, because software supplies what a device lacks.
-pub fn offloads(port: &Port, output: Output, is_rx: bool, only_enabled: bool) -> String {
-    let config = port.info().config;
-    let receive = [
-        (" VLAN_STRIP", config.strip_vlan),
-        (" IPV4_CKSUM UDP_CKSUM TCP_CKSUM", config.verify_checksums),
-        (" VLAN_FILTER", !config.filter.vlans.is_empty()),
-        (" SCATTER", true),
-        (" RSS_HASH", config.hash_packets),
-    ];
-    let transmit = [
-        (" VLAN_INSERT", output.vlan.is_some()),
-        (" IPV4_CKSUM", output.csum.offloads_ip),
-        (" UDP_CKSUM", output.csum.offloads_udp),
-        (" TCP_CKSUM", output.csum.offloads_tcp),
-        (" TCP_TSO", output.csum.segment_size > 0),
-        (" MULTI_SEGS", true),
-    ];
-    let (side, all, queues) = if is_rx {
-        ("Rx", &receive[..], config.rx_queues)
-    } else {
-        ("Tx", &transmit[..], config.tx_queues)
-    };
-    let names: String =
-        all.iter().filter(|(_, is_on)| *is_on || !only_enabled).map(|(name, _)| *name).collect();
-    if !only_enabled {
-        return format!(
-            "{side} Offloading Capabilities of port {} :\n  Per Queue :\n  Per Port  :{names}\n\n",
-            port.id()
-        );
-    }
-    let mut text =
-        format!("{side} Offloading Configuration of port {} :\n  Port :{names}\n", port.id());
-    (0..queues).for_each(|queue| add_line!(text, "  Queue[{queue:2}] :"));
-    text + "\n"
 }

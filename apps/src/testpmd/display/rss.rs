@@ -1,6 +1,6 @@
 //! RSS settings, in DPDK's names and bits.
 
-use pollmode::{RssConfig, RssFields};
+use pollmode::{RssConfig, RssFields, RssOnly};
 
 use super::add_line;
 
@@ -38,6 +38,12 @@ pub fn rss_hash(rss: Option<&RssConfig>, with_key: bool) -> String {
         return "RSS disabled\n".to_owned();
     };
     let mut text = format!("RSS functions:\n{}\n", names(rss.fields));
+    for (name, _) in RssOnly::NAMES.iter().filter(|(_, end)| rss.options.only.contains(*end)) {
+        text.insert_str(text.len() - 1, &format!("  {name}"));
+    }
+    if rss.options.inner {
+        text.insert_str(text.len() - 1, "  level-inner");
+    }
     if with_key {
         let digits = rss.effective_long_key().map(|byte| format!("{byte:02X}"));
         add_line!(text, "RSS key:\n{}", digits[..rss.key_len()].concat());

@@ -8,11 +8,12 @@ use std::str::FromStr;
 
 use clap::ValueEnum;
 use pollmode::RssFields;
-use pollmode::flow::Rule;
+use pollmode::flow::{ParseRuleError, Rule, StoredHeaders};
 use pollmode::header::MacAddr;
 
 use super::CommandError;
 use crate::modes::Mode;
+use crate::testpmd::offloads;
 use crate::values;
 
 /// The kind of value that a word in capitals stands for.
@@ -43,8 +44,19 @@ impl Kind {
                 Self::Text("lengths such as 64 or 1024,476", |word| values::lengths(word).is_ok())
             }
             "KEY" => Self::Text("80 hexadecimal digits, or 104", |word| {
-                pollmode::RssConfig::new(pollmode::RssFields::IP).with_hex_key(word).is_some()
+                !word.is_empty()
+                    && word
+                        .trim_start_matches("0x")
+                        .chars()
+                        .all(|c| c.is_ascii_hexdigit() || c == ':')
             }),
+            "SIZES" => Self::Text("lengths such as 34,0", |word| values::sizes(word).is_ok()),
+            "RX_OFFLOAD" => Self::Keyword(offloads::RX.map(|(name, _)| name.to_owned()).into()),
+            "TX_OFFLOAD" => {
+                let names =
+                    offloads::CHECKSUMS.iter().map(|(name, ..)| *name).chain(["multi_segs"]);
+                Self::Keyword(names.map(str::to_owned).collect())
+            }
             "ENTRIES" => {
                 Self::Text("entries such as (0,1),(1,0)", |word| groups::<2>(word).is_some())
             }
@@ -80,7 +92,6 @@ pub struct Arguments<'a> {
     line: &'a str,
     /// Each word's bytes, by the name that the syntax has for it.
     named: Vec<(&'static str, Range<usize>)>,
-    rule: Option<Rule>,
 }
 
 /// Where a line stops matching a syntax, and what was expected there. A kind of value is in angle brackets.
@@ -110,7 +121,7 @@ impl<'a> Arguments<'a> {
     }
 
     fn read(syntax: &'static str, line: &'a str, may_end_early: bool) -> Result<Self, Mismatch> {
-        let mut parsed = Self { line, named: Vec::new(), rule: None };
+        let mut parsed = Self { line, named: Vec::new() };
         let repeated = syntax
             .strip_suffix("...")
             .and_then(|start| start.rfind('['))
@@ -122,7 +133,11 @@ impl<'a> Arguments<'a> {
         for token in tokens {
             let word = &line[span.clone()];
             if token == "RULE" {
-                return parsed.with_rule(span.start);
+                return parsed.with_rest(token, span.start, |text| text.parse::<Rule>().map(drop));
+            } else if token == "HEADERS" {
+                // They begin with the command's second word, which says what they are.
+                let start = parsed.named[1].1.start;
+                return parsed.with_rest(token, start, |text| StoredHeaders::default().set(text));
             }
             if word.is_empty() && may_end_early && token.starts_with('[') {
                 break;
@@ -154,12 +169,19 @@ impl<'a> Arguments<'a> {
         }
     }
 
-    fn with_rule(mut self, start: usize) -> Result<Self, Mismatch> {
-        self.rule = Some(self.line[start..].parse::<Rule>().map_err(|error| Mismatch {
+    /// Takes the line from `start` on for `name`, if it passes `check`.
+    fn with_rest(
+        mut self,
+        name: &'static str,
+        start: usize,
+        check: fn(&str) -> Result<(), ParseRuleError>,
+    ) -> Result<Self, Mismatch> {
+        self.named.push((name, start..self.line.len()));
+        check(&self.line[start..]).map_err(|error| Mismatch {
             span: start + error.span.start..start + error.span.end,
             expected: error.expected.iter().map(|&word| word.to_owned()).collect(),
             is_unsupported: error.is_unsupported,
-        })?);
+        })?;
         Ok(self)
     }
 
@@ -204,8 +226,13 @@ impl<'a> Arguments<'a> {
         lists.into_iter().flatten().flat_map(|numbers| numbers.0).collect()
     }
 
-    pub fn rule(&self) -> Rule {
-        self.rule.clone().expect("only a command whose syntax has a rule asks for it")
+    pub fn rule(&self, stored: &StoredHeaders) -> Rule {
+        Rule::parse_with(self.text("RULE"), stored).expect("the syntax has checked it")
+    }
+
+    /// The word that follows the keyword `name`, if the line has that.
+    pub fn word_after(&self, name: &str) -> Option<&'a str> {
+        self.spans(name).next().map(|span| &self.line[next_word(self.line, span.end)])
     }
 
     /// An error that points at the word for `name`.

@@ -2,26 +2,20 @@
 
 /// The first words of each command. `*` is any one word.
 const PREFIXES: &str = "\
-    add bonding, add port, bpf-load, bpf-unload, clear vf, create bonded, create bonding, create port, \
-    csum parse-tunnel, csum set sctp, csum set outer-ip, csum set outer-udp, ddp, del port, device detach, \
-    disable port, dump, dump_devargs, dump_log_types, dump_mempool, dump_memzone, dump_physmem, dump_ring, \
-    dump_socket_mem, dump_struct_sizes, enable port, flow actions_template, flow aged, flow configure, flow dump, \
-    flow indirect_action, flow info, flow pattern_template, flow pull, flow push, flow queue, \
-    flow template_table, flow tunnel, mac_addr add port, mcast_addr flush, port cleanup, port reset, \
-    port * rxq * setup, port * txq * setup, port * rxq * deferred_start, port * txq * deferred_start, \
-    port * rxq * rx_offload, port * txq * tx_offload, port config * dcb, port config * loopback, \
-    port config * rx_offload, port config * tx_offload, port config * speed, port config * udp_tunnel_port, \
-    port config * rxq * ring_size, port config * txq * ring_size, \
-    port config * rss-hash-algo, port config all drop-en, port config all max-lro-pkt-size, \
-    port config all rxfreet, port config all txfreet, port config all txrst, quit_secondary, read rxd, read txd, \
-    remove bonding, rx_vlan set, rx_vxlan_port, set bonding, set default, set flow_ctrl, set fwd noisy, \
-    set fwd ieee1588, set fwd shared-rxq, set fwd recycle_mbufs, set fwd tm, set gro, set gso, set link-down, \
-    set link-up, set log, set pfc_ctrl, set port, set raw_decap, set raw_encap, set rxhdrs, set rxoffs, \
-    set rxpkts, set stat_qmap, set txsplit, set txtimes, set vf, set vxlan, show bonding, show config rxoffs, \
-    show config rxpkts, show config txtimes, show device, show port * eeprom, show port * flow_ctrl, \
+    add bonding, add port, bpf-load, bpf-unload, clear vf, create bonded, create bonding, create port, ddp, \
+    del port, device detach, disable port, dump, dump_devargs, dump_log_types, dump_mempool, dump_memzone, \
+    dump_physmem, dump_ring, dump_socket_mem, dump_struct_sizes, enable port, flow actions_template, \
+    flow configure, flow dump, flow indirect_action, flow info, flow pattern_template, flow pull, flow push, \
+    flow queue, flow template_table, flow tunnel, mac_addr add port, mcast_addr flush, port cleanup, \
+    port config * dcb, port config * loopback, port config * speed, port config * udp_tunnel_port, \
+    port config all drop-en, port config all max-lro-pkt-size, port config all rxfreet, port config all txfreet, \
+    port config all txrst, quit_secondary, read rxd, read txd, remove bonding, rx_vlan set, set bonding, \
+    set default, set fwd ieee1588, set fwd noisy, set fwd recycle_mbufs, set fwd shared-rxq, set fwd tm, set gro, \
+    set gso, set l2_decap, set l2_encap, set link-down, set link-up, set log, set mplsogre_encap, \
+    set mplsoudp_encap, set nvgre, set pfc_ctrl, set port, set rxhdrs, set rxoffs, set stat_qmap, set txsplit, \
+    set txtimes, set vf, show bonding, show config rxoffs, show config txtimes, show device, show port * eeprom, \
     show port * module_eeprom, show port * ptypes, show port cap, show port dcb_tc, show port meter, \
-    show port tm, show vf, sleep, tunnel_tso, tx_vlan set pvid, vlan set extend, vlan set inner, \
-    vlan set outer, vlan set qinq_strip, vlan set stripq";
+    show port tm, show vf, sleep, tx_vlan set pvid, vlan set stripq";
 
 /// The name of the command that `line` is, if it is one of those.
 pub fn name_of(line: &str) -> Option<String> {

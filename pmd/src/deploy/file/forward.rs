@@ -42,8 +42,11 @@ pub(super) fn read_all<'a>(
                 return Err(value_type::missing(node, key, ValueType::Text("wan")));
             }
         }
-        let copies = node.get("spread").and_then(Node::text) == Some("copy");
-        let spread = if copies { Spread::Copy } else { Spread::Hash };
+        let spread = match node.get("spread").and_then(Node::text) {
+            Some("copy") => Spread::Copy,
+            Some("inner_hash") => Spread::InnerHash,
+            _ => Spread::Hash,
+        };
         groups.extend(connect(ports, &from, &to, spread, index)?);
         if both_ways {
             groups.extend(connect(ports, &to, &from, spread, index)?);

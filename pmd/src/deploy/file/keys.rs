@@ -158,6 +158,12 @@ pub(super) const PORT: &[Key] = &[
 const RSS: &[Key] = &[
     Key::new("fields", List(&Choice(&FIELD_NAMES)), "What to hash. Default: ip, udp and tcp"),
     Key::new("symmetric", Switch, "Give both directions of a connection one queue. Default: false"),
+    Key::new("inner", Switch, "Hash the innermost IP packet of a tunnel. Default: false"),
+    Key::new(
+        "only",
+        List(&Choice(&["l3-src-only", "l3-dst-only", "l4-src-only", "l4-dst-only"])),
+        "Hash one address, or one port, in place of both",
+    ),
     Key::new(
         "key",
         Text("6d5a56da255b0ec2..."),
@@ -191,7 +197,7 @@ const FORWARD: &[Key] = &[
     Key::new("to", PORT_NAMES, "The port to send on, or several"),
     Key::new(
         "spread",
-        Choice(&["hash", "copy"]),
+        Choice(&["hash", "inner_hash", "copy"]),
         "How several outputs share the packets. Default: hash",
     ),
     Key::new("mode", Mode, "What to do to each packet. Default: io"),

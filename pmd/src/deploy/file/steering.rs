@@ -6,7 +6,7 @@ use super::node::{Located, Node};
 use crate::flow::{ParseRuleError, Rule};
 use crate::header::MacAddr;
 use crate::port::RuleSet;
-use crate::{Error, MacFilter, Rss, RssConfig, RssFields};
+use crate::{Error, MacFilter, Rss, RssConfig, RssFields, RssOnly};
 
 pub(super) fn mac(node: Node<'_>) -> Located<MacAddr> {
     node.parse("a MAC address such as \"02:00:00:00:00:01\"")
@@ -44,6 +44,12 @@ pub(super) fn rss(node: Option<Node<'_>>, queues: u16) -> Located<Rss> {
         rss.fields = fields.items().into_iter().filter_map(named).collect();
     }
     rss.symmetric = node.switch("symmetric", false);
+    rss.options.inner = node.switch("inner", false);
+    let is_listed = |name| node.items_of("only").into_iter().any(|item| item.text() == Some(name));
+    rss.options.only = RssOnly::NAMES
+        .into_iter()
+        .filter_map(|(name, end)| is_listed(name).then_some(end))
+        .collect();
     if let Some(text) = node.get("key") {
         rss = text
             .text()

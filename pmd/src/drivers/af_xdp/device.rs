@@ -16,8 +16,8 @@ use super::{MIN_DEPTH, Options, depth, diagnostics, sizing};
 use crate::base::busy_retry::BusyRetry;
 use crate::base::lock::lock;
 use crate::driver::{
-    Capabilities, Device, DeviceCounters, FilterBy, FlowTable, Health, Host, Needs, Queues, Setup,
-    Status, WeakMap,
+    Capabilities, Device, DeviceCounters, FilterBy, FlowControl, FlowTable, Health, Host, Needs,
+    Queues, Setup, Status, WeakMap,
 };
 use crate::drivers::common::counter_delta::{CardDrops, EthtoolDeltas};
 use crate::drivers::common::frame::Mtu;
@@ -381,6 +381,14 @@ impl Device for XdpDevice {
 
     fn flow_table(&mut self) -> Option<&mut dyn FlowTable> {
         self.running.as_mut().map(|running| &mut running.queue_set as _)
+    }
+
+    fn flow_control(&mut self) -> Option<FlowControl> {
+        self.interface.ethtool().flow_control()
+    }
+
+    fn set_flow_control(&mut self, wanted: FlowControl) -> Result<()> {
+        self.interface.set_flow_control(wanted)
     }
 
     fn counters(&mut self) -> DeviceCounters {

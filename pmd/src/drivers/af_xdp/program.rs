@@ -108,7 +108,8 @@ fn gather_key(code: &mut Assembler, runt: Label) {
     code.compute(Add, OFFSET, Ethernet::LEN as u32);
     code.load(Half, NEXT_HEADER, in_key(at::ETH_TYPE));
     for (tag, part) in [(at::TAG, has::TAG), (at::INNER_TAG, has::INNER_TAG)] {
-        unless_among(code, NEXT_HEADER, [ether_type::VLAN, ether_type::QINQ].map(wire), network);
+        let tags = [ether_type::VLAN, ether_type::QINQ, ether_type::LEGACY_QINQ];
+        unless_among(code, NEXT_HEADER, tags.map(wire), network);
         fetch(code, in_key(tag), Vlan::LEN, done);
         code.compute(Add, OFFSET, Vlan::LEN as u32);
         code.compute(Or, PARTS, u32::from(part));

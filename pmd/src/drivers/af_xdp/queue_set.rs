@@ -85,7 +85,12 @@ impl QueueSet {
         let mut patterns = rule.alternatives()?;
         if rule.may_drop() {
             // Otherwise the kernel would get every fragment, and reassemble a datagram that the rule drops.
-            patterns.iter_mut().for_each(|pattern| *pattern = pattern.with_first_fragments());
+            patterns = patterns.into_iter().map(Masked::with_first_fragments).collect();
+        }
+        if patterns.iter().any(Masked::is_deep) {
+            return Err(Error::config("the XDP program cannot match a tunnel, or so rare a field").with_remedy(
+                "let the frames in by their addresses and ports, and jump to a group that matches the rest",
+            ));
         }
         if taken + patterns.len() > MAX_PATTERNS {
             return Err(Error::config(format!(

@@ -4,11 +4,13 @@
 use std::io;
 
 use super::ifreq::Netdevice;
-use crate::driver::Duplex;
+use crate::driver::{Duplex, FlowControl};
 
 const GET_SETTINGS: u32 = 0x01;
 const GET_DRIVER: u32 = 0x03;
 const GET_RINGS: u32 = 0x10;
+const GET_PAUSE: u32 = 0x12;
+const SET_PAUSE: u32 = 0x13;
 const GET_TX_CHECKSUM: u32 = 0x16;
 const GET_STRINGS: u32 = 0x1b;
 const GET_STATS: u32 = 0x1d;
@@ -72,6 +74,19 @@ impl Netdevice<'_> {
 
     pub(crate) fn rx_ring_size(self) -> Option<u32> {
         Some(word(&self.ask(&[GET_RINGS], SMALL_REPLY).ok()?, 5))
+    }
+
+    pub(crate) fn flow_control(self) -> Option<FlowControl> {
+        let reply = self.ask(&[GET_PAUSE], SMALL_REPLY).ok()?;
+        let [autoneg, rx, tx] = [1, 2, 3].map(|index| word(&reply, index) != 0);
+        Some(FlowControl { rx, tx, autoneg })
+    }
+
+    pub(super) fn set_flow_control(
+        self,
+        FlowControl { rx, tx, autoneg }: FlowControl,
+    ) -> io::Result<()> {
+        self.ask(&[SET_PAUSE, autoneg.into(), rx.into(), tx.into()], 0).map(drop)
     }
 
     pub(crate) fn channels(self) -> Option<Channels> {

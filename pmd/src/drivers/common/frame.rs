@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use crate::DropReason;
-use crate::header::{Ethernet, Header, Layout};
+use crate::header::{Ethernet, Header, Layout, Vlan};
 use crate::limits::MAX_FRAME;
 
-/// Whether a frame of `len` bytes that begins with `start` has more than `mtu` after its tags.
+/// Whether a frame of `len` bytes that begins with `start` has more than `mtu` after its tags. Cards leave room
+/// for one tag whether or not it is there.
 #[inline]
 pub(crate) fn exceeds_mtu(start: &[u8], len: usize, mtu: usize) -> bool {
-    len > Ethernet::LEN + mtu
+    len > Ethernet::LEN + Vlan::LEN + mtu
         && Layout::parse(start).is_none_or(|layout| len > layout.link_len + mtu)
 }
 

@@ -11,7 +11,7 @@ use super::ethtool::LinkMode;
 use super::ifreq::{Netdevice, Setting};
 use super::netlink::{self, LinkInfo};
 use crate::base::error::OrCannot;
-use crate::driver::{Handover, Ledger, Predecessor, Status};
+use crate::driver::{FlowControl, Handover, Ledger, Predecessor, Status};
 use crate::header::MacAddr;
 use crate::{Error, Result, logging};
 
@@ -42,6 +42,8 @@ struct Changes {
     /// The MTU that it had, and the one that it was given.
     raised_mtu: Option<(u32, u32)>,
     offloads_turned_off: Vec<&'static str>,
+    /// The flow control that it had.
+    flow_control: Option<FlowControl>,
     brought_up: bool,
 }
 
@@ -199,6 +201,7 @@ impl Interface {
         for mut old in handover.take(|old: &Self| old.changes.index == index) {
             let changes = self.changes_to(index);
             changes.offloads_turned_off.append(&mut old.changes.offloads_turned_off);
+            changes.flow_control = old.changes.flow_control.take().or(changes.flow_control);
             changes.brought_up |= std::mem::take(&mut old.changes.brought_up);
             if let Some((original, raised)) = old.changes.raised_mtu {
                 let kept = port_mtu.map_or(original, u32::from).max(original).min(raised);
@@ -262,6 +265,21 @@ impl Interface {
         let turned_off = &mut self.changes_to(index).offloads_turned_off;
         turned_off.retain(|offload| !on.contains(offload));
         turned_off.extend(on);
+        Ok(())
+    }
+
+    /// Changes its flow control, until this is dropped.
+    pub(crate) fn set_flow_control(&mut self, wanted: FlowControl) -> Result<()> {
+        let change = |(index, device): (c_int, Netdevice<'_>)| {
+            let before = device.flow_control();
+            device.set_flow_control(wanted).map(|()| (index, before))
+        };
+        let (index, before) = self
+            .netdevice()
+            .and_then(change)
+            .or_cannot(format!("set the flow control of `{}`", self.name()))?;
+        let original = &mut self.changes_to(index).flow_control;
+        *original = original.or(before);
         Ok(())
     }
 
@@ -338,7 +356,8 @@ impl Predecessor for Interface {
 impl Drop for Interface {
     fn drop(&mut self) {
         self.hand_over();
-        let Changes { index, raised_mtu, ref offloads_turned_off, brought_up } = self.changes;
+        let Changes { index, raised_mtu, ref offloads_turned_off, flow_control, brought_up } =
+            self.changes;
         let Some((_, device)) = self.netdevice().ok().filter(|&(now, _)| now == index) else {
             return;
         };
@@ -354,6 +373,9 @@ impl Drop for Interface {
         {
             let offloads = offloads_turned_off.join(" and ");
             logging::warn!("cannot turn {offloads} on again on `{}`: {error}", device.name());
+        }
+        if let Some(Err(error)) = flow_control.map(|original| device.set_flow_control(original)) {
+            logging::warn!("cannot put the flow control of `{}` back: {error}", device.name());
         }
         if brought_up && let Err(error) = device.set(Setting::Enabled(false)) {
             logging::warn!("cannot take `{}` down again: {error}", device.name());

@@ -26,6 +26,8 @@ pub(super) struct TapDevice {
     /// The name under which it is made again.
     name: String,
     persists: bool,
+    /// The port's address, if that is not the interface's.
+    pub(super) own_mac: Option<MacAddr>,
     tap: TapInterface,
     /// The port's handover, while the port is started.
     handover: Option<Handover>,
@@ -153,15 +155,22 @@ impl Drop for TapInterface {
 }
 
 impl TapDevice {
-    pub(super) fn open(name: Option<&str>, mac: Option<MacAddr>, persists: bool) -> Result<Self> {
+    /// With no `name`, the kernel makes one from `template`.
+    pub(super) fn open(
+        name: Option<&str>,
+        template: &str,
+        mac: Option<MacAddr>,
+        persists: bool,
+    ) -> Result<Self> {
         let tap = match name {
             Some(name) => TapInterface::open_when_free(name, mac)?,
-            None => TapInterface::new("dtap%d", Target::New, mac)?,
+            None => TapInterface::new(template, Target::New, mac)?,
         };
         let (seen, details) = tap.query()?;
         Ok(Self {
             name: tap.first().name().or_cannot("find the TAP")?,
             persists,
+            own_mac: None,
             tap,
             handover: None,
             was_deleted: false,
@@ -228,6 +237,7 @@ impl Device for TapDevice {
         Status {
             link_up: self.handover.is_some() && state == TunState::Up && self.seen.running,
             removed: state == TunState::Deleted,
+            mac: self.own_mac.unwrap_or(self.seen.mac),
             ..self.seen.status()
         }
     }

@@ -42,11 +42,8 @@ impl Driver for Tap {
     }
 
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
-        // A longer name than a new interface can have may be an alternative name of one that exists.
-        args.text(&IFACE).map(|name| check_name(name, LONGEST_NAME)).transpose()?;
         mac(args, 0)?;
-        let queues = Needs::queues(port.rx_queues.min(MAX_QUEUES), port.tx_queues.min(MAX_QUEUES));
-        Ok(Needs { longest_frame: MAX_FRAME, ..queues })
+        needs(args.text(&IFACE), port)
     }
 
     fn check_host(&self) -> Result<()> {
@@ -59,8 +56,22 @@ impl Driver for Tap {
 
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
         let mac = mac(args, host.port as u8)?;
-        Ok(Box::new(TapDevice::open(args.text(&IFACE), mac, args.is_on(&PERSIST))?))
+        Ok(Box::new(TapDevice::open(args.text(&IFACE), "dtap%d", mac, args.is_on(&PERSIST))?))
     }
+}
+
+pub(super) fn needs(name: Option<&str>, port: &PortConfig) -> Result<Needs> {
+    // A longer name than a new interface can have may be an alternative name of one that exists.
+    name.map(|name| check_name(name, LONGEST_NAME)).transpose()?;
+    let queues = Needs::queues(port.rx_queues.min(MAX_QUEUES), port.tx_queues.min(MAX_QUEUES));
+    Ok(Needs { longest_frame: MAX_FRAME, ..queues })
+}
+
+/// A port that is the far end of a TAP, as a guest is, and so has an address of its own.
+pub(super) fn open_behind(name: Option<&str>, own: MacAddr) -> Result<Box<dyn Device>> {
+    let mut device = TapDevice::open(name, "tap%d", None, false)?;
+    device.own_mac = Some(own);
+    Ok(Box::new(device))
 }
 
 fn mac(args: &Args, port: u8) -> Result<Option<MacAddr>> {

@@ -9,12 +9,15 @@ use crate::driver::{Arg, ArgKind, Args, Backing, Device, Driver, Host, Needs};
 use crate::drivers::common::unix::Address;
 use crate::drivers::common::vhost_user::MOST_PAIRS;
 use crate::drivers::common::virtio::{Features, LARGEST_RING, QueueSizes};
+use crate::drivers::tap;
 use crate::header::MacAddr;
 use crate::{Error, PortConfig, Result};
 
 const USUAL_SIZE: u16 = 256;
 
-const PATH: Arg = Arg::new("path", ArgKind::Text("PATH"), "the socket's file").required();
+const PATH: Arg =
+    Arg::new("path", ArgKind::Text("PATH"), "the socket's file, or /dev/vhost-net for a TAP")
+        .required();
 const QUEUES: Arg = Arg::new(
     "queues",
     ArgKind::Number(1, MOST_PAIRS as u32),
@@ -34,7 +37,14 @@ const IN_ORDER: Arg =
     Arg::new("in_order", ArgKind::Switch, "ask for buffers to be used in order").or("1");
 const PACKED: Arg = Arg::flag("packed_vq", "ask for packed rings");
 
-const USE_TAP: &str = "to reach the kernel, use `net_tap0,iface=NAME`";
+const IFACE: Arg = Arg::new(
+    "iface",
+    ArgKind::Text("NAME"),
+    "with `path=/dev/vhost-net`, the TAP; by default, the first free tapN",
+);
+
+/// The kernel's back end only leads to a TAP, so the port opens one itself.
+const KERNEL: &str = "/dev/vhost-net";
 
 const ARGUMENTS: &[Arg] = &[
     PATH,
@@ -45,7 +55,7 @@ const ARGUMENTS: &[Arg] = &[
     MERGEABLE,
     IN_ORDER,
     PACKED,
-    Arg::new("iface", ArgKind::Refused(USE_TAP), ""),
+    IFACE,
     Arg::new("cq", ArgKind::Ignored, ""),
     Arg::new("vectorized", ArgKind::Ignored, ""),
     Arg::new("speed", ArgKind::Ignored, ""),
@@ -64,13 +74,19 @@ impl Driver for VirtioUser {
 
     fn needs(&self, args: &Args, port: &PortConfig) -> Result<Needs> {
         let options = Options::new(args)?;
+        if is_for_kernel(args) {
+            return tap::needs(args.text(&IFACE), port);
+        }
         let mut needs = options.sizes(port).needs(port, options.features);
         needs.buffers.backing = Backing::Shared;
         Ok(needs)
     }
 
     fn memory(&self, args: &Args, port: &PortConfig, _: &Needs) -> usize {
-        Options::new(args).map_or(0, |options| options.sizes(port).memory())
+        Options::new(args)
+            .ok()
+            .filter(|_| !is_for_kernel(args))
+            .map_or(0, |options| options.sizes(port).memory())
     }
 
     fn is_exclusive(&self) -> bool {
@@ -78,8 +94,18 @@ impl Driver for VirtioUser {
     }
 
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
+        if is_for_kernel(args) {
+            return tap::open_behind(
+                args.text(&IFACE),
+                args.mac(&MAC)?.unwrap_or(host.spare_mac()),
+            );
+        }
         Ok(Box::new(device::open(Options::new(args)?, host)?))
     }
+}
+
+fn is_for_kernel(args: &Args) -> bool {
+    args.text(&PATH) == Some(KERNEL)
 }
 
 struct Options {
@@ -96,11 +122,12 @@ impl Options {
     fn new(args: &Args) -> Result<Self> {
         let path = args.text(&PATH).unwrap_or_default();
         let size = args.number(&QUEUE_SIZE).map(|size| size as u16);
-        if path.starts_with("/dev/vhost-") {
-            return Err(Error::config(format!(
-                "`{path}` is not supported, only a back end on a socket"
-            ))
-            .with_remedy(USE_TAP));
+        if path.starts_with("/dev/vhost-") && !is_for_kernel(args) {
+            return Err(Error::config(format!("`{path}` is not supported"))
+                .with_remedy(format!("name a back end's socket, or {KERNEL}")));
+        } else if args.text(&IFACE).is_some() && !is_for_kernel(args) {
+            return Err(Error::config("`iface` names a TAP, and a back end on a socket has none")
+                .with_remedy(format!("leave it out, or give `path={KERNEL}`")));
         } else if let Some(size) = size.filter(|size| !size.is_power_of_two()) {
             let wrong = Error::config(format!("`queue_size={size}` is not a power of two"));
             return Err(wrong.with_remedy(format!("try {}", size.next_power_of_two())));

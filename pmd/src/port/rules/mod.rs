@@ -1,6 +1,7 @@
 //! Changing a port's flow rules under traffic. A replacement is always in place before the old state is removed.
 
 mod double_buffer;
+mod hits;
 mod replace;
 mod rule_set;
 
@@ -9,10 +10,8 @@ pub(crate) use rule_set::RuleSet;
 
 use super::{Port, State};
 use crate::Result;
-use crate::base::error::refuse;
 use crate::driver::FilterBy;
-use crate::flow::{Action, Hits, Rule, RuleId, RuleInfo};
-use crate::port::queue::RxSlot;
+use crate::flow::{Hits, Rule, RuleId, RuleInfo};
 
 impl Port {
     /// Adds a [flow rule](crate::flow). It is applied whole, or refused with the reason.
@@ -28,13 +27,13 @@ impl Port {
         let is_in_device =
             state.device.flow_table().is_some_and(|table| state.rules.offload(table, id));
         let demoted = if is_in_device { Demoted::new() } else { state.rules.demote_after(id) };
-        let widens = !is_in_device && !had_any_in_software;
+        let widens = state.rules.has_any_in_software() && !had_any_in_software;
         if widens {
             state.filter_by = FilterBy::Software;
             state.rebuild_policy();
         }
-        state.publish_and(|source| {
-            if let Some(hits) = source.hits().get_mut(slot) {
+        state.publish_and(|hits| {
+            if let Some(hits) = hits.get_mut(slot) {
                 *hits = Hits::default();
             }
         });
@@ -78,29 +77,13 @@ impl Port {
         let rules = &self.state().rules;
         rules.ids().filter_map(|id| rules.info(id)).collect()
     }
-
-    /// What a rule with the action [`Count`](crate::flow::Action::Count) has counted.
-    pub fn rule_hits(&self, id: RuleId) -> Result<Hits> {
-        let state = &mut *self.state();
-        let entry = state.rules.entry(id)?;
-        if !entry.rule.actions.contains(&Action::Count) {
-            return refuse(format!("rule {id} does not count"), "give it the action `count`");
-        }
-        let mut total = entry.past_hits;
-        RxSlot::change_all(&mut state.rx, |sources| {
-            for source in sources.iter_mut().filter_map(|source| source.as_mut()) {
-                total += source.hits().get(entry.slot).copied().unwrap_or_default();
-            }
-        });
-        Ok(total)
-    }
 }
 
 impl State {
     fn check_rule(&mut self, rule: &Rule) -> Result<()> {
         self.check_open()?;
         let (_, prepared) = self.rules.prepare(rule, self.plan.config.rx_queues)?;
-        let needs_admission = self.plan.config.filter.isolated && rule.group == 0;
+        let needs_admission = self.plan.config.filter.isolated && rule.meets_arrivals();
         match self.device.flow_table().filter(|_| needs_admission) {
             Some(table) if self.rules.level(table, rule, &prepared).is_err() => {
                 table.check_admission(rule)
@@ -138,22 +121,5 @@ impl State {
         if self.filter_device(&self.plan.config.filter.clone()).is_ok() {
             self.rebuild_policy();
         }
-    }
-
-    /// Every rule with what it has counted, pausing the queues only once.
-    pub(crate) fn rules_with_hits(&mut self) -> Vec<(RuleInfo, Hits)> {
-        if self.rules.is_empty() {
-            return Vec::new();
-        }
-        let by_queue: Vec<_> = RxSlot::change_all(&mut self.rx, |sources| {
-            sources.iter_mut().filter_map(|source| Some(source.as_mut()?.hits().to_vec())).collect()
-        });
-        let tally = |id| {
-            let entry = self.rules.entry(id).ok()?;
-            let mut total = entry.past_hits;
-            by_queue.iter().filter_map(|hits| hits.get(entry.slot)).for_each(|hits| total += *hits);
-            Some((self.rules.info(id)?, total))
-        };
-        self.rules.ids().filter_map(tally).collect()
     }
 }

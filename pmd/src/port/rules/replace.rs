@@ -40,9 +40,9 @@ impl State {
             self.filter_by = FilterBy::Software;
             self.rebuild_policy();
         }
-        self.publish_and(|source| {
-            counted.push(source.hits().to_vec());
-            source.hits().fill(Hits::default());
+        self.publish_and(|hits| {
+            counted.push(hits.to_vec());
+            hits.fill(Hits::default());
         });
         counted.iter().for_each(|hits| old.add_past_hits(hits));
         self.rules.inherit_hits(&old, &pairs);
@@ -58,7 +58,7 @@ impl State {
                 pending.iter().for_each(|&id| drop(self.rules.admit(table, id)));
                 Ok(())
             }
-            None => self.widen_filter(!pending.is_empty(), std::iter::empty()),
+            None => self.widen_filter(self.rules.has_any_in_software(), std::iter::empty()),
         };
         old.detach_all();
         widened?;

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Instant;
 
 use pollmode_rss::flow::{Matcher, Prepared};
 
@@ -24,6 +25,10 @@ pub(crate) struct RuleSet {
     in_device: BTreeMap<RuleId, Offloaded>,
     /// The rules in software that choose a queue.
     steering: BTreeSet<RuleId>,
+    /// How many are egress rules, all of which are in software.
+    egress: usize,
+    /// For each rule that ages, the packets that it had counted, and since when.
+    last_hits: BTreeMap<RuleId, (u64, Instant)>,
     free_slots: Vec<u32>,
     matchers: DoubleBuffer,
 }
@@ -37,6 +42,15 @@ pub(super) struct Entry {
     why_in_software: Option<String>,
     /// What lets its frames into an isolated device, while it runs in software.
     admission: Option<FlowHandle>,
+}
+
+impl Entry {
+    /// All that it has counted, given what the running queues have.
+    pub(super) fn total(&self, by_slot: &[Hits]) -> Hits {
+        let mut total = self.past_hits;
+        total += by_slot.get(self.slot).copied().unwrap_or_default();
+        total
+    }
 }
 
 pub(super) struct Offloaded {
@@ -53,8 +67,45 @@ impl RuleSet {
         self.entries.is_empty()
     }
 
+    pub(in crate::port) fn has_ingress(&self) -> bool {
+        self.entries.len() > self.egress
+    }
+
+    pub(in crate::port) fn has_egress(&self) -> bool {
+        self.egress > 0
+    }
+
+    /// Whether software runs any rule for what is received.
     pub(in crate::port) fn has_any_in_software(&self) -> bool {
-        self.entries.len() > self.in_device.len()
+        self.entries.len() > self.in_device.len() + self.egress
+    }
+
+    pub(super) fn has_aging(&self) -> bool {
+        !self.last_hits.is_empty()
+    }
+
+    pub(super) fn note_last_hits(&mut self, by_slot: &[Hits]) {
+        for (id, last) in &mut self.last_hits {
+            let packets = self.entries[id].total(by_slot).packets;
+            if packets != last.0 {
+                *last = (packets, Instant::now());
+            }
+        }
+    }
+
+    /// The rules that had aged when their counts were last read, at `now`.
+    pub(super) fn aged(&self, now: Instant) -> Vec<RuleId> {
+        let has_aged = |id, since: &Instant| {
+            self.entries[id]
+                .rule
+                .age()
+                .is_some_and(|age| now.saturating_duration_since(*since) >= age)
+        };
+        self.last_hits
+            .iter()
+            .filter(|(id, (_, since))| has_aged(*id, since))
+            .map(|(id, _)| *id)
+            .collect()
     }
 
     pub(in crate::port) fn steers_in_software(&self) -> bool {
@@ -98,6 +149,8 @@ impl RuleSet {
             (self.free_slots.pop().unwrap_or(self.entries.len() as u32), Arc::new(prepared));
         self.matchers.edit(Edit::Insert(slot, Arc::clone(&prepared)));
         self.steering.extend(prepared.steers().then_some(id));
+        self.egress += usize::from(rule.egress);
+        self.last_hits.extend(rule.age().map(|_| (id, (0, Instant::now()))));
         let (slot, past_hits) = (slot as usize, Hits::default());
         self.entries.entry(id).or_insert(Entry {
             rule,
@@ -112,7 +165,9 @@ impl RuleSet {
     pub(super) fn remove(&mut self, id: RuleId) {
         self.in_device.remove(&id);
         self.steering.remove(&id);
-        if let Some(Entry { slot, prepared, .. }) = self.entries.remove(&id) {
+        self.last_hits.remove(&id);
+        if let Some(Entry { slot, prepared, rule, .. }) = self.entries.remove(&id) {
+            self.egress -= usize::from(rule.egress);
             self.matchers.edit(Edit::Remove(slot as u32, prepared));
             self.free_slots.push(slot as u32);
         }
@@ -168,6 +223,7 @@ impl RuleSet {
             self.entries
                 .entry(*id)
                 .and_modify(|entry| entry.past_hits = old.entries[old_id].past_hits);
+            self.last_hits.extend(old.last_hits.get(old_id).map(|last| (*id, *last)));
         }
     }
 
@@ -193,7 +249,9 @@ impl RuleSet {
         prepared: &Prepared,
     ) -> Result<u32> {
         let refuse = |reason: String| Err(Error::config(reason));
-        if rule.group != 0 {
+        if rule.egress {
+            return refuse("the device has no egress rules".to_owned());
+        } else if rule.group != 0 {
             return refuse("the device has no groups".to_owned());
         }
         let level = table.level(rule)?;
@@ -275,7 +333,7 @@ impl RuleSet {
     /// Lets the frames of a rule into an isolated device, if software runs it.
     pub(super) fn admit(&mut self, table: &mut dyn FlowTable, id: RuleId) -> Result<()> {
         if let Some(Entry { rule, admission: admission @ None, .. }) = self.entries.get_mut(&id)
-            && rule.group == 0
+            && rule.meets_arrivals()
             && !self.in_device.contains_key(&id)
         {
             *admission = Some(table.admit(rule)?);

@@ -5,13 +5,15 @@ use pollmode_mbuf::header::{Header, Layout, ParseResults, Vlan};
 use pollmode_mbuf::{Burst, Mbuf};
 
 use super::group::Group;
-use super::prepared::{Effect, Fate};
+use super::prepared::{EGRESS, Effect, Fate, GroupId};
 use super::{Hits, Matcher, Verdict};
 use crate::batch::fill_from;
+use crate::flow::deep::DeepKey;
 use crate::flow::key::{Key, NARROW, WIDE};
+use crate::flow::rewrite::restore_tag;
 
-/// In place of a winner's slot: the packet needs more than one lookup.
-const FIRST_FRAGMENT: u32 = Winners::NONE - 1;
+/// In place of a winner's slot: the packet needs more than its batch's lookup, as a first fragment does.
+const ONE_BY_ONE: u32 = Winners::NONE - 1;
 
 /// What most rules do, with no choice to make. It has the size of [`Hits`], so one offset finds both.
 #[derive(Clone, Copy, Default)]
@@ -19,14 +21,18 @@ const FIRST_FRAGMENT: u32 = Winners::NONE - 1;
 pub(super) enum Shortcut {
     Counted(Verdict),
     Uncounted(Verdict),
-    /// The rule marks or jumps.
+    /// The rule marks, rewrites or jumps.
     #[default]
     None,
 }
 
 impl Shortcut {
     pub(super) fn of(effect: &Effect, slot: u32) -> Self {
-        match effect.verdict(slot).ok().filter(|_| effect.mark.is_none()) {
+        match effect
+            .verdict(slot)
+            .ok()
+            .filter(|_| effect.mark.is_none() && effect.rewrites.is_empty())
+        {
             Some(verdict) if effect.counts => Self::Counted(verdict),
             Some(verdict) => Self::Uncounted(verdict),
             None => Self::None,
@@ -68,6 +74,13 @@ impl Arrivals<'_> {
     }
 }
 
+/// What one packet is looked up by.
+struct Keys {
+    key: Key,
+    /// Only if a rule needs it.
+    deep: Option<DeepKey>,
+}
+
 impl Matcher {
     /// Applies the rules to the packets from position `from` on, and appends a verdict for each. If the
     /// `device_strips`, a packet's stripped tag was on the wire. `hits` has a place for each slot.
@@ -80,12 +93,16 @@ impl Matcher {
         hits: &mut [Hits],
         verdicts: &mut Vec<Verdict>,
     ) {
+        let mut has_acted = false;
         for first_row in (from..burst.len()).step_by(BATCH) {
             let rows = first_row..burst.len().min(first_row + BATCH);
             let has_stripped = device_strips
                 && burst[rows.clone()].iter().any(|packet| packet.stripped_vlan().is_some());
             let mut slots = [Winners::NONE; BATCH];
-            if has_stripped || !self.search_plain_ipv4(&burst[rows.clone()], &mut slots) {
+            if self.deep_rules > 0 {
+                burst.parse();
+                slots = [ONE_BY_ONE; BATCH];
+            } else if has_stripped || !self.search_plain_ipv4(&burst[rows.clone()], &mut slots) {
                 let (packets, parsed) = burst.parse().view();
                 let arrivals = Arrivals { parsed: Some(parsed), first_row, has_stripped };
                 slots = self.search_frames(&packets[rows.clone()], arrivals);
@@ -106,15 +123,26 @@ impl Matcher {
                 let (packet, arrivals) =
                     (&mut packets[first_row + nth], Arrivals { parsed, first_row, has_stripped });
                 verdicts[nth] = self.act(packet, nth, slots[nth], arrivals, hits);
+                has_acted = true;
             }
         }
+        if has_acted && self.rewriting_rules > 0 {
+            burst.forget_parse();
+        }
+    }
+
+    /// Applies the egress rules to `packet`, and returns whether it may be sent.
+    pub fn admit_egress(&self, packet: &mut Mbuf, hits: &mut [Hits]) -> bool {
+        let arrivals = Arrivals { parsed: None, first_row: 0, has_stripped: false };
+        packet.gather_headers();
+        self.match_alone(packet, 0, EGRESS, arrivals, hits) != Verdict::Drop
     }
 
     /// Finds the slots of the winners of group 0, if all of `batch` is plain IPv4 and the rules need only its narrow
     /// keys. Those cost little more to read from the frames than from a parse.
     #[inline(never)]
     fn search_plain_ipv4(&self, batch: &[Mbuf], slots: &mut [u32; BATCH]) -> bool {
-        let (Group { narrow, wide }, mut keys) = (&self.first_group, [[0; NARROW]; BATCH]);
+        let (Group { narrow, wide, .. }, mut keys) = (&self.first_group, [[0; NARROW]; BATCH]);
         let read = |packet: &Mbuf, key: &mut [u32; NARROW]| {
             let headers = Layout::plain_ipv4(packet.data());
             headers.map(|headers| Key::fill_plain_narrow(key, headers)).is_some()
@@ -136,11 +164,11 @@ impl Matcher {
             if !arrivals.read_key(nth, packet, &mut key) {
                 exceptions[nth] = Some(Winners::NONE);
             } else if key.is_first_fragment() {
-                exceptions[nth] = Some(FIRST_FRAGMENT);
+                exceptions[nth] = Some(ONE_BY_ONE);
             }
             (narrow_keys[nth], wide_keys[nth]) = (key.narrow(), key.wide());
         }
-        let (Group { narrow, wide }, mut winners) = (&self.first_group, Winners::default());
+        let (Group { narrow, wide, .. }, mut winners) = (&self.first_group, Winners::default());
         narrow.search(&narrow_keys, batch.len(), &mut winners);
         wide.search(&wide_keys, batch.len(), &mut winners);
         let slots = winners.ids();
@@ -157,20 +185,18 @@ impl Matcher {
         arrivals: Arrivals<'_>,
         hits: &mut [Hits],
     ) -> Verdict {
-        let next_group = match slot {
+        let group = match slot {
             Winners::NONE => return Verdict::Pass,
-            FIRST_FRAGMENT => 0,
+            ONE_BY_ONE => 0,
             _ => match self.apply(slot, packet, arrivals, hits) {
                 Ok(verdict) => return verdict,
                 Err(group) => group,
             },
         };
-        let mut key = Key::default();
-        arrivals.read_key(nth, packet, &mut key);
-        if slot == FIRST_FRAGMENT && self.drops_first_fragment(packet, &key, arrivals, hits) {
-            return Verdict::Drop;
-        }
-        self.jump(next_group, packet, &key, arrivals, hits)
+        let is_rewritten =
+            self.effects.get(slot as usize).is_some_and(|it| !it.rewrites.is_empty());
+        let parsed = arrivals.parsed.filter(|_| !is_rewritten);
+        self.match_alone(packet, nth, group, Arrivals { parsed, ..arrivals }, hits)
     }
 
     /// Carries out one rule, and returns its verdict, or else the group to go on with.
@@ -181,7 +207,7 @@ impl Matcher {
         packet: &mut Mbuf,
         arrivals: Arrivals<'_>,
         hits: &mut [Hits],
-    ) -> Result<Verdict, u32> {
+    ) -> Result<Verdict, GroupId> {
         let effect = &self.effects[slot as usize];
         if effect.counts {
             arrivals.count(packet, &mut hits[slot as usize]);
@@ -189,59 +215,109 @@ impl Matcher {
         if let Some(mark) = effect.mark {
             packet.set_mark(mark);
         }
+        if !effect.rewrites.is_empty()
+            && rewrite(effect, arrivals.stripped(packet), packet).is_none()
+        {
+            return Ok(Verdict::Drop);
+        }
         effect.verdict(slot)
     }
 
-    /// Carries out the best rule of `group`, and any that it leads to.
+    fn keys_of(&self, packet: &Mbuf, nth: usize, arrivals: Arrivals<'_>) -> Option<Keys> {
+        let mut key = Key::default();
+        let deep = (self.deep_rules > 0).then(|| DeepKey::of_packet(packet, false));
+        arrivals.read_key(nth, packet, &mut key).then_some(Keys { key, deep })
+    }
+
+    /// Looks the `nth` packet up by itself from `group` on, and afresh after each rule that rewrites it.
     #[inline(never)]
-    fn jump(
+    fn match_alone(
         &self,
-        mut group: u32,
         packet: &mut Mbuf,
-        key: &Key,
-        arrivals: Arrivals<'_>,
+        nth: usize,
+        mut group: GroupId,
+        mut arrivals: Arrivals<'_>,
         hits: &mut [Hits],
     ) -> Verdict {
-        // A jump always goes to a higher group, so this ends.
-        while let Some(slot) = self.winner_in(group, key) {
-            match self.apply(slot, packet, arrivals, hits) {
+        while let Some(keys) = self.keys_of(packet, nth, arrivals) {
+            let is_first = keys.key.is_first_fragment()
+                || keys.deep.is_some_and(|deep| deep.has_first_fragment);
+            if is_first && self.drops_first_fragment(packet, group, &keys, arrivals, hits) {
+                return Verdict::Drop;
+            }
+            match self.jump(group, packet, &keys, arrivals, hits) {
                 Ok(verdict) => return verdict,
-                Err(next) => group = next,
+                Err(next) => (group, arrivals.parsed) = (next, None),
             }
         }
         Verdict::Pass
     }
 
-    /// Carries out the rules that the whole datagram would meet, if they drop it. Otherwise the ports must
+    /// Carries out the best rule of `group`, and any that it leads to. After one that rewrites and jumps, it returns the
+    /// group to go on with.
+    fn jump(
+        &self,
+        mut group: GroupId,
+        packet: &mut Mbuf,
+        keys: &Keys,
+        arrivals: Arrivals<'_>,
+        hits: &mut [Hits],
+    ) -> Result<Verdict, GroupId> {
+        // A jump always goes to a higher group, so this ends.
+        while let Some(slot) = self.winner_in(group, keys) {
+            match self.apply(slot, packet, arrivals, hits) {
+                Err(next) if self.effects[slot as usize].rewrites.is_empty() => group = next,
+                outcome => return outcome,
+            }
+        }
+        Ok(Verdict::Pass)
+    }
+
+    /// Carries out the rules that the whole datagram would meet from `group` on, if they drop it. Otherwise the ports must
     /// not count, so that all its fragments go one way.
     #[cold]
     fn drops_first_fragment(
         &self,
         packet: &mut Mbuf,
-        key: &Key,
+        group: GroupId,
+        Keys { key, deep }: &Keys,
         arrivals: Arrivals<'_>,
         hits: &mut [Hits],
     ) -> bool {
-        let Some(whole) = key.reassembled() else {
-            // Such a fragment serves only to get past a filter (RFC 1858, RFC 7112).
-            return self.drops_by_port();
+        let whole = if key.is_first_fragment() { key.reassembled() } else { Some(*key) };
+        let is_cut_off = whole.is_none() || deep.is_some_and(|deep| deep.is_cut_off);
+        // Such a fragment serves only to get past a filter (RFC 1858, RFC 7112).
+        if is_cut_off && group & EGRESS == 0 && self.drops_by_port() {
+            return true;
+        }
+        let whole = Keys {
+            key: whole.unwrap_or(*key),
+            deep: deep.map(|_| DeepKey::of_packet(packet, true)),
         };
-        let fate = |slot: u32| &self.effects[slot as usize].fate;
-        let last = std::iter::successors(self.winner_in(0, &whole), |&slot| match fate(slot) {
-            Fate::Jump(group) => self.winner_in(*group, &whole),
+        let effect = |slot: u32| &self.effects[slot as usize];
+        let next = |&slot: &u32| match effect(slot).fate {
+            // The packet must not be changed until its fate is known.
+            Fate::Jump(group) if effect(slot).rewrites.is_empty() => self.winner_in(group, &whole),
             _ => None,
-        })
-        .last();
-        last.is_some_and(|slot| matches!(fate(slot), Fate::Drop))
-            && self.jump(0, packet, &whole, arrivals, hits) == Verdict::Drop
+        };
+        let last = std::iter::successors(self.winner_in(group, &whole), next).last();
+        last.is_some_and(|slot| matches!(effect(slot).fate, Fate::Drop))
+            && self.jump(group, packet, &whole, arrivals, hits) == Ok(Verdict::Drop)
     }
 
-    fn winner_in(&self, group: u32, key: &Key) -> Option<u32> {
-        if group == 0 { &self.first_group } else { self.later_groups.get(&group)? }.winner(key)
+    fn winner_in(&self, group: GroupId, keys: &Keys) -> Option<u32> {
+        let group = if group == 0 { &self.first_group } else { self.later_groups.get(&group)? };
+        group.winner(&keys.key, keys.deep.as_ref())
     }
 
     /// Hashes the packets from position `from` on that a rule spreads, and turns their verdicts into queues.
-    pub fn spread(&self, burst: &mut Burst, from: usize, verdicts: &mut [Verdict]) {
+    pub fn spread(
+        &self,
+        burst: &mut Burst,
+        from: usize,
+        port_table: &[u16],
+        verdicts: &mut [Verdict],
+    ) {
         let Some(hasher) = self.hasher.as_ref().filter(|_| self.spreading_rules > 0) else {
             return;
         };
@@ -252,14 +328,26 @@ impl Matcher {
             },
             _ => None,
         };
-        hasher.set_hashes_over(burst, from, |index| Some(spread(verdicts[index])?.fields));
+        hasher.set_hashes_over(burst, from, |index| Some(spread(verdicts[index])?.hashing));
         for (packet, verdict) in burst[from..].iter().zip(verdicts) {
-            if let Some(table) = spread(*verdict).map(|spread| &spread.table) {
-                *verdict =
-                    Verdict::Queue(table[packet.hash().unwrap_or(0) as usize & (table.len() - 1)]);
+            if let Some(table) =
+                spread(*verdict).map(|spread| spread.table.as_deref().unwrap_or(port_table))
+            {
+                *verdict = Verdict::Queue(
+                    table
+                        .get(packet.hash().unwrap_or(0) as usize & table.len().wrapping_sub(1))
+                        .copied()
+                        .unwrap_or(0),
+                );
             }
         }
     }
+}
+
+#[inline(never)]
+fn rewrite(effect: &Effect, stripped: Option<u16>, packet: &mut Mbuf) -> Option<()> {
+    stripped.into_iter().try_for_each(|tci| restore_tag(packet, tci))?;
+    effect.rewrites.iter().try_for_each(|rewrite| rewrite.apply(packet))
 }
 
 /// Deals with the packets whose rules have a shortcut, and those that match none. Returns a bit for each of the others.

@@ -9,10 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use classify::Shortcut;
 use group::Group;
 pub use prepared::Prepared;
-use prepared::{Effect, Fate};
+use prepared::{Effect, Fate, GroupId, GroupMask};
 
 use super::RuleError;
-use super::key::Key;
 use super::rule::{MAX_ENTRIES, MAX_MASKS, MAX_RULES};
 use crate::{RssConfig, RssFields, SoftRss};
 
@@ -51,7 +50,7 @@ pub enum Verdict {
 pub struct Matcher {
     /// Group 0, which every frame meets.
     first_group: Group,
-    later_groups: BTreeMap<u32, Group>,
+    later_groups: BTreeMap<GroupId, Group>,
     /// By slot.
     effects: Vec<Effect>,
     /// Likewise.
@@ -59,12 +58,15 @@ pub struct Matcher {
     rules: usize,
     entries: usize,
     /// How many entries have each mask that is not of prefixes, by group.
-    irregular_masks: BTreeMap<(u32, Key), usize>,
+    irregular_masks: BTreeMap<GroupMask, usize>,
     spreading_rules: usize,
     /// The rules that look at a port, and drop or jump.
     port_drop_rules: usize,
     /// The rules that drop.
     drop_rules: usize,
+    /// The rules that need a deep key.
+    deep_rules: usize,
+    rewriting_rules: usize,
     /// Made for the first rule that spreads.
     hasher: Option<SoftRss>,
 }
@@ -96,7 +98,9 @@ impl Matcher {
         self.shortcuts[slot as usize] = Shortcut::of(&rule.effect, slot);
         (self.rules, self.entries) = (self.rules + 1, self.entries + rule.alternatives.len());
         self.port_drop_rules += usize::from(rule.may_drop_by_port);
-        self.drop_rules += usize::from(matches!(rule.effect.fate, Fate::Drop));
+        self.drop_rules += usize::from(rule.drops());
+        self.deep_rules += usize::from(rule.is_deep());
+        self.rewriting_rules += usize::from(!rule.effect.rewrites.is_empty());
         if let Fate::Spread(_) = rule.effect.fate {
             self.spreading_rules += 1;
             self.hasher.get_or_insert_with(|| {
@@ -120,7 +124,9 @@ impl Matcher {
         let effect = std::mem::take(&mut self.effects[slot as usize]);
         self.spreading_rules -= usize::from(matches!(effect.fate, Fate::Spread(_)));
         self.port_drop_rules -= usize::from(rule.may_drop_by_port);
-        self.drop_rules -= usize::from(matches!(effect.fate, Fate::Drop));
+        self.drop_rules -= usize::from(rule.drops());
+        self.deep_rules -= usize::from(rule.is_deep());
+        self.rewriting_rules -= usize::from(!rule.effect.rewrites.is_empty());
         (self.rules, self.entries) = (self.rules - 1, self.entries - rule.alternatives.len());
     }
 
@@ -140,7 +146,7 @@ impl Matcher {
         self.drop_rules > 0
     }
 
-    fn group_mut(&mut self, group: u32) -> &mut Group {
+    fn group_mut(&mut self, group: GroupId) -> &mut Group {
         if group == 0 { &mut self.first_group } else { self.later_groups.entry(group).or_default() }
     }
 }

@@ -1,20 +1,27 @@
 //! A rule that has been checked against its port, in the form that the matcher takes.
 
 use super::Verdict;
-use crate::RssFields;
 use crate::config::default_table;
+use crate::flow::deep;
 use crate::flow::key::Key;
-use crate::flow::{Action, Condition, Masked, Rule, RuleError};
+use crate::flow::{Action, Condition, Masked, Rewrite, Rule, RuleError};
+use crate::soft_rss::Hashing;
+
+/// A group's number, or with this bit, that of a group of egress rules.
+pub(super) type GroupId = u64;
+pub(super) const EGRESS: GroupId = 1 << 32;
+/// A group, and a mask of it over a key and any deep key.
+pub(super) type GroupMask = (GroupId, Key, Option<Box<[u8; deep::LEN]>>);
 
 /// A checked rule.
 #[derive(Clone, Debug)]
 pub struct Prepared {
-    pub(super) group: u32,
+    pub(super) group: GroupId,
     /// The priority, and then the age.
     pub(super) rank: u64,
     pub(super) alternatives: Vec<Masked>,
     pub(super) effect: Effect,
-    /// Whether it looks at a port, and drops or jumps.
+    /// Whether it looks at a port or a rarer field of what is received, and drops or jumps.
     pub(super) may_drop_by_port: bool,
     has_only_prefixes: bool,
     hull: Masked,
@@ -26,11 +33,12 @@ pub(super) struct Effect {
     pub(super) fate: Fate,
     pub(super) mark: Option<u32>,
     pub(super) counts: bool,
+    pub(super) rewrites: Box<[Rewrite]>,
 }
 
 impl Effect {
     /// The verdict of the rule in `slot`, or else the group to go on with.
-    pub(super) fn verdict(&self, slot: u32) -> Result<Verdict, u32> {
+    pub(super) fn verdict(&self, slot: u32) -> Result<Verdict, GroupId> {
         match self.fate {
             Fate::None => Ok(Verdict::Pass),
             Fate::Drop => Ok(Verdict::Drop),
@@ -48,13 +56,14 @@ pub(super) enum Fate {
     Drop,
     Queue(u16),
     Spread(Box<Spread>),
-    Jump(u32),
+    Jump(GroupId),
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Spread {
-    pub(super) fields: RssFields,
-    pub(super) table: Vec<u16>,
+    pub(super) hashing: Hashing,
+    /// `None` for the port's.
+    pub(super) table: Option<Vec<u16>>,
 }
 
 impl Prepared {
@@ -62,29 +71,40 @@ impl Prepared {
     pub fn new(rule: &Rule, id: u32, queues: u16) -> Result<Self, RuleError> {
         rule.check_actions(queues)?;
         let (alternatives, mut effect) = (rule.alternatives()?, Effect::default());
+        let (direction, mut rewrites) = (if rule.egress { EGRESS } else { 0 }, Vec::new());
         for action in &rule.actions {
             match action {
-                Action::Count => effect.counts = true,
+                Action::Count | Action::Age(_) => effect.counts = true,
+                Action::Flag => effect.mark = Some(Action::FLAG_MARK),
+                Action::Rewrite(rewrite) => rewrites.push(rewrite.clone()),
                 Action::Mark(mark) => effect.mark = Some(*mark),
                 Action::Drop => effect.fate = Fate::Drop,
                 Action::Queue(queue) => effect.fate = Fate::Queue(*queue),
-                Action::Jump(group) => effect.fate = Fate::Jump(*group),
-                Action::Rss { fields, queues: named, .. } => {
+                Action::Jump(group) => effect.fate = Fate::Jump(direction | GroupId::from(*group)),
+                &Action::Rss { fields, queues: ref named, options, uses_port_table } => {
                     let table = if named.is_empty() {
                         default_table(queues)
                     } else {
                         let entries = default_table(named.len() as u16).into_iter();
                         entries.map(|nth| named[usize::from(nth)]).collect()
                     };
-                    effect.fate = Fate::Spread(Box::new(Spread { fields: *fields, table }));
+                    let hashing = Hashing { fields, is_symmetric: false, options };
+                    effect.fate = Fate::Spread(Box::new(Spread {
+                        hashing,
+                        table: (!uses_port_table).then_some(table),
+                    }));
                 }
             }
         }
+        effect.rewrites = rewrites.into();
+        let looks_past_ip = |way: &Masked| way.needs_ports() || way.is_deep();
         Ok(Self {
-            group: rule.group,
+            group: direction | GroupId::from(rule.group),
             rank: u64::from(rule.priority) << 32 | u64::from(id),
-            hull: alternatives.iter().copied().reduce(Masked::hull).unwrap_or_default(),
-            may_drop_by_port: rule.may_drop() && alternatives.iter().any(Masked::needs_ports),
+            hull: alternatives[1..].iter().fold(alternatives[0].clone(), Masked::hull),
+            may_drop_by_port: !rule.egress
+                && rule.may_drop()
+                && alternatives.iter().any(looks_past_ip),
             has_only_prefixes: rule.pattern.iter().all(Condition::is_prefix),
             alternatives,
             effect,
@@ -92,9 +112,19 @@ impl Prepared {
     }
 
     /// Its group with each of its masks, unless they are prefixes.
-    pub(super) fn irregular_masks(&self) -> impl Iterator<Item = (u32, Key)> {
+    pub(super) fn irregular_masks(&self) -> impl Iterator<Item = GroupMask> {
         let ways = if self.has_only_prefixes { &[] } else { &self.alternatives[..] };
-        ways.iter().map(|way| (self.group, way.mask))
+        ways.iter()
+            .map(|way| (self.group, way.mask, way.deep.as_ref().map(|deep| Box::new(deep[1]))))
+    }
+
+    pub(super) fn is_deep(&self) -> bool {
+        self.alternatives.iter().any(Masked::is_deep)
+    }
+
+    /// Whether it drops frames, as any rewrite does that fails.
+    pub(super) fn drops(&self) -> bool {
+        matches!(self.effect.fate, Fate::Drop) || !self.effect.rewrites.is_empty()
     }
 
     /// Orders the rules of a group: the least wins.

@@ -1,8 +1,9 @@
 //! Which frames a port admits. All of this can change under traffic.
 
-use pollmode::header::MacAddr;
+use pollmode::header::{MacAddr, ether_type};
 
 use super::{Arguments, CommandError, CommandResult, Session, port, ports, reply};
+use crate::testpmd::offloads::RxOffloads;
 
 pub fn mode(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
     Ok(session.configure(&ports(session, args)?, |port| {
@@ -69,17 +70,37 @@ pub fn show(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
     ))
 }
 
-pub fn strip(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    Ok(session.configure(&[port(session, args)?], |port| port.strip_vlan = args.has("on"))?)
+pub fn vlan_offload(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
+    super::offloads::change(
+        session,
+        &port(session, args)?,
+        |RxOffloads { port, filters_vlans, .. }| {
+            let switches = [
+                ("strip", &mut port.strip_vlan),
+                ("filter", filters_vlans),
+                ("extend", &mut port.qinq.extend),
+                ("qinq_strip", &mut port.qinq.strip),
+            ];
+            switches
+                .into_iter()
+                .filter(|(name, _)| args.has(name))
+                .for_each(|(_, switch)| *switch = args.has("on"));
+        },
+    )
 }
 
-pub fn vlan_filter(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    let port = port(session, args)?;
-    let mut vlans = session.port_states.entry(port.id()).or_default().vlans.clone();
-    // VLAN 0 stands for the untagged frames.
-    vlans.insert(0);
-    vlans.retain(|_| args.has("on"));
-    Ok(session.configure(&[port], |port| port.filter.vlans.clone_from(&vlans))?)
+pub fn tag_type(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
+    let (port, kind) = (port(session, args)?, args.number("N") as u16);
+    if args.has("inner") {
+        return if kind == ether_type::VLAN {
+            Ok(())
+        } else {
+            Err(args.wrong("N", "an inner tag is always of type 0x8100"))
+        };
+    }
+    session
+        .configure(&[port], |port| port.qinq.outer_type = kind)
+        .map_err(|error| args.wrong("N", error))
 }
 
 pub fn vlan(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {

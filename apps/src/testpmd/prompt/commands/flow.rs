@@ -15,7 +15,7 @@ fn pmd_error(error: Error) -> CommandError {
 
 pub fn create(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
     let port = port(session, args)?;
-    let id = port.add_rule(args.rule()).map_err(pmd_error)?;
+    let id = port.add_rule(args.rule(&session.stored_headers)).map_err(pmd_error)?;
     if let Some(Place::Software(Some(reason))) = port.rule(id).map(|info| info.place) {
         log::info!("rule {id} runs in software: {reason}");
     }
@@ -23,7 +23,7 @@ pub fn create(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult 
 }
 
 pub fn validate(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    port(session, args)?.check_rule(&args.rule()).map_err(pmd_error)?;
+    port(session, args)?.check_rule(&args.rule(&session.stored_headers)).map_err(pmd_error)?;
     reply("Flow rule validated\n")
 }
 
@@ -68,6 +68,24 @@ pub fn query(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
     let port = port(session, args)?;
     let hits = port.rule_hits(existing(&port, args.number("ID"), args.span("ID"))?);
     reply(display::rule_hits(hits.map_err(|error| pmd_error(error).at(args.span("ID")))?))
+}
+
+pub fn aged(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
+    let port = port(session, args)?;
+    let rules: Vec<_> = port.aged_rules().into_iter().filter_map(|id| port.rule(id)).collect();
+    console::print(display::aged_rules(port.id(), &rules));
+    if !args.has("destroy") {
+        return Ok(());
+    }
+    for info in &rules {
+        port.remove_rule(info.id).map_err(pmd_error)?;
+        console::print(format_args!("Flow rule #{} destroyed\n", info.id));
+    }
+    reply(format_args!("\n{} flows destroyed\n", rules.len()))
+}
+
+pub fn store_headers(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
+    session.stored_headers.set(args.text("HEADERS")).map_err(|error| args.wrong("HEADERS", error))
 }
 
 pub fn isolate(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {

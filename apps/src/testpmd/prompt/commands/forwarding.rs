@@ -17,10 +17,14 @@ fn change(
     change: impl FnOnce(&mut Settings),
 ) -> CommandResult {
     change(&mut session.settings);
+    note_delay(session);
+    reply(text)
+}
+
+pub fn note_delay(session: &Session<'_>) {
     if session.started().is_some() {
         log::info!("this takes effect at the next `start`");
     }
-    reply(text)
 }
 
 pub fn mode(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
@@ -150,48 +154,7 @@ pub fn verbose(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult
 pub fn insert_vlan(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
     let (vlan, id) = (super::vlan_id(args)?, stopped_port(session, args)?.id());
     change(session, "", |settings| {
-        settings.outputs.entry(id).or_default().vlan = vlan;
+        let output = settings.outputs.entry(id).or_default();
+        (output.vlan, output.outer_vlan) = (vlan, args.numbers("VLAN").nth(1).map(|id| id as u16));
     })
-}
-
-pub fn checksum(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    let id = if args.has("set") { stopped_port(session, args)? } else { port(session, args)? }.id();
-    let csum = &mut session.settings.outputs.entry(id).or_default().csum;
-    let mut lines = vec!["Parse tunnel is off\n".to_owned()];
-    for (name, offloads) in [
-        ("ip", &mut csum.offloads_ip),
-        ("udp", &mut csum.offloads_udp),
-        ("tcp", &mut csum.offloads_tcp),
-    ] {
-        if args.has(name) {
-            *offloads = args.has("hw");
-        }
-        lines.push(format!(
-            "{} checksum offload is {}\n",
-            name.to_uppercase(),
-            if *offloads { "hw" } else { "sw" }
-        ));
-    }
-    lines.extend(
-        ["SCTP", "Outer-Ip", "Outer-Udp"].map(|name| format!("{name} checksum offload is sw\n")),
-    );
-    reply(lines.concat())
-}
-
-pub fn checksum_addresses(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    let id = port(session, args)?.id();
-    change(session, "", |settings| {
-        settings.outputs.entry(id).or_default().csum.keeps_addresses = args.has("off");
-    })
-}
-
-pub fn segmentation(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    let asked = args.numbers("MSS").next();
-    let id = if asked.is_some() { stopped_port(session, args)? } else { port(session, args)? }.id();
-    let size = &mut session.settings.outputs.entry(id).or_default().csum.segment_size;
-    *size = asked.map_or(*size, |asked| asked as u16);
-    match *size {
-        0 => reply("TSO and UFO for non-tunneled packets is disabled\n"),
-        size => reply(format_args!("segment size for non-tunneled packets is {size}\n")),
-    }
 }

@@ -3,8 +3,11 @@
 mod control;
 mod filters;
 mod flow;
+mod flow_control;
 mod forwarding;
+mod offloads;
 mod ports;
+mod queues;
 mod rss;
 mod show;
 mod table;
@@ -135,7 +138,7 @@ fn queue(port: &Port, args: &Arguments<'_>) -> Result<u16, CommandError> {
 
 /// The VLAN that the line names, if it does.
 fn vlan_id(args: &Arguments<'_>) -> Result<Option<u16>, CommandError> {
-    match args.numbers("VLAN").next() {
+    match args.numbers("VLAN").find(|&id| id > 4095).or(args.numbers("VLAN").next()) {
         Some(id @ 4096..) => Err(CommandError::new(
             format!("Invalid vlan_id {id} (must be < 4096)"),
             "expected: <0 to 4095>",
@@ -157,6 +160,8 @@ pub fn examples() -> Vec<String> {
         "PORT" | "QUEUE" | "ID" | "LIST" => "0".to_owned(),
         "LENGTH" | "LENGTHS" => "100".into(),
         "MODE" => "txonly".into(),
+        "RX_OFFLOAD" | "TX_OFFLOAD" => "udp_cksum".into(),
+        "HEADERS" => "eth / end_set".into(),
         "TYPE" => "udp".into(),
         "MAC" => "02:00:00:00:00:09".into(),
         "KEY" => "6d".repeat(40),

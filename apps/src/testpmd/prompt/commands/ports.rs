@@ -1,4 +1,4 @@
-//! The life cycle of ports and queues, and the settings that need a restart.
+//! The life cycle of ports, and the settings that need a restart.
 
 use pollmode::{DeviceSpec, Error, Phase, Port, PortConfig, Rss};
 
@@ -8,7 +8,8 @@ use crate::testpmd::port_record::PortRecord;
 use crate::testpmd::settings::{FRAMING, Settings};
 
 pub fn start(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    Ok(session.start_ports(&ports(session, args)?)?)
+    let ports = ports(session, args)?;
+    Ok(session.start_ports(&ports)?)
 }
 
 /// Runs `act` on each port. As in DPDK, a failure does not stop the others, and `ending` is always printed.
@@ -80,6 +81,7 @@ fn close_port(session: &mut Session<'_>, port: &Port) -> CommandResult {
     selection.count -= usize::from(selection.chosen().contains(&id));
     selection.listed.retain(|&listed| listed != id);
     session.settings.outputs.remove(&id);
+    session.settings.queue_csums.retain(|queue, _| queue.port != id);
     session.port_states.remove(&id);
     session.closed.push(PortRecord::of(port));
     console::print(format_args!("Port {id} is closed\n"));
@@ -112,18 +114,11 @@ pub fn attach(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult 
     reply("Done\n")
 }
 
-pub fn queue(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    let port = port(session, args)?;
-    let (queue, stopped) = (super::queue(&port, args)?, args.has("stop"));
-    let changed = if args.has("rxq") {
-        port.set_rx_queue_stopped(queue, stopped)
-    } else {
-        port.set_tx_queue_stopped(queue, stopped)
-    };
-    changed.map_err(|error| {
-        CommandError::new(format!("Please start port {} first", port.id()), error)
-            .at(args.span("PORT"))
-    })
+pub fn reset(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
+    let ports = ports(session, args)?;
+    require_stopped(&ports, |_| "Can not reset port(s), please stop port(s) first.".to_owned())?;
+    console::print("Resetting ports...\n");
+    each(&ports, "Done\n", |port| Ok(session.runtime.reset(port)?))
 }
 
 fn require_all_stopped(session: &Session<'_>) -> CommandResult {
@@ -145,6 +140,15 @@ pub fn queues(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult 
         [_, true, _] => port.tx_queues = count,
         [.., true] => port.rx_depth = depth,
         _ => port.tx_depth = depth,
+    };
+    let change = |port: &mut PortConfig| {
+        change(port);
+        if args.has("rxq") || args.has("rxd") {
+            &mut port.rx_queue_depths
+        } else {
+            &mut port.tx_queue_depths
+        }
+        .clear();
     };
     session.configure_all(change).map_err(|error| args.wrong("N", error))
 }

@@ -1,6 +1,6 @@
 //! RSS. All of this can change under traffic.
 
-use pollmode::{PortConfig, Rss, RssConfig, RssFields};
+use pollmode::{PortConfig, Rss, RssConfig, RssFields, RssFunction, RssOnly};
 
 use super::{Arguments, CommandError, CommandResult, Session, port, reply};
 use crate::console;
@@ -29,6 +29,7 @@ pub fn fields(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult 
     let fields = named_fields(args);
     let change = |rss: &mut RssConfig| {
         rss.fields = fields;
+        rss.options.only = RssOnly::empty();
         rss.table.take_if(|_| args.has("default"));
     };
     session.configure(&session.ports(), |port| edit(port, change)).map_err(|error| {
@@ -39,10 +40,35 @@ pub fn fields(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult 
     reply(format_args!("rss_hf {:#x}\n", display::rss_mask(fields)))
 }
 
+/// These leave the kinds of packet that are hashed as they are.
+pub fn part(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
+    let change = |RssConfig { options, .. }: &mut RssConfig| match RssOnly::NAMES
+        .iter()
+        .find(|(name, _)| args.has(name))
+    {
+        Some((_, end)) => options.only |= *end,
+        None => options.inner = args.has("level-inner"),
+    };
+    session.configure(&session.ports(), |port| edit(port, change))?;
+    edit(&mut session.settings.port, change);
+    Ok(())
+}
+
+pub fn function(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
+    let named = RssFunction::NAMES.into_iter().find(|(name, _)| args.has(name));
+    let function = named.map(|(_, function)| function).unwrap_or_default();
+    Ok(session.configure(&[port(session, args)?], |port| {
+        edit(port, |rss| (rss.options.function, rss.symmetric) = (function, false));
+    })?)
+}
+
 pub fn key(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    let RssConfig { fields, key, key_tail, .. } = RssConfig::new(named_fields(args))
-        .with_hex_key(args.text("KEY"))
-        .expect("the syntax checked it");
+    let RssConfig { fields, key, key_tail, .. } =
+        RssConfig::new(named_fields(args)).with_hex_key(args.text("KEY")).ok_or_else(|| {
+            let headline = format!("key length: {} invalid", args.text("KEY").len());
+            CommandError::new(headline, "expected 80 hexadecimal digits, or 104")
+                .at(args.span("KEY"))
+        })?;
     Ok(session.configure(&[port(session, args)?], |port| {
         edit(port, |rss| (rss.fields, rss.key, rss.key_tail) = (fields, key, key_tail));
     })?)

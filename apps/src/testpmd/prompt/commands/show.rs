@@ -7,6 +7,7 @@ use super::{Arguments, CommandResult, Session, port, ports, queue, reply};
 use crate::console;
 use crate::testpmd::display;
 use crate::testpmd::forwarding::Summary;
+use crate::testpmd::session::Queue;
 
 pub fn stats(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
     reply(ports(session, args)?.iter().map(|port| session.stats_block(port)).collect::<String>())
@@ -57,13 +58,9 @@ pub fn port_summary(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandR
 
 pub fn queue_info(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
     let port = port(session, args)?;
-    reply(display::queue_info(&session.runtime, &port, queue(&port, args)?, args.has("rxq")))
-}
-
-pub fn offloads(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    let port = port(session, args)?;
-    let output = session.settings.output(port.id());
-    reply(display::offloads(&port, output, args.has("rx_offload"), args.has("configuration")))
+    let queue = Queue { is_rx: args.has("rxq"), number: queue(&port, args)? };
+    let is_deferred = session.port_states.entry(port.id()).or_default().deferred.contains(&queue);
+    reply(display::queue_info(&session.runtime, &port, queue, is_deferred))
 }
 
 pub fn config(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {

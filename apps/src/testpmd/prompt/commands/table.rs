@@ -1,7 +1,8 @@
 //! Every command. Parsing, `help`, completion and the manual's table all follow from this.
 
 use super::{
-    Arguments, CommandResult, Session, control, filters, flow, forwarding, ports, rss, show,
+    Arguments, CommandResult, Session, control, filters, flow, flow_control, forwarding, offloads,
+    ports, queues, rss, show,
 };
 
 pub struct Command {
@@ -37,13 +38,15 @@ commands! {
     "set record-core-cycles|record-burst-stats on|off" => forwarding::record, "Report the cycles for each packet, or the sizes of bursts";
     "set flush_rx on|off" => forwarding::flush, "Have `start` discard what waits on live ports";
     "set verbose LEVEL" => forwarding::verbose, "Describe each packet that is received (1), sent (2) or either (3)";
-    "tx_vlan set PORT VLAN" => forwarding::insert_vlan, "Have mac, txonly and flowgen tag what a stopped port will send";
+    "tx_vlan set PORT VLAN [VLAN]" => forwarding::insert_vlan, "Have mac, txonly and flowgen tag what a stopped port will send; a second VLAN is the outer tag's";
     "tx_vlan reset PORT" => forwarding::insert_vlan, "Undo that";
-    "csum set ip|udp|tcp hw|sw PORT" => forwarding::checksum, "Have csum leave a checksum to a stopped port, or compute it";
-    "csum show PORT" => forwarding::checksum, "Show which it does";
-    "csum mac-swap on|off PORT" => forwarding::checksum_addresses, "Have csum address what a port sends, or not";
-    "tso set MSS PORT" => forwarding::segmentation, "Have csum leave it to a stopped port to cut TCP packets to this much payload; 0 ends that";
-    "tso show PORT" => forwarding::segmentation, "Show the size";
+    "csum set ip|udp|tcp|sctp|outer-ip|outer-udp hw|sw PORT" => offloads::checksum, "Have csum leave a checksum to a stopped port, or compute it";
+    "csum parse-tunnel on|off PORT" => offloads::checksum, "Have it work on the packet inside a tunnel too";
+    "csum show PORT" => offloads::checksum, "Show which it does";
+    "csum mac-swap on|off PORT" => offloads::checksum_addresses, "Have csum address what a port sends, or not";
+    "tso|tunnel_tso set MSS PORT" => offloads::segmentation, "Have csum leave it to a stopped port to cut TCP packets, or those in tunnels, to this much payload; 0 ends that";
+    "tso|tunnel_tso show PORT" => offloads::segmentation, "Show the size";
+    "rx_vxlan_port add|rm N PORT" => offloads::vxlan_port, "Know VXLAN by this UDP port";
 
     "show port stats PORT|all" => show::stats, "Show the counts, and the rates since they were last shown";
     "show port xstats PORT|all" => show::extended_stats, "Show the counts of each queue, each drop reason and the device";
@@ -54,29 +57,48 @@ commands! {
     "show port info PORT|all" => show::port_info, "Describe a port";
     "show port summary PORT|all" => show::port_summary, "Describe it in a line";
     "show rxq|txq info PORT QUEUE" => show::queue_info, "Describe a queue";
-    "show port PORT rx_offload|tx_offload capabilities|configuration" => show::offloads, "List the offloads that a port has, or uses";
+    "show port PORT rx_offload|tx_offload capabilities|configuration" => offloads::show, "List the offloads that a port has, or uses";
     "show config fwd|rxtx|cores|txpkts" => show::config, "Show the streams, the queues, the lcores or the frames";
+    "show config rxpkts" => offloads::show_segments, "Show the segments of received frames";
+    "show port PORT flow_ctrl" => flow_control::show, "Show which pause frames are used";
 
     "port start PORT|all" => ports::start, "Start a port";
     "port stop PORT|all" => ports::stop, "Stop it, and destroy its rules unless `--disable-flow-flush` was given";
     "port close PORT|all" => ports::close, "Let go of a stopped port's device";
+    "port reset PORT|all" => ports::reset, "Close a stopped port's device, and open it again";
     "port attach DEVICE" => ports::attach, "Open a device as a stopped port";
     "port detach PORT" => ports::detach, "Close a stopped port";
-    "port PORT rxq|txq QUEUE start|stop" => ports::queue, "Start or stop one queue, under traffic too";
+    "port PORT rxq|txq QUEUE start|stop" => queues::switch, "Start or stop one queue, under traffic too";
+    "port PORT rxq|txq QUEUE deferred_start on|off" => queues::defer, "Have a queue of a stopped port stay stopped when that starts";
+    "port config PORT rxq|txq QUEUE ring_size N" => queues::ring_size, "Choose the depth that one queue gets when it is set up, or its port starts";
+    "port PORT rxq|txq QUEUE setup" => queues::set_up, "Give it that depth now";
     "port config all rxq|txq|rxd|txd N" => ports::queues, "Set the number or the depth of queues, while all ports are stopped";
     "port config all burst BURST" => ports::burst, "Set the packets in a burst, likewise";
     "port config all max-pkt-len LENGTH" => ports::longest_frame, "Set the longest frame, with its FCS, likewise";
     "port config mtu PORT N" => ports::mtu, "Set the MTU, which restarts a started port";
+    "port config PORT rx_offload RX_OFFLOAD on|off" => offloads::receive, "Switch a receive offload of a stopped port";
+    "port PORT rxq QUEUE rx_offload RX_OFFLOAD on|off" => offloads::receive_on_queue, "Refused, as by most cards";
+    "port config PORT tx_offload TX_OFFLOAD on|off" => offloads::transmit, "Have csum leave a checksum to a stopped port";
+    "port PORT txq QUEUE tx_offload TX_OFFLOAD on|off" => offloads::transmit, "Or to one of its queues";
+    "set rxpkts SIZES" => offloads::segments, "Set the segments that frames are split into, from a port's next start";
+    "set flow_ctrl rx|tx|autoneg on|off PORT" => flow_control::set, "Heed pause frames, send them, or negotiate that";
+    "set flow_ctrl rx on|off tx on|off N N N N mac_ctrl_frame_fwd off autoneg on|off PORT" => flow_control::set, "Set all three";
 
     "set promisc|allmulti PORT|all on|off" => filters::mode, "Admit every address, or every multicast one";
     "mac_addr add|remove|set PORT MAC" => filters::address, "Admit another address, or change the port's own";
     "mcast_addr add|remove PORT MAC" => filters::group, "Admit a multicast group";
     "show port PORT macs|mcast_macs" => filters::show, "List those";
-    "vlan set strip on|off PORT" => filters::strip, "Take the outer tag off received frames";
-    "vlan set filter on|off PORT" => filters::vlan_filter, "Admit only untagged frames and the VLANs below";
+    "vlan set strip on|off PORT" => filters::vlan_offload, "Take the outer tag off received frames";
+    "vlan set qinq_strip on|off PORT" => filters::vlan_offload, "Take off a service tag, so that `strip` takes the next";
+    "vlan set extend on|off PORT" => filters::vlan_offload, "Have `strip` and `filter` pass over a service tag";
+    "vlan set inner|outer tpid N PORT" => filters::tag_type, "Set the type of a service tag, which is 0x88a8 at first";
+    "vlan set filter on|off PORT" => filters::vlan_offload, "Admit only untagged frames and the VLANs below";
     "rx_vlan add|rm VLAN PORT" => filters::vlan, "Admit a VLAN";
 
     "port config all rss TYPE|none|default" => rss::fields, "Choose what to hash";
+    "port config all rss l3-src-only|l3-dst-only|l4-src-only|l4-dst-only" => rss::part, "Hash only that end, until the types are chosen again";
+    "port config all rss level-default|level-outer|level-inner" => rss::part, "Hash a tunnel, or the innermost packet in it";
+    "port config PORT rss-hash-algo default|toeplitz|simple_xor|symmetric_toeplitz" => rss::function, "Choose the function";
     "port config PORT rss-hash-key TYPE KEY" => rss::key, "Choose that and the key";
     "port config PORT rss reta ENTRIES" => rss::entries, "Change entries of the table, each given as (index,queue)";
     "show port PORT rss-hash [key]" => rss::show, "Show what is hashed, and the key";
@@ -88,6 +110,8 @@ commands! {
     "flow flush PORT" => flow::flush, "Remove them all";
     "flow list PORT [group ID]..." => flow::list, "List them, each with where it runs";
     "flow query PORT ID count" => flow::query, "Show what a rule has counted";
+    "flow aged PORT [destroy]" => flow::aged, "List the rules that have aged, and perhaps remove them";
+    "set vxlan|vxlan-with-vlan|vxlan-tos-ttl|raw_encap|raw_decap HEADERS" => flow::store_headers, "Store headers for the actions of later rules";
     "flow isolate PORT 0|1|false|true" => flow::isolate, "Receive only what rules send to a queue";
 }
 

@@ -15,7 +15,9 @@ use super::stall::StallDetector;
 use super::tx::{self, Sender};
 use super::{InterfaceFilter, gro, restart};
 use crate::base::error::OrCannot;
-use crate::driver::{Device, DeviceCounters, FilterBy, Health, Queues, Setup, Status, Transmit};
+use crate::driver::{
+    Device, DeviceCounters, FilterBy, FlowControl, Health, Queues, Setup, Status, Transmit,
+};
 use crate::drivers::common::counter_delta::{CardDrops, EthtoolDeltas};
 use crate::drivers::common::frame::Mtu;
 use crate::drivers::common::interface::{Interface, Snapshot};
@@ -225,6 +227,14 @@ impl Device for Link {
         self.running = None;
         self.interface_filter.invalidate();
         self.interface.hand_over();
+    }
+
+    fn flow_control(&mut self) -> Option<FlowControl> {
+        self.interface.ethtool().flow_control()
+    }
+
+    fn set_flow_control(&mut self, wanted: FlowControl) -> Result<()> {
+        self.interface.set_flow_control(wanted)
     }
 
     fn counters(&mut self) -> DeviceCounters {

@@ -48,7 +48,7 @@ impl Spreader {
             let (state, reported) = (Arc::clone(state), Counts::default());
             Biased::new(Child { source: Some(source), state, reported })
         };
-        let sources = spread(std::mem::take(queues), &states, depth(port));
+        let sources = spread(std::mem::take(queues), &states, |_| depth(port));
         let children = Children(sources.into_iter().zip(&states).map(child).collect());
         let owners = children.0.iter().filter_map(Biased::own);
         queues.extend(owners.map(|own| Box::new(Queue { own, all: children.clone() }) as _));

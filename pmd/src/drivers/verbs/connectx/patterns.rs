@@ -16,6 +16,7 @@ const MAX_ALTERNATIVES: usize = 32;
 pub(super) fn of(rule: &Rule, is_mlx4: bool) -> Result<Vec<Match>> {
     let alternatives = rule.alternatives()?;
     need(alternatives.len() <= MAX_ALTERNATIVES, "so ragged a range")?;
+    need(!alternatives.iter().any(Masked::is_deep), "a tunnel, or so rare a field")?;
     let mut patterns = Vec::new();
     for masked in &alternatives {
         let (link, transport) = (link(masked)?, transport(masked)?);

@@ -10,7 +10,7 @@ use super::patterns::{self, need};
 use super::priority::{self, Purpose};
 use crate::driver::{FlowHandle, FlowTable, WeakMap};
 use crate::flow::{Action, Rule};
-use crate::{Error, Result, RssConfig};
+use crate::{Error, Result, RssConfig, RssOptions};
 
 pub(super) struct Rules {
     pub(super) rx_queues: RxQueueSet,
@@ -63,6 +63,13 @@ impl Rules {
         let mut effect = FlowAction::Deliver;
         for action in &rule.actions {
             match action {
+                Action::Rss { options, uses_port_table, .. }
+                    if *uses_port_table || *options != RssOptions::default() =>
+                {
+                    return lack(
+                        "spreads a rule's frames only by plain Toeplitz, over queues that it names",
+                    );
+                }
                 Action::Queue(_) | Action::Rss { .. } => {}
                 // Nobody sees the mark of a frame that is dropped.
                 Action::Mark(_) if rule.fate() == Some(&Action::Drop) => {}

@@ -1,23 +1,23 @@
 //! Rules in the words of testpmd's `flow create`.
 
+mod actions;
+mod headers;
+
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 use std::str::FromStr;
 
+pub use headers::StoredHeaders;
 use pollmode_mbuf::header::MacAddr;
 
 use super::field::{FIELDS, FieldInfo, Test};
-use super::{Action, Condition, Field, Layer, Rule};
-use crate::RssFields;
+use super::{Condition, Field, Layer, Rule};
 
 /// Words of DPDK's grammar that have no meaning here.
-const UNSUPPORTED: &str = "egress transfer user_id any raw invert icmp icmp6 sctp vxlan vxlan-gpe gre gre_key nvgre \
-    geneve gtp gtpu gtpc mpls esp ah pppoes pppoed ecpri meta tag port_id represented_port ipv6_ext arp_eth_ipv4 \
-    has_vlan has_more_vlan pcp dei flags fragment_offset packet_id length tc flow hop passthru flag pf vf meter age \
-    sample security modify_field mac_swap dec_ttl set_ttl set_mac_src set_mac_dst set_ipv4_src set_ipv4_dst \
-    set_ipv6_src set_ipv6_dst set_tp_src set_tp_dst set_tag set_meta of_pop_vlan of_push_vlan of_set_vlan_vid \
-    of_set_vlan_pcp vxlan_encap vxlan_decap raw_encap raw_decap func level key key_len identifier";
+const UNSUPPORTED: &str = "transfer user_id any raw invert gtpc gtp_psc ah pppoed ecpri meta tag port_id \
+    represented_port port_representor ipv6_ext has_vlan has_more_vlan fragment_offset packet_id length passthru pf vf \
+    meter sample security set_tag set_meta nvgre_encap key key_len identifier add sub dst_level dst_offset";
 
 /// Where a rule's text goes wrong, and what may stand there.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,8 +53,16 @@ type Parsed<T> = Result<T, ParseRuleError>;
 impl FromStr for Rule {
     type Err = ParseRuleError;
 
-    /// Reads `[group N] [priority N] ingress pattern ITEM / ... / end actions ACTION / ... / end`.
+    /// Reads `[group N] [priority N] ingress|egress pattern ITEM / ... / end actions ACTION / ... / end`.
     fn from_str(text: &str) -> Parsed<Self> {
+        Self::parse_with(text, &StoredHeaders::default())
+    }
+}
+
+impl Rule {
+    /// Reads a rule whose actions may refer to `stored` headers.
+    #[doc(hidden)]
+    pub fn parse_with(text: &str, stored: &StoredHeaders) -> Result<Self, ParseRuleError> {
         let (mut words, mut rule) = (Words::new(text), Self::new([], []));
         let mut has_direction = false;
         loop {
@@ -62,8 +70,8 @@ impl FromStr for Rule {
                 rule.group = words.number()?;
             } else if words.accept("priority") {
                 rule.priority = words.number()?;
-            } else if words.accept("ingress") {
-                has_direction = true;
+            } else if !has_direction && let Some(direction) = words.choice(&["ingress", "egress"]) {
+                (has_direction, rule.egress) = (true, direction == "egress");
             } else if has_direction && words.accept("pattern") {
                 break;
             } else {
@@ -76,10 +84,10 @@ impl FromStr for Rule {
         }
         words.expect("actions")?;
         while !words.accept("end") {
-            words.action(&mut rule.actions)?;
+            words.action(&mut rule.actions, stored)?;
             words.expect("/")?;
         }
-        if words.span.is_empty() { Ok(rule) } else { Err(words.error()) }
+        words.end(rule)
     }
 }
 
@@ -92,7 +100,7 @@ pub fn parse_pattern(text: &str) -> Result<Vec<Condition>, ParseRuleError> {
             words.expect("/")?;
         }
     }
-    if words.span.is_empty() { Ok(pattern) } else { Err(words.error()) }
+    words.end(pattern)
 }
 
 /// The `spec`, `last` and `mask` given for one field.
@@ -151,9 +159,33 @@ impl<'a> Words<'a> {
         if self.accept(keyword) { Ok(()) } else { Err(self.error()) }
     }
 
+    fn choice(&mut self, keywords: &[&'static str]) -> Option<&'static str> {
+        keywords.iter().copied().find(|keyword| self.accept(keyword))
+    }
+
+    /// Gives `result` if the text has ended.
+    fn end<T>(&self, result: T) -> Parsed<T> {
+        if self.span.is_empty() { Ok(result) } else { Err(self.error()) }
+    }
+
+    /// A number of so many bits.
+    fn bounded(&mut self, bits: u32) -> Option<u128> {
+        let name = match bits {
+            1 => "<0 or 1>",
+            3 => "<0 to 7>",
+            6 => "<0 to 63>",
+            8 => "<0 to 255>",
+            12 => "<0 to 4095>",
+            16 => "<0 to 65535>",
+            20 => "<0 to 1048575>",
+            24 => "<0 to 16777215>",
+            _ => "<0 to 4294967295>",
+        };
+        self.take(name, |word| integer(word).filter(|value| value >> bits == 0))
+    }
+
     fn number(&mut self) -> Parsed<u32> {
-        self.take("<0 to 4294967295>", |word| integer(word)?.try_into().ok())
-            .ok_or_else(|| self.error())
+        self.bounded(32).map(|number| number as u32).ok_or_else(|| self.error())
     }
 
     fn queue(&mut self) -> Option<u16> {
@@ -162,18 +194,26 @@ impl<'a> Words<'a> {
 
     /// Items come in the order of their headers, and any may be left out.
     fn item(&mut self, pattern: &mut Vec<Condition>) -> Parsed<()> {
-        use Layer::{Eth, InnerVlan, Ipv4, Ipv6, Tcp, Udp, Vlan};
-        let next: &[Layer] = match pattern.last().map(Condition::layer) {
-            None => &[Eth, Vlan, Ipv4, Ipv6, Udp, Tcp],
-            Some(Eth) => &[Vlan, Ipv4, Ipv6, Udp, Tcp],
-            Some(Vlan) => &[InnerVlan, Ipv4, Ipv6, Udp, Tcp],
-            Some(InnerVlan) => &[Ipv4, Ipv6, Udp, Tcp],
-            Some(Ipv4 | Ipv6) => &[Udp, Tcp],
-            Some(Udp | Tcp) => &[],
+        self.item_among(pattern, |_| true)
+    }
+
+    fn item_among(
+        &mut self,
+        pattern: &mut Vec<Condition>,
+        is_allowed: fn(Layer) -> bool,
+    ) -> Parsed<()> {
+        let last = pattern.last().map(|last| (last.layer(), last.is_inner));
+        // DPDK has two names for GTP's user data.
+        let mut is_next = |layer: Layer| {
+            self.accept(layer.name()) || (layer == Layer::Gtpu && self.accept("gtp"))
         };
-        let Some(&layer) = next.iter().find(|layer| self.accept(layer.name())) else {
-            return self.expect("void");
-        };
+        let next =
+            Layer::after(last).into_iter().find(|&(layer, _)| is_allowed(layer) && is_next(layer));
+        let Some((layer, is_inner)) = next else { return self.expect("void") };
+        if is_inner && matches!(last, Some((Layer::Ipv4 | Layer::Ipv6, false))) {
+            pattern.push(Layer::IpInIp.into());
+        }
+        let first = pattern.len();
         let mut fields: Vec<_> =
             FIELDS.iter().filter(|info| info.layer == layer).map(|&info| (info, None)).collect();
         while let Some((info, terms)) = fields.iter_mut().find(|(info, _)| self.accept(info.name)) {
@@ -186,6 +226,7 @@ impl<'a> Words<'a> {
             let last = if last == 0 { spec } else { last };
             Some(Test::of(info, spec..=last, mask.unwrap_or(info.every_bit())))
         }));
+        pattern[first..].iter_mut().for_each(|condition| condition.is_inner = is_inner);
         Ok(())
     }
 
@@ -210,67 +251,16 @@ impl<'a> Words<'a> {
     fn value(&mut self, info: FieldInfo) -> Parsed<u128> {
         let number = |word: &str| integer(word).filter(|&value| value <= info.every_bit());
         let value = match info.bits {
-            8 => self.take("<0 to 255>", number),
-            12 => self.take("<0 to 4095>", number),
-            16 => self.take("<0 to 65535>", number),
-            32 => self.take("<IPv4 address>", |word| {
+            32 if info.is_ipv4_address() => self.take("<IPv4 address>", |word| {
                 word.parse::<Ipv4Addr>().map(|ip| ip.to_bits().into()).ok().or_else(|| number(word))
             }),
             48 => self.take("<MAC address>", |word| {
                 Some(*Field::ETH_DST.is(word.parse::<MacAddr>().ok()?).test?.values.start())
             }),
-            _ => self.take("<IPv6 address>", |word| word.parse().ok().map(Ipv6Addr::to_bits)),
+            128 => self.take("<IPv6 address>", |word| word.parse().ok().map(Ipv6Addr::to_bits)),
+            bits => self.bounded(bits),
         };
         value.ok_or_else(|| self.error())
-    }
-
-    fn action(&mut self, actions: &mut Vec<Action>) -> Parsed<()> {
-        let kinds = [
-            Action::Count,
-            Action::Mark(0),
-            Action::Drop,
-            Action::Queue(0),
-            Action::rss(RssFields::empty(), Vec::new()),
-            Action::Jump(0),
-        ];
-        let mut allowed =
-            kinds.into_iter().filter(|kind| !actions.iter().any(|earlier| earlier.excludes(kind)));
-        let Some(mut action) = allowed.find(|kind| self.accept(kind.name())) else {
-            return self.expect("void");
-        };
-        // As in DPDK, a number that is left out is 0.
-        match &mut action {
-            Action::Mark(mark) if self.accept("id") => *mark = self.number()?,
-            Action::Jump(group) if self.accept("group") => *group = self.number()?,
-            Action::Queue(queue) if self.accept("index") => {
-                *queue = self.queue().ok_or_else(|| self.error())?;
-            }
-            Action::Rss { fields, queues } => self.rss(fields, queues)?,
-            _ => {}
-        }
-        actions.push(action);
-        Ok(())
-    }
-
-    fn rss(&mut self, fields: &mut RssFields, queues: &mut Vec<u16>) -> Parsed<()> {
-        loop {
-            if self.accept("types") {
-                while let Some((_, more)) =
-                    RssFields::NAMES.iter().find(|(name, _)| self.accept(name))
-                {
-                    *fields |= *more;
-                }
-            } else if self.accept("queues") {
-                queues.extend(std::iter::from_fn(|| self.queue()));
-            } else {
-                break;
-            }
-            self.expect("end")?;
-        }
-        if fields.is_empty() {
-            *fields = RssFields::IP;
-        }
-        Ok(())
     }
 }
 
