@@ -150,19 +150,37 @@ fn one_queue_gets_another_ring_while_its_port_runs() {
             .ask("port config 0 txq 1 ring_size 64")
             .contains("the device's own queues all have one depth")
     );
+}
 
-    // The parent takes no more at a time than its shallowest child holds.
-    let mut rss = pollmode::PortConfig::default();
-    (rss.rx_queues, rss.rss) =
-        (2, pollmode::Rss::Toeplitz(pollmode::RssConfig::new(pollmode::RssFields::IP)));
-    rss.rx_queue_depths.insert(1, 64);
-    let mut port = TestPort::with("net_ring0", |port| *port = rss).unwrap();
-    port.port
+#[test]
+fn a_queue_holds_as_many_as_its_own_depth() {
+    require!(isolate());
+    veth("near", "far");
+    let mut near = TestPort::with("net_af_packet,iface=near", |port| {
+        port.rx_queues = 2;
+        port.rx_queue_depths.insert(1, 64);
+    })
+    .unwrap();
+    near.port
         .add_rule("ingress pattern eth / end actions queue index 1 / end".parse().unwrap())
         .unwrap();
-    port.send(0, &sequence(200, 60));
-    (0..8).for_each(|_| assert!(port.poll_queue(0).is_empty()));
-    assert_eq!(port.port.stats().rx.dropped(pollmode::DropReason::QueueFull), 200 - 64);
+    TestPort::new("net_af_packet,iface=far").send(0, &sequence(200, 60));
+    eventually("the rest are dropped", || {
+        assert!(near.poll_queue(0).is_empty());
+        near.port.stats().rx.dropped(pollmode::DropReason::QueueFull) == 200 - 64
+    });
+}
+
+#[test]
+fn a_stream_that_starts_with_no_transmit_queue_receives_once_it_has_one() {
+    require!(isolate());
+    let folder = Folder::new();
+    let (mut running, mut far) = on_a_veth(&folder, "");
+    accepts(&mut running, "port 0 txq 0 stop\nstart");
+    far.send(0, &sequence(5, 60));
+    assert_eq!(count(&mut running, "rx_good_packets:"), 0);
+    accepts(&mut running, "port 0 txq 0 start");
+    assert_eq!(far.receive(5), sequence(5, 60));
 }
 
 #[test]
@@ -173,6 +191,8 @@ fn a_frame_may_use_the_room_of_a_tag() {
     far.send(0, &[numbered(0, 1019)]);
     far.expect_echo(&[numbered(1, 1018)], 1);
     assert_eq!(count(&mut running, "rx_drop_oversize:"), 1);
+    let info = accepts(&mut running, "stop\nport stop 0\nport config mtu 0 2400\nshow port info 0");
+    assert!(info.contains("MTU: 2400"), "{info}");
 }
 
 #[test]

@@ -182,6 +182,9 @@ fn the_connections_in_one_tunnel_are_split_and_stay_whole() {
         "[[forward]]\nfrom = \"in\"\nto = [\"out0\", \"out1\"]\nspread = \"inner_hash\"\n";
     folder
         .write("split.toml", format!("version = 1\nexit_on_eof = true\n{input}{outputs}{forward}"));
+    ["0.pcap", "1.pcap"]
+        .into_iter()
+        .for_each(|name| std::fs::remove_file(folder.path(name)).unwrap());
     folder.pollmode("run split.toml").wait().succeeded();
     check();
 }

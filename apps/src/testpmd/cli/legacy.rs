@@ -71,3 +71,13 @@ fn declare(flags: &'static str) -> impl Iterator<Item = Arg> {
         }
     })
 }
+
+#[test]
+fn the_manual_lists_exactly_those_that_are_refused() {
+    for flags in [EAL, APP] {
+        let names: Vec<_> =
+            declare(flags.refused).map(|flag| format!("`--{}`", flag.get_id())).collect();
+        let manual = include_str!("../../../../docs/testpmd.md");
+        assert!(manual.contains(&format!(" flags | {} |", names.join(", "))));
+    }
+}

@@ -27,3 +27,10 @@ pub fn name_of(line: &str) -> Option<String> {
         begins.then(|| prefix.replace('*', "..."))
     })
 }
+
+#[test]
+fn the_manual_lists_exactly_these() {
+    let names: Vec<_> = PREFIXES.split(", ").map(|prefix| format!("`{prefix}`")).collect();
+    let manual = include_str!("../../../../docs/testpmd.md");
+    assert!(manual.contains(&format!("| Commands | {} |", names.join(", "))));
+}

@@ -39,7 +39,8 @@ impl Parsed<'_> {
 
 pub fn parse(line: &str) -> Result<Parsed<'_>, CommandError> {
     let (mut mismatches, first) = (Vec::new(), next_word(line, 0));
-    for command in COMMANDS.iter().filter(|command| verb(command.syntax) == &line[first.clone()]) {
+    for command in COMMANDS.iter().filter(|command| has_verb(command.syntax, &line[first.clone()]))
+    {
         match Arguments::parse(command.syntax, line) {
             Ok(args) => return Ok(Parsed { command, args }),
             Err(mismatch) => mismatches.push(mismatch),
@@ -48,8 +49,8 @@ pub fn parse(line: &str) -> Result<Parsed<'_>, CommandError> {
     Err(reject(line, first, &mismatches))
 }
 
-fn verb(syntax: &str) -> &str {
-    syntax.split(' ').next().unwrap_or(syntax)
+fn has_verb(syntax: &str, word: &str) -> bool {
+    syntax.split(' ').take(1).flat_map(|verbs| verbs.split('|')).any(|verb| verb == word)
 }
 
 /// The error for a line that matches no command. It points at the word where the closest matches failed.
