@@ -182,11 +182,18 @@ impl<F: Forward> ModeWrapper<F> {
     fn finish(&self, burst: &mut Burst) {
         match (self.vlan, self.outer_vlan) {
             (Some(id), None) => burst.iter_mut().for_each(|packet| packet.set_vlan_to_insert(id)),
-            // A packet can ask its port for one tag only.
-            (Some(id), Some((kind, outer))) => burst.filter_from(0, |mut packet| {
-                packet.push_vlan(ether_type::VLAN, id).ok()?;
-                packet.push_vlan(kind, outer).ok().map(|()| packet)
-            }),
+            // A packet can ask its port for one tag only. If a push fails here, so does the port's, which is counted.
+            (Some(id), Some((kind, outer))) => {
+                for packet in burst.iter_mut() {
+                    if packet
+                        .push_vlan(ether_type::VLAN, id)
+                        .and_then(|()| packet.push_vlan(kind, outer))
+                        .is_err()
+                    {
+                        packet.set_vlan_to_insert(outer);
+                    }
+                }
+            }
             (None, _) => {}
         }
         self.verbose.sent(burst);

@@ -77,6 +77,18 @@ fn tshark_finds_what_rules_have_written() {
             "eth:ip:udp:gtp:ip:tcp 40",
         ),
         (in_place_of_ethernet(&format!("{v4} proto is 4")), "", "ip.len", "eth:ip:ip:tcp 60,40"),
+        (
+            in_place_of_ethernet(&format!("{v4} / gre / gre_key value is 5 / mpls label is 7")),
+            "",
+            "gre.proto",
+            "eth:ip:gre:mpls:ip:tcp 0x8847",
+        ),
+        (
+            in_place_of_ethernet(&format!("{v4} / udp / geneve / mpls label is 7")),
+            "",
+            "mpls.label",
+            "eth:ip:udp:geneve:mpls:ip:tcp 7",
+        ),
         (in_place_of_ethernet("eth / mpls label is 77"), "", "mpls.label", "eth:mpls:ip:tcp 77"),
         (
             in_place_of_ethernet("eth / pppoes seid is 7"),
@@ -120,6 +132,11 @@ fn csum_mends_and_cuts_what_is_in_each_tunnel() {
         .into_iter()
         .map(|line| line.rsplit(' ').next().unwrap().to_owned());
     assert!(lens.eq(["400", "400", "200"].repeat(in_ip.len())));
+    let in_gtp = dissected(&pieces[pieces.len() - 3..], &["gtp.length"]);
+    assert!(
+        in_gtp.iter().zip([" 448", " 448", " 248"]).all(|(line, len)| line.ends_with(len)),
+        "{in_gtp:?}"
+    );
 }
 
 #[test]
@@ -187,6 +204,21 @@ fn the_connections_in_one_tunnel_are_split_and_stay_whole() {
         .for_each(|name| std::fs::remove_file(folder.path(name)).unwrap());
     folder.pollmode("run split.toml").wait().succeeded();
     check();
+}
+
+#[test]
+fn a_port_that_only_sends_has_egress_rules_and_their_drops_are_no_loss() {
+    let frames = [inner(1, b""), inner(2, b"")];
+    let folder = Folder::with_input(&frames);
+    let file = |rule: &str| {
+        let ports = "[ports.a]\ndriver = \"pcap\"\nrx_pcap = \"in.pcap\"\n[ports.b]\ndriver = \"pcap\"\ntx_pcap = \"out.pcap\"";
+        let rules = format!("rules = [\"{rule} pattern tcp src is 1 / end actions drop / end\"]");
+        folder.write("it.toml", format!("version = 1\nexit_on_eof = true\n{ports}\n{rules}\n[[forward]]\nfrom = \"a\"\nto = \"b\"\n"));
+        folder.pollmode("run it.toml").wait()
+    };
+    file("ingress").failed(2, &["port `b` is never polled"]);
+    file("egress").succeeded();
+    assert_eq!(folder.frames("out.pcap"), frames[1..]);
 }
 
 /// pollmode is the far end of each: it takes the tunnel off, changes a port, answers, and puts the tunnel on again.

@@ -245,7 +245,7 @@ impl Output {
         // The pieces of a segmented packet are dropped one by one, so there can be more drops than packets.
         let dropped_later = self.tx.dropped_later().min(self.sent);
         // A device does not say whose packet it dropped, so its drops count against the files.
-        let file_loss = file_dropped + dropped_later.min(file_sent);
+        let file_loss = file_dropped + self.tx.lost_later().min(file_sent);
         self.tx.file_output.record(file_sent, file_loss, &mut self.recorded_loss);
         StreamReport {
             stream,

@@ -51,6 +51,21 @@ fn an_error_names_the_word_and_what_may_stand_there() {
             "gre",
             "expected: end, udp, tcp, sctp, icmp, icmp6, esp, void",
         ),
+        (
+            "ingress pattern end actions raw_encap ipv4 / end_set",
+            "ipv4",
+            "expected: index, end_set, eth, void",
+        ),
+        (
+            "ingress pattern end actions raw_encap eth / mpls / ipv4",
+            "ipv4",
+            "expected: end_set, eth, vlan, void",
+        ),
+        (
+            "ingress pattern end actions vxlan_encap ip-src 1.1.1.1 ip-version ipv6",
+            "ipv6",
+            "expected: ipv4",
+        ),
         ("ingress pattern udp dst 53", "53", "expected: is, spec, mask, last, prefix"),
         ("ingress pattern udp dst is 65536", "65536", "<0 to 65535>"),
         ("ingress pattern vlan vid is 4096", "4096", "<0 to 4095>"),

@@ -132,6 +132,10 @@ fn fragments_do_not_get_past_a_drop() {
     for pattern in ["tcp flags is 2", "vxlan / ipv4 / tcp dst is 80", "sctp dst is 2"] {
         wire.receiver.add_rule(rule(pattern, "drop")).unwrap();
     }
+    let mut later = rule("tcp dst is 80", "drop");
+    later.group = 1;
+    wire.receiver.add_rule(later).unwrap();
+    wire.receiver.add_rule(rule("nvgre", "nvgre_decap / jump group 1")).unwrap();
     let spared = first_fragment(&wrapped("geneve", &syn), 14, 104);
     let frames = [
         first_fragment(&syn, 14, 24),
@@ -140,10 +144,11 @@ fn fragments_do_not_get_past_a_drop() {
         first_fragment(&wrapped("vxlan", &syn), 14, 104),
         wrapped("vxlan", &first_fragment(&syn, 14, 24)),
         first_fragment(&sctp(1, 2, 3), 14, 16),
+        first_fragment(&wrapped("nvgre", &syn), 14, 104),
         spared.clone(),
     ];
     assert!(arrivals(&mut wire, &frames).iter().map(|(_, it)| it.to_vec()).eq([spared]));
-    assert_eq!(wire.receiver.stats().rx.dropped(DropReason::Rule), 5);
+    assert_eq!(wire.receiver.stats().rx.dropped(DropReason::Rule), 6);
 }
 
 fn hash_of(change: impl FnOnce(&mut RssConfig), frame: Frame) -> Option<u32> {
@@ -177,6 +182,20 @@ fn rss_sees_past_labels_and_into_tunnels_if_asked() {
         hash_of(|rss| rss.options.function = RssFunction::SimpleXor, frame.clone()),
         Some(0x0a00_0001 ^ 0x0a00_0002 ^ 0x1388_0050)
     );
+}
+
+crate::on_each_rig!(a_rule_on_one_protocol_spares_the_others);
+
+fn a_rule_on_one_protocol_spares_the_others(rig: &Rig, _: &str) {
+    let (own, others) = (sctp(1, 2, 3), [numbered(0, 60), wrapped("gre", &inner(1, b""))]);
+    for item in ["sctp", "esp", "icmp", "icmp6", "arp_eth_ipv4", "vxlan", "nvgre", "mpls", "pppoes"]
+    {
+        let mut wire = Wire::new(rig, |_| ());
+        wire.receiver.add_rule(rule(&format!("eth / {item}"), "drop")).unwrap();
+        let sent = [&[[&own[..], &[0; 10]].concat()], &others[..]].concat();
+        let (burst, spared) = (wire.burst(&sent), &sent[usize::from(item == "sctp")..]);
+        assert_eq!(wire.pass(burst, 32, spared.len()), spared, "{item}");
+    }
 }
 
 crate::on_each_rig!(inner_flows_of_one_tunnel_reach_every_queue);

@@ -74,8 +74,8 @@ fn a_frame_that_is_too_long_is_counted() {
     require!(cabled(""));
     let (mut near, mut far) = (TestPort::new(&device(0)), TestPort::new(FAR_END));
     near.until_link(true);
-    far.send(0, &[numbered(0, 1515), numbered(1, 9700), numbered(2, 1514)]);
-    assert!(near.receive(1) == [numbered(2, 1514)]);
+    far.send(0, &[numbered(0, 1519), numbered(1, 9700), numbered(2, 1518)]);
+    assert!(near.receive(1) == [numbered(2, 1518)]);
     assert_eq!(near.port.stats().rx.dropped(DropReason::Oversize), 2);
     assert_eq!(near.port.info().link_speed, Some(25_000));
     drop(near);

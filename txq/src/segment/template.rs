@@ -5,12 +5,14 @@ use std::ops::Range;
 
 use pollmode_mbuf::checksum::{self, Sum};
 use pollmode_mbuf::header::{
-    Header, IpVersion, Ipv4, Ipv6, Layout, Network, Tcp, Transport, Udp, protocol,
+    Header, IpVersion, Ipv4, Ipv6, Layout, Network, Tcp, Transport, Udp, protocol, tunnel_port,
 };
 
 /// Room for Geneve with all its options, between two IPv6 headers.
 const MAX_HEADERS: usize = 512;
 
+/// The bytes of GTP that its length leaves out.
+const GTP_LEN: u16 = 8;
 const GRE_LEN: usize = 4;
 const GRE_HAS_CHECKSUM: u8 = 0x80;
 
@@ -208,6 +210,13 @@ impl Piece {
     /// A tunnel's UDP or GRE header gets a checksum only if the uncut packet's has one.
     fn finish_tunnel(&self, headers: &mut [u8], tunnel: &Network) -> Option<()> {
         let Transport { protocol, offset, .. } = tunnel.transport?;
+        if protocol == protocol::UDP
+            && Udp::at(headers, offset)?.destination_port.get() == tunnel_port::GTP_U
+        {
+            let start = offset + Udp::LEN;
+            let len = self.len_from(headers, start).checked_sub(GTP_LEN)?;
+            headers.get_mut(start + 2..start + 4)?.copy_from_slice(&len.to_be_bytes());
+        }
         match protocol {
             protocol::UDP if Udp::at(headers, offset)?.checksum.get() == 0 => {
                 let len = self.len_from(headers, offset);

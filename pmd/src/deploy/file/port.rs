@@ -13,7 +13,7 @@ use crate::service::{PortEntry, printable};
 use crate::{DeviceSpec, PortConfig};
 
 /// The keys that mean nothing on a port which does not receive.
-const FOR_RECEIVING: [&str; 6] = ["rules", "rss", "macs", "vlans", "isolated", "strip_vlan"];
+const FOR_RECEIVING: [&str; 5] = ["rss", "macs", "vlans", "isolated", "strip_vlan"];
 
 /// A port as the file gives it, before it is known which of its directions are used.
 pub(super) struct PortDraft<'a> {
@@ -205,6 +205,17 @@ impl PortDraft<'_> {
                 format!("nothing is sent to port `{name}`, so this file would only be emptied"),
                 format!("name the port in a `to`, or leave `{}` out", key.key),
             );
+        }
+        let is_idle = |rule: &crate::flow::Rule| !if rule.egress { sends } else { self.receives };
+        if let Some(key) = self.node.get("rules").filter(|_| self.entry.rules.iter().any(is_idle)) {
+            return if sends {
+                key.refuse_key(never_polled, "name it in a `from`, or leave its ingress rules out")
+            } else {
+                key.refuse_key(
+                    format!("nothing is sent to port `{name}`"),
+                    "name it in a `to`, or leave its egress rules out",
+                )
+            };
         }
         let mut inputs = keys(ArgKind::InputFile).chain(FOR_RECEIVING.map(str::to_owned));
         if !self.receives

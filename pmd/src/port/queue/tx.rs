@@ -171,6 +171,12 @@ impl TxQueue {
         }
     }
 
+    /// At most how many of those were lost, as opposed to dropped by a rule.
+    pub(crate) fn lost_later(&self) -> u64 {
+        let lost = |counts: Counts| counts.total_dropped() - counts.dropped(DropReason::Rule);
+        self.dropped_later().min(lost(self.taken.counts()) + lost(self.refused.counts()))
+    }
+
     /// Frees the packets in `burst`, and counts them as dropped on this queue.
     #[inline]
     pub fn discard(&mut self, burst: &mut Burst, caches: &mut Caches, reason: DropReason) {

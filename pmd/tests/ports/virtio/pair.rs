@@ -117,8 +117,8 @@ fn what_cannot_be_done_is_refused_with_what_to_do() {
         &["power of two", "1024"],
     );
     assert_says(
-        &TestPort::error_of("virtio_user0,path=/dev/vhost-net"),
-        &["not supported", "net_tap"],
+        &TestPort::error_of("virtio_user0,path=/dev/vhost-vdpa-0"),
+        &["not supported", "/dev/vhost-net"],
     );
     assert_says(&TestPort::error_of("net_virtio_pci0,dev=eth0"), &["not a PCI address"]);
     assert_says(

@@ -39,7 +39,13 @@ impl Words<'_> {
     pub(super) fn headers(&mut self) -> Parsed<Vec<u8>> {
         let mut items = Vec::new();
         while !self.accept("end_set") {
-            self.item_among(&mut items, |layer| blank(layer).is_some())?;
+            // They begin with Ethernet's. An inner IP header would not get its length and its checksum.
+            let is_first = items.is_empty();
+            self.item_among(&mut items, |layer, is_inner| match layer {
+                Layer::Eth => true,
+                Layer::Vlan | Layer::InnerVlan => !is_first,
+                _ => !is_first && !is_inner && blank(layer).is_some(),
+            })?;
             self.expect("/")?;
         }
         Ok(build(&items))
@@ -67,7 +73,13 @@ impl Words<'_> {
                 None => return Err(self.error()),
                 // The addresses tell the version.
                 Some("ip-version") => {
-                    is_ipv6 = self.choice(&["ipv4", "ipv6"]).ok_or_else(|| self.error())? == "ipv6";
+                    let versions = ["ipv4", "ipv6"];
+                    let open = if has_ends == [false; 2] {
+                        &versions
+                    } else {
+                        &versions[usize::from(is_ipv6)..][..1]
+                    };
+                    is_ipv6 = self.choice(open).ok_or_else(|| self.error())? == "ipv6";
                     continue;
                 }
                 Some(end @ ("ip-src" | "ip-dst")) => {
@@ -151,13 +163,13 @@ fn link(layer: Layer, next: Layer) -> Option<(usize, Vec<u8>)> {
     match (layer, next) {
         (Layer::Eth, _) => half(12, kind?),
         (Layer::Gre, Layer::GreKey) => Some((0, vec![0x20])),
-        (Layer::Vlan | Layer::InnerVlan | Layer::Gre, _) => half(2, kind?),
+        (Layer::Vlan | Layer::InnerVlan | Layer::Gre | Layer::Geneve, _) => half(2, kind?),
         (Layer::Ipv4 | Layer::Ipv6, Layer::Udp) => Some((ip_protocol, vec![protocol::UDP])),
         (Layer::Ipv4 | Layer::Ipv6, Layer::Gre | Layer::Nvgre) => {
             Some((ip_protocol, vec![protocol::GRE]))
         }
-        (Layer::Ipv4 | Layer::Ipv6, Layer::Ipv4) => Some((ip_protocol, vec![protocol::IPV4])),
-        (Layer::Ipv4 | Layer::Ipv6, Layer::Ipv6) => Some((ip_protocol, vec![protocol::IPV6])),
+        (Layer::VxlanGpe, Layer::Mpls) => Some((3, vec![5])),
+        (Layer::Pppoe, Layer::Mpls) => half(6, 0x281),
         (Layer::Udp, Layer::Vxlan) => half(2, tunnel_port::VXLAN),
         (Layer::Udp, Layer::VxlanGpe) => half(2, tunnel_port::VXLAN_GPE),
         (Layer::Udp, Layer::Geneve) => half(2, tunnel_port::GENEVE),
@@ -170,7 +182,6 @@ fn link(layer: Layer, next: Layer) -> Option<(usize, Vec<u8>)> {
 /// The headers of `items`, each of which says what follows it unless a field does.
 fn build(items: &[Condition]) -> Vec<u8> {
     let (mut bytes, mut start) = (Vec::new(), 0);
-    let items: Vec<_> = items.iter().filter(|item| item.layer() != Layer::IpInIp).collect();
     for (nth, item) in items.iter().enumerate() {
         if let Some(test) = &item.test {
             test.info.write_to_header(&mut bytes[start..], *test.values.start());
@@ -178,8 +189,11 @@ fn build(items: &[Condition]) -> Vec<u8> {
         }
         start = bytes.len();
         bytes.extend(blank(item.layer()).unwrap_or_default());
-        let next = items[nth + 1..].iter().find(|item| item.test.is_none());
-        if let Some((place, value)) = next.and_then(|next| link(item.layer(), next.layer())) {
+        let later =
+            items[nth + 1..].iter().filter(|item| item.test.is_none()).map(Condition::layer);
+        // GRE says both that it has a key, and what follows that.
+        let named = 1 + usize::from(later.clone().next() == Some(Layer::GreKey));
+        for (place, value) in later.take(named).filter_map(|next| link(item.layer(), next)) {
             bytes[start + place..][..value.len()].copy_from_slice(&value);
         }
     }

@@ -194,21 +194,22 @@ impl<'a> Words<'a> {
 
     /// Items come in the order of their headers, and any may be left out.
     fn item(&mut self, pattern: &mut Vec<Condition>) -> Parsed<()> {
-        self.item_among(pattern, |_| true)
+        self.item_among(pattern, |_, _| true)
     }
 
     fn item_among(
         &mut self,
         pattern: &mut Vec<Condition>,
-        is_allowed: fn(Layer) -> bool,
+        is_allowed: impl Fn(Layer, bool) -> bool,
     ) -> Parsed<()> {
         let last = pattern.last().map(|last| (last.layer(), last.is_inner));
         // DPDK has two names for GTP's user data.
         let mut is_next = |layer: Layer| {
             self.accept(layer.name()) || (layer == Layer::Gtpu && self.accept("gtp"))
         };
-        let next =
-            Layer::after(last).into_iter().find(|&(layer, _)| is_allowed(layer) && is_next(layer));
+        let next = Layer::after(last)
+            .into_iter()
+            .find(|&(layer, is_inner)| is_allowed(layer, is_inner) && is_next(layer));
         let Some((layer, is_inner)) = next else { return self.expect("void") };
         if is_inner && matches!(last, Some((Layer::Ipv4 | Layer::Ipv6, false))) {
             pattern.push(Layer::IpInIp.into());

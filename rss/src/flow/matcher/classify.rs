@@ -280,7 +280,7 @@ impl Matcher {
         &self,
         packet: &mut Mbuf,
         group: GroupId,
-        Keys { key, deep }: &Keys,
+        keys @ Keys { key, deep }: &Keys,
         arrivals: Arrivals<'_>,
         hits: &mut [Hits],
     ) -> bool {
@@ -295,14 +295,25 @@ impl Matcher {
             deep: deep.map(|_| DeepKey::of_packet(packet, true)),
         };
         let effect = |slot: u32| &self.effects[slot as usize];
-        let next = |&slot: &u32| match effect(slot).fate {
-            // The packet must not be changed until its fate is known.
-            Fate::Jump(group) if effect(slot).rewrites.is_empty() => self.winner_in(group, &whole),
-            _ => None,
+        // The packet must not be changed until its fate is known.
+        let last_of = |keys| {
+            let next = |&slot: &u32| match effect(slot).fate {
+                Fate::Jump(group) if effect(slot).rewrites.is_empty() => {
+                    self.winner_in(group, keys)
+                }
+                _ => None,
+            };
+            std::iter::successors(self.winner_in(group, keys), next).last()
         };
-        let last = std::iter::successors(self.winner_in(group, &whole), next).last();
-        last.is_some_and(|slot| matches!(effect(slot).fate, Fate::Drop))
-            && self.jump(group, packet, &whole, arrivals, hits) == Ok(Verdict::Drop)
+        let Some(last) = last_of(&whole) else { return false };
+        match effect(last).fate {
+            Fate::Drop => self.jump(group, packet, &whole, arrivals, hits) == Ok(Verdict::Drop),
+            // Only the whole datagram would be rewritten, and what became of it then cannot be told.
+            Fate::Jump(_) if !effect(last).rewrites.is_empty() => {
+                self.drop_rules > 0 && last_of(keys) != Some(last)
+            }
+            _ => false,
+        }
     }
 
     fn winner_in(&self, group: GroupId, keys: &Keys) -> Option<u32> {

@@ -98,7 +98,7 @@ impl Matcher {
         self.shortcuts[slot as usize] = Shortcut::of(&rule.effect, slot);
         (self.rules, self.entries) = (self.rules + 1, self.entries + rule.alternatives.len());
         self.port_drop_rules += usize::from(rule.may_drop_by_port);
-        self.drop_rules += usize::from(rule.drops());
+        self.drop_rules += usize::from(matches!(rule.effect.fate, Fate::Drop));
         self.deep_rules += usize::from(rule.is_deep());
         self.rewriting_rules += usize::from(!rule.effect.rewrites.is_empty());
         if let Fate::Spread(_) = rule.effect.fate {
@@ -124,7 +124,7 @@ impl Matcher {
         let effect = std::mem::take(&mut self.effects[slot as usize]);
         self.spreading_rules -= usize::from(matches!(effect.fate, Fate::Spread(_)));
         self.port_drop_rules -= usize::from(rule.may_drop_by_port);
-        self.drop_rules -= usize::from(rule.drops());
+        self.drop_rules -= usize::from(matches!(rule.effect.fate, Fate::Drop));
         self.deep_rules -= usize::from(rule.is_deep());
         self.rewriting_rules -= usize::from(!rule.effect.rewrites.is_empty());
         (self.rules, self.entries) = (self.rules - 1, self.entries - rule.alternatives.len());
@@ -141,9 +141,9 @@ impl Matcher {
         self.port_drop_rules > 0 && self.drop_rules > 0
     }
 
-    /// Whether any verdict can be to drop.
+    /// Whether any verdict can be to drop, as it is when a rewrite fails.
     pub fn drops(&self) -> bool {
-        self.drop_rules > 0
+        self.drop_rules + self.rewriting_rules > 0
     }
 
     fn group_mut(&mut self, group: GroupId) -> &mut Group {

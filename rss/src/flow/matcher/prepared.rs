@@ -122,11 +122,6 @@ impl Prepared {
         self.alternatives.iter().any(Masked::is_deep)
     }
 
-    /// Whether it drops frames, as any rewrite does that fails.
-    pub(super) fn drops(&self) -> bool {
-        matches!(self.effect.fate, Fate::Drop) || !self.effect.rewrites.is_empty()
-    }
-
     /// Orders the rules of a group: the least wins.
     pub fn rank(&self) -> u64 {
         self.rank

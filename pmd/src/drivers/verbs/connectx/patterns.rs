@@ -23,7 +23,9 @@ pub(super) fn of(rule: &Rule, is_mlx4: bool) -> Result<Vec<Match>> {
         let versions: &[bool] = match (masked.needs(Layer::Ipv4), masked.needs(Layer::Ipv6)) {
             (true, _) => &[false],
             (_, true) => &[true],
-            _ if transport.is_some() => &[false, true],
+            _ if transport.is_some() || masked.needs(Layer::Sctp) || masked.needs(Layer::Esp) => {
+                &[false, true]
+            }
             _ => &[],
         };
         patterns.extend(versions.is_empty().then_some(link));
