@@ -1,5 +1,6 @@
 //! Software RSS: from packets to hashes, and through the redirection table to queues.
 
+use pollmode_mbuf::header::ether_type::{MPLS, MPLS_MULTICAST, PPPOE_SESSION};
 use pollmode_mbuf::header::{FlowKey, Layout, Network, protocol};
 use pollmode_mbuf::{Burst, Flags, Mbuf};
 
@@ -231,8 +232,12 @@ pub fn share_of(frame: &[u8], count: usize, inner: bool) -> usize {
 #[inline(always)]
 fn key_of(frame: &[u8], inner: bool) -> FlowKey {
     let mut key = FlowKey::default();
-    let outer = Layout::parse(frame).and_then(|layout| layout.network).filter(|_| !inner);
-    let Some(network) = outer.or_else(|| carried(frame, inner)) else { return key };
+    let network = Layout::parse(frame).and_then(|layout| match layout.ether_type {
+        MPLS | MPLS_MULTICAST | PPPOE_SESSION => carried(frame, inner),
+        _ if inner => carried(frame, inner),
+        _ => layout.network,
+    });
+    let Some(network) = network else { return key };
     let addresses = &frame[network.addresses()];
     if let &[a, b, c, d, e, f, g, h] = addresses {
         key.source[..4].copy_from_slice(&[a, b, c, d]);

@@ -38,7 +38,7 @@ fn wrong_flags_are_named() {
         ("--mbuf-size=1024 --txpkts=1400", &["1400", "896"]),
         ("--mbuf-size=100", &["--mbuf-size", "headroom"]),
         ("--total-num-mbufs=100", &["250 in caches + 32 in bursts + 0 for receiving = 282"]),
-        ("--tx-offloads=0x10", &["--tx-offloads", "bit 4"]),
+        ("--tx-offloads=0x2000", &["--tx-offloads", "bit 13"]),
         ("--exit-on-eof", &["no input file"]),
         ("--exit-on-eof --disable-device-start", &["cannot be used with"]),
         ("--hairpinq=2", &["--hairpinq", "does not have"]),

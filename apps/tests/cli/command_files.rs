@@ -18,7 +18,7 @@ fn a_fault_in_any_file_is_found_before_a_device_is_opened() {
     for (commands, message) in [
         (format!("start\n{mistyped}"), &["rules, line 2", "scr", "^^^"][..]),
         ("quit\nstrat".into(), &["rules, line 2", "Command not found"]),
-        ("tunnel_tso set 800 0".into(), &["`tunnel_tso` is not supported"]),
+        ("bpf-unload rx 0 0".into(), &["`bpf-unload` is not supported"]),
         ("load inner".into(), &["inner, line 3", "scr"]),
         ("load missing".into(), &["rules, line 1", "No such file"]),
         ("load rules".into(), &["would load itself"]),

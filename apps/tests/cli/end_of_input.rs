@@ -97,12 +97,15 @@ fn a_file_waits_for_a_stopped_queue_and_through_a_stop_and_a_start() {
 fn what_is_sent_to_a_stopped_queue_counts_as_stopped() {
     let folder = Folder::new();
     let mut running = folder.prompt("--vdev net_null0 -- -i --json=stats.json");
-    running.ask("port 0 txq 0 stop");
+    // A stream whose queue is stopped before `start` does not run, as in DPDK.
     running.ask("start");
-    eventually("some are received", || count(&mut running, "RX-packets:") > 0);
+    running.ask("port 0 txq 0 stop");
+    let sent = count(&mut running, "TX-packets:");
+    eventually("more are received", || count(&mut running, "RX-packets:") > sent + 1000);
     running.close_stdin().wait().succeeded();
     let port = &folder.json("stats.json")["ports"][0];
-    assert_eq!(port["tx"]["drops"]["stopped"], port["rx"]["packets"]);
+    assert_eq!(port["tx"]["packets"], sent);
+    assert_eq!(port["tx"]["drops"]["stopped"], port["rx"]["packets"].as_u64().unwrap() - sent);
     assert_eq!(port["tx"]["drops"]["queue_full"], 0);
 }
 

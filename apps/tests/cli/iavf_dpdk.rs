@@ -94,10 +94,8 @@ fn dpdk_and_pollmode_give_the_same_hashes_and_flags() {
     assert_eq!((ours.len(), theirs.len()), (sent.len(), sent.len()));
     for (ours, mut theirs) in ours.iter().zip(theirs) {
         // DPDK calls the checksums good that a frame does not have.
-        if !theirs.contains("type=0x0800") {
-            theirs = theirs.replace("IP_CKSUM_GOOD", "IP_CKSUM_UNKNOWN");
-        }
         if theirs.contains("type=0x88b5") {
+            theirs = theirs.replace("IP_CKSUM_GOOD", "IP_CKSUM_UNKNOWN");
             theirs = theirs.replace("L4_CKSUM_GOOD", "L4_CKSUM_UNKNOWN");
         }
         // Behind a bad header it gives no verdict, where software gives ours.

@@ -45,21 +45,16 @@ fn an_error_points_at_the_wrong_word_and_says_what_is_expected() {
             "src, dst, proto, tos, ttl, /",
         ),
         (
-            "flow create 0 ingress pattern end actions dec_ttl / end",
+            "flow create 0 ingress pattern end actions meter mtr_id 1 / end",
             "Bad arguments",
-            "dec_ttl",
-            "`dec_ttl` is not supported",
+            "meter",
+            "`meter` is not supported",
         ),
         ("flow query 0 3 count", "Flow rule #3 not found", "3", "`flow list 0`"),
-        ("set flow_ctrl rx on 0", "Bad arguments", "flow_ctrl", "`set flow_ctrl` is not supported"),
+        ("set pfc_ctrl rx on 0", "Bad arguments", "pfc_ctrl", "`set pfc_ctrl` is not supported"),
         ("set fwd noisy", "Bad arguments", "noisy", "`set fwd noisy` is not supported"),
-        ("port config 0 rxq 0 ring_size 64", "Bad arguments", "rxq", "ring_size` is not supported"),
-        (
-            "tunnel_tso set 800 0",
-            "Command not found",
-            "tunnel_tso",
-            "`tunnel_tso` is not supported",
-        ),
+        ("port config 0 loopback 1", "Bad arguments", "loopback", "loopback` is not supported"),
+        ("bpf-unload rx 0 0", "Command not found", "bpf-unload", "`bpf-unload` is not supported"),
     ] {
         let reply = running.ask(line);
         let [first, shown, pointer] = reply.lines().collect::<Vec<_>>()[..] else {

@@ -99,7 +99,7 @@ fn lines_can_be_edited_recalled_and_completed() {
     terminal.ask("\x1b[Aswap\r", "Set macswap packet forwarding mode");
     terminal.ask("sh\tpo\tsu\tal\t\r", "Number of available ports: 2");
     terminal.ask(
-        "flow cr\t0 in\tpat\tipv4 sr\tis 1.2.3.4 / e\tac\tdr\t/ e\t\r",
+        "flow cr\t0 in\tpat\tipv4 sr\tis 1.2.3.4 / en\tac\tdr\t/ en\t\r",
         "Flow rule #0 created",
     );
     terminal.master.write_all(b"set fwd \t\t").unwrap();

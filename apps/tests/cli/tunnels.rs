@@ -202,7 +202,7 @@ fn the_connections_in_one_tunnel_are_split_and_stay_whole() {
     ["0.pcap", "1.pcap"]
         .into_iter()
         .for_each(|name| std::fs::remove_file(folder.path(name)).unwrap());
-    folder.pollmode("run split.toml").wait().succeeded();
+    folder.pollmode("run split.toml").wait().printed(&[]);
     check();
 }
 
@@ -217,7 +217,7 @@ fn a_port_that_only_sends_has_egress_rules_and_their_drops_are_no_loss() {
         folder.pollmode("run it.toml").wait()
     };
     file("ingress").failed(2, &["port `b` is never polled"]);
-    file("egress").succeeded();
+    file("egress").printed(&[]);
     assert_eq!(folder.frames("out.pcap"), frames[1..]);
 }
 

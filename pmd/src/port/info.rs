@@ -67,13 +67,11 @@ impl Port {
         let mut state = self.state();
         let status = state.status();
         let config = state.plan.config.clone();
-        // A device raises its own MTU when it starts.
-        let own_mtu = status.mtu.filter(|_| config.mtu.is_none() || state.phase != Phase::Stopped);
         PortInfo {
             name: state.plan.name.clone(),
             driver: state.plan.driver.name(),
             mac: status.mac,
-            mtu: config.mtu.into_iter().chain(own_mtu).min().unwrap_or(PortConfig::DEFAULT_MTU),
+            mtu: config.mtu.into_iter().chain(status.mtu).min().unwrap_or(PortConfig::DEFAULT_MTU),
             link_up: status.link_up && state.is_started(),
             link_speed: status.link_speed,
             link_duplex: status.link_duplex,

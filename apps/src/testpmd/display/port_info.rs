@@ -20,8 +20,20 @@ fn speed(mbps: Option<u32>) -> String {
 
 pub fn port_info(port: &Port) -> String {
     let PortInfo {
-        name, driver, mac, mtu, link_up, link_speed, link_duplex, config, datapath, ..
+        name,
+        driver,
+        phase,
+        mac,
+        mtu,
+        link_up,
+        link_speed,
+        link_duplex,
+        config,
+        datapath,
+        ..
     } = port.info();
+    // A device gets its MTU when it starts, and DPDK shows the new one at once.
+    let mtu = config.mtu.filter(|_| phase == Phase::Stopped).unwrap_or(mtu);
     let socket = socket(port);
     let enabled = |is_on| if is_on { "enabled" } else { "disabled" };
     let rss = config.toeplitz().unwrap_or(RssConfig::new(RssFields::IP));

@@ -75,7 +75,7 @@ pub fn forms(name: &str, len: usize) -> (&'static [&'static str], Vec<String>) {
         "RATE" => (&["#pps"], fixed(&["0.001pps", "0.001bps", "999Tpps", "999Tbps", "1e308pps"])),
         "PERCENT" | "FACTOR" => (&["#"], fixed(&fractions)),
         "HEX" | "MASK" => (&["#"], [16, 1023, len].map(|digits| "f".repeat(digits)).into()),
-        "LIST" | "LENGTHS" | "LEN[,LEN]" => {
+        "LIST" | "LENGTHS" | "LEN[,LEN]" | "SIZES" | "BYTES[,BYTES]" => {
             let items = ["1", "64", "0-4095", "(0-4095)@(0-4095)"];
             let lists = items.iter().map(|item| repeated(item, len));
             (
@@ -85,6 +85,7 @@ pub fn forms(name: &str, len: usize) -> (&'static [&'static str], Vec<String>) {
         }
         "PORT,MAC" => (&["#,02:00:00:00:00:01"], Vec::new()),
         "SRC,DST" => (&[], fixed(&["0.0.0.0,255.255.255.255", "255.255.255.255,0.0.0.0"])),
+        "EVENT" => (&[], fixed(&["all"])),
         "DIRECTION" => (&[], vec![repeated("rx", len)]),
         _ => (&["#"], Vec::new()),
     }

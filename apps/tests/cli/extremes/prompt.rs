@@ -20,6 +20,7 @@ fn usual(word: &str) -> String {
         "N" => "128".into(),
         "MODE" => "txonly".into(),
         "TYPE" => "udp".into(),
+        "RX_OFFLOAD" | "TX_OFFLOAD" => "ipv4_cksum".into(),
         "MAC" => "02:00:00:00:00:09".into(),
         "KEY" => "6d".repeat(40),
         "ENTRIES" => "(0,1)".into(),
@@ -34,6 +35,7 @@ fn forms(name: &str) -> (&'static [&'static str], Vec<String>) {
     match name {
         "ENTRIES" => (&["(#,0)", "(0,#)"], vec![repeated("(0,1)", LONGEST_VALUE)]),
         "MASKS" => (&["(#,#)"], vec![format!("({})", repeated("1", LONGEST_VALUE))]),
+        "HEADERS" => (&[], vec![format!("{} end_set", "vlan / ".repeat(9000))]),
         "RULE" => (
             &[
                 "priority # ingress pattern end actions drop / end",

@@ -207,7 +207,9 @@ impl PortDraft<'_> {
             );
         }
         let is_idle = |rule: &crate::flow::Rule| !if rule.egress { sends } else { self.receives };
-        if let Some(key) = self.node.get("rules").filter(|_| self.entry.rules.iter().any(is_idle)) {
+        let rules = &self.entry.rules;
+        let has_idle = rules.iter().any(is_idle) || rules.is_empty() && !self.receives;
+        if let Some(key) = self.node.get("rules").filter(|_| has_idle) {
             return if sends {
                 key.refuse_key(never_polled, "name it in a `from`, or leave its ingress rules out")
             } else {

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use pollmode_verbs::{Match, NetworkMatch, TransportMatch};
 
 use crate::flow::{Field, Layer, Masked, Rule};
-use crate::header::{MacAddr, ether_type};
+use crate::header::{MacAddr, ether_type, protocol};
 use crate::{Error, Result};
 
 /// A range takes a flow for each prefix.
@@ -20,12 +20,12 @@ pub(super) fn of(rule: &Rule, is_mlx4: bool) -> Result<Vec<Match>> {
     let mut patterns = Vec::new();
     for masked in &alternatives {
         let (link, transport) = (link(masked)?, transport(masked)?);
+        let others = [(Layer::Sctp, protocol::SCTP), (Layer::Esp, protocol::ESP)];
+        let carried = others.into_iter().find(|&(layer, _)| masked.needs(layer));
         let versions: &[bool] = match (masked.needs(Layer::Ipv4), masked.needs(Layer::Ipv6)) {
             (true, _) => &[false],
             (_, true) => &[true],
-            _ if transport.is_some() || masked.needs(Layer::Sctp) || masked.needs(Layer::Esp) => {
-                &[false, true]
-            }
+            _ if transport.is_some() || carried.is_some() => &[false, true],
             _ => &[],
         };
         patterns.extend(versions.is_empty().then_some(link));
@@ -33,6 +33,8 @@ pub(super) fn of(rule: &Rule, is_mlx4: bool) -> Result<Vec<Match>> {
             let mut network = network(masked, is_ipv6)?;
             if transport.is_some() {
                 network.protocol = (0, 0);
+            } else if let Some((_, protocol)) = carried {
+                network.protocol = (protocol, u8::MAX);
             }
             let implied = if is_ipv6 { ether_type::IPV6 } else { ether_type::IPV4 };
             need(
