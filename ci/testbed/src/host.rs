@@ -111,14 +111,21 @@ pub fn under_valgrind(options: &str) -> Requirement {
     Err(Unmet::PassedElsewhere)
 }
 
+/// The status of `ci/guest/run` when the guest ends before its command.
+const GUEST_ENDED: i32 = 125;
+/// QEMU 10.0 can fail this assertion of its own when one CPU maps or unmaps a device's registers while another runs.
+const QEMU_RACE: &str = "iotlb_to_section: Assertion";
+
 /// Has `launcher` run this test in a process of its own, where it must pass. Returns its standard error.
 pub(crate) fn run_again_under(mut launcher: Command) -> String {
-    let output = launcher
-        .arg(env::current_exe().unwrap())
-        .args(["--exact", &test_name()])
-        .env(ALONE, "1")
-        .output()
-        .unwrap();
+    launcher.arg(env::current_exe().unwrap()).args(["--exact", &test_name()]).env(ALONE, "1");
+    let mut output = launcher.output().unwrap();
+    if output.status.code() == Some(GUEST_ENDED)
+        && String::from_utf8_lossy(&output.stderr).contains(QEMU_RACE)
+    {
+        print_uncaptured(&format!("{}: QEMU aborted, so it runs once more\n", test_name()));
+        output = launcher.output().unwrap();
+    }
     let (stdout, stderr) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     expect_pass(output.status.success(), &stdout, &stderr);
