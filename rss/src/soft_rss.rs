@@ -21,7 +21,7 @@ pub struct SoftRss {
     toeplitz: Toeplitz,
     symmetric: SymmetricHash,
     hashing: Hashing,
-    /// Which bits of the ports count in TCP and in UDP over IPv4, if those get a hash with no options. UDP's number is the odd one.
+    /// Which bits of the ports count in TCP and in UDP over IPv4, if those get a hash. UDP's number is the odd one.
     port_masks: [Option<u32>; 2],
     /// Repeated to the greatest size, so that a hash indexes it with no check.
     table: Box<[u16; MAX_TABLE_SIZE]>,
@@ -47,8 +47,7 @@ impl SoftRss {
             port_masks: [protocol::TCP, protocol::UDP].map(|protocol| {
                 let mut key = FlowKey::default();
                 (key.family, key.protocol, key.ports) = (FlowKey::IPV4, protocol, [u8::MAX; 4]);
-                let has_options = options != RssOptions::default();
-                ports_to_hash(fields, &key).filter(|_| !has_options).map(u32::from_ne_bytes)
+                ports_to_hash(fields, &key).map(u32::from_ne_bytes)
             }),
             table: Box::new(std::array::from_fn(|entry| table[entry % table.len()])),
         })
@@ -56,12 +55,25 @@ impl SoftRss {
 
     /// Sets the hash of each packet that has one, from position `from` on, and clears that of the others.
     pub fn set_hashes(&self, burst: &mut Burst, from: usize) {
+        let hashing = self.hashing;
+        if hashing.options != RssOptions::default() {
+            return self.set_hashes_with_options(burst, from);
+        }
         let mut done = from;
         while done < burst.len() && self.hash_plain_ipv4(burst, done) {
             done += BATCH;
         }
         if done < burst.len() {
-            self.set_hashes_over(burst, done, |_| Some(self.hashing));
+            // As a constant, the options need no test for each packet.
+            let hashing = Hashing { options: RssOptions::default(), ..hashing };
+            self.set_hashes_over(burst, done, |_| Some(hashing));
+        }
+    }
+
+    #[inline(never)]
+    fn set_hashes_with_options(&self, burst: &mut Burst, from: usize) {
+        for packet in &mut burst.split_if_parsed().0[from..] {
+            self.set_hash_with_options(packet, self.hashing);
         }
     }
 
@@ -231,13 +243,19 @@ pub fn share_of(frame: &[u8], count: usize, inner: bool) -> usize {
 /// The key as a card would hash it: a fragment has no ports, and a packet whose lengths are wrong is hashed too.
 #[inline(always)]
 fn key_of(frame: &[u8], inner: bool) -> FlowKey {
+    match Layout::parse(frame) {
+        Some(Layout { network: Some(network), .. }) if !inner => key_at(frame, network),
+        Some(
+            Layout { network: Some(_), .. }
+            | Layout { ether_type: MPLS | MPLS_MULTICAST | PPPOE_SESSION, .. },
+        ) => carried_key(frame, inner),
+        _ => FlowKey::default(),
+    }
+}
+
+#[inline(always)]
+fn key_at(frame: &[u8], network: Network) -> FlowKey {
     let mut key = FlowKey::default();
-    let network = Layout::parse(frame).and_then(|layout| match layout.ether_type {
-        MPLS | MPLS_MULTICAST | PPPOE_SESSION => carried(frame, inner),
-        _ if inner => carried(frame, inner),
-        _ => layout.network,
-    });
-    let Some(network) = network else { return key };
     let addresses = &frame[network.addresses()];
     if let &[a, b, c, d, e, f, g, h] = addresses {
         key.source[..4].copy_from_slice(&[a, b, c, d]);
@@ -254,13 +272,14 @@ fn key_of(frame: &[u8], inner: bool) -> FlowKey {
     key
 }
 
-/// The first IP header, behind any labels or PPP, or else the `innermost`.
+/// The key of the first IP header, behind any labels or PPP, or else of the `innermost`.
 #[inline(never)]
-fn carried(frame: &[u8], innermost: bool) -> Option<Network> {
-    let layout = Layout::parse(frame)?;
+fn carried_key(frame: &[u8], innermost: bool) -> FlowKey {
+    let Some(layout) = Layout::parse(frame) else { return FlowKey::default() };
     let carried = layout.encapsulations(frame).filter_map(|tunnel| tunnel.inner?.network);
     let mut networks = layout.network.into_iter().chain(carried);
-    if innermost { networks.last() } else { networks.next() }
+    let network = if innermost { networks.last() } else { networks.next() };
+    network.map_or_else(FlowKey::default, |network| key_at(frame, network))
 }
 
 /// The ports to hash after the addresses, or zeros. There are none if the packet gets no hash.
