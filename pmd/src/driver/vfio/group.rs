@@ -206,7 +206,7 @@ impl DmaMapping {
     ///
     /// It is `None` if they are in other memory, or if they cross a hugepage and there is no IOMMU. A
     /// [stride](crate::driver::BufferNeeds::stride) that is a power of two prevents the latter.
-    #[inline]
+    #[inline(always)]
     pub fn address_of(&self, bytes: &[u8]) -> Option<u64> {
         let offset = bytes.as_ptr().addr().checked_sub(self.region().base().addr().get())?;
         self.address_at(offset, bytes.len())
@@ -214,7 +214,7 @@ impl DmaMapping {
 
     /// The address of `len` bytes at `offset`, such as a [posted buffer](crate::driver::RxBuffer::offset), if the device
     /// sees them in one piece.
-    #[inline]
+    #[inline(always)]
     pub fn address_at(&self, offset: usize, len: usize) -> Option<u64> {
         let last = offset.checked_add(len.saturating_sub(1))?;
         (last < self.region().size() && self.addresses.is_one_page(offset, last))
