@@ -205,8 +205,8 @@ impl Staging {
         }
         packet.gather_headers();
         if requests.contains(Flags::SEGMENT) {
-            if inner_tcp(&packet).is_none()
-                && device.is_some_and(|device| device.can_segment(&packet))
+            if device.is_some_and(|device| device.can_segment(&packet))
+                && inner_tcp(&packet).is_none()
             {
                 requests -= Flags::SEGMENT | Flags::FILL_CHECKSUMS;
             } else {

@@ -2,12 +2,12 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use pollmode::header::{Header, IpVersion, Ipv6, Layout, Network, Tcp, TunnelKind, Udp, protocol};
+use pollmode::header::{
+    Header, IpVersion, Ipv6, Layout, Network, Tcp, TunnelKind, Udp, gre, protocol,
+};
 use pollmode::{Burst, Context, Flags, Forward, Mbuf, checksum};
 
 use super::StreamSettings;
-
-const GRE_HAS_SEQUENCE: u8 = 0x10;
 
 /// Counts of packets with bad checksums. A port flags those only when it is set to verify checksums.
 #[derive(Debug, Default)]
@@ -76,7 +76,7 @@ fn recompute(packet: &mut Mbuf, settings: CsumSettings) -> Option<()> {
     if let Some(inner) = tunnel.inner.and_then(|inner| inner.network) {
         // Each piece would need a sequence number of its own.
         let is_numbered =
-            tunnel.kind == TunnelKind::Gre && packet.data()[tunnel.offset] & GRE_HAS_SEQUENCE != 0;
+            tunnel.kind == TunnelKind::Gre && packet.data()[tunnel.offset] & gre::HAS_SEQUENCE != 0;
         let is_cut = !is_numbered
             && layout.network.is_some_and(|outer| outer.end == inner.end)
             && needs_cutting(packet, &inner, settings.tunnel_segment_size);

@@ -12,6 +12,7 @@ mod offloads;
 mod port_record;
 mod probe;
 mod prompt;
+mod queue;
 mod session;
 mod settings;
 mod setup;

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use super::Sum;
 use crate::header::{
-    Header, IpVersion, Ipv4, Layout, Network, Sctp, Tcp, Transport, Udp, protocol,
+    Header, IpVersion, Ipv4, Layout, Network, Sctp, Tcp, Transport, Udp, gre, protocol,
 };
 use crate::{Flags, Mbuf};
 
@@ -47,13 +47,12 @@ pub fn fill_sctp(packet: &mut Mbuf, network: &Network) -> bool {
 
 /// Recomputes the checksum of GRE. Returns `false`, changing nothing, unless the packet is a whole one that has it.
 pub fn fill_gre(packet: &mut Mbuf, network: &Network) -> bool {
-    const HAS_CHECKSUM: u8 = 0x80;
     let Some(Transport { protocol: protocol::GRE, offset }) = network.whole_transport() else {
         return false;
     };
     let (field, rest) = (offset + 4, offset + 6);
     if !(rest..=packet.len()).contains(&network.end)
-        || packet.data().get(offset).is_none_or(|flags| flags & HAS_CHECKSUM == 0)
+        || packet.data().get(offset).is_none_or(|flags| flags & gre::HAS_CHECKSUM == 0)
     {
         return false;
     }

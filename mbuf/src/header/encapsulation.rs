@@ -16,11 +16,16 @@ pub mod tunnel_port {
     pub const MPLS: u16 = 6635;
 }
 
+/// The bits of GRE's first byte that say which fields follow, RFC 2890.
+#[doc(hidden)]
+pub mod gre {
+    pub const HAS_CHECKSUM: u8 = 0x80;
+    pub const HAS_KEY: u8 = 0x20;
+    pub const HAS_SEQUENCE: u8 = 0x10;
+}
+
 pub(super) const VXLAN_HAS_VNI: u8 = 0x08;
 const GPE_HAS_PROTOCOL: u8 = 0x04;
-const GRE_HAS_CHECKSUM: u8 = 0x80;
-pub(super) const GRE_HAS_KEY: u8 = 0x20;
-const GRE_HAS_SEQUENCE: u8 = 0x10;
 const GTP_HAS_EXTENSION: u8 = 0x04;
 const GTP_USER_DATA: u8 = 255;
 const LAST_LABEL: u32 = 1 << 8;
@@ -180,8 +185,9 @@ impl Shim {
             TunnelKind::Geneve if flags >> 6 == 0 => (8 + 4 * usize::from(flags), vni, half, half),
             // RFC 2784 has a receiver refuse routing and recursion, and ignore the other reserved bits.
             TunnelKind::Gre if flags & 0x4c == 0 && second.trailing_zeros() >= 3 => {
-                let [checksum, key, sequence] = [GRE_HAS_CHECKSUM, GRE_HAS_KEY, GRE_HAS_SEQUENCE]
-                    .map(|option| if flags & option == 0 { 0 } else { 4 });
+                let [checksum, key, sequence] =
+                    [gre::HAS_CHECKSUM, gre::HAS_KEY, gre::HAS_SEQUENCE]
+                        .map(|option| if flags & option == 0 { 0 } else { 4 });
                 (4 + checksum + key + sequence, word(4 + checksum).filter(|_| key > 0), half, half)
             }
             TunnelKind::GtpU if flags >> 4 == 3 => {

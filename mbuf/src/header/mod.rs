@@ -23,6 +23,8 @@ mod wire;
 
 pub use build::Frame;
 pub use burst::{PackedLayout, ParseResults, ParsedBurst, ParsedPacket};
+#[doc(hidden)]
+pub use encapsulation::gre;
 pub use encapsulation::{Encapsulation, TunnelKind, tunnel_port};
 pub use flow_key::FlowKey;
 pub use layout::{Fragment, IpVersion, Layout, Network, Transport};

@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use super::build::Carried;
-use super::encapsulation::{GRE_HAS_KEY, VXLAN_HAS_VNI};
+use super::encapsulation::VXLAN_HAS_VNI;
 use super::{
     Be16, Encapsulation, Ethernet, Frame, Header, IpVersion, Ipv4, Ipv6, Layout, MacAddr,
-    TunnelKind, Udp, ether_type, protocol, tunnel_port,
+    TunnelKind, Udp, ether_type, gre, protocol, tunnel_port,
 };
 use crate::checksum::{self, Sum};
 use crate::{Flags, Mbuf};
@@ -73,7 +73,7 @@ impl Mbuf {
     pub fn push_gre(&mut self, tunnel: &Tunnel, key: Option<u32>) -> Result<(), TunnelError> {
         let [a, b, c, d] = key.unwrap_or(0).to_be_bytes();
         let [high, low] = ether_type::BRIDGED.to_be_bytes();
-        let gre = [key.map_or(0, |_| GRE_HAS_KEY), 0, high, low, a, b, c, d];
+        let gre = [key.map_or(0, |_| gre::HAS_KEY), 0, high, low, a, b, c, d];
         let outer =
             Frame::ip(tunnel.source.1, tunnel.destination.1, Carried::Other(protocol::GRE), &[]);
         self.finish_checksums()?;

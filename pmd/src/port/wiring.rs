@@ -53,13 +53,13 @@ impl State {
         let (configure, needs_parent) = (self.source_configurator(), self.needs_parent());
         let regroups = std::mem::replace(&mut self.has_parent, needs_parent) != needs_parent;
         self.has_requeued |= regroups;
-        let depths: Vec<_> =
-            (0..self.rx.len()).map(|queue| self.plan.child_depth_of(queue)).collect();
+        let depths: Option<Vec<_>> = (regroups && needs_parent)
+            .then(|| (0..self.rx.len()).map(|queue| self.plan.child_depth_of(queue)).collect());
         RxSlot::change_all(&mut self.rx, |places| {
             let mut sources: Vec<_> =
                 places.iter_mut().filter_map(|place| place.as_mut()).collect();
             if regroups {
-                regroup(&mut sources, needs_parent.then_some(&depths));
+                regroup(&mut sources, depths.as_deref());
             }
             for source in sources {
                 configure(source);

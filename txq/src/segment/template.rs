@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use pollmode_mbuf::checksum::{self, Sum};
 use pollmode_mbuf::header::{
-    Header, IpVersion, Ipv4, Ipv6, Layout, Network, Tcp, Transport, Udp, protocol, tunnel_port,
+    Header, IpVersion, Ipv4, Ipv6, Layout, Network, Tcp, Transport, Udp, gre, protocol, tunnel_port,
 };
 
 /// Room for Geneve with all its options, between two IPv6 headers.
@@ -14,7 +14,6 @@ const MAX_HEADERS: usize = 512;
 /// The bytes of GTP that its length leaves out.
 const GTP_LEN: u16 = 8;
 const GRE_LEN: usize = 4;
-const GRE_HAS_CHECKSUM: u8 = 0x80;
 
 /// The hop-by-hop header in which BIG TCP gives its length (RFC 2675), and its second to fourth bytes.
 const JUMBO_LEN: usize = 8;
@@ -223,7 +222,7 @@ impl Piece {
                 Udp::at_mut(headers, offset).map(|udp| udp.len.set(len))
             }
             protocol::UDP => self.finish_transport(headers, tunnel),
-            protocol::GRE if headers.get(offset)? & GRE_HAS_CHECKSUM != 0 => {
+            protocol::GRE if headers.get(offset)? & gre::HAS_CHECKSUM != 0 => {
                 self.fill_checksum(headers, offset, GRE_LEN, Sum::default())
             }
             _ => Some(()),

@@ -30,8 +30,7 @@ pub const APP: Legacy = Legacy {
               rxpt= rxht= rxwt= rxfreet= txpt= txht= txwt= txfreet= txrst=",
     refused: "eth-peers-configfile= display-xstats= mp-anon mp-alloc= port-numa-config= ring-numa-config= socket-num= \
               max-lro-pkt-size= latencystats= bitrate-stats= disable-crc-strip enable-lro \
-              hairpinq= \
-              hairpin-mode= hairpin-map= flowgen-clones= rxoffs= rxhdrs= multi-rx-mempool \
+              hairpinq= hairpin-mode= hairpin-map= flowgen-clones= rxoffs= rxhdrs= multi-rx-mempool \
               rxq-share? eth-link-speed= hot-plug vxlan-gpe-port= geneve-parsed-port= \
               noisy-tx-sw-buffer-size= noisy-tx-sw-buffer-flushtime= noisy-lkup-memory= noisy-lkup-num-writes= \
               noisy-lkup-num-reads= noisy-lkup-num-reads-writes= noisy-forward-mode= rx-mq-mode= num-procs= proc-id=",

@@ -4,7 +4,7 @@ use pollmode::limits;
 use pollmode::{Phase, Port, PortConfig, PortInfo, RssConfig, RssFields, Runtime};
 
 use super::{add_line, on_off, pool_name, rss, socket};
-use crate::testpmd::session::Queue;
+use crate::testpmd::queue::Queue;
 use crate::testpmd::settings::FRAMING;
 
 pub const STARS: &str = "*********************";

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use pollmode_mbuf::header::{MacAddr, ether_type, protocol, tunnel_port};
+use pollmode_mbuf::header::{MacAddr, ether_type, gre, protocol, tunnel_port};
 
 use super::{ParseRuleError, Parsed, Words};
 use crate::flow::field::Test;
@@ -133,7 +133,7 @@ fn blank(layer: Layer) -> Option<Vec<u8>> {
         Layer::Ipv4 => (&[0x45, 0, 0, 0, 0, 0, 0, 0, 64], 20),
         Layer::Ipv6 => (&[0x60, 0, 0, 0, 0, 0, 0, 64], 40),
         Layer::Udp => (&[], 8),
-        Layer::Nvgre => (&[0x20, 0, 0x65, 0x58], 8),
+        Layer::Nvgre => (&[gre::HAS_KEY, 0, 0x65, 0x58], 8),
         Layer::Vxlan => (&[0x08], 8),
         Layer::VxlanGpe => (&[0x0c, 0, 0, 3], 8),
         Layer::Geneve => (&[0, 0, 0x65, 0x58], 8),
@@ -162,7 +162,7 @@ fn link(layer: Layer, next: Layer) -> Option<(usize, Vec<u8>)> {
     let ip_protocol = if layer == Layer::Ipv4 { 9 } else { 6 };
     match (layer, next) {
         (Layer::Eth, _) => half(12, kind?),
-        (Layer::Gre, Layer::GreKey) => Some((0, vec![0x20])),
+        (Layer::Gre, Layer::GreKey) => Some((0, vec![gre::HAS_KEY])),
         (Layer::Vlan | Layer::InnerVlan | Layer::Gre | Layer::Geneve, _) => half(2, kind?),
         (Layer::Ipv4 | Layer::Ipv6, Layer::Udp) => Some((ip_protocol, vec![protocol::UDP])),
         (Layer::Ipv4 | Layer::Ipv6, Layer::Gre | Layer::Nvgre) => {

@@ -129,26 +129,21 @@ pub fn queues(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult 
     require_all_stopped(session)?;
     let count = args.number("N") as u16;
     let depth = (count > 0).then_some(count.into());
-    let change = |port: &mut PortConfig| match ["rxq", "txq", "rxd"].map(|name| args.has(name)) {
-        [true, ..] => {
-            // The redirection table refers to the old queues.
-            if let (Rss::Toeplitz(rss), true) = (&mut port.rss, port.rx_queues != count) {
-                rss.table = None;
-            }
-            port.rx_queues = count;
-        }
-        [_, true, _] => port.tx_queues = count,
-        [.., true] => port.rx_depth = depth,
-        _ => port.tx_depth = depth,
-    };
     let change = |port: &mut PortConfig| {
-        change(port);
-        if args.has("rxq") || args.has("rxd") {
-            &mut port.rx_queue_depths
-        } else {
-            &mut port.tx_queue_depths
+        let is_rx = args.has("rxq") || args.has("rxd");
+        if is_rx { &mut port.rx_queue_depths } else { &mut port.tx_queue_depths }.clear();
+        match ["rxq", "txq", "rxd"].map(|name| args.has(name)) {
+            [true, ..] => {
+                // The redirection table refers to the old queues.
+                if let (Rss::Toeplitz(rss), true) = (&mut port.rss, port.rx_queues != count) {
+                    rss.table = None;
+                }
+                port.rx_queues = count;
+            }
+            [_, true, _] => port.tx_queues = count,
+            [.., true] => port.rx_depth = depth,
+            _ => port.tx_depth = depth,
         }
-        .clear();
     };
     session.configure_all(change).map_err(|error| args.wrong("N", error))
 }

@@ -3,9 +3,9 @@
 use pollmode::{PortConfig, QueueId};
 
 use super::{Arguments, CommandError, CommandResult, Session, port, queue, stopped_port};
-use crate::testpmd::session::Queue;
+use crate::testpmd::queue::Queue;
 
-fn named(port: &pollmode::Port, args: &Arguments<'_>) -> Result<Queue, CommandError> {
+pub fn named(port: &pollmode::Port, args: &Arguments<'_>) -> Result<Queue, CommandError> {
     Ok(Queue { is_rx: args.has("rxq"), number: queue(port, args)? })
 }
 

@@ -3,11 +3,10 @@
 use itertools::Itertools;
 use pollmode::Port;
 
-use super::{Arguments, CommandResult, Session, port, ports, queue, reply};
+use super::{Arguments, CommandResult, Session, port, ports, queues, reply};
 use crate::console;
 use crate::testpmd::display;
 use crate::testpmd::forwarding::Summary;
-use crate::testpmd::session::Queue;
 
 pub fn stats(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
     reply(ports(session, args)?.iter().map(|port| session.stats_block(port)).collect::<String>())
@@ -58,7 +57,7 @@ pub fn port_summary(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandR
 
 pub fn queue_info(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
     let port = port(session, args)?;
-    let queue = Queue { is_rx: args.has("rxq"), number: queue(&port, args)? };
+    let queue = queues::named(&port, args)?;
     let is_deferred = session.port_states.entry(port.id()).or_default().deferred.contains(&queue);
     reply(display::queue_info(&session.runtime, &port, queue, is_deferred))
 }
