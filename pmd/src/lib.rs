@@ -98,7 +98,7 @@ pub use port::queue::{RxQueue, TxQueue};
 pub use port::{Phase, Port, PortInfo, PortStats};
 pub use runtime::{Event, Runtime};
 pub use service::Service;
-pub use settings::{DeviceSpec, PortConfig, PortId, QueueId, Rss, flow};
+pub use settings::{DeviceSpec, PortConfig, PortId, QueueId, QueueOffloads, Rss, flow};
 pub use worker::{Context, DrainWatch, Forward, StreamReport, WorkerReport, Workers};
 
 pub(crate) use base::limits::MAX_BURST;

@@ -2,18 +2,24 @@
 
 use std::sync::Arc;
 
+use pollmode_mbuf::capture_tap::CaptureTaps;
 use pollmode_mbuf::header::ParseResults;
 use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, MAX_BURST};
 use pollmode_rss::SoftRss;
 use pollmode_rss::flow::{Hits, Matcher, Verdict};
 
 use crate::Policy;
+use crate::redirect::Redirects;
 use crate::split::split;
 
 #[derive(Default)]
 pub(crate) struct Classifier {
     pub(crate) policy: Arc<Policy>,
     rules: Option<Arc<Matcher>>,
+    /// Only if a rule sends to a port.
+    pub(crate) redirects: Option<Box<Redirects>>,
+    /// What this queue alone does to the packets that it delivers.
+    pub(crate) own_policy: Option<Box<Policy>>,
     /// By the slot of the rule. Each queue counts for itself.
     pub(crate) hits: Vec<Hits>,
     /// For each packet that the last call left, if there are rules.
@@ -24,7 +30,7 @@ pub(crate) struct Classifier {
 
 impl Classifier {
     pub(crate) fn is_needed(&self) -> bool {
-        self.policy.is_active() || self.rules.is_some()
+        self.policy.is_active() || self.rules.is_some() || self.own_policy.is_some()
     }
 
     pub(crate) fn set_rules(&mut self, rules: Option<&Arc<Matcher>>) {
@@ -77,10 +83,13 @@ impl Classifier {
         caches: &mut Caches,
         ledger: &Ledger,
     ) {
-        let Self { policy, rules, hits, verdicts, .. } = self;
+        let Self { policy, rules, hits, verdicts, redirects, .. } = self;
         let Some(rules) = rules else { return policy.apply(burst, from, caches, ledger) };
         verdicts.clear();
         rules.classify(burst, from, policy.device_annotates, hits, verdicts);
+        if let Some(redirects) = redirects {
+            redirect(redirects, policy, (burst, from), verdicts, caches, ledger);
+        }
         if policy.has_per_packet_work() || (rules.drops() && verdicts.contains(&Verdict::Drop)) {
             let mut pending = verdicts.iter_mut();
             burst.filter_from(from, |mut packet| {
@@ -104,6 +113,21 @@ impl Classifier {
         rules.spread(burst, from, &policy.table, verdicts);
     }
 
+    /// The last steps for the packets from position `from` on, which this queue is about to deliver.
+    #[inline(always)]
+    pub(crate) fn deliver(
+        &self,
+        burst: &mut Burst,
+        from: usize,
+        caches: &mut Caches,
+        ledger: &Ledger,
+    ) {
+        if let Some(own) = &self.own_policy {
+            own.apply(burst, from, caches, ledger);
+        }
+        CaptureTaps::of(ledger).on_receive(&burst[from..]);
+    }
+
     /// Software's RSS, if that alone chooses each packet's queue.
     pub(crate) fn sole_rss(&self) -> Option<&SoftRss> {
         self.policy
@@ -121,4 +145,27 @@ impl Classifier {
             (_, soft_rss) => soft_rss.as_ref().map_or(0, |soft_rss| soft_rss.queue(hash).into()),
         }
     }
+}
+
+/// Sends off the packets from position `from` on whose verdict is a port, and forgets those verdicts.
+#[inline(never)]
+fn redirect(
+    redirects: &mut Redirects,
+    policy: &Policy,
+    (burst, from): (&mut Burst, usize),
+    verdicts: &mut Vec<Verdict>,
+    caches: &mut Caches,
+    ledger: &Ledger,
+) {
+    let mut pending = verdicts.iter();
+    burst.filter_from(from, |mut packet| {
+        let Some(&Verdict::Port(port)) = pending.next() else { return Some(packet) };
+        if let Some(tci) = policy.stripped(&packet) {
+            packet.set_vlan_to_insert(tci);
+        }
+        redirects.stage(port, packet, caches, ledger);
+        None
+    });
+    redirects.send(caches, ledger);
+    verdicts.retain(|verdict| !matches!(verdict, Verdict::Port(_)));
 }

@@ -1,5 +1,6 @@
 //! A receive queue as the application sees it: a device's own, or a child of the software parent.
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -11,8 +12,9 @@ use pollmode_rss::flow::{Hits, Matcher};
 
 use crate::classifier::Classifier;
 use crate::parent::Child;
+use crate::redirect::Redirects;
 use crate::requeued::Requeued;
-use crate::{Policy, Receive, Silence, Sleeper, Waker, spread};
+use crate::{Policy, Progress, Receive, Silence, Sleeper, Targets, Waker, spread};
 
 /// What a receive queue keeps while its port is stopped, reconfigured and started.
 #[derive(Debug)]
@@ -83,10 +85,28 @@ impl Source {
         self.update_needs_software();
     }
 
-    /// Replaces the flow rules that are matched in software.
-    pub fn set_rules(&mut self, rules: Option<&Arc<Matcher>>) {
-        self.classifier.set_rules(rules);
+    /// Replaces the work that this queue does besides.
+    pub fn set_own_policy(&mut self, policy: Policy) {
+        self.classifier.own_policy = policy.is_active().then(|| Box::new(policy));
         self.update_needs_software();
+    }
+
+    /// Replaces the flow rules that are matched in software. `targets` has every port that they send to.
+    pub fn set_rules(&mut self, rules: Option<&Arc<Matcher>>, targets: &Targets) {
+        self.classifier.set_rules(rules);
+        self.classifier.redirects = (!targets.is_empty())
+            .then(|| Box::new(Redirects::new(targets.clone(), self.is_patient())));
+        if targets.is_empty() {
+            self.settle();
+        } else if matches!(self.feed, Feed::Device(_)) {
+            // The targets need a turn at each poll, which the shortest path does not give them.
+            self.requeue(VecDeque::new());
+        }
+        self.update_needs_software();
+    }
+
+    fn redirect_progress(&self) -> Progress {
+        self.classifier.redirects.as_ref().map_or(Progress::Done, |redirects| redirects.progress)
     }
 
     /// What the rules have counted here, by their slots.
@@ -122,6 +142,11 @@ impl Source {
 
     /// Tells `sleeper` how to wait for packets. The caller has armed the queue's waker.
     pub fn arm(&mut self, sleeper: &mut Sleeper) {
+        match self.redirect_progress() {
+            Progress::Waiting if self.is_patient() => return sleeper.back_off(),
+            Progress::Waiting | Progress::InFlight => sleeper.back_off(),
+            Progress::Done => {}
+        }
         match &mut self.feed {
             Feed::Device(queue) => queue.arm(sleeper),
             Feed::Child(child) => child.arm(sleeper),
@@ -145,17 +170,23 @@ impl Source {
             child.unread = packets.into_iter().chain(child.unread.drain(..)).collect();
         } else if !packets.is_empty() {
             let unread = packets.into_iter().chain(self.take_unread()).collect();
-            let queue = self.take_inputs().remove(0);
-            self.feed = Feed::Requeued(Box::new(Requeued { unread, queue }));
+            self.requeue(unread);
         }
+    }
+
+    fn requeue(&mut self, unread: VecDeque<Mbuf>) {
+        let queue = self.take_inputs().remove(0);
+        self.feed = Feed::Requeued(Box::new(Requeued { unread, queue }));
     }
 
     /// Returns to the shortest path, if all that was put back has been delivered. Says whether it has.
     pub fn settle(&mut self) -> bool {
         match &self.feed {
             Feed::Requeued(requeued) if !requeued.unread.is_empty() => return false,
-            Feed::Requeued(_) => self.feed = Feed::Device(self.take_inputs().remove(0)),
-            Feed::Device(_) | Feed::Child(_) => {}
+            Feed::Requeued(_) if self.classifier.redirects.is_none() => {
+                self.feed = Feed::Device(self.take_inputs().remove(0));
+            }
+            Feed::Requeued(_) | Feed::Device(_) | Feed::Child(_) => {}
         }
         true
     }
@@ -181,6 +212,9 @@ impl Source {
 
     /// See [`Receive::has_backlog`].
     pub fn has_backlog(&self) -> bool {
+        if self.is_patient() && self.redirect_progress() == Progress::Waiting {
+            return true;
+        }
         match &self.feed {
             Feed::Device(queue) => queue.has_backlog(),
             Feed::Child(child) => child.has_backlog(),
@@ -209,6 +243,9 @@ impl Feed {
         caches: &mut Caches,
         ledger: &Ledger,
     ) {
+        if classifier.redirects.as_mut().is_some_and(|redirects| !redirects.flush(caches)) {
+            return;
+        }
         let before = burst.len();
         match self {
             Self::Child(child) => child.receive(classifier, burst, caches, ledger),
@@ -220,7 +257,7 @@ impl Feed {
             }
             Self::Device(_) => {}
         }
-        CaptureTaps::of(ledger).on_receive(&burst[before..]);
+        classifier.deliver(burst, before, caches, ledger);
     }
 }
 
@@ -233,7 +270,7 @@ fn classify(
     ledger: &Ledger,
 ) {
     classifier.apply(burst, from, caches, ledger);
-    CaptureTaps::of(ledger).on_receive(&burst[from..]);
+    classifier.deliver(burst, from, caches, ledger);
 }
 
 /// Puts all of a port's `sources` under a software parent whose children have these `depths`, or with

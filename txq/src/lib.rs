@@ -18,4 +18,4 @@ pub use offload::{OffloadQueue, STAGED_BURST};
 pub use ops::{Discard, Transmit};
 pub use segment::{CutAt, Frame, Segmenter};
 pub use shared::{DEAD_AFTER, share, share_device};
-pub use sink::{Buffering, Sink};
+pub use sink::{Buffering, LockedSink, Sink};

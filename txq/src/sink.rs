@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pollmode_mbuf::sync::Owner;
+use pollmode_mbuf::sync::{Owner, TryLock};
 use pollmode_mbuf::{Burst, Caches, DropReason, Ledger};
 
 use crate::OffloadQueue;
@@ -23,15 +23,33 @@ pub enum Buffering {
     Off,
 }
 
+/// A sink that flow rules send on too. It is empty while its queue is stopped.
+///
+/// Senders wait for each other's bursts, since a rule has no ring to leave live packets in.
+pub type LockedSink = Arc<TryLock<Option<Sink>>>;
+
+// A plain tag is quicker to test than a niche.
+#[repr(u8)]
 pub(crate) enum TxPath {
     Device(OffloadQueue),
     Shared(Producer),
+    Locked(LockedSink),
+}
+
+#[inline(never)]
+fn with_locked<R: Default>(locked: &LockedSink, call: impl FnOnce(&mut Sink) -> R) -> R {
+    locked.take().as_mut().map(call).unwrap_or_default()
 }
 
 impl Sink {
     /// A queue that is the device's own.
     pub fn direct(device: OffloadQueue, ledger: Arc<Ledger>) -> Self {
         Self::new(TxPath::Device(device), ledger)
+    }
+
+    /// A way to `sink` for one of its senders.
+    pub fn locked(sink: &LockedSink) -> Self {
+        Self::new(TxPath::Locked(Arc::clone(sink)), Arc::default())
     }
 
     pub(crate) fn new(route: TxPath, ledger: Arc<Ledger>) -> Self {
@@ -50,6 +68,7 @@ impl Sink {
         match &mut self.route {
             TxPath::Device(device) => device.send(burst, caches, &self.ledger),
             TxPath::Shared(producer) => producer.send(burst, caches, how),
+            TxPath::Locked(sink) => with_locked(sink, |sink| sink.send_with(burst, caches, how)),
         }
     }
 
@@ -59,33 +78,43 @@ impl Sink {
         match &mut self.route {
             TxPath::Device(device) => device.reap(caches, &self.ledger),
             TxPath::Shared(producer) => producer.reap(caches),
+            TxPath::Locked(sink) => with_locked(sink, |sink| sink.reap(caches)),
         }
     }
 
     /// Drops and counts what waits for a shared queue, if the device has taken nothing for a second.
     #[inline]
     pub fn drop_buffered_if_dead(&mut self, caches: &mut Caches) {
-        if let TxPath::Shared(producer) = &mut self.route {
-            producer.drop_buffered_if_dead(caches);
+        match &mut self.route {
+            TxPath::Device(_) => {}
+            TxPath::Shared(producer) => producer.drop_buffered_if_dead(caches),
+            TxPath::Locked(sink) => with_locked(sink, |sink| sink.drop_buffered_if_dead(caches)),
         }
     }
 
     /// Drops what waits for a shared queue, and counts it as stopped. This waits for another sender's turn to end.
     pub fn drop_buffered(&mut self, caches: &mut Caches) {
-        if let TxPath::Shared(producer) = &mut self.route {
-            producer.drop_buffered(caches);
+        match &mut self.route {
+            TxPath::Device(_) => {}
+            TxPath::Shared(producer) => producer.drop_buffered(caches),
+            TxPath::Locked(sink) => with_locked(sink, |sink| sink.drop_buffered(caches)),
         }
     }
 
     /// Why a port's `queue`, which is empty while it is stopped, did not take a packet.
     pub fn refusal_reason_of(queue: &mut Owner<Option<Self>>) -> DropReason {
-        let refusal_reason = queue.enter(|sink| match sink.as_mut().map(|sink| &mut sink.route) {
+        // The port has the queue only to stop or start it.
+        queue.enter(|sink| Self::refusal_reason(sink.as_mut())).unwrap_or(DropReason::Stopped)
+    }
+
+    /// Likewise for the `sink` itself.
+    pub fn refusal_reason(sink: Option<&mut Self>) -> DropReason {
+        match sink.map(|sink| &mut sink.route) {
             Some(TxPath::Device(device)) => device.refusal_reason(),
             Some(TxPath::Shared(producer)) => producer.refusal_reason(),
+            Some(TxPath::Locked(sink)) => Self::refusal_reason(sink.take().as_mut()),
             None => DropReason::Stopped,
-        });
-        // The port has the queue only to stop or start it.
-        refusal_reason.unwrap_or(DropReason::Stopped)
+        }
     }
 
     /// Like [`reap`](Self::reap), but exact: it waits for another sender's turn to end, and counts what a
@@ -94,6 +123,7 @@ impl Sink {
         match &mut self.route {
             TxPath::Device(device) => device.reap(caches, &self.ledger) || device.awaits_peer(),
             TxPath::Shared(producer) => producer.has_backlog(caches),
+            TxPath::Locked(sink) => with_locked(sink, |sink| sink.has_backlog(caches)),
         }
     }
 }

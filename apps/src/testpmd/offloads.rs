@@ -1,7 +1,7 @@
 //! DPDK's names for offloads, and the setting that each stands for. Software supplies what a device lacks, so every
 //! port has them all.
 
-use pollmode::PortConfig;
+use pollmode::{PortConfig, QueueOffloads};
 
 use crate::modes::CsumSettings;
 
@@ -29,6 +29,15 @@ pub const RX: [(&str, Option<Switch<RxOffloads>>); 11] = [
     ("sctp_cksum", Some(|it| &mut it.port.verify_checksums)),
     ("rss_hash", Some(|it| &mut it.port.hash_packets)),
     ("buffer_split", Some(|it| &mut it.splits)),
+];
+
+/// Those of them that can be set for each receive queue.
+pub const RX_QUEUE: [(&str, Switch<QueueOffloads>); 5] = [
+    ("vlan_strip", |it| &mut it.strip_vlan),
+    ("ipv4_cksum", |it| &mut it.verify_checksums),
+    ("udp_cksum", |it| &mut it.verify_checksums),
+    ("tcp_cksum", |it| &mut it.verify_checksums),
+    ("sctp_cksum", |it| &mut it.verify_checksums),
 ];
 
 /// Those that can be set for each transmit queue, each with its name in `csum set`.

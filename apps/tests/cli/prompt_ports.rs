@@ -284,3 +284,14 @@ fn a_card_has_flow_control_and_pads_short_frames() {
     running.interrupt().succeeded();
     eventually("it is as it was", || pause() == before);
 }
+
+#[test]
+fn one_receive_queue_strips_tags_for_itself() {
+    let commands = "port stop 0\nport 0 rxq 1 rx_offload vlan_strip on\nport start 0\n\
+                    show port 0 rx_offload configuration";
+    let input: Vec<_> = sequence(40, 60).iter().map(|frame| tagged(frame, 0x8100, 5)).collect();
+    let (output, printed) = through(&input, "--rxq=2 --txq=2 --rss-udp", commands);
+    assert!(printed.contains("Queue[ 0] :\n  Queue[ 1] : VLAN_STRIP\n"), "{printed}");
+    let stripped = output.iter().filter(|frame| frame.len() == 60).count();
+    assert!(output.len() == 40 && (1..40).contains(&stripped), "{stripped}");
+}

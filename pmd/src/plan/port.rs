@@ -11,7 +11,7 @@ use crate::base::panics;
 use crate::driver::{Args, Driver, Drivers, GuardedDevice, Host, Needs};
 use crate::header::ether_type;
 use crate::limits::{MAX_DEPTH, MAX_MACS, MAX_QUEUES};
-use crate::{DeviceSpec, Error, PortConfig, Result, logging};
+use crate::{DeviceSpec, Error, PortConfig, QueueOffloads, Result, logging};
 
 /// The MTU of the shortest Ethernet frame.
 const MIN_MTU: u16 = 46;
@@ -210,6 +210,12 @@ fn check(config: &PortConfig) -> Result<()> {
     if !ether_type::is_vlan(config.qinq.outer_type) {
         let cause = format!("{:#06x} is not the type of a tag", config.qinq.outer_type);
         return refuse(cause, "ask for 0x88a8, 0x9100 or 0x8100");
+    }
+    let is_reshaped = config.qinq.is_on() || !config.split.is_empty();
+    if is_reshaped && config.rx_queue_offloads.values().any(|own| *own != QueueOffloads::default())
+    {
+        let cause = "a queue cannot have offloads of its own beside QinQ or a buffer split";
+        return refuse(cause, "set them for the whole port");
     }
     let parts = &config.split;
     if parts.len() > MAX_SPLIT

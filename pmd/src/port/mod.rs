@@ -15,7 +15,7 @@ mod stats;
 mod wiring;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 pub(crate) use apply::PortChange;
 pub(crate) use info::History;
@@ -41,11 +41,16 @@ pub struct Port {
     /// Held, before `state`, while a reload changes the port. Opening a device that is busy takes seconds, so the
     /// control thread only tries this lock, and goes on to the other ports.
     pub(crate) reload_lock: Arc<Mutex<()>>,
+    siblings: Weak<Mutex<Vec<Self>>>,
 }
 
+/// All the ports of a runtime, by id.
+pub(crate) type PortList = Arc<Mutex<Vec<Port>>>;
+
 impl Port {
-    pub(crate) fn new(id: PortId, state: State) -> Self {
-        Self { id, state: Arc::new(Mutex::new(state)), reload_lock: Arc::default() }
+    pub(crate) fn new(id: PortId, state: State, siblings: &PortList) -> Self {
+        let (state, siblings) = (Arc::new(Mutex::new(state)), Arc::downgrade(siblings));
+        Self { id, state, reload_lock: Arc::default(), siblings }
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {

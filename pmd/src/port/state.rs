@@ -223,6 +223,7 @@ impl State {
         }
         self.rx.iter_mut().for_each(|slot| slot.set_stopped(false));
         self.tx.iter_mut().for_each(|slot| slot.set_stopped(false));
+        self.tx.iter().for_each(TxSlot::clear_target);
     }
 
     /// Stops the device, and keeps what software had received for the next start.
@@ -333,6 +334,7 @@ impl State {
             Err(error) => drop(self.failure.get_or_insert_with(|| error.about(&self.plan.name))),
         }
         self.settle();
+        self.tx.iter_mut().for_each(TxSlot::release_target);
         self.age_rules();
         if self.phase == Phase::Recovering {
             let busy_retry = std::mem::replace(&mut self.recovery_retry, BusyRetry::Off);

@@ -34,7 +34,7 @@ impl State {
             }
         }
         self.rebuild_policy();
-        sources.iter_mut().for_each(self.source_configurator());
+        sources.iter_mut().zip(0..).for_each(self.source_configurator());
         RxSlot::change_all(&mut self.rx, |empty| {
             empty.iter_mut().zip(sources).for_each(|(empty, source)| **empty = Some(source));
         });
@@ -61,8 +61,8 @@ impl State {
             if regroups {
                 regroup(&mut sources, depths.as_deref());
             }
-            for source in sources {
-                configure(source);
+            for (source, queue) in sources.into_iter().zip(0..) {
+                configure((source, queue));
                 also(source.hits());
             }
         });
@@ -88,16 +88,24 @@ impl State {
         self.plan.steering(self.rules.steers_in_software()) != Steering::Device
     }
 
-    fn source_configurator(&self) -> impl Fn(&mut Source) + use<> {
+    fn source_configurator(&self) -> impl Fn((&mut Source, u16)) + use<> {
         // A policy must not undo what a rule in the device has done, so then software matches those too.
         let matches = self.rules.has_any_in_software()
             || (self.rules.has_ingress() && self.policy.is_active())
             || self.rules.matcher().drops_by_port();
         let (policy, rules) =
             (Arc::clone(&self.policy), matches.then(|| Arc::clone(self.rules.matcher())));
-        move |source| {
+        let (targets, offloads) =
+            (self.rules.targets(), self.plan.config.rx_queue_offloads.clone());
+        move |(source, queue)| {
+            let own = offloads.get(&queue).copied().unwrap_or_default();
             source.set_policy(&policy);
-            source.set_rules(rules.as_ref());
+            source.set_own_policy(Policy {
+                strip_vlan: own.strip_vlan && !policy.strip_vlan,
+                verify_checksums: own.verify_checksums && !policy.verify_checksums,
+                ..Policy::default()
+            });
+            source.set_rules(rules.as_ref(), &targets);
         }
     }
 

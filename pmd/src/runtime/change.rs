@@ -117,7 +117,7 @@ impl Runtime {
         let own = plan.sizing.pool(vec![id], &plan.ports)?;
         let node = device.status().node;
         let state = State::new(planned, device, pools::map(&plan, &own, |_| node)?)?;
-        self.ports.splice(place, [Port::new(id, state)]);
+        self.ports.splice(place, [Port::new(id, state, self.supervisor.ports())]);
         self.supervisor.watch(&self.ports);
         plan.config.memory.buffers = buffers;
         self.plan = plan;

@@ -13,7 +13,7 @@ pub(crate) use unsent::{Unsent, UnsentPackets};
 
 use crate::base::output_file::OldContents;
 use crate::driver::Host;
-use crate::port::State;
+use crate::port::{PortList, State};
 use crate::{Caches, Phase, Plan, Pool, Port, Result, logging};
 
 /// The pools and ports of a [`Plan`]. Dropping it closes them, and undoes what they changed.
@@ -75,13 +75,14 @@ impl Runtime {
             devices.push(port.open(&mut host)?);
         }
         let nodes: Vec<_> = devices.iter_mut().map(|device| device.status().node).collect();
-        let mut ports = Vec::new();
+        let (mut ports, list) = (Vec::new(), PortList::default());
         for (id, (device, pool)) in
             devices.into_iter().zip(pools::map_all(&plan, &nodes)?).enumerate()
         {
-            ports.push(Port::new(id, State::new(&plan.ports[id], device, pool)?));
+            ports.push(Port::new(id, State::new(&plan.ports[id], device, pool)?, &list));
         }
-        let (supervisor, unsent) = (Supervisor::spawn(ports.clone())?, UnsentPackets::default());
+        let (supervisor, unsent) = (Supervisor::spawn(list)?, UnsentPackets::default());
+        supervisor.watch(&ports);
         Ok(Self { supervisor, unsent, plan, ports, host: host.into(), past_loss: Ok(()) })
     }
 

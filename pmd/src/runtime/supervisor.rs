@@ -1,7 +1,7 @@
 //! The supervisor, which is a runtime's control thread: it services each device, restarts failed ports,
 //! reports link changes, and then runs the checks of the service, if there is one.
 
-use std::sync::{Arc, Mutex, OnceLock, TryLockError};
+use std::sync::{Arc, OnceLock, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
 
 use crate::base::error::OrCannot;
 use crate::base::lock::lock;
+use crate::port::PortList;
 use crate::{Port, PortId, Result, Runtime};
 
 const PERIOD: Duration = Duration::from_millis(50);
@@ -35,7 +36,7 @@ pub(super) struct Supervisor {
 }
 
 struct Watched {
-    ports: Mutex<Vec<Port>>,
+    ports: PortList,
     hook: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
@@ -53,10 +54,10 @@ impl Runtime {
 }
 
 impl Supervisor {
-    pub(super) fn spawn(ports: Vec<Port>) -> Result<Self> {
+    pub(super) fn spawn(ports: PortList) -> Result<Self> {
         let (keep_running, stopped) = channel::bounded(0);
         let (report, events) = channel::bounded(BACKLOG);
-        let watched = Arc::new(Watched { ports: Mutex::new(ports), hook: OnceLock::new() });
+        let watched = Arc::new(Watched { ports, hook: OnceLock::new() });
         let own = Arc::clone(&watched);
         let run = move || {
             while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
@@ -70,6 +71,10 @@ impl Supervisor {
         let thread = thread::Builder::new().name("pollmode-ctrl".into()).spawn(run);
         let thread = thread.or_cannot("start the control thread")?;
         Ok(Self { running: Some((keep_running, thread)), events, watched })
+    }
+
+    pub(super) fn ports(&self) -> &PortList {
+        &self.watched.ports
     }
 
     /// Supervises these ports from now on.

@@ -104,13 +104,17 @@ pub(crate) fn describe(
         forwards: forwards.collect(),
         workers: workers.map(|(config, answer)| worker(outline, config, answer)).collect(),
         pools: pools(outline, ports),
-        ports: ports.iter().zip(&outline.ports).map(|(each, entry)| port(each, entry)).collect(),
+        ports: ports
+            .iter()
+            .zip(&outline.ports)
+            .map(|(each, entry)| port(each, entry, ports))
+            .collect(),
         channels: channels.collect(),
         ..Snapshot::default()
     }
 }
 
-fn port(port: &Port, entry: &PortEntry) -> snapshot::Port {
+fn port(port: &Port, entry: &PortEntry, all: &[Port]) -> snapshot::Port {
     let (info, history) = (port.info(), port.history());
     let rules = port.state().rules_with_hits();
     let (stats, in_device) =
@@ -120,8 +124,8 @@ fn port(port: &Port, entry: &PortEntry) -> snapshot::Port {
     // During a reload the port may have the next file's rules already.
     let named = rules
         .iter()
-        .zip(entry.rules.iter().zip(&entry.rule_names))
-        .filter(|((info, _), (rule, _))| info.rule == **rule);
+        .zip(entry.rules_among(all).into_iter().zip(&entry.rule_names))
+        .filter(|((info, _), (rule, _))| info.rule == *rule);
     let counting = named.filter(|(_, (rule, _))| rule.actions.contains(&Action::Count));
     snapshot::Port {
         name: entry.name.clone(),

@@ -37,6 +37,19 @@ pub(crate) struct PortEntry {
     pub(crate) is_ring: bool,
 }
 
+impl PortEntry {
+    /// Its rules for a runtime whose `ports`, in the file's order, may have other ids than their positions.
+    pub(crate) fn rules_among(&self, ports: &[crate::Port]) -> Vec<Rule> {
+        let mut rules = self.rules.clone();
+        for action in rules.iter_mut().flat_map(|rule| &mut rule.actions) {
+            if let crate::flow::Action::Port(target) = action {
+                *target = ports[usize::from(*target)].id() as u16;
+            }
+        }
+        rules
+    }
+}
+
 /// A file's `[[forward]]`, or an app's stage.
 pub(crate) struct ForwardEntry {
     pub(crate) name: String,

@@ -10,4 +10,4 @@ pub use device_spec::DeviceSpec;
 pub(crate) use faults::Chance;
 pub use faults::Faults;
 pub use ids::{PortId, QueueId};
-pub use port::{PortConfig, Rss};
+pub use port::{PortConfig, QueueOffloads, Rss};

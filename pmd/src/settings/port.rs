@@ -41,6 +41,8 @@ pub struct PortConfig {
     pub split: Vec<Range<usize>>,
     /// Check the checksums of received packets, and raise the verdict flags.
     pub verify_checksums: bool,
+    /// What single receive queues do, besides what the whole port does.
+    pub rx_queue_offloads: BTreeMap<u16, QueueOffloads>,
     /// Wrap the device in one that misbehaves, for a test.
     pub faults: Option<Faults>,
 }
@@ -62,6 +64,7 @@ impl Default for PortConfig {
             qinq: Qinq::default(),
             split: Vec::new(),
             verify_checksums: false,
+            rx_queue_offloads: BTreeMap::new(),
             faults: None,
         }
     }
@@ -109,6 +112,16 @@ impl PortConfig {
             Rss::Any | Rss::Off => None,
         }
     }
+}
+
+/// The offloads of one receive queue, which software does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueOffloads {
+    /// As [`PortConfig::strip_vlan`].
+    pub strip_vlan: bool,
+    /// As [`PortConfig::verify_checksums`].
+    pub verify_checksums: bool,
 }
 
 /// How packets are spread over a port's receive queues.

@@ -162,9 +162,11 @@ impl DrainWatch {
         let blocked = streams.iter().filter_map(|stream| stream.stream.tx.zip(stream.blocked_by));
         let (awaited, stranded): (Vec<_>, Vec<_>) =
             blocked.partition(|&(tx, why)| why == DropReason::QueueFull || !self.is_given_up(tx));
-        let dropped = self.files.iter().map(|port| port.stats().rx.total_dropped());
+        // A rule may drop packets, or send them on, without a stream's knowing.
+        let read =
+            self.files.iter().map(|port| port.stats().rx).map(|rx| rx.packets + rx.total_dropped());
         Observation {
-            progress: streams.iter().map(|stream| stream.progress).chain(dropped).sum(),
+            progress: streams.iter().map(|stream| stream.progress).chain(read).sum(),
             input,
             has_unread: streams.iter().any(|stream| stream.has_input)
                 || self.neglected_queue().is_some(),

@@ -38,7 +38,7 @@ fn text_and_types_say_the_same() {
 fn an_error_names_the_word_and_what_may_stand_there() {
     for (text, wrong, message) in [
         ("pattern end", "pattern", "expected: group, priority, ingress"),
-        ("transfer pattern end", "transfer", "`transfer` is not supported"),
+        ("user_id 1 pattern end", "user_id", "`user_id` is not supported"),
         ("priority 4294967296", "4294967296", "<0 to 4294967295>"),
         (
             "ingress pattern eth / ecpri",

@@ -4,6 +4,7 @@ mod changes;
 mod fragments;
 mod grammar;
 mod naive;
+mod ports;
 mod properties;
 mod rewrites;
 mod tunnels;

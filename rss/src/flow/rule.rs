@@ -69,6 +69,8 @@ pub enum Action {
     },
     /// Go on with the rules of this group, which has a higher number.
     Jump(u32),
+    /// Send it on the port with this id, on transmit queue 0. The application never sees it.
+    Port(u16),
 }
 
 impl Action {
@@ -93,11 +95,15 @@ impl Action {
             Self::Queue(_) => "queue",
             Self::Rss { .. } => "rss",
             Self::Jump(_) => "jump",
+            Self::Port(_) => "port_id",
         }
     }
 
     fn is_fate(&self) -> bool {
-        matches!(self, Self::Drop | Self::Queue(_) | Self::Rss { .. } | Self::Jump(_))
+        matches!(
+            self,
+            Self::Drop | Self::Queue(_) | Self::Rss { .. } | Self::Jump(_) | Self::Port(_)
+        )
     }
 
     /// Whether one rule cannot have both.
@@ -137,6 +143,12 @@ impl Rule {
         matches!(self.fate(), Some(Action::Drop | Action::Jump(_)))
     }
 
+    /// The port that it sends frames on, if any.
+    #[doc(hidden)]
+    pub fn target(&self) -> Option<u16> {
+        if let Some(&Action::Port(port)) = self.fate() { Some(port) } else { None }
+    }
+
     /// Its timeout, if it ages.
     #[doc(hidden)]
     pub fn age(&self) -> Option<Duration> {
@@ -165,7 +177,11 @@ impl Rule {
             let fault = match action {
                 Action::Rewrite(rewrite) => rewrite.fault(),
                 Action::Age(Duration::ZERO) => Some("its timeout is 0"),
-                Action::Queue(_) | Action::Rss { .. } | Action::Mark(_) | Action::Flag
+                Action::Queue(_)
+                | Action::Rss { .. }
+                | Action::Port(_)
+                | Action::Mark(_)
+                | Action::Flag
                     if self.egress =>
                 {
                     Some("it means nothing to a frame that is sent")

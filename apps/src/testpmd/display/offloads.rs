@@ -4,7 +4,7 @@ use pollmode::{Port, PortId, QueueId};
 
 use super::add_line;
 use crate::modes::CsumSettings;
-use crate::testpmd::offloads::{CHECKSUMS, RX, RxOffloads};
+use crate::testpmd::offloads::{CHECKSUMS, RX, RX_QUEUE, RxOffloads};
 use crate::testpmd::settings::Settings;
 
 fn names<'a>(offloads: impl IntoIterator<Item = (&'a str, bool)>, only_enabled: bool) -> String {
@@ -31,14 +31,17 @@ fn configuration(
 
 pub fn rx_offloads(port: PortId, offloads: &RxOffloads, only_enabled: bool) -> String {
     let mut offloads = offloads.clone();
-    let whole = names(
-        RX.map(|(name, switch)| (name, switch.is_none_or(|switch| *switch(&mut offloads)))),
-        only_enabled,
-    );
+    let all = RX.map(|(name, switch)| (name, switch.is_none_or(|switch| *switch(&mut offloads))));
+    let of_queue = |queue| {
+        let mut own = offloads.port.rx_queue_offloads.get(&queue).copied().unwrap_or_default();
+        names(RX_QUEUE.map(|(name, switch)| (name, *switch(&mut own))), only_enabled)
+    };
     if !only_enabled {
-        return capabilities("Rx", port, "", &whole);
+        let others =
+            all.into_iter().filter(|(name, _)| RX_QUEUE.iter().all(|(own, _)| own != name));
+        return capabilities("Rx", port, &of_queue(0), &names(others, false));
     }
-    configuration("Rx", port, &whole, (0..offloads.port.rx_queues).map(|_| String::new()))
+    configuration("Rx", port, &names(all, true), (0..offloads.port.rx_queues).map(of_queue))
 }
 
 pub fn tx_offloads(port: &Port, settings: &Settings, only_enabled: bool) -> String {

@@ -270,3 +270,36 @@ fn a_required_setting_has_no_fallback() {
     folder.write("pages.toml", format!("require = ['hugepages']\nmemory.size = '500GiB'\n{NULLS}"));
     folder.pollmode("run pages.toml").wait().failed(1, &["vm.nr_hugepages"]);
 }
+
+#[test]
+fn a_rule_sends_a_files_packets_to_a_port_by_name_and_their_loss_fails_the_run() {
+    let sent = sequence(20_000, 100);
+    let text = |target: &str, side: &str| {
+        format!(
+            "exit_on_eof = true
+            ports.side = {{ {side} }}
+            ports.out = {{ driver = 'pcap', tx_pcap = 'out.pcap' }}
+            forward = [{{ from = 'in', to = 'out' }}]
+            [ports.in]
+            driver = 'pcap'
+            rx_pcap = 'in.pcap'
+            rules = ['ingress pattern eth / vlan / end actions of_pop_vlan / port_id id {target} / end']"
+        )
+    };
+    let run = |text: &str| {
+        let folder = Folder::new();
+        let input = sent.iter().flat_map(|frame| [tagged(frame, 0x8100, 5), frame.clone()]);
+        capture::write(folder.path("in.pcap"), &input.collect::<Vec<_>>());
+        folder.write("main.toml", text);
+        (folder.pollmode("run main.toml").wait(), folder)
+    };
+    let file = "driver = 'pcap', tx_pcap = 'side.pcap'";
+    let (outcome, folder) = run(&text("side", file));
+    outcome.printed(&[]);
+    assert!(["side.pcap", "out.pcap"].iter().all(|file| capture::read(folder.path(file)) == sent));
+    require!(isolate());
+    pollmode_testbed::network::veth("narrow", "far");
+    let narrow = "driver = 'af_packet', iface = 'narrow', mtu = 68";
+    run(&text("side", narrow)).0.failed(1, &["could not send 20000", "oversize"]);
+    run(&text("0", file)).0.failed(2, &["main.toml:8:", "a port's name"]);
+}

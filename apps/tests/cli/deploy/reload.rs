@@ -395,3 +395,18 @@ fn memory_follows_the_file() {
     folder.reload(&text(500, alone)).printed(&[]);
     assert!(resident() < 100, "{} MiB", resident());
 }
+
+#[test]
+fn a_rule_that_sends_to_a_port_comes_and_goes_without_loss() {
+    let mut cables = require!(Cables::new(&["left", "right"]));
+    let folder = Folder::new();
+    let rules = ["rules = ['ingress pattern eth / end actions port_id id right / end']", ""];
+    let running = folder.deploy(&bridge("", "", ""));
+    let carried = under_traffic(&mut cables, 20, 1, |round| {
+        folder.reload(&bridge(rules[round as usize % 2], "", "")).printed(&["has other rules"]);
+    });
+    let counts = ["/ports/0/rx/packets", "/ports/1/tx/packets"];
+    assert_eq!(counts.map(|pointer| folder.count(pointer)), [carried; 2]);
+    assert!(folder.count("/forwards/0/sent") < carried, "the rule sent nothing");
+    running.terminate();
+}

@@ -8,6 +8,7 @@ use super::value_type::{self, ValueType};
 use super::{keys, steering};
 use crate::base::paths;
 use crate::driver::{Arg, ArgKind, Driver, Drivers, read_secret, secret_given_twice};
+use crate::flow::Rule;
 use crate::plan::PortPlan;
 use crate::service::{PortEntry, printable};
 use crate::{DeviceSpec, PortConfig};
@@ -23,6 +24,8 @@ pub(super) struct PortDraft<'a> {
     pub(super) receives: bool,
     /// How many streams send on it.
     pub(super) senders: usize,
+    /// Whether a rule does.
+    is_target: bool,
     driver: Arc<dyn Driver>,
     device: DeviceSpec,
 }
@@ -47,10 +50,22 @@ pub(super) fn read_all<'a>(
     if ports.entries().is_empty() {
         return ports.refuse("there are no ports", "add a table for each, under `[ports.NAME]`");
     }
-    ports.entries().into_iter().map(|node| read(node, drivers, source)).collect()
+    let names: Vec<_> = ports.entries().iter().map(|node| node.key).collect();
+    let drafts = ports.entries().into_iter().map(|node| read(node, &names, drivers, source));
+    let mut drafts = drafts.collect::<Located<Vec<_>>>()?;
+    let rules = drafts.iter().flat_map(|draft| &draft.entry.rules);
+    for target in rules.filter_map(Rule::target).collect::<Vec<_>>() {
+        drafts[usize::from(target)].is_target = true;
+    }
+    Ok(drafts)
 }
 
-fn read<'a>(node: Node<'a>, drivers: &Drivers, source: &Source) -> Located<PortDraft<'a>> {
+fn read<'a>(
+    node: Node<'a>,
+    names: &[&str],
+    drivers: &Drivers,
+    source: &Source,
+) -> Located<PortDraft<'a>> {
     if !node.value().is_table() || node.key.is_empty() {
         return node
             .refuse_key("a port needs a name and a table", "put its keys under `[ports.NAME]`");
@@ -100,10 +115,19 @@ fn read<'a>(node: Node<'a>, drivers: &Drivers, source: &Source) -> Located<PortD
         };
     }
 
-    let (rules, rule_names) = steering::rules(node, queues)?;
+    let (rules, rule_names) = steering::rules(node, queues, names)?;
     let peer = node.get("peer_mac").map(steering::mac).transpose()?;
     let entry = PortEntry { name: node.key.to_owned(), rules, rule_names, peer, is_ring: false };
-    Ok(PortDraft { node, entry, queues, receives: false, senders: 0, driver, device })
+    Ok(PortDraft {
+        node,
+        entry,
+        queues,
+        receives: false,
+        senders: 0,
+        is_target: false,
+        driver,
+        device,
+    })
 }
 
 /// The driver, and the arguments that a PCI address stands for.
@@ -173,7 +197,7 @@ impl PortDraft<'_> {
         let node = self.node;
         let config = PortConfig {
             rx_queues: if self.receives { self.queues } else { 0 },
-            tx_queues: if self.senders > 0 { self.queues } else { 0 },
+            tx_queues: if self.sends() { self.queues } else { 0 },
             rx_depth: node.get("rx_depth").and_then(Node::number),
             tx_depth: node.get("tx_depth").and_then(Node::number),
             mtu: node.get("mtu").and_then(Node::number),
@@ -191,9 +215,13 @@ impl PortDraft<'_> {
         plan.map_err(|error| node.error(error))
     }
 
+    fn sends(&self) -> bool {
+        self.senders > 0 || self.is_target
+    }
+
     /// Refuses a port that no forward uses, and the keys of a direction that none uses.
     fn check_use(&self) -> Located<()> {
-        let (name, sends) = (&self.entry.name, self.senders > 0);
+        let (name, sends) = (&self.entry.name, self.sends());
         let never_polled = format!("port `{name}` is never polled");
         if !self.receives && !sends {
             return self.node.refuse(never_polled, "name it in a `[[forward]]`, or remove it");
@@ -206,7 +234,7 @@ impl PortDraft<'_> {
                 format!("name the port in a `to`, or leave `{}` out", key.key),
             );
         }
-        let is_idle = |rule: &crate::flow::Rule| !if rule.egress { sends } else { self.receives };
+        let is_idle = |rule: &Rule| !if rule.egress { sends } else { self.receives };
         let rules = &self.entry.rules;
         let has_idle = rules.iter().any(is_idle) || rules.is_empty() && !self.receives;
         if let Some(key) = self.node.get("rules").filter(|_| has_idle) {

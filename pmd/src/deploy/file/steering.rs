@@ -63,8 +63,12 @@ pub(super) fn rss(node: Option<Node<'_>>, queues: u16) -> Located<Rss> {
     Ok(Rss::Toeplitz(rss))
 }
 
-/// The rules, and their names.
-pub(super) fn rules(port: Node<'_>, queues: u16) -> Located<(Vec<Rule>, Vec<String>)> {
+/// The rules, and their names. They know the file's `ports` by their positions.
+pub(super) fn rules(
+    port: Node<'_>,
+    queues: u16,
+    ports: &[&str],
+) -> Located<(Vec<Rule>, Vec<String>)> {
     let (items, mut rules, mut names, mut taken) =
         (port.items_of("rules"), Vec::new(), Vec::new(), HashSet::new());
     for (position, item) in items.iter().enumerate() {
@@ -72,7 +76,7 @@ pub(super) fn rules(port: Node<'_>, queues: u16) -> Located<(Vec<Rule>, Vec<Stri
         let text = node.text().unwrap_or_default();
         let locate =
             |error: ParseRuleError| node.error_within(error.span.clone(), explain(&error, text));
-        rules.push(text.parse().map_err(locate)?);
+        rules.push(Rule::parse_among(text, ports).map_err(locate)?);
         let name = item
             .get("name")
             .and_then(Node::text)

@@ -116,12 +116,12 @@ impl<'a> Change<'a> {
 
     fn set_rules(&mut self, first: bool) -> Result<()> {
         for (position, entry) in self.next.ports.iter().enumerate() {
-            let had = self.old_indexes[position].map_or(&[][..], |was| &self.old.ports[was].rules);
-            if self.rules_go_first(position) == first && had != entry.rules {
+            let had = self.old_indexes[position]
+                .map(|was| self.old.ports[was].rules_among(self.old_ports));
+            let rules = entry.rules_among(&self.ports);
+            if self.rules_go_first(position) == first && had.unwrap_or_default() != rules {
                 let name = format!("port `{}`", printable(&entry.name));
-                self.ports[position]
-                    .set_rules(entry.rules.iter().cloned())
-                    .map_err(|error| error.about(name))?;
+                self.ports[position].set_rules(rules).map_err(|error| error.about(name))?;
                 self.with_new_rules.push(position);
             }
         }
@@ -132,7 +132,8 @@ impl<'a> Change<'a> {
         let with_new_rules =
             self.with_new_rules.iter().filter(|&&position| self.rules_go_first(position) == first);
         for was in with_new_rules.filter_map(|&position| self.old_indexes[position]) {
-            let restored = self.old_ports[was].set_rules(self.old.ports[was].rules.iter().cloned());
+            let restored =
+                self.old_ports[was].set_rules(self.old.ports[was].rules_among(self.old_ports));
             restored.unwrap_or_else(|error| log_failed_undo(&error));
         }
     }

@@ -20,16 +20,15 @@ const MAX_UDP_SEGMENTS: usize = 64;
 pub(super) struct Sender {
     tun: Arc<Tun>,
     mtu: Mtu,
-    offloads: Flags,
+    /// Whether the kernel can segment UDP, as well as TCP.
+    segments_udp: bool,
     /// Holds a chain in one piece.
     flat: Box<[u8]>,
 }
 
 impl Sender {
     pub(super) fn new(tun: Arc<Tun>, mtu: Mtu, segments_udp: bool) -> Self {
-        let offloads =
-            Flags::FILL_L4_CHECKSUM | if segments_udp { Flags::SEGMENT } else { Flags::empty() };
-        Self { tun, mtu, offloads, flat: vec![0; MAX_FRAME].into() }
+        Self { tun, mtu, segments_udp, flat: vec![0; MAX_FRAME].into() }
     }
 
     /// Sends `packet`, and counts it. Fails with the reason to drop it, or with none if it should wait.
@@ -130,6 +129,10 @@ impl Transmit for Sender {
     }
 
     fn offloads(&self) -> Flags {
-        self.offloads
+        Flags::FILL_L4_CHECKSUM
+    }
+
+    fn can_segment(&self, _: &Mbuf) -> bool {
+        self.segments_udp
     }
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use pollmode_mbuf::sync::{Biased, Owner};
 use pollmode_mbuf::{Counter, Ledger};
+use pollmode_rxq::{Progress, Redirect};
 use pollmode_txq::{Buffering, Sink, share};
 
-use super::FileOutput;
+use super::{FileOutput, RuleTarget};
 use crate::limits::MAX_DEPTH;
 use crate::{Burst, Caches, Counts, DropReason, Mbuf};
 
@@ -18,10 +19,12 @@ pub(crate) struct TxSlot {
     is_stopped: bool,
     /// What became of the packets that the queue took.
     pub(crate) taken: Arc<Ledger>,
-    /// The packets that the handle's owner gave up on, and then each of those who share the handle.
+    /// The packets that the handle's owner gave up on, then flow rules, and then each of those who share the handle.
     /// Apart, because each has another writer.
     pub(crate) refused: Vec<Arc<Ledger>>,
     pub(crate) file_output: Arc<FileOutput>,
+    /// Where the sink is while flow rules send on it too.
+    target: Option<Arc<RuleTarget>>,
 }
 
 impl TxSlot {
@@ -31,7 +34,8 @@ impl TxSlot {
             parked: None,
             is_stopped: false,
             taken: Arc::default(),
-            refused: vec![Arc::default()],
+            refused: vec![Arc::default(), Arc::default()],
+            target: None,
             file_output: Arc::default(),
         }
     }
@@ -44,8 +48,8 @@ impl TxSlot {
     /// Shares the handle among `count` senders, each with a ring that is `depth` packets deep.
     pub(crate) fn shares(&mut self, count: usize, depth: usize) -> Option<Vec<TxQueue>> {
         let queue = self.sink.own()?;
-        self.refused.resize_with(self.refused.len().max(1 + count), Arc::default);
-        let ledgers = &self.refused[1..=count];
+        self.refused.resize_with(self.refused.len().max(2 + count), Arc::default);
+        let ledgers = &self.refused[2..2 + count];
         let handle = |((sink, lost), refused)| {
             Some(self.handle_to(Biased::new(Some(sink)).own()?, refused, Lost::Share(lost)))
         };
@@ -69,7 +73,39 @@ impl TxSlot {
         if self.is_stopped {
             return std::mem::replace(&mut self.parked, sink);
         }
-        self.sink.visit(|old| std::mem::replace(old, sink))
+        self.exchange(sink)
+    }
+
+    fn exchange(&self, sink: Option<Sink>) -> Option<Sink> {
+        match &self.target {
+            Some(target) => std::mem::replace(&mut *target.sink.take(), sink),
+            None => self.sink.visit(|old| std::mem::replace(old, sink)),
+        }
+    }
+
+    /// Lets flow rules send on the queue, for as long as the result is kept.
+    pub(crate) fn target(&mut self) -> Arc<dyn Redirect> {
+        let target = self.target.get_or_insert_with(|| {
+            let target = RuleTarget::new(&self.taken, &self.refused[1], &self.file_output);
+            self.sink.visit(|sink| *target.sink.take() = sink.replace(Sink::locked(&target.sink)));
+            Arc::new(target)
+        });
+        Arc::clone(target) as _
+    }
+
+    /// Gives the handle the queue to itself again, if no rule is left and their packets have gone.
+    pub(crate) fn release_target(&mut self) {
+        let is_unused = |target: &mut Arc<RuleTarget>| {
+            Arc::strong_count(target) == 1 && target.flush(&mut Caches::default()) == Progress::Done
+        };
+        if let Some(target) = self.target.take_if(is_unused) {
+            self.sink.visit(|sink| *sink = target.sink.take().take());
+        }
+    }
+
+    /// Drops the packets of rules that still wait for room.
+    pub(crate) fn clear_target(&self) {
+        self.target.iter().for_each(|target| target.clear());
     }
 
     pub(crate) fn is_stopped(&self) -> bool {
@@ -78,7 +114,8 @@ impl TxSlot {
 
     pub(crate) fn set_stopped(&mut self, stopped: bool) {
         if std::mem::replace(&mut self.is_stopped, stopped) != stopped {
-            self.sink.visit(|sink| std::mem::swap(sink, &mut self.parked));
+            let parked = self.parked.take();
+            self.parked = self.exchange(parked);
         }
     }
 
@@ -110,14 +147,14 @@ enum Lost {
 }
 
 impl TxQueue {
-    /// Takes packets from the front of `burst`, and returns how many. This never waits.
+    /// Takes packets from the front of `burst`, and returns how many. This never waits for room.
     ///
     /// Those that are left did not fit: send them again, or [discard](Self::discard) them. A packet
     /// that can never be sent is taken, and counted as dropped.
     #[inline(always)]
     pub fn send(&mut self, burst: &mut Burst, caches: &mut Caches) -> usize {
         let offered = burst.len();
-        self.sink.enter(
+        let has_entered = self.sink.enter(
             #[inline(always)]
             |sink| {
                 if let Some(sink) = sink {
@@ -125,7 +162,24 @@ impl TxQueue {
                 }
             },
         );
+        if has_entered.is_none() {
+            self.send_after_port(burst, caches);
+        }
         offered - burst.len()
+    }
+
+    /// The port has the queue only to swap its sink. A refusal in that moment would lose live packets.
+    #[cold]
+    #[inline(never)]
+    fn send_after_port(&mut self, burst: &mut Burst, caches: &mut Caches) {
+        let how = self.buffering;
+        while self
+            .sink
+            .enter(|sink| sink.iter_mut().for_each(|it| it.send_with(burst, caches, how)))
+            .is_none()
+        {
+            std::thread::yield_now();
+        }
     }
 
     /// Pushes on what was sent earlier, and frees what is done. Call it when there is nothing to

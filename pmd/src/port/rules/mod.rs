@@ -4,6 +4,7 @@ mod double_buffer;
 mod hits;
 mod replace;
 mod rule_set;
+mod targets;
 
 use rule_set::Demoted;
 pub(crate) use rule_set::RuleSet;
@@ -16,6 +17,8 @@ use crate::flow::{Hits, Rule, RuleId, RuleInfo};
 impl Port {
     /// Adds a [flow rule](crate::flow). It is applied whole, or refused with the reason.
     pub fn add_rule(&self, rule: Rule) -> Result<RuleId> {
+        self.check_target(&rule)?;
+        let outputs = self.outputs_of(std::slice::from_ref(&rule))?;
         let state = &mut *self.state();
         state.check_open()?;
         if state.plan.config.filter.isolated {
@@ -24,6 +27,7 @@ impl Port {
         let (id, prepared) = state.rules.prepare(&rule, state.plan.config.rx_queues)?;
         let had_any_in_software = state.rules.has_any_in_software();
         let slot = state.rules.insert(id, rule, prepared).slot;
+        state.rules.connect(&outputs);
         let is_in_device =
             state.device.flow_table().is_some_and(|table| state.rules.offload(table, id));
         let demoted = if is_in_device { Demoted::new() } else { state.rules.demote_after(id) };
@@ -49,7 +53,7 @@ impl Port {
 
     /// Fails as [`add_rule`](Self::add_rule) would, and changes nothing.
     pub fn check_rule(&self, rule: &Rule) -> Result<()> {
-        self.state().check_rule(rule)
+        self.check_target(rule).and_then(|()| self.state().check_rule(rule))
     }
 
     /// Removes a rule.

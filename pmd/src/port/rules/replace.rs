@@ -13,11 +13,14 @@ impl Port {
     ///
     /// A rule that was there before keeps its count, and stays in the device if it can.
     pub fn set_rules(&self, rules: impl IntoIterator<Item = Rule>) -> Result<()> {
+        let rules = Vec::from_iter(rules);
+        let outputs = self.outputs_of(&rules)?;
         let state = &mut *self.state();
         state.check_open()?;
         let queues = state.plan.config.rx_queues;
-        let set =
+        let mut set =
             RuleSet::of(rules, queues).map_err(|(id, error)| error.about(format!("rule {id}")))?;
+        set.connect(&outputs);
         let mut old = state.switch_to(set);
         state.take_over_from(&mut old).inspect_err(|_| {
             let undo = |set| {

@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pollmode_rss::flow::{Matcher, Prepared};
+use pollmode_rxq::Targets;
 
 use super::double_buffer::{DoubleBuffer, Edit};
+use super::targets::Outputs;
 use crate::driver::{FlowHandle, FlowTable};
 use crate::flow::{Action, Hits, Place, Rule, RuleError, RuleId, RuleInfo};
 use crate::{Error, Result};
@@ -29,6 +31,9 @@ pub(crate) struct RuleSet {
     egress: usize,
     /// For each rule that ages, the packets that it had counted, and since when.
     last_hits: BTreeMap<RuleId, (u64, Instant)>,
+    /// Each port that rules send to, and how many do.
+    targets: BTreeMap<u16, usize>,
+    outputs: Outputs,
     free_slots: Vec<u32>,
     matchers: DoubleBuffer,
 }
@@ -150,6 +155,7 @@ impl RuleSet {
         self.matchers.edit(Edit::Insert(slot, Arc::clone(&prepared)));
         self.steering.extend(prepared.steers().then_some(id));
         self.egress += usize::from(rule.egress);
+        rule.target().into_iter().for_each(|port| *self.targets.entry(port).or_default() += 1);
         self.last_hits.extend(rule.age().map(|_| (id, (0, Instant::now()))));
         let (slot, past_hits) = (slot as usize, Hits::default());
         self.entries.entry(id).or_insert(Entry {
@@ -162,12 +168,26 @@ impl RuleSet {
         })
     }
 
+    /// Gives it the `outputs` of the rules that were just inserted.
+    pub(super) fn connect(&mut self, outputs: &Outputs) {
+        self.outputs.extend(outputs.clone());
+    }
+
+    pub(in crate::port) fn targets(&self) -> Targets {
+        self.outputs.clone().into_iter().collect()
+    }
+
     pub(super) fn remove(&mut self, id: RuleId) {
         self.in_device.remove(&id);
         self.steering.remove(&id);
         self.last_hits.remove(&id);
         if let Some(Entry { slot, prepared, rule, .. }) = self.entries.remove(&id) {
             self.egress -= usize::from(rule.egress);
+            if let Some(port) = rule.target() {
+                self.targets.entry(port).and_modify(|rules| *rules -= 1);
+                self.targets.retain(|_, rules| *rules > 0);
+                self.outputs.retain(|port, _| self.targets.contains_key(port));
+            }
             self.matchers.edit(Edit::Remove(slot as u32, prepared));
             self.free_slots.push(slot as u32);
         }
@@ -176,6 +196,7 @@ impl RuleSet {
     /// The same rules for a stopped port that is to have `queues` receive queues.
     pub(in crate::port) fn for_queues(&self, queues: u16) -> Result<Self> {
         let mut set = Self { has_dropped_in_device: self.has_dropped_in_device, ..Self::default() };
+        set.connect(&self.outputs);
         for (&id, Entry { rule, past_hits, .. }) in &self.entries {
             let prepared = Prepared::new(rule, id, queues)
                 .map_err(|error| Error::from(error).about(format!("rule {id}")))?;

@@ -77,8 +77,15 @@ impl Words<'_> {
             Action::rss(RssFields::empty(), Vec::new()),
             Action::Jump(0),
         ];
-        let mut allowed =
-            kinds.into_iter().filter(|kind| !actions.iter().any(|earlier| earlier.excludes(kind)));
+        let is_allowed = |kind: &Action| !actions.iter().any(|earlier| earlier.excludes(kind));
+        if is_allowed(&Action::Port(0))
+            && let Some(name) = self.choice(&["port_id", "represented_port"])
+        {
+            self.expect(if name == "port_id" { "id" } else { "ethdev_port_id" })?;
+            actions.push(Action::Port(self.port().ok_or_else(|| self.error())?));
+            return Ok(());
+        }
+        let mut allowed = kinds.into_iter().filter(is_allowed);
         let Some(mut action) = allowed.find(|kind| self.accept(kind.name())) else {
             let Some(name) = self.choice(&REWRITES) else { return self.expect("void") };
             match (self.rewrite(name, stored)?, actions.last_mut()) {
@@ -106,6 +113,13 @@ impl Words<'_> {
         }
         actions.push(action);
         Ok(())
+    }
+
+    fn port(&mut self) -> Option<u16> {
+        let Some(names) = self.port_names else { return self.bounded(16).map(|id| id as u16) };
+        self.take("<a port's name>", |word| {
+            names.iter().position(|&name| name == word)?.try_into().ok()
+        })
     }
 
     /// Reads `keyword` and a number of so many bits.

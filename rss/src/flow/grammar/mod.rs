@@ -15,7 +15,7 @@ use super::field::{FIELDS, FieldInfo, Test};
 use super::{Condition, Field, Layer, Rule};
 
 /// Words of DPDK's grammar that have no meaning here.
-const UNSUPPORTED: &str = "transfer user_id any raw invert gtpc gtp_psc ah pppoed ecpri meta tag port_id \
+const UNSUPPORTED: &str = "user_id any raw invert gtpc gtp_psc ah pppoed ecpri meta tag port_id \
     represented_port port_representor ipv6_ext has_vlan has_more_vlan fragment_offset packet_id length passthru pf vf \
     meter sample security set_tag set_meta nvgre_encap key key_len identifier add sub dst_level dst_offset";
 
@@ -63,8 +63,17 @@ impl Rule {
     /// Reads a rule whose actions may refer to `stored` headers.
     #[doc(hidden)]
     pub fn parse_with(text: &str, stored: &StoredHeaders) -> Result<Self, ParseRuleError> {
-        let (mut words, mut rule) = (Words::new(text), Self::new([], []));
-        let mut has_direction = false;
+        Self::read(Words::new(text), stored)
+    }
+
+    /// Reads a rule that calls ports by these `names`. Each gets its position for its id.
+    #[doc(hidden)]
+    pub fn parse_among(text: &str, names: &[&str]) -> Result<Self, ParseRuleError> {
+        Self::read(Words { port_names: Some(names), ..Words::new(text) }, &StoredHeaders::default())
+    }
+
+    fn read(mut words: Words<'_>, stored: &StoredHeaders) -> Parsed<Self> {
+        let (mut rule, mut has_direction, mut transfers) = (Self::new([], []), false, false);
         loop {
             if words.accept("group") {
                 rule.group = words.number()?;
@@ -72,7 +81,10 @@ impl Rule {
                 rule.priority = words.number()?;
             } else if !has_direction && let Some(direction) = words.choice(&["ingress", "egress"]) {
                 (has_direction, rule.egress) = (true, direction == "egress");
-            } else if has_direction && words.accept("pattern") {
+            } else if !transfers && words.accept("transfer") {
+                // DPDK wants this word for a rule that sends to a port. It is an ingress rule.
+                transfers = true;
+            } else if (has_direction || transfers) && words.accept("pattern") {
                 break;
             } else {
                 return Err(words.error());
@@ -116,11 +128,12 @@ struct Words<'a> {
     text: &'a str,
     span: Range<usize>,
     tried: Vec<&'static str>,
+    port_names: Option<&'a [&'a str]>,
 }
 
 impl<'a> Words<'a> {
     fn new(text: &'a str) -> Self {
-        let mut words = Self { text, span: 0..0, tried: Vec::new() };
+        let mut words = Self { text, span: 0..0, tried: Vec::new(), port_names: None };
         words.advance();
         words
     }

@@ -41,6 +41,8 @@ pub enum Verdict {
     Drop,
     /// It goes to this queue.
     Queue(u16),
+    /// It is sent on this port.
+    Port(u16),
     /// It goes where the rule in this slot spreads it.
     Spread(u32),
 }

@@ -43,6 +43,7 @@ impl Effect {
             Fate::None => Ok(Verdict::Pass),
             Fate::Drop => Ok(Verdict::Drop),
             Fate::Queue(queue) => Ok(Verdict::Queue(queue)),
+            Fate::Port(port) => Ok(Verdict::Port(port)),
             Fate::Spread(_) => Ok(Verdict::Spread(slot)),
             Fate::Jump(group) => Err(group),
         }
@@ -55,6 +56,7 @@ pub(super) enum Fate {
     None,
     Drop,
     Queue(u16),
+    Port(u16),
     Spread(Box<Spread>),
     Jump(GroupId),
 }
@@ -80,6 +82,7 @@ impl Prepared {
                 Action::Mark(mark) => effect.mark = Some(*mark),
                 Action::Drop => effect.fate = Fate::Drop,
                 Action::Queue(queue) => effect.fate = Fate::Queue(*queue),
+                Action::Port(port) => effect.fate = Fate::Port(*port),
                 Action::Jump(group) => effect.fate = Fate::Jump(direction | GroupId::from(*group)),
                 &Action::Rss { fields, queues: ref named, options, uses_port_table } => {
                     let table = if named.is_empty() {

@@ -5,7 +5,7 @@ use pollmode::Port;
 
 use super::{Arguments, CommandError, CommandResult, Session, port, queue, reply, stopped_port};
 use crate::testpmd::display::{self, on_off};
-use crate::testpmd::offloads::{CHECKSUMS, RX, RxOffloads};
+use crate::testpmd::offloads::{CHECKSUMS, RX, RX_QUEUE, RxOffloads};
 
 pub fn show(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
     let (port, only_enabled) = (port(session, args)?, args.has("configuration"));
@@ -49,14 +49,18 @@ pub fn change(
 }
 
 pub fn receive_on_queue(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {
-    let port = port(session, args)?;
-    queue(&port, args)?;
-    let advice = format!(
-        "receive offloads are for a whole port; use `port config {} rx_offload`",
-        port.id()
-    );
-    Err(CommandError::new("Error: the offload cannot be set for one queue", advice)
-        .at(args.span("RX_OFFLOAD")))
+    let port = stopped_port(session, args)?;
+    let queue = queue(&port, args)?;
+    let Some((_, switch)) = RX_QUEUE.iter().find(|(name, _)| *name == args.text("RX_OFFLOAD"))
+    else {
+        let advice =
+            format!("that one is for a whole port; use `port config {} rx_offload`", port.id());
+        return Err(CommandError::new("Error: the offload cannot be set for one queue", advice)
+            .at(args.span("RX_OFFLOAD")));
+    };
+    change(session, &port, |offloads| {
+        *switch(offloads.port.rx_queue_offloads.entry(queue).or_default()) = args.has("on");
+    })
 }
 
 pub fn transmit(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {

@@ -77,7 +77,7 @@ commands! {
     "port config all max-pkt-len LENGTH" => ports::longest_frame, "Set the longest frame, with its FCS, likewise";
     "port config mtu PORT N" => ports::mtu, "Set the MTU, which restarts a started port";
     "port config PORT rx_offload RX_OFFLOAD on|off" => offloads::receive, "Switch a receive offload of a stopped port";
-    "port PORT rxq QUEUE rx_offload RX_OFFLOAD on|off" => offloads::receive_on_queue, "Refused, as by most cards";
+    "port PORT rxq QUEUE rx_offload RX_OFFLOAD on|off" => offloads::receive_on_queue, "Switch VLAN stripping or checksum checks for one queue of a stopped port";
     "port config PORT tx_offload TX_OFFLOAD on|off" => offloads::transmit, "Have csum leave a checksum to a stopped port";
     "port PORT txq QUEUE tx_offload TX_OFFLOAD on|off" => offloads::transmit, "Or to one of its queues";
     "set rxpkts SIZES" => offloads::segments, "Set the segments that frames are split into, from a port's next start";
