@@ -19,5 +19,5 @@ pub use classifier::{
     Classifier, ClassifierError, ClassifierRule, MAX_CLASSIFIER_RULES, Matches, RuleHandle,
 };
 pub use flow_table::{FlowTable, FlowTableError, FlowTableFull, Found, MAX_FLOWS};
-pub use ipnet::IpNet;
+pub use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 pub use route_table::{MAX_NEXT_HOP, MAX_ROUTES, RouteError, RouteTable};

@@ -12,6 +12,7 @@ mod clock;
 pub mod header;
 mod ledger;
 mod memory;
+pub mod meter;
 pub mod quota;
 pub mod sync;
 

@@ -242,8 +242,10 @@ fn a_tunnel_finishes_checksums_first_and_refuses_what_it_cannot_carry() {
     unfinished.push_vxlan(&tunnel, 1).unwrap();
     assert_eq!(unfinished.push_vxlan(&tunnel, 1), Err(TunnelError::NoHeadroom));
     assert!(unfinished.flags().is_empty() && unfinished.data().ends_with(&query()));
-    unfinished.set_segment_size(100);
-    assert_eq!(unfinished.push_gre(&tunnel, None), Err(TunnelError::Unsegmented));
+    let (mut uncut, end) = (packet(&query()), (MacAddr::BROADCAST, [192, 0, 2, 1].into()));
+    uncut.set_segment_size(100);
+    let twice = [0; 2].map(|_| uncut.push_gre(&Tunnel::new(end, end), None));
+    assert_eq!(twice, [Ok(()), Err(TunnelError::Unsegmented)]);
     assert_eq!(packet(&vec![0; 65535]).push_gre(&tunnel, None), Err(TunnelError::TooLong));
 }
 

@@ -21,6 +21,8 @@
 //! | Stop it, read its statistics, talk to it | [`Service`], [`Table`], [`channel`] |
 //! | Read, change and make packets | [`Mbuf`], [`Burst`], [`header`] |
 //! | Look up routes, flows and rules, a burst at a time | [`lookup`] |
+//! | Find neighbours, send ICMP, reassemble | [`ip`] |
+//! | Police a rate | [`meter`] |
 //! | Test it | [`testkit`] |
 //! | Drop and steer by rule | [`flow`] |
 //! | Run a TOML file, with modes of your own | `deploy`, [`Forward`] |
@@ -65,13 +67,15 @@ mod app;
 #[cfg(feature = "config")]
 pub mod deploy;
 
+pub mod ip;
+
 #[cfg(test)]
 mod fuzz;
 #[cfg(feature = "verbs")]
 pub mod rdma;
 pub mod testkit;
 
-pub use app::{App, Stage, Worker};
+pub use app::{Answers, App, Stage, StageHandle, Worker};
 #[doc(hidden)]
 pub use base::cpus::parse_ranges;
 pub use base::cpus::{allowed_cpus, node_of_cpu, pin_current_thread};
@@ -86,7 +90,7 @@ pub use pollmode_lookup as lookup;
 pub use pollmode_mbuf::quota::{cpu_quota, hugepages_left};
 pub use pollmode_mbuf::{
     Burst, Cache, Caches, Clock, Counts, DropReason, Flags, Hugepages, Mbuf, MemoryError, NoRoom,
-    Pages, Placement, Pool, PoolConfig, PoolError, Tally, checksum, header,
+    Pages, Placement, Pool, PoolConfig, PoolError, Tally, checksum, header, meter,
 };
 pub use pollmode_rss::{RssConfig, RssError, RssFields, RssFunction, RssKey, RssOnly, RssOptions};
 pub use pollmode_rxq::{MacFilter, Qinq, Sleeper};

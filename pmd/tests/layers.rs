@@ -18,6 +18,7 @@ const LAYERS: &[&[&str]] = &[
     &["worker"],
     &["service"],
     &["app", "deploy"],
+    &["ip"],
     &["testkit", "rdma", "fuzz"],
 ];
 

@@ -178,12 +178,22 @@ impl SoftRss {
 
     #[inline(never)]
     fn set_hash_with_options(&self, packet: &mut Mbuf, hashing: Hashing) {
-        let RssOptions { inner, only, function } = hashing.options;
         packet.gather_headers();
-        let mut key = key_of(packet.data(), inner);
-        let Some(mut ports) = ports_to_hash(hashing.fields, &key) else {
-            return packet.remove_flags(Flags::HASH);
-        };
+        match self.hash_of(key_of(packet.data(), hashing.options.inner), hashing) {
+            Some(hash) => packet.set_hash(hash),
+            None => packet.remove_flags(Flags::HASH),
+        }
+    }
+
+    /// The queue of the whole packets that have this `key`.
+    pub fn queue_of(&self, key: FlowKey) -> u16 {
+        self.queue(self.hash_of(key, self.hashing))
+    }
+
+    #[inline]
+    fn hash_of(&self, mut key: FlowKey, hashing: Hashing) -> Option<u32> {
+        let RssOptions { only, function, .. } = hashing.options;
+        let mut ports = ports_to_hash(hashing.fields, &key)?;
         let address_len = if key.family == FlowKey::IPV4 { 4 } else { 16 };
         let (source_port, destination_port) = ports.split_at_mut(2);
         if function == RssFunction::SymmetricToeplitz && !hashing.is_symmetric {
@@ -221,7 +231,7 @@ impl SoftRss {
                 self.toeplitz.accumulate(position, std::slice::from_ref(block), &mut hash);
             }
         }
-        packet.set_hash(hash[0]);
+        Some(hash[0])
     }
 
     /// The queue that a packet with this hash belongs to.

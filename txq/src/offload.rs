@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pollmode_mbuf::capture_tap::{CaptureTaps, Interest};
-use pollmode_mbuf::header::{Layout, ether_type, protocol};
+use pollmode_mbuf::header::{Layout, ether_type};
 use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, Mbuf, Pool, checksum};
 
 use crate::{CutAt, EgressRules, EgressState, Segmenter, Transmit};
@@ -206,7 +206,7 @@ impl Staging {
         packet.gather_headers();
         if requests.contains(Flags::SEGMENT) {
             if device.is_some_and(|device| device.can_segment(&packet))
-                && inner_tcp(&packet).is_none()
+                && !packet.is_cut_inside_tunnel()
             {
                 requests -= Flags::SEGMENT | Flags::FILL_CHECKSUMS;
             } else {
@@ -222,7 +222,8 @@ impl Staging {
             packet.remove_flags(Flags::INSERT_VLAN);
         }
         if let Some(size) = packet.segment_size().filter(|_| requests.contains(Flags::SEGMENT)) {
-            let place = inner_tcp(&packet).map_or(CutAt::Outermost, CutAt::Offset);
+            let place =
+                if packet.is_cut_inside_tunnel() { CutAt::Inside } else { CutAt::Outermost };
             let Some(segmenter) = Segmenter::at(place, packet.data(), packet.len(), size) else {
                 return Err(packet);
             };
@@ -246,12 +247,4 @@ impl Staging {
         packet.remove_flags(requests);
         Ok(Some(packet))
     }
-}
-
-/// Where the TCP header is, if `packet` is a tunnel that carries one whole TCP packet.
-fn inner_tcp(packet: &Mbuf) -> Option<usize> {
-    let layout = Layout::parse(packet.data())?;
-    let (outer, inner) = (layout.network?, layout.encapsulation(packet.data())?.inner?.network?);
-    let transport = inner.whole_transport().filter(|it| it.protocol == protocol::TCP)?;
-    (inner.end == outer.end).then_some(transport.offset)
 }

@@ -10,7 +10,7 @@ mod workers;
 
 pub use destinations::Destinations;
 pub use frames::{Endpoints, FCS, Frames, Size};
-pub use neighbours::{IpHost, NeighbourMessage};
+pub use neighbours::IpHost;
 pub use options::{CoreOptions, FlowOptions};
 pub use ports::{check_fit, open, start};
 pub use rate::{Rate, Scaled, WIRE_OVERHEAD, with_bits};

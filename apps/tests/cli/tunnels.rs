@@ -5,27 +5,12 @@ use std::net::UdpSocket;
 
 use pollmode_testbed::frames::{Frame, noise};
 use pollmode_testbed::host::{program, run};
+use pollmode_testbed::tshark::dissected;
 use pollmode_testbed::tunnels::{KINDS, inner, sctp, wrapped};
 use pollmode_testbed::{TIMEOUT, guest, require};
 
 use crate::process::Folder;
 use crate::prompt::through;
-
-/// For each frame, its protocols and then `fields`. tshark must find no wrong length or checksum.
-fn dissected(frames: &[Frame], fields: &[&str]) -> Vec<String> {
-    let folder = Folder::with_input(frames);
-    let checks =
-        ["ip", "udp", "tcp"].map(|name| format!("-o {name}.check_checksum:TRUE")).join(" ");
-    let tshark = format!(
-        "tshark -n -r {} {checks} -o sctp.checksum:CRC-32C -o tcp.analyze_sequence_numbers:FALSE",
-        folder.path("in.pcap").display()
-    );
-    let faults = run(&format!("{tshark} -Y _ws.malformed||_ws.expert.severity>=warning -V"));
-    assert_eq!(faults, "");
-    let fields: String = fields.iter().flat_map(|field| [" -e ", field]).collect();
-    let lines = run(&format!("{tshark} -T fields -e frame.protocols{fields}"));
-    lines.lines().map(|line| line.replace("ethertype:", "").replace('\t', " ")).collect()
-}
 
 fn with_rule(actions: &str, before: &str, frame: &[u8]) -> Vec<Frame> {
     let rule = format!("{before}\nflow create 0 ingress pattern eth / end actions {actions} / end");

@@ -13,6 +13,7 @@ pub mod softnic;
 pub mod softvf;
 pub mod surface;
 pub mod test_port;
+pub mod tshark;
 pub mod tunnels;
 
 use std::io;

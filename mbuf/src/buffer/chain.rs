@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use super::{Flags, Mbuf, NoRoom, thread_counts};
+use super::{Cache, Flags, Mbuf, NoRoom, thread_counts};
 
 /// Headers that [`Mbuf::gather_headers`] makes contiguous: room for stacked tags, IPv6 with
 /// extensions, and TCP with options.
@@ -101,6 +101,7 @@ impl Mbuf {
     }
 
     /// Makes `tail` the end of this packet. Gives it back if the packet would exceed 2 GiB.
+    #[inline]
     pub fn chain(&mut self, tail: Self) -> Result<(), Self> {
         if self.len() + tail.len() > i32::MAX as usize {
             return Err(tail);
@@ -108,6 +109,56 @@ impl Mbuf {
         self.last_after_growing(tail.len() as u32).link(tail);
         thread_counts::count_join();
         Ok(())
+    }
+
+    /// Leaves the first `at` bytes, and returns the rest as a packet of its own.
+    ///
+    /// Between two segments nothing is copied. Otherwise the rest of that one segment is, into a buffer of `cache`. It
+    /// fails, changing nothing, if there is none, or if either part would be empty.
+    pub fn split_off(&mut self, at: usize, cache: &mut Cache) -> Result<Self, NoRoom> {
+        if at == 0 || at >= self.len() {
+            return Err(NoRoom);
+        }
+        let cut_segment =
+            self.range(at, usize::MAX).zip(self.segments()).find(|(rest, _)| !rest.is_empty());
+        let copy = match cut_segment.filter(|(rest, whole)| rest.len() < whole.len()) {
+            Some((rest, _)) => Some(cache.alloc_copy(rest).ok_or(NoRoom)?),
+            None => None,
+        };
+        self.remove_flags(Flags::FROM_BYTES);
+        match (copy, self.cut_chain(at)) {
+            (Some(mut copy), Some(rest)) => {
+                copy.last_after_growing(rest.len() as u32).link(rest);
+                Ok(copy)
+            }
+            (Some(copy), None) => Ok(copy),
+            (None, rest) => rest.ok_or(NoRoom).map(|mut rest| {
+                // The segment may once have been a packet.
+                rest.remove_flags(Flags::all());
+                thread_counts::count_made(1);
+                rest
+            }),
+        }
+    }
+
+    /// Moves the first `len` bytes into the first segment, unless they are there, and returns them. It fails, changing
+    /// nothing, if the packet or its first buffer is too short. The headroom is used up last.
+    pub fn make_contiguous(&mut self, len: usize) -> Result<&[u8], NoRoom> {
+        let own = self.data().len();
+        self.check_range(0, len)?;
+        let lacking = len.saturating_sub(own + self.tailroom());
+        if lacking > 0 {
+            self.keeping(Flags::FROM_BYTES, |packet| {
+                packet.prepend(lacking)?;
+                packet.data_mut().copy_within(lacking.., 0);
+                packet.meta_mut().state.len = own as u16;
+                Ok(())
+            })?;
+        }
+        if own < len {
+            self.pull_up(len);
+        }
+        Ok(&self.data()[..len])
     }
 
     /// Shortens the packet to `len` bytes, freeing the segments that are no longer needed.
@@ -118,25 +169,26 @@ impl Mbuf {
         }
         self.remove_flags(Flags::FROM_BYTES);
         if self.is_chained() {
-            return self.truncate_chain(len);
+            return drop(self.cut_chain(len));
         }
         self.meta_mut().state.len = len as u16;
     }
 
+    /// Shortens the packet to `len` bytes, and returns the segments that lie wholly behind those.
     #[inline(never)]
-    fn truncate_chain(&mut self, mut len: usize) {
+    fn cut_chain(&mut self, mut len: usize) -> Option<Self> {
         let mut rest = Some(self);
         while let Some(segment) = rest.filter(|segment| len < segment.len()) {
             let own = segment.data().len();
             if len <= own {
                 segment.meta_mut().state.len = len as u16;
-                segment.unlink();
-                return;
+                return segment.unlink();
             }
             len -= own;
             segment.meta_mut().tail_len = len as u32;
             rest = segment.meta_mut().next.as_mut();
         }
+        None
     }
 
     /// Moves bytes forward so that the headers are all in [`data`](Self::data), room permitting.
@@ -181,6 +233,7 @@ impl Mbuf {
     }
 
     /// Walks to the last segment, telling those before it that `added` more bytes follow.
+    #[inline]
     fn last_after_growing(&mut self, added: u32) -> &mut Self {
         let mut segment = self;
         while segment.meta().next.is_some() {

@@ -269,7 +269,7 @@ impl Mbuf {
     }
 
     /// Asks that this TCP or UDP packet be sent as pieces with `size` bytes of payload each. If it is a tunnel
-    /// with TCP inside, that is what is cut. A truncated packet stays as it is.
+    /// with TCP inside, or is [put into one](crate::header::OuterHeaders::push) later, what is inside is cut. A truncated packet stays as it is.
     #[inline]
     pub fn set_segment_size(&mut self, size: u16) {
         if !self.flags().contains(Flags::TRUNCATED) {
@@ -278,7 +278,7 @@ impl Mbuf {
     }
 
     /// Copies the metadata of `other`, except its lengths and chaining.
-    pub(super) fn describe_like(&mut self, other: &Self) {
+    pub(crate) fn describe_like(&mut self, other: &Self) {
         let (own, other) = (self.raise(other.flags() - Flags::CHAINED), other.meta());
         (own.hash, own.mark, own.user) = (other.hash, other.mark, other.user);
         (own.time_nanos, own.segment_size) = (other.time_nanos, other.segment_size);

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use super::icmp::echo_kinds;
 use super::parsed::icmp_of;
 use super::{
     Arp, Be16, Be32, Ethernet, Header, Icmp, IpVersion, Ipv4, Ipv6, MacAddr, Tcp, Udp, Vlan,
@@ -30,6 +31,7 @@ pub struct Frame<'a> {
     destination: MacAddr,
     vlan: Option<u16>,
     ttl: u8,
+    id: Option<u16>,
     content: Content,
     payload: &'a [u8],
 }
@@ -46,7 +48,9 @@ enum Content {
 pub(super) enum Carried {
     Udp(Udp),
     Tcp(Tcp),
-    Ping(Icmp),
+    Icmp(Icmp),
+    /// Neighbour discovery's target, and one option.
+    Discovery(Icmp, [u8; 24]),
     Other(u8),
 }
 
@@ -64,6 +68,7 @@ impl<'a> Frame<'a> {
             destination,
             vlan: None,
             ttl: 64,
+            id: None,
             content: Content::Other(ether_type),
             payload,
         }
@@ -98,8 +103,11 @@ impl<'a> Frame<'a> {
         sequence: u16,
         payload: &'a [u8],
     ) -> Self {
-        let icmp = Icmp { id: Be16::new(id), sequence: Be16::new(sequence), ..Icmp::default() };
-        Self::ip(source, destination, Carried::Ping(icmp), payload)
+        let is_old = source.is_ipv4() && destination.is_ipv4();
+        let [kind, _] = echo_kinds(if is_old { IpVersion::V4 } else { IpVersion::V6 });
+        let icmp =
+            Icmp { kind, id: Be16::new(id), sequence: Be16::new(sequence), ..Icmp::default() };
+        Self::ip(source, destination, Carried::Icmp(icmp), payload)
     }
 
     /// A broadcast in which the station with the addresses `mac` and `ip` asks who has `target`.
@@ -127,6 +135,11 @@ impl<'a> Frame<'a> {
     /// Sets the TTL or the hop limit, which is otherwise 64.
     pub fn ttl(self, ttl: u8) -> Self {
         Self { ttl, ..self }
+    }
+
+    /// Lets routers fragment an IPv4 packet, which then needs an identification.
+    pub fn fragmentable(self, id: u16) -> Self {
+        Self { id: Some(id), ..self }
     }
 
     /// Sets the numbers of a TCP segment, which are otherwise 0.
@@ -195,7 +208,8 @@ impl<'a> Frame<'a> {
                     version_ihl: 0x45,
                     total_len: Be16::new((Ipv4::LEN + carried.len() + len).try_into().ok()?),
                     // RFC 6864: a packet that may not be fragmented needs no id.
-                    flags_offset: Be16::new(0x4000),
+                    flags_offset: Be16::new(self.id.map_or(0x4000, |_| 0)),
+                    id: Be16::new(self.id.unwrap_or(0)),
                     ttl: self.ttl,
                     protocol: carried.protocol(IpVersion::V4),
                     source: source.octets(),
@@ -255,7 +269,8 @@ impl Carried {
         match self {
             Self::Udp(_) => Udp::LEN,
             Self::Tcp(_) => Tcp::LEN,
-            Self::Ping(_) => Icmp::LEN,
+            Self::Icmp(_) => Icmp::LEN,
+            Self::Discovery(_, body) => Icmp::LEN + body.len(),
             Self::Other(_) => 0,
         }
     }
@@ -264,14 +279,13 @@ impl Carried {
         match *self {
             Self::Udp(_) => protocol::UDP,
             Self::Tcp(_) => protocol::TCP,
-            Self::Ping(_) => icmp_of(version),
+            Self::Icmp(_) | Self::Discovery(..) => icmp_of(version),
             Self::Other(protocol) => protocol,
         }
     }
 
     /// Appends the header to `head`, which ends with the IP addresses.
     fn finish(self, head: &mut Head, version: IpVersion, payload_len: usize, sum: Option<Sum>) {
-        const ECHO_REQUEST_V6: u8 = 128;
         let len = (self.len() + payload_len) as u16;
         let addresses = if version == IpVersion::V4 { 2 * 4 } else { 2 * 16 };
         let pseudo_header = (sum.unwrap_or_default().padded())
@@ -292,14 +306,18 @@ impl Carried {
                 tcp.checksum.set(pseudo_header.and(tcp.bytes()).checksum());
                 head.add(&tcp);
             }
-            Self::Ping(mut icmp) => {
-                let covered;
-                (icmp.kind, covered) = match version {
-                    IpVersion::V4 => (Icmp::ECHO_REQUEST, sum.unwrap_or_default().padded()),
-                    IpVersion::V6 => (ECHO_REQUEST_V6, pseudo_header),
+            Self::Icmp(mut icmp) => {
+                let covered = match version {
+                    IpVersion::V4 => sum.unwrap_or_default().padded(),
+                    IpVersion::V6 => pseudo_header,
                 };
                 icmp.checksum.set(covered.and(icmp.bytes()).checksum());
                 head.add(&icmp);
+            }
+            Self::Discovery(mut icmp, body) => {
+                icmp.checksum.set(pseudo_header.and(icmp.bytes()).and(&body).checksum());
+                head.add(&icmp);
+                head.add_bytes(&body);
             }
             Self::Other(_) => {}
         }
@@ -313,14 +331,18 @@ pub(super) struct Head {
 }
 
 impl Head {
-    const CAPACITY: usize = Ethernet::LEN + Vlan::LEN + Ipv6::LEN + Tcp::LEN;
+    const CAPACITY: usize = Ethernet::LEN + Vlan::LEN + Ipv6::LEN + Icmp::LEN + 24;
 
     pub(super) fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
 
     fn add<H: Header>(&mut self, header: &H) {
-        self.bytes[self.len..][..H::LEN].copy_from_slice(header.bytes());
-        self.len += H::LEN;
+        self.add_bytes(header.bytes());
+    }
+
+    fn add_bytes(&mut self, bytes: &[u8]) {
+        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
     }
 }

@@ -27,7 +27,7 @@ pub mod gre {
 pub(super) const VXLAN_HAS_VNI: u8 = 0x08;
 const GPE_HAS_PROTOCOL: u8 = 0x04;
 const GTP_HAS_EXTENSION: u8 = 0x04;
-const GTP_USER_DATA: u8 = 255;
+pub(super) const GTP_USER_DATA: u8 = 255;
 const LAST_LABEL: u32 = 1 << 8;
 
 /// A way to carry one packet in another.
@@ -98,8 +98,19 @@ impl Layout {
     /// As [`encapsulation`](Self::encapsulation), but a first fragment is taken for its whole datagram.
     #[doc(hidden)]
     pub fn encapsulation_of_datagram(&self, frame: &[u8]) -> Option<Encapsulation> {
-        let frame = &frame[..self.network.map_or(usize::MAX, |ip| ip.end).min(frame.len())];
         let (kind, offset) = self.tunnel_start(frame)?;
+        self.encapsulation_at(frame, kind, offset)
+    }
+
+    /// The encapsulation of this `kind` whose header is at `offset`.
+    #[inline]
+    pub(super) fn encapsulation_at(
+        &self,
+        frame: &[u8],
+        kind: TunnelKind,
+        offset: usize,
+    ) -> Option<Encapsulation> {
+        let frame = &frame[..self.network.map_or(usize::MAX, |ip| ip.end).min(frame.len())];
         let Shim { len, id, protocol, carries } = Shim::read(kind, frame.get(offset..)?)?;
         let (mut payload, mut carries, mut label) = (offset + len, carries, None);
         if matches!(carries, ether_type::MPLS | ether_type::MPLS_MULTICAST) {

@@ -195,15 +195,11 @@ impl Network {
             else {
                 return Some(network);
             };
-            let len = match next.protocol {
-                protocol::FRAGMENT => {
-                    network.fragment =
-                        Fragment::new(u16::from_be_bytes([high, low]) >> 3, low & 1 != 0);
-                    8
-                }
-                protocol::AUTHENTICATION => (usize::from(units) + 2) * 4,
-                _ => (usize::from(units) + 1) * 8,
-            };
+            if next.protocol == protocol::FRAGMENT {
+                network.fragment =
+                    Fragment::new(u16::from_be_bytes([high, low]) >> 3, low & 1 != 0);
+            }
+            let len = extension_len(next.protocol, units);
             (network.protocol, network.headers_end) = (protocol, next.offset + len);
             network.source_routed |= next.protocol == protocol::ROUTING && low != 0;
             if network.fragment == Fragment::Later {
@@ -246,6 +242,16 @@ fn declared_end(start: usize, len: u16) -> usize {
 fn is_extension(protocol: u8) -> bool {
     use protocol::{AUTHENTICATION, DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ROUTING};
     matches!(protocol, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS)
+}
+
+/// The length of an extension header, given its second byte.
+#[inline]
+pub(super) fn extension_len(protocol: u8, units: u8) -> usize {
+    match protocol {
+        protocol::FRAGMENT => 8,
+        protocol::AUTHENTICATION => (usize::from(units) + 2) * 4,
+        _ => (usize::from(units) + 1) * 8,
+    }
 }
 
 impl Fragment {

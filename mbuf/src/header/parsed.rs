@@ -185,6 +185,19 @@ impl<B: Storage> Headers<B> {
         self.layout.network.is_some_and(|network| network.fragment != Fragment::Whole)
     }
 
+    /// Whether a router has marked it for congestion, by ECN.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_congested(&self) -> bool {
+        self.ecn() == 3
+    }
+
+    #[inline]
+    pub(super) fn ecn(&self) -> u8 {
+        let of_v6 = || self.ipv6().map_or(0, |ip| (ip.version_class_label.get() >> 20) as u8);
+        self.ipv4().map_or_else(of_v6, |ip| ip.tos) & 3
+    }
+
     /// The addresses, ports and protocol of an IP packet.
     #[inline]
     pub fn five_tuple(&self) -> Option<FiveTuple> {

@@ -95,6 +95,17 @@ impl<B: StorageMut> Headers<B> {
         )
     }
 
+    /// Sets ECN's mark of congestion, if the packet's sender understands that.
+    #[doc(hidden)]
+    pub fn mark_congestion(&mut self) {
+        if self.ecn() != 0 {
+            self.change_ip(
+                |ip| ip.tos |= 3,
+                |Ipv6 { version_class_label: word, .. }| word.set(word.get() | 3 << 20),
+            );
+        }
+    }
+
     /// For fields that no pseudo-header has.
     fn change_ip(&mut self, old: impl FnOnce(&mut Ipv4), new: impl FnOnce(&mut Ipv6)) -> bool {
         let Some(ip) = self.ip_to_adjust::<Ipv4>(IpVersion::V4) else {
@@ -191,6 +202,10 @@ impl<B: StorageMut> Headers<B> {
                 (protocol::ICMPV6, IpVersion::V6) => offset_of!(Icmp, checksum),
                 _ => return,
             };
+        // What an ICMP error quotes may end before the field.
+        if field + 2 > self.bytes().len() {
+            return;
+        }
         let is_udp = transport.protocol == protocol::UDP;
         let checksum = u16::from_be_bytes(self.replace(field, [0; 2]));
         // To UDP, zero means that there is no checksum.

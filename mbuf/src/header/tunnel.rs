@@ -1,15 +1,15 @@
-//! Putting a frame into a tunnel, and taking it out, without moving it: VXLAN (RFC 7348) and GRE (RFC 2890).
+//! Putting a frame into a tunnel, and taking it out, without moving it.
 
 use std::net::IpAddr;
 
-use super::build::Carried;
-use super::encapsulation::VXLAN_HAS_VNI;
 use super::{
-    Be16, Encapsulation, Ethernet, Frame, Header, IpVersion, Ipv4, Ipv6, Layout, MacAddr,
-    TunnelKind, Udp, ether_type, gre, protocol, tunnel_port,
+    Be16, Encapsulation, Ethernet, Header, IpVersion, Ipv4, Ipv6, Layout, MacAddr, TunnelKind,
+    TunnelProtocol, Udp, protocol, tunnel_port,
 };
-use crate::checksum::{self, Sum};
-use crate::{Flags, Mbuf};
+use crate::{Flags, Mbuf, checksum};
+
+/// Geneve's bits for a control message, and for options that a receiver must understand.
+const GENEVE_NOT_PLAIN: u8 = 0xc0;
 
 /// The addresses in a tunnel's outer headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,8 @@ pub struct Tunnel {
     pub source: (MacAddr, IpAddr),
     /// The next hop's Ethernet address, and the far end's IP address.
     pub destination: (MacAddr, IpAddr),
+    /// The far end's UDP port, if it is not the protocol's own.
+    pub udp_port: Option<u16>,
 }
 
 impl Tunnel {
@@ -27,11 +29,17 @@ impl Tunnel {
 
     /// A tunnel between two ends.
     pub fn new(source: (MacAddr, IpAddr), destination: (MacAddr, IpAddr)) -> Self {
-        Self { source, destination }
+        Self { source, destination, udp_port: None }
+    }
+
+    /// The same, to another UDP port than its protocol's, such as Linux's 8472 for VXLAN.
+    #[must_use]
+    pub fn on_port(self, port: u16) -> Self {
+        Self { udp_port: Some(port), ..self }
     }
 }
 
-/// Why a frame was not put into a tunnel.
+/// Why a frame was not put into a tunnel. In a closure that gives a reason for dropping a packet, `?` makes one of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TunnelError {
@@ -44,40 +52,39 @@ pub enum TunnelError {
     /// The frame is shorter than an Ethernet header, so the far end would refuse it.
     #[error("the frame is shorter than an Ethernet header")]
     TooShort,
-    /// It has the flag [`SEGMENT`](Flags::SEGMENT).
-    #[error("the packet has yet to be segmented; turn the sender's TSO and GSO, and GRO here, off")]
+    /// The tunnel carries IP packets, and this is none.
+    #[error("the tunnel carries IP, and the frame has no sound IP packet")]
+    NotIp,
+    /// It has the flag [`SEGMENT`](Flags::SEGMENT), and could not be cut there: it is not TCP or UDP, or is in a tunnel
+    /// already, or the tunnel is a flow rule's, or GTP on another port.
+    #[error("the packet has yet to be segmented, and could not be in this tunnel")]
     Unsegmented,
     /// The network identifier has more than 24 bits.
-    #[error("a VXLAN network identifier has 24 bits")]
+    #[error("a network identifier of VXLAN or Geneve has 24 bits")]
     Vni,
 }
 
+impl From<TunnelError> for &'static str {
+    fn from(error: TunnelError) -> Self {
+        match error {
+            TunnelError::NoHeadroom => "no_headroom",
+            TunnelError::TooLong => "too_big",
+            TunnelError::NotIp => "not_ip",
+            TunnelError::Unsegmented => "unsegmented",
+            TunnelError::TooShort | TunnelError::Vni => "malformed",
+        }
+    }
+}
+
 impl Mbuf {
-    /// Wraps the frame in VXLAN. The source port follows from the inner flow, so that RSS can spread them.
-    ///
-    /// Over IPv4 the outer UDP header has no checksum, as the RFC advises.
+    /// Wraps the frame in VXLAN. For many packets, [prepare](Tunnel::prepare) the headers once.
     pub fn push_vxlan(&mut self, tunnel: &Tunnel, vni: u32) -> Result<(), TunnelError> {
-        let [0, high, middle, low] = vni.to_be_bytes() else { return Err(TunnelError::Vni) };
-        let vxlan = [VXLAN_HAS_VNI, 0, 0, 0, high, middle, low, 0];
-        let (source, destination) = (tunnel.source.1, tunnel.destination.1);
-        self.finish_checksums()?;
-        let sum = (source.is_ipv6() || destination.is_ipv6())
-            .then(|| self.segments().fold(Sum::of(&vxlan), Sum::and));
-        let port = 0xc000 | flow_entropy(self.data(), Layout::parse(self.data()), 0);
-        let outer =
-            Frame::udp((source, port).into(), (destination, Tunnel::VXLAN_PORT).into(), &[]);
-        self.wrap(tunnel, outer, &vxlan, sum)
+        tunnel.prepare(TunnelProtocol::Vxlan(vni))?.push(self)
     }
 
     /// Wraps the frame in GRE, as Linux's `gretap` does.
     pub fn push_gre(&mut self, tunnel: &Tunnel, key: Option<u32>) -> Result<(), TunnelError> {
-        let [a, b, c, d] = key.unwrap_or(0).to_be_bytes();
-        let [high, low] = ether_type::BRIDGED.to_be_bytes();
-        let gre = [key.map_or(0, |_| gre::HAS_KEY), 0, high, low, a, b, c, d];
-        let outer =
-            Frame::ip(tunnel.source.1, tunnel.destination.1, Carried::Other(protocol::GRE), &[]);
-        self.finish_checksums()?;
-        self.wrap(tunnel, outer, &gre[..key.map_or(4, |_| 8)], None)
+        tunnel.prepare(TunnelProtocol::Gretap(key))?.push(self)
     }
 
     /// Leaves the frame that a VXLAN packet carries, and returns its network identifier. Any other packet
@@ -89,6 +96,26 @@ impl Mbuf {
     /// Likewise for an Ethernet frame in GRE. Returns its key, as [`push_gre`](Self::push_gre) takes it.
     pub fn pop_gre(&mut self) -> Option<Option<u32>> {
         self.pop_bridged(TunnelKind::Gre).map(|tunnel| tunnel.id)
+    }
+
+    /// Likewise for any tunnel over IP that carries a frame or an IP packet. Returns what the tunnel was, with the
+    /// offsets that it had. An IP packet gets the outer Ethernet addresses.
+    ///
+    /// A mark of congestion on the outer packet passes to the inner one, if that can have one. Geneve's control
+    /// messages and critical options are left alone.
+    pub fn pop_tunnel(&mut self) -> Option<Encapsulation> {
+        self.pop(Layout::encapsulation)
+    }
+
+    /// Likewise for a UDP datagram of this `kind`, whatever its port.
+    pub fn pop_tunnel_as(&mut self, kind: TunnelKind) -> Option<Encapsulation> {
+        self.pop(|layout, frame| {
+            let udp = layout
+                .network?
+                .transport
+                .filter(|transport| transport.protocol == protocol::UDP)?;
+            layout.encapsulation_at(frame, kind, udp.offset + Udp::LEN)
+        })
     }
 
     /// Takes `len` bytes off the front, and puts `headers` there, which begin with Ethernet's.
@@ -153,21 +180,57 @@ impl Mbuf {
     }
 
     fn pop_bridged(&mut self, kind: TunnelKind) -> Option<Encapsulation> {
-        let headers = self.parse().ok()?;
-        let tunnel = headers.encapsulation().filter(|it| it.kind == kind && it.is_bridged)?;
-        let layout = headers.layout;
-        self.unwrap_at(&layout, tunnel.payload).map(|()| tunnel)
+        self.pop(|layout, frame| {
+            layout.encapsulation(frame).filter(|it| it.kind == kind && it.is_bridged)
+        })
+    }
+
+    fn pop(
+        &mut self,
+        find: impl FnOnce(&Layout, &[u8]) -> Option<Encapsulation>,
+    ) -> Option<Encapsulation> {
+        let is_uncut = self.segment_size().is_some();
+        let headers = self.parse().ok().filter(|headers| !is_uncut && !headers.is_fragment())?;
+        let (tunnel, end, link) = (
+            find(&headers.layout, headers.bytes())?,
+            headers.layout.network?.end,
+            *headers.ethernet(),
+        );
+        let (inner, is_congested) =
+            (tunnel.inner.filter(|_| tunnel.label.is_none())?, headers.is_congested());
+        if tunnel.kind == TunnelKind::Geneve
+            && headers.bytes()[tunnel.offset + 1] & GENEVE_NOT_PLAIN != 0
+        {
+            return None;
+        }
+        let start = tunnel.payload - if tunnel.is_bridged { 0 } else { Ethernet::LEN };
+        if !tunnel.is_bridged {
+            self.write_at(
+                start,
+                Ethernet { ether_type: Be16::new(inner.ether_type), ..link }.bytes(),
+            )
+            .ok()?;
+        }
+        self.advance(start).ok()?;
+        self.truncate(end - start);
+        self.remove_flags(Flags::FILL_CHECKSUMS);
+        if is_congested && let Ok(mut headers) = self.parse() {
+            headers.mark_congestion();
+        }
+        Some(tunnel)
     }
 
     /// Fills in the requested checksums now, because a port would apply the requests to the outer headers.
-    fn finish_checksums(&mut self) -> Result<(), TunnelError> {
+    #[inline]
+    pub(super) fn finish_checksums(&mut self) -> Result<(), TunnelError> {
         let requests = self.flags() & Flags::FILL_CHECKSUMS;
         if self.flags().contains(Flags::SEGMENT) {
             return Err(TunnelError::Unsegmented);
         }
         self.gather_headers();
-        let network = Layout::parse(self.data()).and_then(|layout| layout.network);
-        if let Some(network) = network.filter(|_| !requests.is_empty()) {
+        if !requests.is_empty()
+            && let Some(network) = Layout::parse(self.data()).and_then(|layout| layout.network)
+        {
             if requests.contains(Flags::FILL_L4_CHECKSUM) {
                 checksum::fill_transport(self, &network);
             }
@@ -178,42 +241,11 @@ impl Mbuf {
         self.remove_flags(requests);
         Ok(())
     }
-
-    fn wrap(
-        &mut self,
-        tunnel: &Tunnel,
-        outer: Frame<'_>,
-        shim: &[u8],
-        sum: Option<Sum>,
-    ) -> Result<(), TunnelError> {
-        if self.len() < Ethernet::LEN {
-            return Err(TunnelError::TooShort);
-        }
-        let outer = outer.between(tunnel.source.0, tunnel.destination.0);
-        let head = outer.head(shim.len() + self.len(), sum).ok_or(TunnelError::TooLong)?;
-        let room =
-            self.prepend(head.bytes().len() + shim.len()).or(Err(TunnelError::NoHeadroom))?;
-        let (first, second) = room.split_at_mut(head.bytes().len());
-        first.copy_from_slice(head.bytes());
-        second.copy_from_slice(shim);
-        Ok(())
-    }
-
-    /// Leaves what the outer packet has from `inner` on.
-    fn unwrap_at(&mut self, outer: &Layout, inner: usize) -> Option<()> {
-        let network = outer.network?;
-        let is_whole = inner + Ethernet::LEN <= network.end && self.segment_size().is_none();
-        network.whole_transport().filter(|_| is_whole)?;
-        self.advance(inner).ok()?;
-        self.truncate(network.end - inner);
-        self.remove_flags(Flags::FILL_CHECKSUMS | Flags::SEGMENT);
-        Some(())
-    }
 }
 
 /// Bits that are the same for all packets of a flow, its fragments apart. Without IP, they come from the Ethernet
 /// addresses at `start`.
-fn flow_entropy(frame: &[u8], layout: Option<Layout>, start: usize) -> u16 {
+pub(super) fn flow_entropy(frame: &[u8], layout: Option<Layout>, start: usize) -> u16 {
     let network = layout.and_then(|layout| layout.network);
     let addresses = network.map_or(start..start + 12, |network| network.addresses());
     let ports = network.filter(|ip| ip.whole_transport().is_some()).and_then(|ip| ip.ports());

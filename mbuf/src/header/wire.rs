@@ -222,6 +222,17 @@ impl Ipv4 {
     pub const fn header_len(&self) -> usize {
         (self.version_ihl & 0x0f) as usize * 4
     }
+
+    /// Whether the flag "don't fragment" is clear.
+    #[inline]
+    pub const fn may_be_fragmented(&self) -> bool {
+        self.flags_offset.get() & 0x4000 == 0
+    }
+}
+
+impl Udp {
+    /// No datagram is so short. In a packet that has yet to be segmented, this length says that what it carries is to be cut.
+    pub(super) const UNCUT_TUNNEL: u16 = 1;
 }
 
 impl Tcp {

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use super::App;
 use super::program::Programs;
 use super::stage::StagePlacement;
+use super::{App, handoff};
 use crate::base::error::refuse;
 use crate::limits::{MAX_MESSAGES, MAX_QUEUES};
 use crate::service::{ForwardEntry, Outline};
@@ -40,6 +40,9 @@ impl App {
                 programs.push((index, program));
             }
         }
+        let workers = programs.len() as u32;
+        self.reserve(self.reserved_per_worker.saturating_mul(workers));
+        self.config.memory.spare_buffers = handoff::DEPTH as u32 * workers;
         let stage = |name: &String| ForwardEntry { name: name.clone(), mode: "app".to_owned() };
         let forwards = self.placements().map(|placement| stage(&placement.name)).collect();
         let outline = Outline {

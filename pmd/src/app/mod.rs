@@ -1,6 +1,8 @@
 //! A packet application: ports, and closures that workers run on each burst.
 
 mod deadlock;
+mod handle;
+mod handoff;
 mod layout;
 mod order;
 mod output;
@@ -14,6 +16,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use handle::{Answers, StageHandle};
 use stage::AnyStage;
 pub use stage::Stage;
 pub(crate) use stage_loop::StageLoop;
@@ -55,6 +58,8 @@ pub struct App {
     pub(crate) ports: Vec<PortEntry>,
     channels: Vec<Arc<ChannelCounters>>,
     stages: Vec<Box<dyn AnyStage>>,
+    /// The buffers that each worker may hold on to.
+    pub(crate) reserved_per_worker: u32,
     exits_on_eof: bool,
     eof_linger: Option<Duration>,
     metrics: Option<SocketAddr>,
@@ -75,6 +80,7 @@ impl App {
             ports: Vec::new(),
             stages: Vec::new(),
             channels: Vec::new(),
+            reserved_per_worker: 0,
             exits_on_eof: false,
             eof_linger: None,
             metrics: None,
@@ -148,9 +154,19 @@ impl App {
     /// [messages](Stage::on_message) share. `state` makes it, given the worker's number in the stage.
     pub fn stage_with<S: Send + 'static>(
         &mut self,
-        state: impl FnMut(usize) -> S + Send + 'static,
+        mut state: impl FnMut(usize) -> S + Send + 'static,
         on_burst: impl FnMut(&mut S, &mut Burst, &mut Worker) + Clone + Send + 'static,
     ) -> &mut Stage<S> {
+        self.try_stage_with(move |index| Ok::<_, Error>(state(index)), on_burst)
+    }
+
+    /// Likewise for a state that can fail to be made, as a table can. The app then fails to start, with that error's text.
+    pub fn try_stage_with<S: Send + 'static, E: std::fmt::Display>(
+        &mut self,
+        mut state: impl FnMut(usize) -> Result<S, E> + Send + 'static,
+        on_burst: impl FnMut(&mut S, &mut Burst, &mut Worker) + Clone + Send + 'static,
+    ) -> &mut Stage<S> {
+        let state = move |index| state(index).map_err(Error::config);
         let name = format!("stage{}", self.stages.len());
         let stage: &mut dyn Any =
             &mut **self.stages.push_mut(Box::new(Stage::new(name, state, on_burst)));

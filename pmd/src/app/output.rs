@@ -10,7 +10,7 @@ use crate::{Burst, Caches, DropReason, Mbuf, PortId, Runtime, Stream, StreamRepo
 const MOST_IN_CYCLE: usize = 1024;
 
 /// Where the packets that are sent now came from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Origin {
     /// What pauses while they wait: a port, or [`Origin::kept`].
     pub(super) holder: usize,

@@ -7,7 +7,7 @@ use crate::channel::Receiver;
 use crate::{Burst, Sleeper};
 
 /// The messages that one channel may deliver between two rounds, so that it cannot starve the ports.
-const MESSAGES_A_ROUND: usize = 32;
+pub(super) const MESSAGES_A_ROUND: usize = 32;
 
 /// For each worker of an app, its number in its stage, and its code.
 pub(crate) type Programs = Vec<(usize, Box<dyn AnyProgram>)>;
@@ -18,6 +18,9 @@ pub(crate) trait AnyProgram: Send {
 
     /// Calls the timers that are due, and delivers messages. Returns whether there were any of those.
     fn run_handlers(&mut self, worker: &mut Worker) -> bool;
+
+    /// Calls its hooks for that moment.
+    fn run_hooks(&mut self, moment: Moment, worker: &mut Worker);
 
     fn inboxes(&self) -> usize;
 
@@ -36,6 +39,13 @@ pub(super) struct Program<S, F> {
 pub(super) struct Handlers<S> {
     pub(super) timers: Vec<Timer<S>>,
     pub(super) inboxes: Vec<Box<dyn AnyInbox<S>>>,
+    pub(super) hooks: Vec<(Moment, Box<OnTimer<S>>)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Moment {
+    Start,
+    Stop,
 }
 
 type OnTimer<S> = dyn FnMut(&mut S, &mut Worker) + Send;
@@ -80,7 +90,7 @@ impl<S: Send, F: FnMut(&mut S, &mut Burst, &mut Worker) + Send> AnyProgram for P
     }
 
     fn run_handlers(&mut self, worker: &mut Worker) -> bool {
-        let Handlers { timers, inboxes } = &mut self.handlers;
+        let Handlers { timers, inboxes, .. } = &mut self.handlers;
         if !timers.is_empty() {
             let now = worker.now();
             for timer in timers.iter_mut().filter(|timer| timer.due <= now) {
@@ -93,6 +103,13 @@ impl<S: Send, F: FnMut(&mut S, &mut Burst, &mut Worker) + Send> AnyProgram for P
             }
         }
         inboxes.iter_mut().fold(false, |any, inbox| inbox.deliver(&mut self.state, worker) | any)
+    }
+
+    fn run_hooks(&mut self, moment: Moment, worker: &mut Worker) {
+        for (_, mut hook) in self.handlers.hooks.extract_if(.., |(own, _)| *own == moment) {
+            hook(&mut self.state, worker);
+            worker.end_handler();
+        }
     }
 
     fn inboxes(&self) -> usize {

@@ -3,8 +3,8 @@
 use std::any::Any;
 use std::time::Duration;
 
-use super::Worker;
-use super::program::{AnyProgram, Handlers, Inbox, Program, Timer};
+use super::program::{AnyProgram, Handlers, Inbox, Moment, Program, Timer};
+use super::{StageHandle, Worker};
 use crate::base::error::refuse;
 use crate::channel::Receiver;
 use crate::{Burst, PortId, Result};
@@ -38,7 +38,7 @@ pub struct Stage<S = ()> {
     handlers: Vec<Box<AddHandler<S>>>,
 }
 
-type MakeProgram<S> = dyn FnMut(usize, Handlers<S>) -> Box<dyn AnyProgram> + Send;
+type MakeProgram<S> = dyn FnMut(usize, Handlers<S>) -> Result<Box<dyn AnyProgram>> + Send;
 type AddHandler<S> = dyn Fn(&mut Handlers<S>) -> Result<()> + Send;
 
 /// Where a stage works.
@@ -62,13 +62,13 @@ pub(super) trait AnyStage: Any + Send {
 impl<S: Send + 'static> Stage<S> {
     pub(super) fn new(
         name: String,
-        mut state: impl FnMut(usize) -> S + Send + 'static,
+        mut state: impl FnMut(usize) -> Result<S> + Send + 'static,
         on_burst: impl FnMut(&mut S, &mut Burst, &mut Worker) + Clone + Send + 'static,
     ) -> Self {
         Self {
             placement: StagePlacement { name, workers: 1, cpus: Vec::new(), inputs: None },
             program: Box::new(move |index, handlers| {
-                Box::new(Program { state: state(index), on_burst: on_burst.clone(), handlers })
+                Ok(Box::new(Program { state: state(index)?, on_burst: on_burst.clone(), handlers }))
             }),
             handlers: Vec::new(),
         }
@@ -116,8 +116,8 @@ impl<S: Send + 'static> Stage<S> {
         self
     }
 
-    /// Has one of the workers call `on_message` with each message, between two bursts. To tell them all,
-    /// publish a [`Table`](crate::Table).
+    /// Has one of the workers call `on_message` with each message, between two bursts. To tell a certain one or all,
+    /// use a [`handle`](Self::handle) or publish a [`Table`](crate::Table).
     pub fn on_message<T: Send + 'static>(
         &mut self,
         receiver: Receiver<T>,
@@ -132,6 +132,45 @@ impl<S: Send + 'static> Stage<S> {
         }));
         self
     }
+
+    /// Has each worker call `hook` on its own thread, before its first burst.
+    pub fn on_start(
+        &mut self,
+        hook: impl FnMut(&mut S, &mut Worker) + Clone + Send + 'static,
+    ) -> &mut Self {
+        self.on(Moment::Start, hook)
+    }
+
+    /// Has each worker call `hook` after its last burst, unless it has panicked. What the hook sends still leaves.
+    pub fn on_stop(
+        &mut self,
+        hook: impl FnMut(&mut S, &mut Worker) + Clone + Send + 'static,
+    ) -> &mut Self {
+        self.on(Moment::Stop, hook)
+    }
+
+    fn on(
+        &mut self,
+        moment: Moment,
+        hook: impl FnMut(&mut S, &mut Worker) + Clone + Send + 'static,
+    ) -> &mut Self {
+        self.handlers.push(Box::new(move |handlers| {
+            handlers.hooks.push((moment, Box::new(hook.clone())));
+            Ok(())
+        }));
+        self
+    }
+
+    /// A way to run closures on its workers' state while they work.
+    pub fn handle(&mut self) -> StageHandle<S> {
+        let handle = StageHandle::new();
+        let own = handle.clone();
+        self.handlers.push(Box::new(move |handlers| {
+            handlers.inboxes.push(Box::new(own.add_worker()?));
+            Ok(())
+        }));
+        handle
+    }
 }
 
 impl<S: Send + 'static> AnyStage for Stage<S> {
@@ -140,9 +179,9 @@ impl<S: Send + 'static> AnyStage for Stage<S> {
     }
 
     fn program(&mut self, index: usize) -> Result<Box<dyn AnyProgram>> {
-        let mut handlers = Handlers { timers: Vec::new(), inboxes: Vec::new() };
+        let mut handlers = Handlers { timers: Vec::new(), inboxes: Vec::new(), hooks: Vec::new() };
         self.handlers.iter().try_for_each(|add| add(&mut handlers))?;
-        Ok((self.program)(index, handlers))
+        (self.program)(index, handlers)
     }
 }
 

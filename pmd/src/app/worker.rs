@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::deadlock::WaitGraph;
+use super::handoff::Handoff;
 use super::order::{Anchor, Order};
 use super::output::{Origin, StageOutput};
-use crate::header::{Frame, MacAddr, ParsedPacket};
+use crate::header::{FiveTuple, Frame, MacAddr, OuterHeaders, ParsedPacket};
+use crate::port::LiveStatus;
 use crate::worker::{Allocations, AppCounters, TxHandles, Wait, Waits};
 use crate::{
     Burst, Cache, Caches, Clock, MAX_BURST, Mbuf, Pool, PortId, Runtime, Stream, StreamReport,
@@ -62,7 +64,11 @@ pub struct Worker {
     /// The packets that the application made, and those that ended in it.
     pub(super) balance: StreamReport,
     pub(super) counters: AppCounters,
-    index: usize,
+    pub(super) handoff: Handoff,
+    pub(super) is_handed: bool,
+    /// Whether a file's packets wait for another worker, so that the files pause.
+    holds_up_files: bool,
+    graph: Arc<WaitGraph>,
     clock: Clock,
     began: Duration,
 }
@@ -71,13 +77,13 @@ pub(super) struct Destination {
     /// What the current call has sent to the port.
     pub(super) staged: Burst,
     pool: Pool,
-    mac: MacAddr,
+    status: LiveStatus,
 }
 
 impl Worker {
     pub(super) fn new(
         runtime: &Runtime,
-        index: usize,
+        handoff: Handoff,
         began: Duration,
         streams: &[Stream],
         handles: &mut TxHandles,
@@ -92,7 +98,7 @@ impl Worker {
         let destination = |port: &crate::Port| Destination {
             staged: Burst::new(MAX_BURST),
             pool: port.pool(),
-            mac: port.info().mac,
+            status: port.live_status(),
         };
         let kept = Origin { holder: Origin::kept(runtime.ports().len()), wait: Wait::Forever };
         Self {
@@ -112,15 +118,31 @@ impl Worker {
             allocations: Allocations::default(),
             balance: StreamReport::default(),
             counters: AppCounters::default(),
-            index,
+            handoff,
+            is_handed: false,
+            holds_up_files: false,
+            graph: Arc::clone(graph),
             clock: runtime.plan().config().clock.clone(),
             began,
         }
     }
 
     /// Its number among the workers of its stage, from 0.
+    #[inline]
     pub fn index(&self) -> usize {
-        self.index
+        self.handoff.index
+    }
+
+    /// How many workers its stage has.
+    #[inline]
+    pub fn workers(&self) -> usize {
+        self.handoff.workers()
+    }
+
+    /// Whether the burst was [handed](Self::hand_to) to it, as opposed to received.
+    #[inline]
+    pub fn is_handed(&self) -> bool {
+        self.is_handed
     }
 
     /// The port that the burst came from. For a timer or a message, that of the last burst.
@@ -129,13 +151,41 @@ impl Worker {
         self.input
     }
 
-    /// The address that `port` had at the start.
+    /// The address of `port`. Like its MTU and its link, this follows a change within 50 ms.
     ///
     /// # Panics
     /// If there is no such port.
     #[inline]
     pub fn mac(&self, port: PortId) -> MacAddr {
-        self.ports[port].mac
+        self.ports[port].status.mac()
+    }
+
+    /// The MTU of `port`: the longest IP packet that it sends.
+    ///
+    /// # Panics
+    /// If there is no such port.
+    #[inline]
+    pub fn mtu(&self, port: PortId) -> u16 {
+        self.ports[port].status.mtu()
+    }
+
+    /// Whether `port` is started, and its link is up.
+    ///
+    /// # Panics
+    /// If there is no such port.
+    #[inline]
+    pub fn is_link_up(&self, port: PortId) -> bool {
+        self.ports[port].status.is_up()
+    }
+
+    /// The [`index`](Self::index) of the worker to which the RSS of `port` gives the TCP or UDP packets of `flow`.
+    ///
+    /// There is none if the device spreads in a way of its own. Fragments, and packets that a flow rule steers, may go elsewhere.
+    ///
+    /// # Panics
+    /// If there is no such port.
+    pub fn worker_of(&mut self, port: PortId, flow: FiveTuple) -> Option<usize> {
+        self.ports[port].status.queue_of(flow).map(usize::from)
     }
 
     /// The time since the app started, which never goes back. It takes some nanoseconds to read, so do that
@@ -160,6 +210,20 @@ impl Worker {
         }
     }
 
+    /// Hands `packet` to the worker of this stage that has this [`index`](Self::index), which may be this one. Its closure
+    /// gets it in a later burst, with the same [`input`](Self::input). Packets from one worker to another keep their order.
+    ///
+    /// While 1,024 are on their way there, a live packet is discarded as `worker_busy`, and a file's waits. If there is
+    /// no such worker, it is discarded as `no_such_worker`. The counter `handed` has those that were passed on.
+    #[inline]
+    pub fn hand_to(&mut self, index: usize, packet: Mbuf) {
+        if index >= self.workers() {
+            return self.discard(packet, "no_such_worker");
+        }
+        self.handled += 1;
+        self.handoff.stage(index, packet, self.input, self.current_origin().wait);
+    }
+
     /// Sends `packet` back on the [port that the burst came from](Self::input).
     #[inline]
     pub fn reply(&mut self, packet: Mbuf) {
@@ -178,6 +242,15 @@ impl Worker {
         } else {
             self.count_unmade("no_such_port");
         }
+    }
+
+    /// A copy of `packet`, to change or to hand on. If the pool is empty there is none, which is counted as `no_buffer`.
+    pub fn copy(&mut self, packet: &Mbuf) -> Option<Mbuf> {
+        let copy = self.cache().alloc_clone(packet);
+        if copy.is_none() {
+            self.count_unmade("no_buffer");
+        }
+        copy
     }
 
     /// Makes `frame`, and sends it on `port`. If it cannot be made, it is discarded as `no_buffer`.
@@ -218,6 +291,11 @@ impl Worker {
             None
         });
         self.anchor = Anchor::Late;
+    }
+
+    /// [Pushes](OuterHeaders::push) `outer` onto each packet of `burst`, and discards those that cannot go into the tunnel.
+    pub fn encapsulate(&mut self, burst: &mut Burst, outer: &OuterHeaders) {
+        self.filter(burst, |packet, _| Ok(outer.push(packet)?));
     }
 
     /// [Parses](Burst::parse) `burst`, and sends each packet on the port that `choose` names, or
@@ -352,13 +430,33 @@ impl Worker {
                 output.send(staged, origin, caches);
             }
         }
+        if self.handoff.has_unsent() {
+            self.flush_handoff();
+        }
+    }
+
+    /// Returns whether any packet went to another worker.
+    #[inline(never)]
+    pub(super) fn flush_handoff(&mut self) -> bool {
+        let (before, Self { handoff, counters, balance, caches, .. }) =
+            (self.handoff.given, &mut *self);
+        let holds_up_files = handoff.flush(|packet, reason| {
+            counters.drops.add(reason, 1);
+            balance.consumed += 1;
+            caches.free_one(packet);
+        });
+        counters.counts.add("handed", handoff.given - before);
+        if std::mem::replace(&mut self.holds_up_files, holds_up_files) != holds_up_files {
+            self.graph.set_overfull(holds_up_files);
+        }
+        self.handoff.given > before
     }
 }
 
 impl std::fmt::Debug for Worker {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Worker")
-            .field("index", &self.index)
+            .field("index", &self.index())
             .field("input", &self.input)
             .finish_non_exhaustive()
     }

@@ -27,3 +27,9 @@ pub const MAX_MESSAGES: usize = 1 << 20;
 
 /// The most bytes in a deployment's file.
 pub const MAX_FILE: u64 = 16 << 20;
+/// The neighbours that one worker knows.
+pub const MAX_NEIGHBOURS: usize = 16_384;
+/// The fragments of a datagram that is reassembled. The longest has fewer, at the least MTU of 576.
+pub const MAX_FRAGMENTS: usize = 128;
+/// The buffers that a reassembler holds.
+pub const MAX_REASSEMBLY_BUFFERS: usize = 1 << 20;

@@ -13,7 +13,10 @@ use crate::driver::Backing;
 use crate::drivers::common::frame::Mtu;
 use crate::drivers::common::offload::SegmentTotals;
 use crate::drivers::common::vnet_header::{self, OffloadRequest};
-use crate::header::{Headers, Layout, MacAddr, Tunnel};
+use crate::header::{
+    Frame, Headers, IcmpError, Layout, MacAddr, NeighbourMessage, Tunnel, TunnelKind,
+    TunnelProtocol,
+};
 use crate::{Burst, Cache, Caches, Flags, Mbuf, RssConfig, RssFields, checksum};
 
 fn tunnel(is_old: bool) -> Tunnel {
@@ -62,7 +65,16 @@ fn examples(cache: &mut Cache) -> Vec<Vec<u8>> {
     let others = tunnels::KINDS
         .map(|(kind, _)| tunnels::wrapped(kind, &inner))
         .into_iter()
-        .chain([nested, tunnels::sctp(1, 2, 3)]);
+        .chain([nested, tunnels::sctp(1, 2, 3)])
+        .chain([true, false].into_iter().flat_map(|is_old| {
+            let (own, about) = (tunnel(is_old).source, Headers::parse(&inner).unwrap());
+            let error = Frame::icmp_error(IcmpError::TooBig(9), own.1, &about);
+            error
+                .into_iter()
+                .chain(Frame::neighbour_request(own, own.1, None))
+                .map(Vec::from)
+                .collect::<Vec<_>>()
+        }));
     frames.extend(others.map(|frame| [&[40; 1][..], &[0; 11], &frame].concat()));
     frames
 }
@@ -127,6 +139,20 @@ fn rewrite(packet: &mut Mbuf) {
     _ = headers.set_source_port(9);
     _ = headers.take_hop();
     headers.turn_around();
+    let _ = (
+        headers.clamp_mss(9),
+        headers.take_hop_within(68),
+        headers.fragment(),
+        headers.answer_echo(),
+    );
+    for end in ["198.51.100.1:7", "[2001:db8::1]:8"]
+        .map(|end| end.parse::<std::net::SocketAddr>().unwrap())
+    {
+        let had = headers.connection().is_some_and(|flow| flow.source.is_ipv4() == end.is_ipv4());
+        assert_eq!([headers.translate_source(end), headers.translate_destination(end)], [had; 2]);
+        let _ = Frame::icmp_error(IcmpError::TimeExceeded, end.ip(), &headers)
+            .map(|error| error.to_vec());
+    }
     assert_eq!(verdict(packet), before, "a change spoilt a checksum");
 }
 
@@ -142,7 +168,12 @@ fn wrap_and_unwrap(packet: &mut Mbuf, frame: &[u8]) {
         assert_eq!(packet.pop_vlan(), Some(5));
     }
     assert_eq!(packet.to_vec(), frame);
-    let _ = (packet.pop_vlan(), packet.pop_vxlan(), packet.pop_gre());
+    let _ = (packet.pop_vlan(), packet.pop_vxlan(), packet.pop_gre(), packet.pop_tunnel());
+    let _ = packet.pop_tunnel_as(TunnelKind::Geneve);
+    if frame.len().is_multiple_of(3) {
+        packet.set_segment_size(9);
+    }
+    let _ = tunnel.prepare(TunnelProtocol::GtpU(1)).unwrap().push(packet);
 }
 
 fn cut(frame: &[u8], place: CutAt, size: u16, cache: &mut Cache) {
@@ -172,6 +203,7 @@ fn fuzz_headers() {
         assert!(share_of(frame, 3, false) < 3 && share_of(frame, 3, true) < 3);
         let _ = (filter.passes(frame), vnet_header::delegate(&mut frame.to_vec(), Some(size)));
         look_inside(frame);
+        let _ = NeighbourMessage::parse(frame).map(|message| message.reply(MacAddr([2; 6]), true));
         for pool in &pools {
             let cache = caches.of(pool);
             let mut packets = crate::Burst::new(3);
@@ -184,12 +216,15 @@ fn fuzz_headers() {
             assert_eq!(*layout, alone.parse().map(|headers| *headers.layout()));
             let _ = format!("{packets:?}");
             rewrite(&mut packets[0]);
+            let _ = cache.alloc_copy(frame).unwrap().fragment(size, 1, cache, &mut Burst::new(8));
             wrap_and_unwrap(&mut packets[1], frame);
             let (mut alone, mut verdicts) = (Burst::new(1), Vec::new());
             alone.push(cache.alloc_copy(frame).unwrap()).unwrap();
             matcher.classify(&mut alone, 0, false, &mut [Hits::default(); 4], &mut verdicts);
             matcher.spread(&mut alone, 0, &[0], &mut verdicts);
-            for place in [CutAt::Outermost, CutAt::Innermost(6), CutAt::Innermost(17)] {
+            for place in
+                [CutAt::Outermost, CutAt::Innermost(6), CutAt::Innermost(17), CutAt::Inside]
+            {
                 cut(frame, place, size, cache);
             }
             let arrival = (frame, OffloadRequest::read(&header));

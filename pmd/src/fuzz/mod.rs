@@ -1,6 +1,7 @@
 //! Any input for the parsers that the public API reaches. Those of a driver are beside it.
 
 mod headers;
+mod reassembly;
 mod texts;
 
 use crate::driver::Backing;

@@ -81,7 +81,7 @@ pub struct MemoryConfig {
     pub segments: usize,
     /// The free buffers that each worker keeps to itself; at least two bursts.
     pub cache_size: u32,
-    /// Extra buffers in a pool of the default size, so that a later change needs no other pool.
+    /// Extra buffers in a pool of the default size, so that a later change needs no other pool, or for the packets that workers hand to each other.
     pub(crate) spare_buffers: u32,
     /// The buffers in each pool that are for packets which the application holds on to.
     pub reserved: u32,

@@ -55,7 +55,7 @@ impl State {
     fn change_stopped(&mut self, plan: &PortPlan, pool: &Pool) -> Result<()> {
         let queues = plan.config.rx_queues;
         let rules = (queues != self.plan.config.rx_queues)
-            .then(|| self.rules.for_queues(queues))
+            .then(|| self.rules.for_queues(queues, &self.clock))
             .transpose()?;
         self.add_slots(&plan.config)?;
         if plan.config.filter != self.plan.config.filter {

@@ -71,7 +71,7 @@ impl Port {
             name: state.plan.name.clone(),
             driver: state.plan.driver.name(),
             mac: status.mac,
-            mtu: config.mtu.into_iter().chain(status.mtu).min().unwrap_or(PortConfig::DEFAULT_MTU),
+            mtu: state.mtu(&status),
             link_up: status.link_up && state.is_started(),
             link_speed: status.link_speed,
             link_duplex: status.link_duplex,

@@ -7,6 +7,7 @@ mod change;
 mod faults;
 mod files;
 mod info;
+mod live;
 mod outputs;
 pub(crate) mod queue;
 mod rules;
@@ -20,6 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 pub(crate) use apply::PortChange;
 pub(crate) use info::History;
 pub use info::PortInfo;
+pub(crate) use live::LiveStatus;
 #[cfg(feature = "config")]
 pub(crate) use rules::RuleSet;
 pub use state::Phase;

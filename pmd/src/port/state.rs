@@ -7,7 +7,7 @@ use pollmode_rxq::Policy;
 use pollmode_txq::EgressRules;
 
 use super::rules::RuleSet;
-use super::{History, PortStats, wiring};
+use super::{History, LiveStatus, PortStats, wiring};
 use crate::base::busy_retry::BusyRetry;
 use crate::capture::Session;
 use crate::driver::{
@@ -16,7 +16,7 @@ use crate::driver::{
 };
 use crate::plan::{PortPlan, check_memory};
 use crate::port::queue::{RxSlot, TxSlot};
-use crate::{Caches, DropReason, Error, Mbuf, Pool, PortConfig, Result, logging};
+use crate::{Caches, Clock, DropReason, Error, Mbuf, Pool, PortConfig, Result, logging};
 
 /// How long stopping waits for packets that were sent to leave.
 const LINGER: Duration = Duration::from_millis(500);
@@ -56,6 +56,9 @@ pub(crate) struct State {
     pub(super) has_parent: bool,
     /// Whether a receive queue may still hold requeued packets.
     pub(super) has_requeued: bool,
+    pub(super) live: LiveStatus,
+    /// For the meters of its rules.
+    pub(super) clock: Clock,
     pub(super) cleared_at: PortStats,
     /// The buffers that a pool for this port alone would have; its share of the one that it uses.
     pub(super) share: u32,
@@ -78,7 +81,12 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub(crate) fn new(plan: &PortPlan, device: GuardedDevice, pool: Pool) -> Result<Self> {
+    pub(crate) fn new(
+        plan: &PortPlan,
+        device: GuardedDevice,
+        pool: Pool,
+        clock: &Clock,
+    ) -> Result<Self> {
         let mut state = Self {
             share: plan.own_pool()?.buffers,
             plan: plan.clone(),
@@ -92,6 +100,8 @@ impl State {
             policy: Arc::default(),
             has_parent: false,
             has_requeued: false,
+            live: LiveStatus::default(),
+            clock: clock.clone(),
             cleared_at: PortStats::default(),
             device,
             phase: Phase::Stopped,
@@ -116,7 +126,10 @@ impl State {
 
     pub(super) fn status(&mut self) -> Status {
         let status = self.device.status();
-        Status { mac: self.plan.config.filter.mac.unwrap_or(status.mac), ..status }
+        let status = Status { mac: self.plan.config.filter.mac.unwrap_or(status.mac), ..status };
+        // The supervisor comes here at each pass.
+        self.publish_link(&status);
+        status
     }
 
     pub(super) fn check_open(&self) -> Result<()> {

@@ -111,7 +111,9 @@ impl State {
 
     /// Works out the receive-side work that the device leaves to software.
     pub(super) fn rebuild_policy(&mut self) {
-        let (mac, plan) = (self.status().mac, &self.plan);
+        let status = self.status();
+        self.publish_queue_map(&status);
+        let (mac, plan) = (status.mac, &self.plan);
         let config = &plan.config;
         self.policy = Arc::new(Policy {
             filter: (self.filter_by == FilterBy::Software && !config.filter.admits_everything())

@@ -116,7 +116,8 @@ impl Runtime {
         let mut device = planned.open(self.host_for(id))?;
         let own = plan.sizing.pool(vec![id], &plan.ports)?;
         let node = device.status().node;
-        let state = State::new(planned, device, pools::map(&plan, &own, |_| node)?)?;
+        let state =
+            State::new(planned, device, pools::map(&plan, &own, |_| node)?, &plan.config.clock)?;
         self.ports.splice(place, [Port::new(id, state, self.supervisor.ports())]);
         self.supervisor.watch(&self.ports);
         plan.config.memory.buffers = buffers;

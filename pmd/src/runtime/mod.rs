@@ -79,7 +79,11 @@ impl Runtime {
         for (id, (device, pool)) in
             devices.into_iter().zip(pools::map_all(&plan, &nodes)?).enumerate()
         {
-            ports.push(Port::new(id, State::new(&plan.ports[id], device, pool)?, &list));
+            ports.push(Port::new(
+                id,
+                State::new(&plan.ports[id], device, pool, &plan.config.clock)?,
+                &list,
+            ));
         }
         let (supervisor, unsent) = (Supervisor::spawn(list)?, UnsentPackets::default());
         supervisor.watch(&ports);

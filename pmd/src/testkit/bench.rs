@@ -49,7 +49,8 @@ impl Bench {
         // The test's machine need not have the CPUs that the app names.
         let (outline, programs) = app.lay_out(false)?;
         let runtime = Runtime::start(outline.plan.clone())?;
-        let loops = StageLoop::all(&runtime, programs)?;
+        let mut loops = StageLoop::all(&runtime, programs)?;
+        loops.iter_mut().for_each(|stage_loop| _ = stage_loop.prime());
         Ok(Self { loops, devices, on_the_wire: VecDeque::new(), clock, outline, runtime })
     }
 
@@ -97,6 +98,13 @@ impl Bench {
     #[track_caller]
     pub fn advance(&mut self, time: Duration) -> &mut Self {
         self.run().pass_time(time);
+        self.run()
+    }
+
+    /// [Runs](Self::run), and then calls the [hooks for the stop](crate::Stage::on_stop).
+    #[track_caller]
+    pub fn stop(&mut self) -> &mut Self {
+        self.run().loops.iter_mut().for_each(LoopBody::wind_up);
         self.run()
     }
 

@@ -86,6 +86,7 @@ impl<D: LoopBody> Lcore<D> {
                 (true, false) => self.poll::<false>(),
                 (false, _) => {}
             }
+            self.body.wind_up();
             self.linger();
             self.unsent.iter().for_each(|kept| kept.add(self.body.take_unsent()));
         }));

@@ -24,6 +24,9 @@ pub(crate) trait LoopBody: Send + 'static {
     /// Prepares to sleep, and returns for how long at most.
     fn arm(&mut self, sleeper: &mut Sleeper) -> Duration;
 
+    /// Does the application's last work, before what is held is flushed.
+    fn wind_up(&mut self) {}
+
     /// Tries once more to send what is held. Returns whether anything is still on its way.
     fn flush(&mut self) -> bool;
 

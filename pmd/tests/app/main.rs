@@ -4,10 +4,14 @@ mod bench;
 mod blocked_log;
 mod counters;
 mod driver_panics;
+mod fragments;
+mod handoff;
+mod host;
 mod lifetimes;
 mod limits;
 mod service;
 mod supervisor;
+mod tunnels;
 mod waiting;
 
 use pollmode::App;

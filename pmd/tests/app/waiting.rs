@@ -12,7 +12,7 @@ use pollmode_testbed::{capture, eventually};
 use crate::assert_balanced;
 
 /// Adds a port that reads `frames` from a file, and one that writes `NAME-out.pcap`.
-fn file_ports(app: &mut App, folder: &Path, name: &str, frames: &[Frame]) -> [PortId; 2] {
+pub fn file_ports(app: &mut App, folder: &Path, name: &str, frames: &[Frame]) -> [PortId; 2] {
     let [input, output] = ["in", "out"].map(|side| folder.join(format!("{name}-{side}.pcap")));
     capture::write(&input, frames);
     [

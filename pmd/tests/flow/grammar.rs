@@ -75,7 +75,7 @@ fn an_error_names_the_word_and_what_may_stand_there() {
         (
             "ingress pattern end actions drop / queue index 1 / end",
             "queue",
-            "expected: end, count, mark, flag, age, set_mac_src",
+            "expected: end, count, mark, flag, age, meter, set_mac_src",
         ),
         ("ingress pattern end actions drop /", "", "ends too early"),
         ("ingress pattern end actions drop / end again", "again", "the rule has ended"),

@@ -1,4 +1,4 @@
-//! Rules that send to another port, and offloads of one queue.
+//! Rules that send to another port or meter, and offloads of one queue.
 
 use pollmode::flow::Rule;
 use pollmode::header::Frame;
@@ -132,4 +132,30 @@ fn one_queue_strips_and_checks_while_the_other_does_not() {
         seen,
         [(0, None, false, frames[0].clone()), (1, Some(7), true, to_port(1).to_vec())]
     );
+}
+
+#[test]
+fn a_meter_polices_all_queues_together_and_marks_what_is_yellow() {
+    for (profile, yellow) in [("ebs 490", 0), ("pir 9800 pbs 980", 10)] {
+        let mut bench = three_ports(3);
+        let actions = format!("meter cir 4900 cbs 490 {profile} yellow_dscp 10");
+        bench.port(0).add_rule(rule("udp", &actions)).unwrap();
+        let mut offer = |pause| {
+            bench.advance(std::time::Duration::from_millis(pause));
+            (0..100).for_each(|port| _ = bench.feed(0, to_port(port)));
+            let sent = bench.run().sent(1);
+            [0, 10 << 2]
+                .map(|tos| sent.iter().filter(|it| it.headers().ipv4().unwrap().tos == tos).count())
+        };
+        // Each frame has 49 bytes.
+        assert_eq!([0, 0, 100].map(&mut offer), [[10, 10], [0, 0], [10, yellow]]);
+        assert_eq!(bench.port(0).stats().rx.dropped(DropReason::Rule), 270 - yellow as u64);
+    }
+    let bench = three_ports(1);
+    for (actions, cause) in
+        [("meter cir 9 cbs 1", "in bytes"), ("meter cir 9 cbs 99 pir 8 pbs 99", "peak rate")]
+    {
+        let error = bench.port(0).add_rule(rule("eth", actions)).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
 }

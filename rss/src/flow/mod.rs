@@ -8,6 +8,7 @@ pub mod key;
 mod layer;
 mod masked;
 mod matcher;
+mod meter;
 mod rewrite;
 mod rule;
 

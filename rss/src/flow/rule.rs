@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use pollmode_mbuf::meter::Profile;
+
 use super::{Condition, Masked, Rewrite};
 use crate::{RssFields, RssOptions};
 
@@ -49,6 +51,8 @@ pub enum Action {
     Flag,
     /// Have the port list the rule as aged once no frame has matched it for so long. It goes on working.
     Age(Duration),
+    /// Meter the frames' bytes, on all queues together, and drop the red ones. Yellow ones get the DSCP, if one is given.
+    Meter(Profile, Option<u8>),
     /// Change it. The rules of any group that it jumps to see the change.
     Rewrite(Rewrite),
     /// Drop it. A first fragment is dropped if its whole datagram would be.
@@ -90,6 +94,7 @@ impl Action {
             Self::Mark(_) => "mark",
             Self::Flag => "flag",
             Self::Age(_) => "age",
+            Self::Meter(..) => "meter",
             Self::Rewrite(rewrite) => rewrite.name(),
             Self::Drop => "drop",
             Self::Queue(_) => "queue",
@@ -176,6 +181,7 @@ impl Rule {
         for (nth, action) in self.actions.iter().enumerate() {
             let fault = match action {
                 Action::Rewrite(rewrite) => rewrite.fault(),
+                Action::Meter(profile, dscp) => super::meter::fault(*profile, *dscp),
                 Action::Age(Duration::ZERO) => Some("its timeout is 0"),
                 Action::Queue(_)
                 | Action::Rss { .. }

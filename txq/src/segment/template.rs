@@ -28,6 +28,8 @@ pub enum CutAt {
     Offset(usize),
     /// The one of this protocol inside a tunnel, or else the outermost if it is of this protocol.
     Innermost(u8),
+    /// The one inside a tunnel, of a packet that ends where the tunnel does.
+    Inside,
 }
 
 /// One piece of a packet.
@@ -64,6 +66,15 @@ impl Template {
                     transport.offset == offset && (inner.end == end || !inner.has_length())
                 };
                 (Some(outer), find_inner(start, &outer, is_wanted)?)
+            }
+            CutAt::Inside => {
+                let is_wanted =
+                    |inner: &Network, _| inner.ports().is_some() && inner.end == outer.end;
+                let parsed = Layout::parse(start)?
+                    .encapsulation(start)
+                    .and_then(|tunnel| tunnel.inner?.network);
+                let parsed = parsed.filter(|inner| inner.end == outer.end);
+                (Some(outer), parsed.or_else(|| find_inner(start, &outer, is_wanted))?)
             }
             CutAt::Innermost(wanted) => {
                 // Nothing says that there is a tunnel, so only a length that fits is believed.

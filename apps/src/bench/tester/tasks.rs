@@ -3,13 +3,14 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender};
 
+use pollmode::header::NeighbourMessage;
 use pollmode::pace::{Pacer, Timer};
 use pollmode::{Burst, Caches, Pool, RxQueue, TxQueue};
 
 use crate::bench::rx_counter::RxCounter;
 use crate::bench::stall::StallDetector;
 use crate::bench::stamp::Stamp;
-use crate::traffic::{BURST, Frames, IpHost, NeighbourMessage};
+use crate::traffic::{BURST, Frames, IpHost};
 
 /// What a task reports to the main thread, on a cache line of its own.
 #[derive(Default)]
@@ -67,7 +68,7 @@ impl TxTask<'_> {
         if let Some((host, requests)) = &self.requests
             && let Ok(request) = requests.try_recv()
         {
-            IpHost::send(&host.reply(&request), self.tx, self.pool, caches);
+            host.answer(&request, self.tx, self.pool, caches);
         }
         if self.learn_at.take_if(|time| *time <= now).is_some() {
             self.send(burst, caches, 1, Stamp { stream: Stamp::LEARNING, ..self.stamp });

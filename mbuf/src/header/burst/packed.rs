@@ -99,6 +99,18 @@ impl PackedLayout {
         self.has(Self::IPV4 | Self::IPV6) && !self.has(Self::FIRST_FRAGMENT | Self::LATER_FRAGMENT)
     }
 
+    /// Whether the packet is a well-formed fragment.
+    #[inline(always)]
+    pub fn is_fragment(self) -> bool {
+        self.has(Self::FIRST_FRAGMENT | Self::LATER_FRAGMENT)
+    }
+
+    /// Whether the packet is well-formed IP with no tag, and no wrong checksum in that header.
+    #[inline(always)]
+    pub fn is_sound_untagged_ip(self) -> bool {
+        self.has(Self::IPV4 | Self::IPV6) && !self.has(Self::BAD_CHECKSUM) && self.link >> 16 == 14
+    }
+
     /// Whether the packet is well formed, and [of the commonest shape](Layout::plain_ipv4).
     #[inline(always)]
     pub fn is_plain_ipv4(self) -> bool {

@@ -27,7 +27,7 @@ impl Port {
         let (id, prepared) = state.rules.prepare(&rule, state.plan.config.rx_queues)?;
         let had_any_in_software = state.rules.has_any_in_software();
         let slot = state.rules.insert(id, rule, prepared).slot;
-        state.rules.connect(&outputs);
+        state.rules.connect(&outputs, &state.clock);
         let is_in_device =
             state.device.flow_table().is_some_and(|table| state.rules.offload(table, id));
         let demoted = if is_in_device { Demoted::new() } else { state.rules.demote_after(id) };

@@ -20,14 +20,15 @@ impl Port {
         let queues = state.plan.config.rx_queues;
         let mut set =
             RuleSet::of(rules, queues).map_err(|(id, error)| error.about(format!("rule {id}")))?;
-        set.connect(&outputs);
+        set.connect(&outputs, &state.clock);
+        let clock = state.clock.clone();
         let mut old = state.switch_to(set);
         state.take_over_from(&mut old).inspect_err(|_| {
             let undo = |set| {
                 let mut refused = state.switch_to(set);
                 state.take_over_from(&mut refused)
             };
-            if let Err(error) = old.for_queues(queues).and_then(undo) {
+            if let Err(error) = old.for_queues(queues, &clock).and_then(undo) {
                 logging::warn!("{}: cannot undo a change of rules: {error}", state.plan.name);
             }
         })

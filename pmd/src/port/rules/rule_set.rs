@@ -14,7 +14,7 @@ use super::double_buffer::{DoubleBuffer, Edit};
 use super::targets::Outputs;
 use crate::driver::{FlowHandle, FlowTable};
 use crate::flow::{Action, Hits, Place, Rule, RuleError, RuleId, RuleInfo};
-use crate::{Error, Result};
+use crate::{Clock, Error, Result};
 
 /// Each new rule is compared with all those in the device.
 const MAX_IN_DEVICE: usize = 4096;
@@ -34,6 +34,7 @@ pub(crate) struct RuleSet {
     /// Each port that rules send to, and how many do.
     targets: BTreeMap<u16, usize>,
     outputs: Outputs,
+    unconnected: Vec<Arc<Prepared>>,
     free_slots: Vec<u32>,
     matchers: DoubleBuffer,
 }
@@ -155,6 +156,7 @@ impl RuleSet {
         self.matchers.edit(Edit::Insert(slot, Arc::clone(&prepared)));
         self.steering.extend(prepared.steers().then_some(id));
         self.egress += usize::from(rule.egress);
+        self.unconnected.push(Arc::clone(&prepared));
         rule.target().into_iter().for_each(|port| *self.targets.entry(port).or_default() += 1);
         self.last_hits.extend(rule.age().map(|_| (id, (0, Instant::now()))));
         let (slot, past_hits) = (slot as usize, Hits::default());
@@ -168,9 +170,10 @@ impl RuleSet {
         })
     }
 
-    /// Gives it the `outputs` of the rules that were just inserted.
-    pub(super) fn connect(&mut self, outputs: &Outputs) {
+    /// Gives the rules that were just inserted their `outputs`, and the time.
+    pub(super) fn connect(&mut self, outputs: &Outputs, clock: &Clock) {
         self.outputs.extend(outputs.clone());
+        self.unconnected.drain(..).for_each(|prepared| prepared.set_clock(clock));
     }
 
     pub(in crate::port) fn targets(&self) -> Targets {
@@ -194,14 +197,14 @@ impl RuleSet {
     }
 
     /// The same rules for a stopped port that is to have `queues` receive queues.
-    pub(in crate::port) fn for_queues(&self, queues: u16) -> Result<Self> {
+    pub(in crate::port) fn for_queues(&self, queues: u16, clock: &Clock) -> Result<Self> {
         let mut set = Self { has_dropped_in_device: self.has_dropped_in_device, ..Self::default() };
-        set.connect(&self.outputs);
         for (&id, Entry { rule, past_hits, .. }) in &self.entries {
             let prepared = Prepared::new(rule, id, queues)
                 .map_err(|error| Error::from(error).about(format!("rule {id}")))?;
             set.insert(id, rule.clone(), prepared).past_hits = *past_hits;
         }
+        set.connect(&self.outputs, clock);
         Ok(set)
     }
 

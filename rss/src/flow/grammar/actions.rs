@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use pollmode_mbuf::header::{IpVersion, MacAddr, ether_type, protocol};
+use pollmode_mbuf::meter::Profile;
 
 use super::{Parsed, StoredHeaders, Words};
 use crate::flow::{Action, Field, FieldValue, Rewrite};
@@ -72,6 +73,7 @@ impl Words<'_> {
             Action::Mark(0),
             Action::Flag,
             Action::Age(Duration::ZERO),
+            Action::Meter(Profile::SingleRate { cir: 0, cbs: 0, ebs: 0 }, None),
             Action::Drop,
             Action::Queue(0),
             Action::rss(RssFields::empty(), Vec::new()),
@@ -104,6 +106,10 @@ impl Words<'_> {
             Action::Age(timeout) => {
                 *timeout = Duration::from_secs(self.named("timeout", 24)? as u64);
             }
+            Action::Meter(profile, yellow_dscp) => {
+                *profile = self.profile()?;
+                *yellow_dscp = self.optional("yellow_dscp", 6)?.map(|dscp| dscp as u8);
+            }
             Action::Jump(group) if self.accept("group") => *group = self.number()?,
             Action::Queue(queue) if self.accept("index") => {
                 *queue = self.queue().ok_or_else(|| self.error())?;
@@ -113,6 +119,23 @@ impl Words<'_> {
         }
         actions.push(action);
         Ok(())
+    }
+
+    fn profile(&mut self) -> Parsed<Profile> {
+        let (cir, cbs) = (self.named("cir", 64)? as u64, self.named("cbs", 64)? as u64);
+        Ok(match self.optional("pir", 64)? {
+            Some(pir) => {
+                Profile::TwoRate { cir, cbs, pir: pir as u64, pbs: self.named("pbs", 64)? as u64 }
+            }
+            None => {
+                Profile::SingleRate { cir, cbs, ebs: self.optional("ebs", 64)?.unwrap_or(0) as u64 }
+            }
+        })
+    }
+
+    /// As [`named`](Self::named), if the keyword is there.
+    fn optional(&mut self, keyword: &'static str, bits: u32) -> Parsed<Option<u128>> {
+        self.accept(keyword).then(|| self.bounded(bits).ok_or_else(|| self.error())).transpose()
     }
 
     fn port(&mut self) -> Option<u16> {

@@ -17,7 +17,7 @@ use super::{Condition, Field, Layer, Rule};
 /// Words of DPDK's grammar that have no meaning here.
 const UNSUPPORTED: &str = "user_id any raw invert gtpc gtp_psc ah pppoed ecpri meta tag port_id \
     represented_port port_representor ipv6_ext has_vlan has_more_vlan fragment_offset packet_id length passthru pf vf \
-    meter sample security set_tag set_meta nvgre_encap key key_len identifier add sub dst_level dst_offset";
+    mtr_id sample security set_tag set_meta nvgre_encap key key_len identifier add sub dst_level dst_offset";
 
 /// Where a rule's text goes wrong, and what may stand there.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -192,6 +192,7 @@ impl<'a> Words<'a> {
             16 => "<0 to 65535>",
             20 => "<0 to 1048575>",
             24 => "<0 to 16777215>",
+            64 => "<a number of 64 bits>",
             _ => "<0 to 4294967295>",
         };
         self.take(name, |word| integer(word).filter(|value| value >> bits == 0))

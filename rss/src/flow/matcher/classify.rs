@@ -21,18 +21,14 @@ const ONE_BY_ONE: u32 = Winners::NONE - 1;
 pub(super) enum Shortcut {
     Counted(Verdict),
     Uncounted(Verdict),
-    /// The rule marks, rewrites or jumps.
+    /// The rule marks, meters, rewrites or jumps.
     #[default]
     None,
 }
 
 impl Shortcut {
     pub(super) fn of(effect: &Effect, slot: u32) -> Self {
-        match effect
-            .verdict(slot)
-            .ok()
-            .filter(|_| effect.mark.is_none() && effect.rewrites.is_empty())
-        {
+        match effect.verdict(slot).ok().filter(|_| effect.mark.is_none() && !effect.alters()) {
             Some(verdict) if effect.counts => Self::Counted(verdict),
             Some(verdict) => Self::Uncounted(verdict),
             None => Self::None,
@@ -56,11 +52,9 @@ impl Arrivals<'_> {
         if self.has_stripped { packet.stripped_vlan() } else { None }
     }
 
-    /// Counts `packet` as it was on the wire.
     #[inline(always)]
-    fn count(&self, packet: &Mbuf, hits: &mut Hits) {
-        let tag = self.stripped(packet).map_or(0, |_| Vlan::LEN);
-        *hits += Hits { packets: 1, bytes: (packet.len() + tag) as u64 };
+    fn wire_len(&self, packet: &Mbuf) -> usize {
+        packet.len() + self.stripped(packet).map_or(0, |_| Vlan::LEN)
     }
 
     /// Sets `key` to that of the `nth` packet, and says whether it has one.
@@ -210,7 +204,13 @@ impl Matcher {
     ) -> Result<Verdict, GroupId> {
         let effect = &self.effects[slot as usize];
         if effect.counts {
-            arrivals.count(packet, &mut hits[slot as usize]);
+            hits[slot as usize] += Hits { packets: 1, bytes: arrivals.wire_len(packet) as u64 };
+        }
+        if let Some(meter) = &effect.meter {
+            let len = arrivals.wire_len(packet);
+            if !meter.admits(packet, len) {
+                return Ok(Verdict::Drop);
+            }
         }
         if let Some(mark) = effect.mark {
             packet.set_mark(mark);
@@ -266,7 +266,7 @@ impl Matcher {
         // A jump always goes to a higher group, so this ends.
         while let Some(slot) = self.winner_in(group, keys) {
             match self.apply(slot, packet, arrivals, hits) {
-                Err(next) if self.effects[slot as usize].rewrites.is_empty() => group = next,
+                Err(next) if !self.effects[slot as usize].alters() => group = next,
                 outcome => return outcome,
             }
         }

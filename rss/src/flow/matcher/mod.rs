@@ -68,6 +68,7 @@ pub struct Matcher {
     drop_rules: usize,
     /// The rules that need a deep key.
     deep_rules: usize,
+    /// The rules that rewrite or meter.
     rewriting_rules: usize,
     /// Made for the first rule that spreads.
     hasher: Option<SoftRss>,
@@ -102,7 +103,7 @@ impl Matcher {
         self.port_drop_rules += usize::from(rule.may_drop_by_port);
         self.drop_rules += usize::from(matches!(rule.effect.fate, Fate::Drop));
         self.deep_rules += usize::from(rule.is_deep());
-        self.rewriting_rules += usize::from(!rule.effect.rewrites.is_empty());
+        self.rewriting_rules += usize::from(rule.effect.alters());
         if let Fate::Spread(_) = rule.effect.fate {
             self.spreading_rules += 1;
             self.hasher.get_or_insert_with(|| {
@@ -128,7 +129,7 @@ impl Matcher {
         self.port_drop_rules -= usize::from(rule.may_drop_by_port);
         self.drop_rules -= usize::from(matches!(rule.effect.fate, Fate::Drop));
         self.deep_rules -= usize::from(rule.is_deep());
-        self.rewriting_rules -= usize::from(!rule.effect.rewrites.is_empty());
+        self.rewriting_rules -= usize::from(rule.effect.alters());
         (self.rules, self.entries) = (self.rules - 1, self.entries - rule.alternatives.len());
     }
 

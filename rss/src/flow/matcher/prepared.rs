@@ -1,9 +1,14 @@
 //! A rule that has been checked against its port, in the form that the matcher takes.
 
+use std::sync::Arc;
+
+use pollmode_mbuf::Clock;
+
 use super::Verdict;
 use crate::config::default_table;
 use crate::flow::deep;
 use crate::flow::key::Key;
+use crate::flow::meter::Policer;
 use crate::flow::{Action, Condition, Masked, Rewrite, Rule, RuleError};
 use crate::soft_rss::Hashing;
 
@@ -33,10 +38,16 @@ pub(super) struct Effect {
     pub(super) fate: Fate,
     pub(super) mark: Option<u32>,
     pub(super) counts: bool,
+    pub(super) meter: Option<Arc<Policer>>,
     pub(super) rewrites: Box<[Rewrite]>,
 }
 
 impl Effect {
+    /// Whether it may change the frame, or drop it whatever its fate.
+    pub(super) fn alters(&self) -> bool {
+        self.meter.is_some() || !self.rewrites.is_empty()
+    }
+
     /// The verdict of the rule in `slot`, or else the group to go on with.
     pub(super) fn verdict(&self, slot: u32) -> Result<Verdict, GroupId> {
         match self.fate {
@@ -77,6 +88,9 @@ impl Prepared {
         for action in &rule.actions {
             match action {
                 Action::Count | Action::Age(_) => effect.counts = true,
+                Action::Meter(profile, dscp) => {
+                    effect.meter = Some(Arc::new(Policer::new(*profile, *dscp)));
+                }
                 Action::Flag => effect.mark = Some(Action::FLAG_MARK),
                 Action::Rewrite(rewrite) => rewrites.push(rewrite.clone()),
                 Action::Mark(mark) => effect.mark = Some(*mark),
@@ -123,6 +137,11 @@ impl Prepared {
 
     pub(super) fn is_deep(&self) -> bool {
         self.alternatives.iter().any(Masked::is_deep)
+    }
+
+    /// Gives its meter, if it has one, the time.
+    pub fn set_clock(&self, clock: &Clock) {
+        self.effect.meter.iter().for_each(|meter| drop(meter.clock.set(clock.clone())));
     }
 
     /// Orders the rules of a group: the least wins.

@@ -1,6 +1,5 @@
 //! Each example between network namespaces, against Linux's own stack, ping and curl.
 
-use std::fmt::Write;
 use std::io::{BufRead, BufReader};
 use std::net::{SocketAddr, UdpSocket};
 use std::process::{Child, Command, Stdio};
@@ -22,10 +21,15 @@ macro_rules! start {
     };
 }
 
+mod gateways;
+
 impl Example {
     fn start(command: &mut Command) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        command.env("POLLMODE_RUNTIME_DIR", folder.path()).stdout(Stdio::piped());
+        command
+            .env("POLLMODE_RUNTIME_DIR", folder.path())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         Self(command.spawn().unwrap(), folder)
     }
 }
@@ -64,52 +68,6 @@ fn the_switch_joins_three_hosts_and_spares_the_third_their_traffic() {
     let counters = c.inside(|| std::fs::read_to_string("/proc/thread-self/net/dev").unwrap());
     let bytes = counters.split_whitespace().skip_while(|&word| word != "eth0:").nth(1).unwrap();
     assert!(bytes.parse::<u32>().unwrap() < 100_000, "{counters}");
-}
-
-#[test]
-fn the_router_joins_two_networks_and_one_beyond() {
-    let [a, b] = require!(two_hosts());
-    a.inside(|| run("ip route add default via 192.0.2.254"));
-    b.inside(|| {
-        run("ip -4 address flush dev eth0");
-        run("ip address add 198.51.100.2/24 dev eth0");
-        run("ip address add 203.0.113.7/32 dev eth0");
-        run("ip route add default via 198.51.100.254");
-    });
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let routes = format!(
-        "port {A} 192.0.2.254/24\nport {B} 198.51.100.254/24\nroute 203.0.113.0/24 198.51.100.2"
-    );
-    std::fs::write(&file, routes).unwrap();
-    let _example = start!("router", file.path(), "2");
-    eventually("ping crosses", || pings(&a, "198.51.100.2"));
-    assert!(a.inside(|| run("ping -c1 -W30 203.0.113.7")).contains("ttl=63"));
-    a.copy_to(&b, "203.0.113.7", 4 << 20);
-}
-
-#[test]
-fn the_router_joins_two_ipv6_networks() {
-    let hosts = require!(two_hosts());
-    let mut routes = String::new();
-    for (number, (host, (device, near))) in (1..).zip(hosts.iter().zip([(A, "a"), (B, "b")])) {
-        let (own, router) = (format!("3fff:{number}::2"), format!("3fff:{number}::1"));
-        run(&format!("ip link set dev {near} address 02:00:00:00:01:0{number}"));
-        host.inside(|| {
-            run(&format!("ip link set dev eth0 address 02:00:00:00:02:0{number}"));
-            run("ip -6 address flush dev eth0 scope global");
-            run(&format!("ip address add {own}/64 dev eth0 nodad"));
-            run(&format!("ip neighbour add {router} lladdr 02:00:00:00:01:0{number} dev eth0"));
-            run(&format!("ip route add default via {router}"));
-        });
-        writeln!(routes, "port {device} {router}/64\r\nneighbour {own} 02:00:00:00:02:0{number}")
-            .unwrap();
-    }
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, format!("\u{feff}{routes}")).unwrap();
-    let (_example, [a, b]) = (start!("router", file.path(), "2"), &hosts);
-    eventually("ping crosses", || pings(a, "3fff:2::2"));
-    assert!(a.inside(|| run("ping -c1 -W30 3fff:2::2")).contains("ttl=63"));
-    a.copy_to(b, "3fff:2::2", 4 << 20);
 }
 
 #[test]

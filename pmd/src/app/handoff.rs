@@ -1,0 +1,174 @@
+//! Packets that one worker hands to another of its stage.
+
+use std::sync::Arc;
+
+use pollmode_mbuf::sync::TryLock;
+use pollmode_rxq::Waker;
+use rtrb::{Consumer, Producer, RingBuffer};
+
+use super::output::Origin;
+use crate::base::error::OrCannot;
+use crate::worker::Wait;
+use crate::{Burst, MAX_BURST, Mbuf, Result, Sleeper};
+
+/// How many packets can be on their way to one worker.
+pub(super) const DEPTH: usize = 1024;
+
+struct Handed {
+    packet: Mbuf,
+    target: u16,
+    input: u16,
+    wait: Wait,
+}
+
+/// The way to one worker. Senders hold the lock for one copy of a burst's pointers.
+struct Inbox {
+    back: TryLock<Back>,
+    waker: Waker,
+}
+
+struct Back {
+    ring: Producer<Handed>,
+    /// How many packets of files were ever put in.
+    of_files: u64,
+    /// Whether the worker has stopped.
+    is_closed: bool,
+}
+
+/// One worker's end.
+pub(super) struct Handoff {
+    inboxes: Arc<[Inbox]>,
+    pub(super) index: usize,
+    front: Consumer<Handed>,
+    /// What this call has handed on, and what still waits for room.
+    outbox: Vec<Handed>,
+    /// How many of those are for each worker.
+    counts: Vec<usize>,
+    pub(super) taken: u64,
+    pub(super) taken_of_files: u64,
+    pub(super) given: u64,
+}
+
+impl Handoff {
+    /// The end of each of a stage's `workers`.
+    pub(super) fn for_stage(workers: usize) -> Result<Vec<Self>> {
+        let inbox = |_| {
+            let ((ring, front), waker) =
+                (RingBuffer::new(DEPTH), Waker::new().or_cannot("make a worker")?);
+            Ok((
+                Inbox { back: TryLock::new(Back { ring, of_files: 0, is_closed: false }), waker },
+                front,
+            ))
+        };
+        let (inboxes, fronts): (Vec<_>, Vec<_>) = (0..workers).map(inbox).collect::<Result<_>>()?;
+        let inboxes = Arc::from(inboxes);
+        let end = |(index, front)| Self {
+            inboxes: Arc::clone(&inboxes),
+            index,
+            front,
+            outbox: Vec::with_capacity(DEPTH + 4 * MAX_BURST),
+            counts: vec![0; workers],
+            taken: 0,
+            taken_of_files: 0,
+            given: 0,
+        };
+        Ok(fronts.into_iter().enumerate().map(end).collect())
+    }
+
+    #[inline]
+    pub(super) fn workers(&self) -> usize {
+        self.counts.len()
+    }
+
+    #[inline]
+    pub(super) fn stage(&mut self, target: usize, packet: Mbuf, input: usize, wait: Wait) {
+        self.counts[target] += 1;
+        self.outbox.push(Handed { packet, target: target as u16, input: input as u16, wait });
+    }
+
+    #[inline(always)]
+    pub(super) fn has_unsent(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn has_arrivals(&self) -> bool {
+        !self.front.is_empty()
+    }
+
+    /// Passes on what there is room for, and gives `discard` the packets that cannot wait. Returns whether any of a file does.
+    pub(super) fn flush(&mut self, mut discard: impl FnMut(Mbuf, &'static str)) -> bool {
+        let Self { inboxes, outbox, counts, given, .. } = self;
+        for (target, count) in counts.iter_mut().enumerate().filter(|(_, count)| **count > 0) {
+            let packets = outbox.extract_if(.., |handed| usize::from(handed.target) == target);
+            let mut back = inboxes[target].back.take();
+            let Back { ring, of_files, is_closed } = &mut *back;
+            if *is_closed {
+                packets.for_each(|handed| discard(handed.packet, "stopped"));
+                *count = 0;
+            } else if let Ok(room) = ring.write_chunk_uninit(ring.slots().min(*count)) {
+                let moved = room.fill_from_iter(
+                    packets.inspect(|handed| *of_files += u64::from(handed.wait == Wait::Forever)),
+                );
+                (*count, *given) = (*count - moved, *given + moved as u64);
+                drop(back);
+                inboxes[target].waker.wake();
+            }
+        }
+        let (mut kept, mut has_file) = (0, false);
+        let cannot_wait = |handed: &mut Handed| {
+            // Nothing pauses a ring of live traffic, so that would fill the pool.
+            let waits =
+                handed.wait == Wait::Forever || (handed.wait == Wait::Briefly && kept < DEPTH);
+            (kept, has_file) =
+                (kept + usize::from(waits), has_file || handed.wait == Wait::Forever);
+            !waits
+        };
+        for handed in outbox.extract_if(.., cannot_wait) {
+            counts[usize::from(handed.target)] -= 1;
+            discard(handed.packet, "worker_busy");
+        }
+        has_file
+    }
+
+    /// Where the next packet came from.
+    pub(super) fn next_origin(&self) -> Option<Origin> {
+        self.front
+            .peek()
+            .ok()
+            .map(|handed| Origin { holder: handed.input.into(), wait: handed.wait })
+    }
+
+    /// Fills `burst` with the next packets, as far as they have this `origin`.
+    pub(super) fn receive(&mut self, origin: Origin, burst: &mut Burst) {
+        while burst.room() > 0
+            && self.next_origin() == Some(origin)
+            && let Ok(Handed { packet, .. }) = self.front.pop()
+        {
+            pollmode_mbuf::prefetch(packet.data().as_ptr());
+            let pushed = burst.push(packet);
+            debug_assert!(pushed.is_ok(), "there was room");
+        }
+        self.taken += burst.len() as u64;
+        self.taken_of_files += if origin.wait == Wait::Forever { burst.len() as u64 } else { 0 };
+    }
+
+    /// Whether a file's packets are on their way to this worker, or wait to leave it.
+    pub(super) fn has_file_packets(&self) -> bool {
+        self.inboxes[self.index].back.take().of_files > self.taken_of_files
+            || self.outbox.iter().any(|handed| handed.wait == Wait::Forever)
+    }
+
+    pub(super) fn arm(&self, sleeper: &mut Sleeper) {
+        self.inboxes[self.index].waker.arm(sleeper);
+    }
+
+    /// Takes no more, and returns all that is left in either direction.
+    pub(super) fn close(&mut self) -> impl Iterator<Item = Mbuf> {
+        self.inboxes[self.index].back.take().is_closed = true;
+        self.taken += self.front.slots() as u64;
+        self.counts.fill(0);
+        let arrived = std::iter::from_fn(|| self.front.pop().ok());
+        arrived.chain(self.outbox.drain(..)).map(|handed| handed.packet)
+    }
+}

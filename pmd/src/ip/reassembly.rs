@@ -1,0 +1,393 @@
+//! Putting the fragments of IPv4 and IPv6 together, as a chain of their buffers.
+
+use std::time::Duration;
+
+use super::datagram::DatagramKey;
+use crate::base::error::refuse;
+use crate::header::{Layout, ParsedPacket};
+use crate::limits::{MAX_FRAGMENTS, MAX_REASSEMBLY_BUFFERS};
+use crate::lookup::FlowTable;
+use crate::{App, Burst, MAX_BURST, Mbuf, PortId, Result, Worker};
+
+const BUFFERS: usize = 1024;
+/// RFC 791's. A longer time would let more identifications come round again.
+const TIMEOUT: Duration = Duration::from_secs(15);
+/// The end of a list.
+const NONE: u32 = u32::MAX;
+
+/// Holds fragments until their datagram is whole. They may come in any order, and no payload is copied.
+///
+/// When it is full, the oldest datagram gives way, so a flood of fragments that never end holds up no other. What it
+/// drops is discarded under one of these reasons. A clone has the same limits, and no packets.
+///
+/// | Reason | The fragment |
+/// | --- | --- |
+/// | `fragment_overlap` | Or another of its datagram overlaps a third. All are dropped (RFC 5722) |
+/// | `fragment_duplicate` | Has the very place of an earlier one, which stays |
+/// | `bad_fragment` | Or another has a wrong length or a second end, or they are too long for IP, or more than 128 |
+/// | `fragment_timeout` | Has waited too long |
+/// | `fragment_evicted` | Gave way to a newer datagram |
+/// | `bad_checksum` | Has a damaged IPv4 header |
+///
+/// RSS gives all fragments of a datagram to one worker, but perhaps not to that of their connection.
+pub struct Reassembler {
+    index: FlowTable<DatagramKey, u32>,
+    datagrams: Slots<Datagram>,
+    pieces: Slots<Piece>,
+    oldest: u32,
+    newest: u32,
+    buffers: usize,
+    most_buffers: usize,
+    timeout: Duration,
+    /// Holds packets only for the length of a call.
+    passed: Burst,
+}
+
+struct Datagram {
+    key: DatagramKey,
+    deadline: Duration,
+    /// Its pieces are listed from the last, so that those which come in order are added and joined with no search.
+    last_piece: u32,
+    pieces: u32,
+    bytes: u32,
+    /// Known from the last fragment.
+    len: Option<u32>,
+    is_congested: bool,
+    older: u32,
+    newer: u32,
+}
+
+struct Piece {
+    packet: Mbuf,
+    start: u32,
+    end: u32,
+    /// Where those bytes begin in the packet.
+    headers: u32,
+    buffers: u32,
+    before: u32,
+}
+
+/// What became of a fragment.
+enum Arrival {
+    Kept,
+    Completes,
+    Duplicate(Mbuf),
+    /// Its whole datagram is to be dropped.
+    Wrong(Mbuf, &'static str),
+}
+
+impl Reassembler {
+    /// One that holds up to 1,024 buffers, each datagram's for 15 s. It makes room for those of each worker in the pools of `app`.
+    pub fn new(app: &mut App) -> Self {
+        app.reserved_per_worker += BUFFERS as u32;
+        Self::unchecked(BUFFERS, TIMEOUT)
+    }
+
+    /// One with other limits. [Reserve](App::reserve) the `buffers` for each worker yourself.
+    pub fn with_limits(buffers: usize, timeout: Duration) -> Result<Self> {
+        if !(1..=MAX_REASSEMBLY_BUFFERS).contains(&buffers) {
+            return refuse(
+                format!("a reassembler cannot hold {buffers} buffers"),
+                format!("ask for 1 to {MAX_REASSEMBLY_BUFFERS}"),
+            );
+        }
+        Ok(Self::unchecked(buffers, timeout))
+    }
+
+    /// The limit is enforced after each fragment, so there is room for one more.
+    fn unchecked(buffers: usize, timeout: Duration) -> Self {
+        Self {
+            index: super::index(buffers + 1),
+            datagrams: Slots::new(buffers + 1),
+            pieces: Slots::new(buffers + 1),
+            oldest: NONE,
+            newest: NONE,
+            buffers: 0,
+            most_buffers: buffers,
+            timeout,
+            passed: Burst::new(MAX_BURST),
+        }
+    }
+
+    /// Takes the fragments out of `burst`. A datagram that is whole takes the place of the fragment that made it so,
+    /// and may be fragmented again.
+    #[inline]
+    pub fn reassemble(&mut self, burst: &mut Burst, worker: &mut Worker) {
+        let (packets, parsed) = burst.parse().view();
+        if (0..packets.len()).any(|row| parsed.layout(row).is_fragment()) {
+            self.reassemble_at(burst, worker.input(), worker.now(), |packet, reason| {
+                worker.discard(packet, reason);
+            });
+        }
+    }
+
+    /// Drops the datagrams that have waited too long. Call it every [`TICK`](super::TICK).
+    pub fn tick(&mut self, worker: &mut Worker) {
+        self.expire(worker.now(), |packet, reason| worker.discard(packet, reason));
+    }
+
+    /// As [`reassemble`](Self::reassemble), in a loop of your own. The burst is from `input`.
+    #[inline(never)]
+    pub fn reassemble_at(
+        &mut self,
+        burst: &mut Burst,
+        input: PortId,
+        now: Duration,
+        mut discard: impl FnMut(Mbuf, &'static str),
+    ) {
+        self.expire(now, &mut discard);
+        for packet in burst.parse().drain() {
+            if let Some(whole) = self.take(packet, input, now, &mut discard) {
+                let pushed = self.passed.push(whole);
+                debug_assert!(pushed.is_ok(), "no burst is longer");
+            }
+            while self.buffers > self.most_buffers {
+                self.abandon(self.oldest, "fragment_evicted", &mut discard);
+            }
+        }
+        burst.take_from(&mut self.passed, MAX_BURST);
+    }
+
+    /// As [`tick`](Self::tick), in a loop of your own.
+    pub fn expire(&mut self, now: Duration, mut discard: impl FnMut(Mbuf, &'static str)) {
+        while self.datagrams.get(self.oldest).is_some_and(|oldest| oldest.deadline <= now) {
+            self.abandon(self.oldest, "fragment_timeout", &mut discard);
+        }
+    }
+
+    /// The buffers that it holds.
+    pub fn buffers(&self) -> usize {
+        self.buffers
+    }
+
+    /// Returns the packet that goes on, if any.
+    #[inline(always)]
+    fn take(
+        &mut self,
+        mut packet: ParsedPacket<'_>,
+        input: PortId,
+        now: Duration,
+        discard: &mut impl FnMut(Mbuf, &'static str),
+    ) -> Option<Mbuf> {
+        let (ends, is_damaged) = (*packet.key(), packet.has_bad_checksum());
+        let read = packet.headers().ok().and_then(|headers| {
+            let fragment = headers.fragment()?;
+            Some((
+                DatagramKey::new(ends, fragment.id, input, headers.vlan()),
+                fragment,
+                headers.is_congested(),
+            ))
+        });
+        let mut packet = packet.into_mbuf();
+        let Some((key, fragment, is_congested)) = read else { return Some(packet) };
+        let Some(slot) = (!is_damaged).then(|| self.find_or_add(key, now)).flatten() else {
+            discard(packet, if is_damaged { "bad_checksum" } else { "fragment_evicted" });
+            return None;
+        };
+        packet.truncate(fragment.payload.end);
+        let (start, headers) = (fragment.offset as u32, fragment.payload.start as u32);
+        let buffers = if packet.is_chained() { packet.segments().count() as u32 } else { 1 };
+        let piece = Piece {
+            packet,
+            start,
+            end: start + fragment.payload.len() as u32,
+            headers,
+            buffers,
+            before: NONE,
+        };
+        self.datagrams.get_mut(slot)?.is_congested |= is_congested;
+        match self.add(slot, piece, fragment.has_more) {
+            Arrival::Kept => {}
+            Arrival::Completes => {
+                return self.join(slot).map_err(|whole| discard(whole, "bad_fragment")).ok();
+            }
+            Arrival::Duplicate(packet) => discard(packet, "fragment_duplicate"),
+            Arrival::Wrong(packet, reason) => {
+                discard(packet, reason);
+                self.abandon(slot, reason, discard);
+            }
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn find_or_add(&mut self, key: DatagramKey, now: Duration) -> Option<u32> {
+        // A sender's fragments mostly come one after the other.
+        if self.datagrams.get(self.newest).is_some_and(|newest| newest.key == key) {
+            return Some(self.newest);
+        }
+        let next = self.datagrams.next();
+        let slot = *self.index.lookup([key], Duration::ZERO).get_or_insert(0, next).ok()?;
+        if slot == next {
+            let (deadline, older) =
+                (now.saturating_add(self.timeout), std::mem::replace(&mut self.newest, slot));
+            self.datagrams.add(Datagram {
+                key,
+                deadline,
+                last_piece: NONE,
+                pieces: 0,
+                bytes: 0,
+                len: None,
+                is_congested: false,
+                older,
+                newer: NONE,
+            });
+            *self.datagrams.get_mut(older).map_or(&mut self.oldest, |older| &mut older.newer) =
+                slot;
+        }
+        Some(slot)
+    }
+
+    #[inline(always)]
+    fn add(&mut self, slot: u32, mut piece: Piece, has_more: bool) -> Arrival {
+        let (datagram, len) =
+            (self.datagrams.get_mut(slot).expect("it is listed"), piece.end - piece.start);
+        let highest = self.pieces.get(datagram.last_piece).map_or(0, |last| last.end);
+        let fits = match datagram.len {
+            _ if has_more => len % 8 == 0 && datagram.len.is_none_or(|end| piece.end < end),
+            Some(end) => piece.end == end,
+            None => piece.end > highest,
+        };
+        let (mut after, mut before) = (NONE, datagram.last_piece);
+        while let Some(other) = self.pieces.get(before).filter(|other| other.end > piece.start) {
+            if (other.start, other.end) == (piece.start, piece.end) {
+                return Arrival::Duplicate(piece.packet);
+            } else if other.start < piece.end {
+                return Arrival::Wrong(piece.packet, "fragment_overlap");
+            }
+            (after, before) = (before, other.before);
+        }
+        if !fits
+            || len == 0
+            || piece.end > u16::MAX.into()
+            || datagram.pieces as usize == MAX_FRAGMENTS
+        {
+            return Arrival::Wrong(piece.packet, "bad_fragment");
+        }
+        datagram.len = if has_more { datagram.len } else { Some(piece.end) };
+        (datagram.pieces, datagram.bytes) = (datagram.pieces + 1, datagram.bytes + len);
+        (self.buffers, piece.before) = (self.buffers + piece.buffers as usize, before);
+        let added = self.pieces.add(piece);
+        *self.pieces.get_mut(after).map_or(&mut datagram.last_piece, |after| &mut after.before) =
+            added;
+        if datagram.len == Some(datagram.bytes) { Arrival::Completes } else { Arrival::Kept }
+    }
+
+    /// Makes the datagram in `slot` one packet. That is an error if it is too long for IP.
+    #[inline(always)]
+    fn join(&mut self, slot: u32) -> Result<Mbuf, Mbuf> {
+        let datagram = self.remove(slot);
+        let mut piece = self.take_piece(datagram.last_piece);
+        while piece.before != NONE {
+            let mut earlier = self.take_piece(piece.before);
+            let stripped = piece.packet.advance(piece.headers as usize);
+            let joined = earlier.packet.chain(piece.packet);
+            debug_assert!(
+                stripped.is_ok() && joined.is_ok(),
+                "the headers were parsed, and the lengths checked"
+            );
+            piece = earlier;
+        }
+        let mut whole = piece.packet;
+        let network = Layout::parse(whole.data()).and_then(|layout| layout.network);
+        if network.and_then(|network| whole.finish_reassembly(&network)).is_none() {
+            return Err(whole);
+        }
+        if datagram.is_congested
+            && let Ok(mut headers) = whole.parse()
+        {
+            headers.mark_congestion();
+        }
+        Ok(whole)
+    }
+
+    #[inline(never)]
+    fn abandon(
+        &mut self,
+        slot: u32,
+        reason: &'static str,
+        discard: &mut impl FnMut(Mbuf, &'static str),
+    ) {
+        let mut next = self.remove(slot).last_piece;
+        while next != NONE {
+            let piece = self.take_piece(next);
+            next = piece.before;
+            discard(piece.packet, reason);
+        }
+    }
+
+    #[inline(always)]
+    fn take_piece(&mut self, slot: u32) -> Piece {
+        let piece = self.pieces.take(slot);
+        self.buffers -= piece.buffers as usize;
+        piece
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, slot: u32) -> Datagram {
+        let datagram @ Datagram { key, older, newer, .. } = self.datagrams.take(slot);
+        *self.datagrams.get_mut(older).map_or(&mut self.oldest, |older| &mut older.newer) = newer;
+        *self.datagrams.get_mut(newer).map_or(&mut self.newest, |newer| &mut newer.older) = older;
+        self.index.remove(&key, Duration::ZERO);
+        datagram
+    }
+}
+
+/// Values that keep their numbers.
+struct Slots<T> {
+    values: Vec<Option<T>>,
+    free: Vec<u32>,
+}
+
+impl<T> Slots<T> {
+    fn new(capacity: usize) -> Self {
+        Self {
+            values: std::iter::repeat_with(|| None).take(capacity).collect(),
+            free: (0..capacity as u32).rev().collect(),
+        }
+    }
+
+    /// The number that the next value gets.
+    #[inline(always)]
+    fn next(&self) -> u32 {
+        *self.free.last().expect("there is a slot for each buffer")
+    }
+
+    #[inline(always)]
+    fn add(&mut self, value: T) -> u32 {
+        let slot = self.free.pop().expect("there is a slot for each buffer");
+        self.values[slot as usize] = Some(value);
+        slot
+    }
+
+    #[inline(always)]
+    fn take(&mut self, slot: u32) -> T {
+        self.free.push(slot);
+        self.values[slot as usize].take().expect("it is listed")
+    }
+
+    #[inline(always)]
+    fn get(&self, slot: u32) -> Option<&T> {
+        self.values.get(slot as usize)?.as_ref()
+    }
+
+    #[inline(always)]
+    fn get_mut(&mut self, slot: u32) -> Option<&mut T> {
+        self.values.get_mut(slot as usize)?.as_mut()
+    }
+}
+
+impl Clone for Reassembler {
+    fn clone(&self) -> Self {
+        Self::unchecked(self.most_buffers, self.timeout)
+    }
+}
+
+impl std::fmt::Debug for Reassembler {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Reassembler")
+            .field("datagrams", &self.index.len())
+            .field("buffers", &self.buffers)
+            .finish_non_exhaustive()
+    }
+}
