@@ -42,6 +42,7 @@
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/tutorial.md")]
 #[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../../docs/gateways.md")]
 struct Manual;
 
 // From the bottom layer up. Each imports only those before it, which `tests/layers.rs` checks.

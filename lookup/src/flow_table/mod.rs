@@ -14,7 +14,7 @@ use std::time::Duration;
 pub use error::{FlowTableError, FlowTableFull, MAX_FLOWS};
 pub use found::Found;
 use found::Probe;
-use hash::KeyedHash;
+pub use hash::KeyedHash;
 use pollmode_mbuf::MAX_BURST;
 use store::{Store, Time};
 

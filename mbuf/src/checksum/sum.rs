@@ -60,6 +60,30 @@ pub(crate) fn adjust(checksum: u16, old: &[u8], new: &[u8]) -> u16 {
     update(checksum, !Sum::of(old).checksum(), !Sum::of(new).checksum())
 }
 
+/// What changes to fields at even offsets add to a sum.
+#[derive(Clone, Copy)]
+pub(crate) struct Change(u64);
+
+impl Change {
+    pub(crate) const NONE: Self = Self(0);
+
+    #[inline(always)]
+    pub(crate) fn of<const N: usize>(old: [u8; N], new: [u8; N]) -> Self {
+        Self(scalar(&old.map(|byte| !byte)) + scalar(&new))
+    }
+
+    #[inline(always)]
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self(self.0 + other.0)
+    }
+
+    /// The new value of `checksum`.
+    #[inline(always)]
+    pub(crate) fn apply(self, checksum: u16) -> u16 {
+        !u16::from_be(fold(self.0 + u64::from((!checksum).to_be())))
+    }
+}
+
 /// A number that folds to the sum of `bytes`.
 #[inline]
 pub(super) fn scalar(bytes: &[u8]) -> u64 {

@@ -73,13 +73,23 @@ fn extensions(frame: &[u8], network: &Network) -> impl Iterator<Item = Extension
     })
 }
 
+#[inline(always)]
 fn fragment_header_v6(frame: &[u8], network: &Network) -> Option<Extension> {
+    let (named_at, start) = (network.offset + 6, network.offset + Ipv6::LEN);
+    // Mostly it is the only one.
+    if network.headers_end == start + HEADER_V6 && frame[named_at] == protocol::FRAGMENT {
+        return Some(Extension {
+            protocol: protocol::FRAGMENT,
+            named_at,
+            bytes: start..network.headers_end,
+        });
+    }
     extensions(frame, network).filter(|extension| extension.protocol == protocol::FRAGMENT).last()
 }
 
 impl<B: Storage> Headers<B> {
     /// Its place in its datagram, if it [is a fragment](Self::is_fragment).
-    #[inline]
+    #[inline(always)]
     pub fn fragment(&self) -> Option<FragmentHeader> {
         let network = self.layout.network.filter(|_| self.is_fragment())?;
         let Some(ip) = self.ipv4() else { return fragment_v6(self.bytes(), &network) };
@@ -92,6 +102,7 @@ impl<B: Storage> Headers<B> {
     }
 }
 
+#[inline(always)]
 fn fragment_v6(frame: &[u8], network: &Network) -> Option<FragmentHeader> {
     let header = fragment_header_v6(frame, network)?.bytes;
     let &[_, _, high, low, a, b, c, d] = frame.get(header.clone())? else { return None };

@@ -70,7 +70,7 @@ impl FiveTuple {
 
 impl Mbuf {
     /// Finds the packet's headers and checks their lengths, but no checksum. This never allocates.
-    #[inline]
+    #[inline(always)]
     pub fn parse(&mut self) -> Result<Headers<PacketBytes<'_>>, Malformed> {
         self.gather_headers();
         let (len, is_uncut) = (self.len(), self.segment_size().is_some());
@@ -270,7 +270,7 @@ macro_rules! views {
     ($($(#[$doc:meta])* $get:ident, $get_mut:ident: $header:ty = $offset:ident($($key:expr)?), $stale:expr;)*) => {
         impl<B: Storage> Headers<B> {$(
             $(#[$doc])*
-            #[inline]
+            #[inline(always)]
             pub fn $get(&self) -> Option<&$header> {
                 <$header>::at(self.bytes(), self.$offset($($key)?)?)
             }
@@ -278,7 +278,7 @@ macro_rules! views {
 
         impl<B: StorageMut> Headers<B> {$(
             #[doc = concat!("As [`", stringify!($get), "`](Self::", stringify!($get), "), to change.")]
-            #[inline]
+            #[inline(always)]
             pub fn $get_mut(&mut self) -> Option<&mut $header> {
                 let offset = self.$offset($($key)?)?;
                 <$header>::at_mut(self.bytes.head_mut($stale), offset)

@@ -7,7 +7,7 @@ use super::{
     Ethernet, Header, Headers, Icmp, IpVersion, Ipv4, Ipv6, Network, StorageMut, Tcp, Udp, protocol,
 };
 use crate::Flags;
-use crate::checksum::{adjust, update};
+use crate::checksum::{Change, adjust, update};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum End {
@@ -22,44 +22,42 @@ impl<B: StorageMut> Headers<B> {
     #[inline]
     #[must_use]
     pub fn set_source_ip(&mut self, address: IpAddr) -> bool {
-        self.set_ip(End::Source, address)
+        self.set(End::Source, Some(address), None)
     }
 
     /// Likewise the destination address.
     #[inline]
     #[must_use]
     pub fn set_destination_ip(&mut self, address: IpAddr) -> bool {
-        self.set_ip(End::Destination, address)
+        self.set(End::Destination, Some(address), None)
     }
 
     /// Changes the source port. Returns `false` if there is no TCP or UDP header.
     #[inline]
     #[must_use]
     pub fn set_source_port(&mut self, port: u16) -> bool {
-        self.set_port(End::Source, port)
+        self.set(End::Source, None, Some(port))
     }
 
     /// Likewise the destination port.
     #[inline]
     #[must_use]
     pub fn set_destination_port(&mut self, port: u16) -> bool {
-        self.set_port(End::Destination, port)
+        self.set(End::Destination, None, Some(port))
     }
 
     /// Changes the source address and port, both or neither. Returns whether they changed.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn set_source(&mut self, source: SocketAddr) -> bool {
-        self.has_ports() && self.set_source_ip(source.ip()) && self.set_source_port(source.port())
+        self.set(End::Source, Some(source.ip()), Some(source.port()))
     }
 
     /// Likewise the destination.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn set_destination(&mut self, destination: SocketAddr) -> bool {
-        self.has_ports()
-            && self.set_destination_ip(destination.ip())
-            && self.set_destination_port(destination.port())
+        self.set(End::Destination, Some(destination.ip()), Some(destination.port()))
     }
 
     /// Counts one hop off the TTL or the hop limit. Returns `false`, changing nothing, if the packet may
@@ -136,84 +134,65 @@ impl<B: StorageMut> Headers<B> {
         H::at_mut(self.bytes.head_mut(Flags::empty()), network.offset)
     }
 
-    #[inline]
-    fn has_ports(&self) -> bool {
-        self.layout.network.is_some_and(|network| network.ports().is_some())
-    }
-
-    #[inline]
-    fn set_ip(&mut self, end: End, address: IpAddr) -> bool {
+    /// Changes what is given of one end, all or nothing, and adjusts each checksum once.
+    #[inline(always)]
+    fn set(&mut self, end: End, address: Option<IpAddr>, port: Option<u16>) -> bool {
         let Some(network) = self.layout.network else { return false };
-        match (network.version, address) {
-            (IpVersion::V4, IpAddr::V4(address)) => {
-                let old = self.replace_address(&network, end, address.octets());
-                if let Some(Ipv4 { checksum, .. }) = self.ip_to_adjust(IpVersion::V4) {
-                    checksum.set(adjust(checksum.get(), &old, &address.octets()));
+        let (ports, is_old) = (network.ports(), network.version == IpVersion::V4);
+        if address.is_some_and(|address| address.is_ipv4() != is_old)
+            || (port.is_some() && ports.is_none())
+        {
+            return false;
+        }
+        let (frame, start, end) =
+            (self.bytes.head_mut(Flags::HASH), network.addresses().start, end as usize);
+        let mut change = match address {
+            Some(IpAddr::V4(address)) => {
+                let change = replace(frame, start + end * 4, address.octets());
+                if let Some(Ipv4 { checksum, .. }) = Ipv4::at_mut(frame, network.offset) {
+                    checksum.set(change.apply(checksum.get()));
                 }
+                change
             }
-            (IpVersion::V6, IpAddr::V6(address)) => {
-                self.replace_address(&network, end, address.octets());
-            }
-            _ => return false,
-        }
-        true
-    }
-
-    /// Returns the old one.
-    #[inline]
-    fn replace_address<const N: usize>(
-        &mut self,
-        network: &Network,
-        end: End,
-        new: [u8; N],
-    ) -> [u8; N] {
-        let old = self.replace(network.addresses().start + end as usize * N, new);
-        // The pseudo-header has the final destination, which is then in the routing header.
-        if !(network.source_routed && end == End::Destination) {
-            self.adjust_transport(network, &old, &new);
-        }
-        old
-    }
-
-    #[inline]
-    fn set_port(&mut self, end: End, port: u16) -> bool {
-        let Some(network) = self.layout.network else { return false };
-        let Some(ports) = network.ports() else { return false };
-        let old = self.replace(ports.start + end as usize * 2, port.to_be_bytes());
-        self.adjust_transport(&network, &old, &port.to_be_bytes());
-        true
-    }
-
-    #[inline]
-    fn replace<const N: usize>(&mut self, offset: usize, new: [u8; N]) -> [u8; N] {
-        let field =
-            self.bytes.head_mut(Flags::HASH)[offset..].first_chunk_mut().expect("it was parsed");
-        std::mem::replace(field, new)
-    }
-
-    /// Adjusts a checksum that covers the pseudo-header.
-    #[inline]
-    fn adjust_transport(&mut self, network: &Network, old: &[u8], new: &[u8]) {
-        let Some(transport) = network.transport else { return };
-        let field = transport.offset
-            + match (transport.protocol, network.version) {
-                (protocol::TCP, _) => offset_of!(Tcp, checksum),
-                (protocol::UDP, _) => offset_of!(Udp, checksum),
-                (protocol::ICMPV6, IpVersion::V6) => offset_of!(Icmp, checksum),
-                _ => return,
-            };
-        // What an ICMP error quotes may end before the field.
-        if field + 2 > self.bytes().len() {
-            return;
-        }
-        let is_udp = transport.protocol == protocol::UDP;
-        let checksum = u16::from_be_bytes(self.replace(field, [0; 2]));
-        // To UDP, zero means that there is no checksum.
-        let adjusted = match adjust(checksum, old, new) {
-            _ if is_udp && checksum == 0 => 0,
-            0 if is_udp => 0xffff,
-            adjusted => adjusted,
+            Some(IpAddr::V6(address)) => replace(frame, start + end * 16, address.octets()),
+            None => Change::NONE,
         };
-        self.replace(field, adjusted.to_be_bytes());
+        // The pseudo-header has the final destination, which is then in the routing header.
+        if network.source_routed && end == End::Destination as usize {
+            change = Change::NONE;
+        }
+        if let Some((port, ports)) = port.zip(ports) {
+            change = change.and(replace(frame, ports.start + end * 2, port.to_be_bytes()));
+        }
+        adjust_transport(frame, &network, change);
+        true
     }
+}
+
+#[inline(always)]
+fn replace<const N: usize>(frame: &mut [u8], offset: usize, new: [u8; N]) -> Change {
+    let field = frame[offset..].first_chunk_mut().expect("it was parsed");
+    Change::of(std::mem::replace(field, new), new)
+}
+
+/// Adjusts a checksum that covers the pseudo-header. What an ICMP error quotes may end before it.
+#[inline(always)]
+fn adjust_transport(frame: &mut [u8], network: &Network, change: Change) -> Option<()> {
+    let transport = network.transport?;
+    let offset = match (transport.protocol, network.version) {
+        (protocol::TCP, _) => offset_of!(Tcp, checksum),
+        (protocol::UDP, _) => offset_of!(Udp, checksum),
+        (protocol::ICMPV6, IpVersion::V6) => offset_of!(Icmp, checksum),
+        _ => return None,
+    };
+    let field = frame.get_mut(transport.offset + offset..)?.first_chunk_mut()?;
+    let (checksum, is_udp) = (u16::from_be_bytes(*field), transport.protocol == protocol::UDP);
+    // To UDP, zero means that there is no checksum.
+    let adjusted = match change.apply(checksum) {
+        _ if is_udp && checksum == 0 => 0,
+        0 if is_udp => 0xffff,
+        adjusted => adjusted,
+    };
+    *field = adjusted.to_be_bytes();
+    Some(())
 }

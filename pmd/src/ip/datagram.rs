@@ -3,32 +3,47 @@
 use std::hash::{Hash, Hasher};
 
 use crate::PortId;
-use crate::header::{FlowKey, Vlan};
+use crate::header::{Headers, Storage, Vlan};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct DatagramKey {
-    /// The identification is in the place of the ports.
-    ends: FlowKey,
-    /// The port and the VLAN. A fragment from one network must not become part of another's datagram.
-    link: u32,
-}
+/// The addresses, and a word with the identification, IPv4's protocol, the port and the VLAN: a fragment from one
+/// network must not become part of another's datagram. Whole words are quick to write, hash and compare.
+#[derive(Clone, Copy, Eq)]
+pub(super) struct DatagramKey([u64; 5]);
 
 impl DatagramKey {
     #[inline(always)]
-    pub(super) fn new(mut ends: FlowKey, id: u32, input: PortId, tag: Option<&Vlan>) -> Self {
-        ends.ports = id.to_ne_bytes();
-        // In IPv6 only the first fragment tells the protocol.
-        if ends.family == FlowKey::IPV6 {
-            ends.protocol = 0;
+    pub(super) fn of<B: Storage>(fragment: &Headers<B>, id: u32, input: PortId) -> Option<Self> {
+        let link = (input as u64) << 48
+            | u64::from(fragment.vlan().map_or(0, Vlan::id)) << 32
+            | u64::from(id);
+        let word = |bytes: &[u8], nth: usize| u64::from_ne_bytes(bytes.as_chunks().0[nth]);
+        if let Some(ip) = fragment.ipv4() {
+            let addresses = word([ip.source, ip.destination].as_flattened(), 0);
+            return Some(Self([addresses, ip.protocol.into(), 0, 0, link | 1 << 63]));
         }
-        Self { ends, link: (input as u32) << 16 | u32::from(tag.map_or(0, Vlan::id)) }
+        // In IPv6 only the first fragment tells the protocol.
+        let (source, destination) = fragment.ipv6().map(|ip| (&ip.source, &ip.destination))?;
+        Some(Self([
+            word(source, 0),
+            word(source, 1),
+            word(destination, 0),
+            word(destination, 1),
+            link,
+        ]))
+    }
+}
+
+impl PartialEq for DatagramKey {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0).fold(0, |differences, (own, other)| differences | own ^ other)
+            == 0
     }
 }
 
 impl Hash for DatagramKey {
     #[inline(always)]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.ends.hash(hasher);
-        hasher.write_u32(self.link);
+        self.0.iter().for_each(|&word| hasher.write_u64(word));
     }
 }

@@ -36,7 +36,7 @@ impl FragmentPorts {
     ) -> Option<FiveTuple> {
         let flow = packet.five_tuple()?;
         let Some(fragment) = packet.fragment() else { return Some(flow) };
-        let key = DatagramKey::new(flow.into(), fragment.id, input, packet.vlan());
+        let key = DatagramKey::of(packet, fragment.id, input)?;
         if packet.layout().network?.fragment == Fragment::Later {
             return self
                 .known

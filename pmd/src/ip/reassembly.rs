@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use super::datagram::DatagramKey;
 use crate::base::error::refuse;
-use crate::header::{Layout, ParsedPacket};
+use crate::checksum::Sum;
+use crate::header::{IpVersion, Layout};
 use crate::limits::{MAX_FRAGMENTS, MAX_REASSEMBLY_BUFFERS};
-use crate::lookup::FlowTable;
-use crate::{App, Burst, MAX_BURST, Mbuf, PortId, Result, Worker};
+use crate::lookup::KeyedHash;
+use crate::{App, Burst, Mbuf, PortId, Result, Worker};
 
 const BUFFERS: usize = 1024;
 /// RFC 791's. A longer time would let more identifications come round again.
@@ -31,7 +32,9 @@ const NONE: u32 = u32::MAX;
 ///
 /// RSS gives all fragments of a datagram to one worker, but perhaps not to that of their connection.
 pub struct Reassembler {
-    index: FlowTable<DatagramKey, u32>,
+    hash: KeyedHash,
+    /// The first datagram of each chain. A flow table would take longer to add to and remove from.
+    buckets: Box<[u32]>,
     datagrams: Slots<Datagram>,
     pieces: Slots<Piece>,
     oldest: u32,
@@ -39,12 +42,12 @@ pub struct Reassembler {
     buffers: usize,
     most_buffers: usize,
     timeout: Duration,
-    /// Holds packets only for the length of a call.
-    passed: Burst,
 }
 
 struct Datagram {
     key: DatagramKey,
+    bucket: u32,
+    next_in_bucket: u32,
     deadline: Duration,
     /// Its pieces are listed from the last, so that those which come in order are added and joined with no search.
     last_piece: u32,
@@ -97,7 +100,8 @@ impl Reassembler {
     /// The limit is enforced after each fragment, so there is room for one more.
     fn unchecked(buffers: usize, timeout: Duration) -> Self {
         Self {
-            index: super::index(buffers + 1),
+            hash: KeyedHash::random(),
+            buckets: vec![NONE; 4 * buffers].into(),
             datagrams: Slots::new(buffers + 1),
             pieces: Slots::new(buffers + 1),
             oldest: NONE,
@@ -105,7 +109,6 @@ impl Reassembler {
             buffers: 0,
             most_buffers: buffers,
             timeout,
-            passed: Burst::new(MAX_BURST),
         }
     }
 
@@ -136,16 +139,17 @@ impl Reassembler {
         mut discard: impl FnMut(Mbuf, &'static str),
     ) {
         self.expire(now, &mut discard);
-        for packet in burst.parse().drain() {
-            if let Some(whole) = self.take(packet, input, now, &mut discard) {
-                let pushed = self.passed.push(whole);
-                debug_assert!(pushed.is_ok(), "no burst is longer");
-            }
-            while self.buffers > self.most_buffers {
-                self.abandon(self.oldest, "fragment_evicted", &mut discard);
-            }
-        }
-        burst.take_from(&mut self.passed, MAX_BURST);
+        burst.filter_from(
+            0,
+            #[inline(always)]
+            |packet| {
+                let whole = self.take(packet, input, now, &mut discard);
+                while self.buffers > self.most_buffers {
+                    self.abandon(self.oldest, "fragment_evicted", &mut discard);
+                }
+                whole
+            },
+        );
     }
 
     /// As [`tick`](Self::tick), in a loop of your own.
@@ -164,26 +168,23 @@ impl Reassembler {
     #[inline(always)]
     fn take(
         &mut self,
-        mut packet: ParsedPacket<'_>,
+        mut packet: Mbuf,
         input: PortId,
         now: Duration,
         discard: &mut impl FnMut(Mbuf, &'static str),
     ) -> Option<Mbuf> {
-        let (ends, is_damaged) = (*packet.key(), packet.has_bad_checksum());
-        let read = packet.headers().ok().and_then(|headers| {
-            let fragment = headers.fragment()?;
-            Some((
-                DatagramKey::new(ends, fragment.id, input, headers.vlan()),
-                fragment,
-                headers.is_congested(),
-            ))
-        });
-        let mut packet = packet.into_mbuf();
-        let Some((key, fragment, is_congested)) = read else { return Some(packet) };
-        let Some(slot) = (!is_damaged).then(|| self.find_or_add(key, now)).flatten() else {
-            discard(packet, if is_damaged { "bad_checksum" } else { "fragment_evicted" });
-            return None;
+        let Ok(headers) = packet.parse() else { return Some(packet) };
+        let (Some(fragment), Some(ip)) = (headers.fragment(), headers.layout().network) else {
+            return Some(packet);
         };
+        if ip.version == IpVersion::V4
+            && Sum::of(&headers.bytes()[ip.offset..fragment.payload.start]).checksum() != 0
+        {
+            discard(packet, "bad_checksum");
+            return None;
+        }
+        let Some(key) = DatagramKey::of(&headers, fragment.id, input) else { return Some(packet) };
+        let (slot, is_congested) = (self.find_or_add(key, now), headers.is_congested());
         packet.truncate(fragment.payload.end);
         let (start, headers) = (fragment.offset as u32, fragment.payload.start as u32);
         let buffers = if packet.is_chained() { packet.segments().count() as u32 } else { 1 };
@@ -211,31 +212,37 @@ impl Reassembler {
     }
 
     #[inline(always)]
-    fn find_or_add(&mut self, key: DatagramKey, now: Duration) -> Option<u32> {
+    fn find_or_add(&mut self, key: DatagramKey, now: Duration) -> u32 {
         // A sender's fragments mostly come one after the other.
         if self.datagrams.get(self.newest).is_some_and(|newest| newest.key == key) {
-            return Some(self.newest);
+            return self.newest;
         }
-        let next = self.datagrams.next();
-        let slot = *self.index.lookup([key], Duration::ZERO).get_or_insert(0, next).ok()?;
-        if slot == next {
-            let (deadline, older) =
-                (now.saturating_add(self.timeout), std::mem::replace(&mut self.newest, slot));
-            self.datagrams.add(Datagram {
-                key,
-                deadline,
-                last_piece: NONE,
-                pieces: 0,
-                bytes: 0,
-                len: None,
-                is_congested: false,
-                older,
-                newer: NONE,
-            });
-            *self.datagrams.get_mut(older).map_or(&mut self.oldest, |older| &mut older.newer) =
-                slot;
+        let bucket = (((self.hash.of(&key) >> 32) * self.buckets.len() as u64) >> 32) as u32;
+        let next_in_bucket = self.buckets[bucket as usize];
+        let mut slot = next_in_bucket;
+        while let Some(other) = self.datagrams.get(slot) {
+            if other.key == key {
+                return slot;
+            }
+            slot = other.next_in_bucket;
         }
-        Some(slot)
+        let (deadline, older) = (now.saturating_add(self.timeout), self.newest);
+        let slot = self.datagrams.add(Datagram {
+            key,
+            bucket,
+            next_in_bucket,
+            deadline,
+            last_piece: NONE,
+            pieces: 0,
+            bytes: 0,
+            len: None,
+            is_congested: false,
+            older,
+            newer: NONE,
+        });
+        (self.buckets[bucket as usize], self.newest) = (slot, slot);
+        *self.datagrams.get_mut(older).map_or(&mut self.oldest, |older| &mut older.newer) = slot;
+        slot
     }
 
     #[inline(always)]
@@ -325,10 +332,16 @@ impl Reassembler {
 
     #[inline(always)]
     fn remove(&mut self, slot: u32) -> Datagram {
-        let datagram @ Datagram { key, older, newer, .. } = self.datagrams.take(slot);
+        let datagram @ Datagram { bucket, next_in_bucket, older, newer, .. } =
+            self.datagrams.take(slot);
         *self.datagrams.get_mut(older).map_or(&mut self.oldest, |older| &mut older.newer) = newer;
         *self.datagrams.get_mut(newer).map_or(&mut self.newest, |newer| &mut newer.older) = older;
-        self.index.remove(&key, Duration::ZERO);
+        let mut link = &mut self.buckets[bucket as usize];
+        while *link != slot {
+            let before = *link;
+            link = &mut self.datagrams.get_mut(before).expect("it is listed").next_in_bucket;
+        }
+        *link = next_in_bucket;
         datagram
     }
 }
@@ -345,12 +358,6 @@ impl<T> Slots<T> {
             values: std::iter::repeat_with(|| None).take(capacity).collect(),
             free: (0..capacity as u32).rev().collect(),
         }
-    }
-
-    /// The number that the next value gets.
-    #[inline(always)]
-    fn next(&self) -> u32 {
-        *self.free.last().expect("there is a slot for each buffer")
     }
 
     #[inline(always)]
@@ -385,9 +392,6 @@ impl Clone for Reassembler {
 
 impl std::fmt::Debug for Reassembler {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Reassembler")
-            .field("datagrams", &self.index.len())
-            .field("buffers", &self.buffers)
-            .finish_non_exhaustive()
+        f.debug_struct("Reassembler").field("buffers", &self.buffers).finish_non_exhaustive()
     }
 }

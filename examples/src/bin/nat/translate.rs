@@ -177,7 +177,7 @@ fn inbound(mut packet: Packet, sessions: &mut Sessions, worker: &Worker) -> Resu
     Ok(Next::Send(NextHop::on_link(INSIDE)))
 }
 
-#[inline]
+#[inline(always)]
 fn track_tcp(packet: &mut Packet, is_outbound: bool, sessions: &mut Sessions, worker: &Worker) {
     let Some(flags) = packet.headers.tcp().map(|tcp| tcp.flags) else { return };
     let peer = if is_outbound { packet.destination } else { packet.source };

@@ -12,7 +12,8 @@ const PIECE: usize = 128;
 
 type Block = [u8; BLOCK];
 
-pub(super) struct KeyedHash {
+/// A hash with secrets of its own.
+pub struct KeyedHash {
     /// This is faster, where the CPU has it.
     #[cfg(target_arch = "x86_64")]
     aes: Option<Box<aes::Aes>>,
@@ -26,7 +27,8 @@ fn secret() -> u128 {
 }
 
 impl KeyedHash {
-    pub(super) fn random() -> Self {
+    /// One with new secrets.
+    pub fn random() -> Self {
         Self {
             #[cfg(target_arch = "x86_64")]
             aes: aes::Aes::random().map(Box::new),
@@ -34,8 +36,9 @@ impl KeyedHash {
         }
     }
 
+    /// The hash of `key`. Its high bits are the best.
     #[inline(always)]
-    pub(super) fn of(&self, key: &impl Hash) -> u64 {
+    pub fn of(&self, key: &impl Hash) -> u64 {
         let mut message = Message { hash: self, bytes: [0; PIECE], len: 0 };
         key.hash(&mut message);
         message.finish()
