@@ -66,14 +66,16 @@ impl FlowKey {
     #[inline]
     pub fn five_tuple(&self) -> Option<FiveTuple> {
         let (version, [a, b, c, d]) = (self.version()?, self.ports);
-        let address = |bytes: [u8; 16]| match version {
-            IpVersion::V4 => IpAddr::from([bytes[0], bytes[1], bytes[2], bytes[3]]),
-            IpVersion::V6 => IpAddr::from(bytes),
-        };
-        Some(FiveTuple {
-            source: (address(self.source), u16::from_be_bytes([a, b])).into(),
-            destination: (address(self.destination), u16::from_be_bytes([c, d])).into(),
+        let tuple = |source: IpAddr, destination: IpAddr| FiveTuple {
+            source: (source, u16::from_be_bytes([a, b])).into(),
+            destination: (destination, u16::from_be_bytes([c, d])).into(),
             protocol: self.protocol,
+        };
+        let first = |bytes: &[u8; 16]| IpAddr::from(bytes.as_chunks::<4>().0[0]);
+        // With one branch for both addresses, a caller that wants one version pays for no other.
+        Some(match version {
+            IpVersion::V4 => tuple(first(&self.source), first(&self.destination)),
+            IpVersion::V6 => tuple(self.source.into(), self.destination.into()),
         })
     }
 

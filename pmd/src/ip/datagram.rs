@@ -7,7 +7,7 @@ use crate::header::{Headers, Storage, Vlan};
 
 /// The addresses, and a word with the identification, IPv4's protocol, the port and the VLAN: a fragment from one
 /// network must not become part of another's datagram. Whole words are quick to write, hash and compare.
-#[derive(Clone, Copy, Eq)]
+#[derive(Clone, Copy, Default, Eq)]
 pub(super) struct DatagramKey([u64; 5]);
 
 impl DatagramKey {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::datagram::DatagramKey;
 use crate::base::error::refuse;
 use crate::checksum::Sum;
-use crate::header::{IpVersion, Layout};
+use crate::header::{FragmentHeader, IpVersion, Layout};
 use crate::limits::{MAX_FRAGMENTS, MAX_REASSEMBLY_BUFFERS};
 use crate::lookup::KeyedHash;
 use crate::{App, Burst, Mbuf, PortId, Result, Worker};
@@ -44,6 +44,7 @@ pub struct Reassembler {
     timeout: Duration,
 }
 
+#[derive(Default)]
 struct Datagram {
     key: DatagramKey,
     bucket: u32,
@@ -60,8 +61,9 @@ struct Datagram {
     newer: u32,
 }
 
+#[derive(Default)]
 struct Piece {
-    packet: Mbuf,
+    packet: Option<Mbuf>,
     start: u32,
     end: u32,
     /// Where those bytes begin in the packet.
@@ -101,7 +103,7 @@ impl Reassembler {
     fn unchecked(buffers: usize, timeout: Duration) -> Self {
         Self {
             hash: KeyedHash::random(),
-            buckets: vec![NONE; 4 * buffers].into(),
+            buckets: vec![NONE; (4 * buffers).next_power_of_two()].into(),
             datagrams: Slots::new(buffers + 1),
             pieces: Slots::new(buffers + 1),
             oldest: NONE,
@@ -186,18 +188,8 @@ impl Reassembler {
         let Some(key) = DatagramKey::of(&headers, fragment.id, input) else { return Some(packet) };
         let (slot, is_congested) = (self.find_or_add(key, now), headers.is_congested());
         packet.truncate(fragment.payload.end);
-        let (start, headers) = (fragment.offset as u32, fragment.payload.start as u32);
-        let buffers = if packet.is_chained() { packet.segments().count() as u32 } else { 1 };
-        let piece = Piece {
-            packet,
-            start,
-            end: start + fragment.payload.len() as u32,
-            headers,
-            buffers,
-            before: NONE,
-        };
         self.datagrams.get_mut(slot)?.is_congested |= is_congested;
-        match self.add(slot, piece, fragment.has_more) {
+        match self.add(slot, packet, &fragment) {
             Arrival::Kept => {}
             Arrival::Completes => {
                 return self.join(slot).map_err(|whole| discard(whole, "bad_fragment")).ok();
@@ -217,7 +209,7 @@ impl Reassembler {
         if self.datagrams.get(self.newest).is_some_and(|newest| newest.key == key) {
             return self.newest;
         }
-        let bucket = (((self.hash.of(&key) >> 32) * self.buckets.len() as u64) >> 32) as u32;
+        let bucket = (self.hash.of(&key) >> (self.buckets.len().leading_zeros() + 1)) as u32;
         let next_in_bucket = self.buckets[bucket as usize];
         let mut slot = next_in_bucket;
         while let Some(other) = self.datagrams.get(slot) {
@@ -227,7 +219,8 @@ impl Reassembler {
             slot = other.next_in_bucket;
         }
         let (deadline, older) = (now.saturating_add(self.timeout), self.newest);
-        let slot = self.datagrams.add(Datagram {
+        let (slot, datagram) = self.datagrams.add();
+        *datagram = Datagram {
             key,
             bucket,
             next_in_bucket,
@@ -239,42 +232,45 @@ impl Reassembler {
             is_congested: false,
             older,
             newer: NONE,
-        });
+        };
         (self.buckets[bucket as usize], self.newest) = (slot, slot);
         *self.datagrams.get_mut(older).map_or(&mut self.oldest, |older| &mut older.newer) = slot;
         slot
     }
 
     #[inline(always)]
-    fn add(&mut self, slot: u32, mut piece: Piece, has_more: bool) -> Arrival {
-        let (datagram, len) =
-            (self.datagrams.get_mut(slot).expect("it is listed"), piece.end - piece.start);
+    fn add(&mut self, slot: u32, packet: Mbuf, fragment: &FragmentHeader) -> Arrival {
+        let datagram = self.datagrams.get_mut(slot).expect("it is listed");
+        let (start, len, has_more) =
+            (fragment.offset as u32, fragment.payload.len() as u32, fragment.has_more);
+        let end = start + len;
         let highest = self.pieces.get(datagram.last_piece).map_or(0, |last| last.end);
         let fits = match datagram.len {
-            _ if has_more => len % 8 == 0 && datagram.len.is_none_or(|end| piece.end < end),
-            Some(end) => piece.end == end,
-            None => piece.end > highest,
+            _ if has_more => len % 8 == 0 && datagram.len.is_none_or(|last| end < last),
+            Some(last) => end == last,
+            None => end > highest,
         };
         let (mut after, mut before) = (NONE, datagram.last_piece);
-        while let Some(other) = self.pieces.get(before).filter(|other| other.end > piece.start) {
-            if (other.start, other.end) == (piece.start, piece.end) {
-                return Arrival::Duplicate(piece.packet);
-            } else if other.start < piece.end {
-                return Arrival::Wrong(piece.packet, "fragment_overlap");
+        while let Some(other) = self.pieces.get(before).filter(|other| other.end > start) {
+            if (other.start, other.end) == (start, end) {
+                return Arrival::Duplicate(packet);
+            } else if other.start < end {
+                return Arrival::Wrong(packet, "fragment_overlap");
             }
             (after, before) = (before, other.before);
         }
-        if !fits
-            || len == 0
-            || piece.end > u16::MAX.into()
-            || datagram.pieces as usize == MAX_FRAGMENTS
-        {
-            return Arrival::Wrong(piece.packet, "bad_fragment");
+        if !fits || len == 0 || end > u16::MAX.into() || datagram.pieces as usize == MAX_FRAGMENTS {
+            return Arrival::Wrong(packet, "bad_fragment");
         }
-        datagram.len = if has_more { datagram.len } else { Some(piece.end) };
+        datagram.len = if has_more { datagram.len } else { Some(end) };
         (datagram.pieces, datagram.bytes) = (datagram.pieces + 1, datagram.bytes + len);
-        (self.buffers, piece.before) = (self.buffers + piece.buffers as usize, before);
-        let added = self.pieces.add(piece);
+        let buffers = if packet.is_chained() { packet.segments().count() as u32 } else { 1 };
+        self.buffers += buffers as usize;
+        let (added, piece) = self.pieces.add();
+        (piece.start, piece.end, piece.headers) = (start, end, fragment.payload.start as u32);
+        (piece.buffers, piece.before) = (buffers, before);
+        // A free slot has no packet, so there is nothing to drop.
+        std::mem::forget(piece.packet.replace(packet));
         *self.pieces.get_mut(after).map_or(&mut datagram.last_piece, |after| &mut after.before) =
             added;
         if datagram.len == Some(datagram.bytes) { Arrival::Completes } else { Arrival::Kept }
@@ -283,26 +279,22 @@ impl Reassembler {
     /// Makes the datagram in `slot` one packet. That is an error if it is too long for IP.
     #[inline(always)]
     fn join(&mut self, slot: u32) -> Result<Mbuf, Mbuf> {
-        let datagram = self.remove(slot);
-        let mut piece = self.take_piece(datagram.last_piece);
-        while piece.before != NONE {
-            let mut earlier = self.take_piece(piece.before);
-            let stripped = piece.packet.advance(piece.headers as usize);
-            let joined = earlier.packet.chain(piece.packet);
+        let &Datagram { last_piece, is_congested, .. } = self.remove(slot);
+        let (mut whole, mut headers, mut before) = self.take_piece(last_piece);
+        while before != NONE {
+            let (stripped, later) = (whole.advance(headers), whole);
+            (whole, headers, before) = self.take_piece(before);
+            let joined = whole.chain(later);
             debug_assert!(
                 stripped.is_ok() && joined.is_ok(),
                 "the headers were parsed, and the lengths checked"
             );
-            piece = earlier;
         }
-        let mut whole = piece.packet;
         let network = Layout::parse(whole.data()).and_then(|layout| layout.network);
         if network.and_then(|network| whole.finish_reassembly(&network)).is_none() {
             return Err(whole);
         }
-        if datagram.is_congested
-            && let Ok(mut headers) = whole.parse()
-        {
+        if is_congested && let Ok(mut headers) = whole.parse() {
             headers.mark_congestion();
         }
         Ok(whole)
@@ -317,23 +309,24 @@ impl Reassembler {
     ) {
         let mut next = self.remove(slot).last_piece;
         while next != NONE {
-            let piece = self.take_piece(next);
-            next = piece.before;
-            discard(piece.packet, reason);
+            let (packet, _, before) = self.take_piece(next);
+            next = before;
+            discard(packet, reason);
         }
     }
 
+    /// Returns the piece's packet, the length of its headers, and the piece before.
     #[inline(always)]
-    fn take_piece(&mut self, slot: u32) -> Piece {
-        let piece = self.pieces.take(slot);
+    fn take_piece(&mut self, slot: u32) -> (Mbuf, usize, u32) {
+        let piece = self.pieces.free(slot);
         self.buffers -= piece.buffers as usize;
-        piece
+        (piece.packet.take().expect("it is listed"), piece.headers as usize, piece.before)
     }
 
     #[inline(always)]
-    fn remove(&mut self, slot: u32) -> Datagram {
-        let datagram @ Datagram { bucket, next_in_bucket, older, newer, .. } =
-            self.datagrams.take(slot);
+    fn remove(&mut self, slot: u32) -> &Datagram {
+        let &Datagram { bucket, next_in_bucket, older, newer, .. } =
+            self.datagrams.get(slot).expect("it is listed");
         *self.datagrams.get_mut(older).map_or(&mut self.oldest, |older| &mut older.newer) = newer;
         *self.datagrams.get_mut(newer).map_or(&mut self.newest, |newer| &mut newer.older) = older;
         let mut link = &mut self.buckets[bucket as usize];
@@ -342,45 +335,44 @@ impl Reassembler {
             link = &mut self.datagrams.get_mut(before).expect("it is listed").next_in_bucket;
         }
         *link = next_in_bucket;
-        datagram
+        self.datagrams.free(slot)
     }
 }
 
-/// Values that keep their numbers.
+/// Values that keep their numbers. They are written in place, since the copy of a value that was just made stalls.
 struct Slots<T> {
-    values: Vec<Option<T>>,
+    values: Box<[T]>,
     free: Vec<u32>,
 }
 
-impl<T> Slots<T> {
+impl<T: Default> Slots<T> {
     fn new(capacity: usize) -> Self {
         Self {
-            values: std::iter::repeat_with(|| None).take(capacity).collect(),
+            values: std::iter::repeat_with(T::default).take(capacity).collect(),
             free: (0..capacity as u32).rev().collect(),
         }
     }
 
     #[inline(always)]
-    fn add(&mut self, value: T) -> u32 {
+    fn add(&mut self) -> (u32, &mut T) {
         let slot = self.free.pop().expect("there is a slot for each buffer");
-        self.values[slot as usize] = Some(value);
-        slot
+        (slot, &mut self.values[slot as usize])
     }
 
     #[inline(always)]
-    fn take(&mut self, slot: u32) -> T {
+    fn free(&mut self, slot: u32) -> &mut T {
         self.free.push(slot);
-        self.values[slot as usize].take().expect("it is listed")
+        &mut self.values[slot as usize]
     }
 
     #[inline(always)]
     fn get(&self, slot: u32) -> Option<&T> {
-        self.values.get(slot as usize)?.as_ref()
+        self.values.get(slot as usize)
     }
 
     #[inline(always)]
     fn get_mut(&mut self, slot: u32) -> Option<&mut T> {
-        self.values.get_mut(slot as usize)?.as_mut()
+        self.values.get_mut(slot as usize)
     }
 }
 

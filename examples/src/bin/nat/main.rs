@@ -28,7 +28,7 @@ use pollmode::lookup::{FlowTable, IpNet, Ipv4Net};
 use pollmode::{App, Burst, Rss, StageHandle, Worker};
 use ports::{Endpoint, Ports};
 use session::Session;
-use translate::{INSIDE, Next, OUTSIDE, Translator};
+use translate::{Flow, INSIDE, Next, OUTSIDE, Translator};
 
 const USAGE: &str = "usage: nat INSIDE IP/LEN OUTSIDE IP/LEN GATEWAY [workers=N] [sessions=N] [addresses=N] [gateway_mac=MAC]";
 
@@ -38,22 +38,26 @@ struct Nat {
     fragments: Reassembler,
     translator: Translator,
     sessions: FlowTable<Endpoint, Session>,
-    /// The inside end of each packet of the burst.
-    keys: Vec<Endpoint>,
+    /// Of each packet of the burst.
+    flows: Vec<Option<Flow>>,
 }
 
 impl Nat {
     fn handle(&mut self, burst: &mut Burst, worker: &mut Worker) {
         let now = worker.now();
         self.expire(now);
-        let Self { host, fragments, translator, sessions, keys } = self;
+        let Self { host, fragments, translator, sessions, flows } = self;
         host.receive(burst, worker);
         fragments.reassemble(burst, worker);
-        keys.clear();
-        keys.extend(burst.parse().connections().map(|flow| translator.inside_end(flow, worker)));
-        let mut found = sessions.lookup(keys.iter().copied(), now);
-        for (mut packet, &key) in burst.parse().drain().zip(&*keys) {
-            match translator.translate(&mut packet, key, &mut found, worker) {
+        flows.clear();
+        flows.extend(
+            burst.parse().connections().map(|connection| translator.flow(connection?, worker)),
+        );
+        let keys =
+            flows.iter().map(|flow| flow.as_ref().map_or(Endpoint::NONE, |flow| flow.inside));
+        let mut found = sessions.lookup(keys, now);
+        for (mut packet, flow) in burst.parse().drain().zip(&*flows) {
+            match translator.translate(&mut packet, flow.as_ref(), &mut found, worker) {
                 Ok(Next::Send(hop)) => host.send(hop, packet.into_mbuf(), worker),
                 Ok(Next::Worker(index)) => worker.hand_to(index, packet.into_mbuf()),
                 Ok(Next::Local) => host.answer(packet.into_mbuf(), worker),
@@ -116,6 +120,8 @@ fn app(arguments: &[&str]) -> Result<(App, StageHandle<Nat>), Box<dyn Error>> {
         Some(mac) => host.add_neighbour(gateway.parse()?, mac)?,
         None => host.next_hop(gateway.parse()?)?,
     };
+    let [inside, outside] =
+        [inside, outside].map(|net| net.network().to_bits()..=net.broadcast().to_bits());
     let translator =
         Translator { inside, outside, gateway, ports: Arc::new(Ports::new(public[0], addresses)) };
     let state = move |_| {
@@ -126,7 +132,7 @@ fn app(arguments: &[&str]) -> Result<(App, StageHandle<Nat>), Box<dyn Error>> {
             fragments,
             translator,
             sessions,
-            keys: Vec::with_capacity(512),
+            flows: Vec::with_capacity(512),
         })
     };
     let stage =

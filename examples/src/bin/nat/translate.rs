@@ -1,11 +1,12 @@
 //! What becomes of one packet.
 
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{SocketAddr, SocketAddrV4};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use pollmode::header::{FiveTuple, Headers, Icmp, IcmpError, PacketBytes, ParsedPacket};
 use pollmode::ip::{NextHop, Refusal};
-use pollmode::lookup::{Found, Ipv4Net};
+use pollmode::lookup::Found;
 use pollmode::{PortId, Worker};
 
 use crate::ports::{Endpoint, Ports};
@@ -23,99 +24,89 @@ pub enum Next {
 
 #[derive(Clone)]
 pub struct Translator {
-    pub inside: Ipv4Net,
-    pub outside: Ipv4Net,
+    /// The two networks' addresses, as numbers, which are quicker to compare.
+    pub inside: RangeInclusive<u32>,
+    pub outside: RangeInclusive<u32>,
     pub gateway: NextHop,
     pub ports: Arc<Ports>,
 }
 
 type Sessions<'a> = Found<'a, Endpoint, Session>;
+type Packet<'a> = Headers<PacketBytes<'a>>;
 
-/// A packet, with what is known of it.
-struct Packet<'a> {
-    headers: Headers<PacketBytes<'a>>,
-    position: usize,
+/// The ends of a packet's connection.
+pub struct Flow {
     source: SocketAddrV4,
     destination: SocketAddrV4,
-    inside: Endpoint,
-}
-
-fn ends(flow: FiveTuple) -> Option<(SocketAddrV4, SocketAddrV4)> {
-    match (flow.source, flow.destination) {
-        (SocketAddr::V4(source), SocketAddr::V4(destination)) => Some((source, destination)),
-        _ => None,
-    }
+    is_inbound: bool,
+    /// The key of its session.
+    pub inside: Endpoint,
 }
 
 impl Translator {
-    /// A packet between two inside hosts goes out, and is then handed on to come in.
-    fn is_inbound(&self, source: Ipv4Addr, worker: &Worker) -> bool {
-        worker.input() == OUTSIDE || (worker.is_handed() && self.ports.is_public(source))
-    }
-
-    /// The key of a packet's session.
-    #[inline]
-    pub fn inside_end(&self, flow: Option<FiveTuple>, worker: &Worker) -> Endpoint {
-        let Some((flow, (source, destination))) = flow.zip(flow.and_then(ends)) else {
-            return Endpoint::NONE;
+    #[inline(always)]
+    pub fn flow(&self, connection: FiveTuple, worker: &Worker) -> Option<Flow> {
+        let (SocketAddr::V4(source), SocketAddr::V4(destination)) =
+            (connection.source, connection.destination)
+        else {
+            return None;
         };
-        if self.is_inbound(*source.ip(), worker) {
-            self.ports.holder(destination, flow.protocol)
+        // A packet between two inside hosts goes out, and is then handed on to come in.
+        let is_inbound =
+            worker.input() == OUTSIDE || (worker.is_handed() && self.ports.is_public(*source.ip()));
+        let inside = if is_inbound {
+            self.ports.holder(destination, connection.protocol)
         } else {
-            Endpoint::new(source, flow.protocol)
-        }
+            Endpoint::new(source, connection.protocol)
+        };
+        Some(Flow { source, destination, is_inbound, inside })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn translate(
         &self,
         packet: &mut ParsedPacket,
-        inside: Endpoint,
+        flow: Option<&Flow>,
         sessions: &mut Sessions,
         worker: &mut Worker,
     ) -> Result<Next, Refusal> {
-        let (position, headers) = (packet.position(), packet.headers().or(Err("malformed"))?);
-        let (source, destination) = headers.connection().and_then(ends).ok_or("untranslatable")?;
-        let is_inbound = self.is_inbound(*source.ip(), worker);
-        if self.inside.contains(source.ip()) == is_inbound {
+        let (position, mut packet) = (packet.position(), packet.headers().or(Err("malformed"))?);
+        let flow = flow.ok_or("untranslatable")?;
+        if self.inside.contains(&flow.source.ip().to_bits()) == flow.is_inbound {
             return Err("bad_source".into());
-        } else if inside == Endpoint::NONE {
+        } else if flow.inside == Endpoint::NONE {
             // A stranger learns no more than that a ping is answered.
-            return if headers.echo_id().is_some() {
-                Ok(Next::Local)
-            } else {
-                Err("no_session".into())
-            };
+            return packet.echo_id().map(|_| Next::Local).ok_or("no_session".into());
         }
-        let owner = inside.address().ip().to_bits() % worker.workers() as u32;
+        let owner = flow.inside.address().ip().to_bits() % worker.workers() as u32;
         if owner as usize != worker.index() {
-            return Ok(Next::Worker(owner as usize));
-        }
-        let packet = Packet { headers, position, source, destination, inside };
-        if is_inbound {
-            inbound(packet, sessions, worker)
+            Ok(Next::Worker(owner as usize))
+        } else if flow.is_inbound {
+            inbound(&mut packet, flow, position, sessions, worker)
         } else {
-            self.outbound(packet, sessions, worker)
+            self.outbound(&mut packet, flow, position, sessions, worker)
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn outbound(
         &self,
-        mut packet: Packet,
+        packet: &mut Packet,
+        flow: &Flow,
+        position: usize,
         sessions: &mut Sessions,
         worker: &mut Worker,
     ) -> Result<Next, Refusal> {
-        let Packet { position, destination, inside, .. } = packet;
+        let &Flow { destination, inside, .. } = flow;
         let is_hairpin = self.ports.is_public(*destination.ip());
-        if self.inside.contains(destination.ip())
+        if self.inside.contains(&destination.ip().to_bits())
             || matches!(destination.ip().octets()[0], 0 | 127 | 224..)
             || (is_hairpin && self.ports.holder(destination, inside.protocol()) == Endpoint::NONE)
         {
             return Ok(Next::Local);
         }
-        packet.headers.take_hop_within(worker.mtu(if is_hairpin { INSIDE } else { OUTSIDE }))?;
-        let public = if packet.headers.icmp().is_some_and(|icmp| icmp.kind != Icmp::ECHO_REQUEST) {
+        packet.take_hop_within(worker.mtu(if is_hairpin { INSIDE } else { OUTSIDE }))?;
+        let public = if packet.icmp().is_some_and(|icmp| icmp.kind != Icmp::ECHO_REQUEST) {
             // An error neither opens nor refreshes a session.
             sessions.peek(position).ok_or("no_session")?.public
         } else if let Some(session) = sessions.get_mut(position) {
@@ -123,11 +114,11 @@ impl Translator {
         } else {
             self.open(position, inside, destination, sessions, worker)?
         };
-        track_tcp(&mut packet, true, sessions, worker);
-        packet.headers.translate_source(public.into()).then_some(()).ok_or("untranslatable")?;
+        track_tcp(packet, flow, position, sessions, worker);
+        packet.translate_source(public.into()).then_some(()).ok_or("untranslatable")?;
         Ok(if is_hairpin {
             Next::Worker(worker.index())
-        } else if self.outside.contains(destination.ip()) {
+        } else if self.outside.contains(&destination.ip().to_bits()) {
             Next::Send(NextHop::on_link(OUTSIDE))
         } else {
             Next::Send(self.gateway)
@@ -157,34 +148,44 @@ impl Translator {
     }
 }
 
-#[inline]
-fn inbound(mut packet: Packet, sessions: &mut Sessions, worker: &Worker) -> Result<Next, Refusal> {
-    let session =
-        sessions.peek(packet.position).filter(|session| session.public == packet.destination);
-    let is_from_peer = session.ok_or("no_session")?.peer == packet.source;
+#[inline(always)]
+fn inbound(
+    packet: &mut Packet,
+    flow: &Flow,
+    position: usize,
+    sessions: &mut Sessions,
+    worker: &Worker,
+) -> Result<Next, Refusal> {
+    let session = sessions.peek(position).filter(|session| session.public == flow.destination);
+    let is_from_peer = session.ok_or("no_session")?.peer == flow.source;
     if worker.input() == OUTSIDE {
-        packet.headers.take_hop_within(worker.mtu(INSIDE))?;
+        packet.take_hop_within(worker.mtu(INSIDE))?;
     }
     // Otherwise anybody could keep a session alive, or cut it short.
     if is_from_peer {
-        track_tcp(&mut packet, false, sessions, worker);
+        track_tcp(packet, flow, position, sessions, worker);
     }
     packet
-        .headers
-        .translate_destination(packet.inside.address().into())
+        .translate_destination(flow.inside.address().into())
         .then_some(())
         .ok_or("untranslatable")?;
     Ok(Next::Send(NextHop::on_link(INSIDE)))
 }
 
 #[inline(always)]
-fn track_tcp(packet: &mut Packet, is_outbound: bool, sessions: &mut Sessions, worker: &Worker) {
-    let Some(flags) = packet.headers.tcp().map(|tcp| tcp.flags) else { return };
-    let peer = if is_outbound { packet.destination } else { packet.source };
+fn track_tcp(
+    packet: &mut Packet,
+    flow: &Flow,
+    position: usize,
+    sessions: &mut Sessions,
+    worker: &Worker,
+) {
+    let Some(flags) = packet.tcp().map(|tcp| tcp.flags) else { return };
+    let peer = if flow.is_inbound { flow.source } else { flow.destination };
     if let Some(timeout) =
-        sessions.get_mut(packet.position).map(|session| session.track(peer, is_outbound, flags))
+        sessions.get_mut(position).map(|session| session.track(peer, !flow.is_inbound, flags))
     {
-        sessions.expire_after(packet.position, timeout);
+        sessions.expire_after(position, timeout);
     }
-    packet.headers.clamp_mss(worker.mtu(INSIDE).min(worker.mtu(OUTSIDE)) - 40);
+    packet.clamp_mss(worker.mtu(INSIDE).min(worker.mtu(OUTSIDE)) - 40);
 }
