@@ -10,5 +10,5 @@ mod symmetric;
 mod toeplitz;
 
 pub use config::{RssConfig, RssError, RssFields, RssFunction, RssKey, RssOnly, RssOptions};
-pub use soft_rss::{SoftRss, share_of};
+pub use soft_rss::{SoftRss, connection_hash};
 pub use toeplitz::{Block, Method, Toeplitz};

@@ -241,13 +241,12 @@ impl SoftRss {
     }
 }
 
-/// Which of `count` outputs the connection that `frame` belongs to gets, in both its directions. A frame that is
-/// not IP gets the first. With `inner`, that is the innermost connection of a tunnel.
+/// A hash of the connection that `frame` belongs to, the same in both its directions and in every process. A frame
+/// that is not IP has none. With `inner`, that is the innermost connection of a tunnel.
 #[inline]
-pub fn share_of(frame: &[u8], count: usize, inner: bool) -> usize {
+pub fn connection_hash(frame: &[u8], inner: bool) -> Option<u64> {
     let key = key_of(frame, inner);
-    let Some(ports) = ports_to_hash(RssFields::all(), &key) else { return 0 };
-    ((u128::from(SymmetricHash::UNKEYED.of(&key, ports)) * count as u128) >> 64) as usize
+    Some(SymmetricHash::UNKEYED.of(&key, ports_to_hash(RssFields::all(), &key)?))
 }
 
 /// The key as a card would hash it: a fragment has no ports, and a packet whose lengths are wrong is hashed too.

@@ -40,10 +40,12 @@ impl Deployment {
                 let [from, to] = [stream.rx, stream.tx].map(|end| {
                     end.map_or("none".to_owned(), |queue| self.outline.queue_name(queue))
                 });
-                let spread = match stream.spread {
-                    None => "",
-                    Some(Spread::Hash | Spread::InnerHash) => ", its share by hash",
-                    Some(Spread::Copy) => ", a copy",
+                let spread = match stream.spread.zip(stream.share) {
+                    None => String::new(),
+                    Some((Spread::Copy, _)) => ", a copy".into(),
+                    Some((_, share)) if share.is_standby => ", a standby".into(),
+                    Some((_, share)) if share.weight == 1 => ", its share by hash".into(),
+                    Some((_, share)) => format!(", its share by hash, of weight {}", share.weight),
                 };
                 writeln!(f, "    {}", printable(&format!("{from} -> {to} ({mode}{spread})")))?;
             }

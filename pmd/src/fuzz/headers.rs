@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use etherparse::PacketBuilder;
 use pollmode_fuzz::Input;
 use pollmode_rss::flow::{Hits, Matcher, PatternFilter, Prepared, parse_pattern};
-use pollmode_rss::{SoftRss, share_of};
+use pollmode_rss::{SoftRss, connection_hash};
 use pollmode_testbed::tunnels;
 use pollmode_txq::{CutAt, Segmenter};
 
@@ -200,7 +200,7 @@ fn fuzz_headers() {
         let mut input = Input::new(input);
         let (size, header, frame) =
             (u16::from_le_bytes(input.array()), input.array(), input.rest());
-        assert!(share_of(frame, 3, false) < 3 && share_of(frame, 3, true) < 3);
+        let _ = (connection_hash(frame, false), connection_hash(frame, true));
         let _ = (filter.passes(frame), vnet_header::delegate(&mut frame.to_vec(), Some(size)));
         look_inside(frame);
         let _ = NeighbourMessage::parse(frame).map(|message| message.reply(MacAddr([2; 6]), true));

@@ -177,6 +177,19 @@ pub struct Stream {
     pub tx: Option<QueueId>,
     /// How it shares its receive queue with other streams of its worker. They must all agree.
     pub(crate) spread: Option<Spread>,
+    /// Given with `spread`.
+    pub(crate) share: Option<Share>,
+}
+
+/// What decides which connections an output gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Share {
+    pub(crate) name_hash: u64,
+    pub(crate) weight: u16,
+    /// Whether it gets only those of outputs that have no link.
+    pub(crate) is_standby: bool,
+    /// How long it must have its link again before they come back to it.
+    pub(crate) return_after: std::time::Duration,
 }
 
 /// How several streams share the packets of one receive queue. A full output loses only its own share.
@@ -185,7 +198,7 @@ pub struct Stream {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub(crate) enum Spread {
-    /// Each gets some of the connections, both directions of each. The first gets all that is not IP.
+    /// Each gets some of the connections, both directions of each. The first with a link gets all that is not IP.
     Hash,
     /// Likewise, by the innermost connection of a tunnel.
     InnerHash,
@@ -196,7 +209,7 @@ pub(crate) enum Spread {
 impl Stream {
     /// A stream from `rx` to `tx`, either of which may be `None`.
     pub fn new(rx: impl Into<Option<QueueId>>, tx: impl Into<Option<QueueId>>) -> Self {
-        Self { rx: rx.into(), tx: tx.into(), spread: None }
+        Self { rx: rx.into(), tx: tx.into(), spread: None, share: None }
     }
 
     /// The port that it sends on or, with none, receives from.

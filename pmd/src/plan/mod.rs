@@ -8,8 +8,8 @@ mod port;
 mod rss;
 mod workers;
 
-pub(crate) use config::Spread;
 pub use config::{Config, Idle, MemoryConfig, Retry, Stream, WorkerConfig};
+pub(crate) use config::{Share, Spread};
 pub(crate) use memory::check_memory;
 pub(crate) use pools::PoolPlan;
 use pools::Sizing;

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
+use crossbeam::utils::CachePadded;
 use pollmode_rss::SoftRss;
 
 use super::{Port, State};
@@ -13,7 +15,8 @@ use crate::{PortConfig, Rss, Table};
 /// Each clone is a reader of its own.
 #[derive(Clone, Default)]
 pub(crate) struct LiveStatus {
-    link: Arc<Link>,
+    /// Workers read this for each packet, so it shares its cache line with nothing that one writes.
+    link: Arc<CachePadded<Link>>,
     queues: Table<QueueMap>,
 }
 
@@ -22,6 +25,9 @@ struct Link {
     /// The address, and above it the MTU.
     word: AtomicU64,
     is_up: AtomicBool,
+    /// When it came back after its last loss, in nanoseconds of the steady clock. It is 0 if it was never lost.
+    returned_at: AtomicU64,
+    was_ever_up: AtomicBool,
 }
 
 /// Which receive queue a flow arrives on.
@@ -51,6 +57,17 @@ impl LiveStatus {
         self.link.is_up.load(Ordering::Relaxed)
     }
 
+    /// For how long it has had a link, if it has one. One that was never lost has had it for ever.
+    #[inline]
+    pub(crate) fn up_for(&self, now: impl FnOnce() -> Duration) -> Option<Duration> {
+        self.link.is_up.load(Ordering::Acquire).then(|| {
+            match self.link.returned_at.load(Ordering::Relaxed) {
+                0 => Duration::MAX,
+                nanos => now().saturating_sub(Duration::from_nanos(nanos)),
+            }
+        })
+    }
+
     pub(crate) fn queue_of(&mut self, flow: FiveTuple) -> Option<u16> {
         match self.queues.get() {
             QueueMap::First => Some(0),
@@ -73,13 +90,18 @@ impl State {
     }
 
     pub(super) fn publish_link(&self, status: &Status) {
-        let (Link { word, is_up }, mut bytes) = (&*self.live.link, [0; 8]);
+        let (Link { word, is_up, returned_at, was_ever_up }, mut bytes) =
+            (&**self.live.link, [0; 8]);
         bytes[..6].copy_from_slice(&status.mac.0);
         word.store(
             u64::from_le_bytes(bytes) | u64::from(self.mtu(status)) << 48,
             Ordering::Relaxed,
         );
-        is_up.store(status.link_up && self.is_started(), Ordering::Relaxed);
+        let has_link = status.link_up && self.is_started();
+        if has_link && !is_up.load(Ordering::Relaxed) && was_ever_up.swap(true, Ordering::Relaxed) {
+            returned_at.store((self.clock.steady().as_nanos() as u64).max(1), Ordering::Relaxed);
+        }
+        is_up.store(has_link, Ordering::Release);
     }
 
     pub(super) fn publish_queue_map(&self, status: &Status) {

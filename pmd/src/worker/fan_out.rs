@@ -1,32 +1,50 @@
 //! One receive queue that feeds several streams.
 
-use pollmode_rss::share_of;
+use pollmode_rss::connection_hash;
 
 use super::fwd_stream::FwdStream;
-use super::{Forward, StreamReport};
-use crate::{Burst, Caches, RxQueue, Sleeper, Spread};
+use super::shares::Shares;
+use super::{Forward, StreamReport, Wait};
+use crate::port::LiveStatus;
+use crate::{Burst, Caches, Clock, Runtime, RxQueue, Sleeper, Spread};
 
 pub(super) struct FanOut<F> {
     pub(super) rx: RxQueue,
     burst: Burst,
     spread: Spread,
+    shares: Shares,
+    /// The outputs' links. A file waits for its outputs, so its fan-out follows none.
+    links: Vec<LiveStatus>,
+    clock: Clock,
     pub(super) streams: Vec<FwdStream<F>>,
 }
 
 impl<F: Forward> FanOut<F> {
     pub(super) fn new(
+        runtime: &Runtime,
         rx: RxQueue,
         streams: Vec<FwdStream<F>>,
         spread: Spread,
-        burst: usize,
     ) -> Self {
-        Self { rx, burst: Burst::for_receiving(burst), spread, streams }
+        let (config, planned) = (runtime.plan().config(), streams.iter().map(FwdStream::planned));
+        let shares = Shares::new(planned.clone().filter_map(|(stream, _)| stream.share).collect());
+        let links = planned
+            .filter(|&(_, wait)| wait != Wait::Forever && spread != Spread::Copy)
+            .map(|(stream, _)| runtime.ports()[stream.home_port()].live_status())
+            .collect();
+        let (burst, clock) = (Burst::for_receiving(config.burst), config.clock.clone());
+        Self { rx, burst, spread, shares, links, clock, streams }
     }
 
     /// Moves one burst. Returns whether any packet moved.
     pub(super) fn poll(&mut self, caches: &mut Caches) -> bool {
         let has_received = !self.is_paused() && self.rx.receive(&mut self.burst, caches) > 0;
-        self.distribute(caches);
+        if has_received {
+            let mut now = None;
+            let mut now = || *now.get_or_insert_with(|| self.clock.steady());
+            self.shares.follow(self.links.iter().map(|link| link.up_for(&mut now)));
+            self.distribute(caches);
+        }
         self.streams
             .iter_mut()
             .fold(has_received, |moved, stream| stream.poll_share(caches) | moved)
@@ -41,7 +59,8 @@ impl<F: Forward> FanOut<F> {
             let index = match self.spread {
                 Spread::Hash | Spread::InnerHash => {
                     packet.gather_headers();
-                    share_of(packet.data(), self.streams.len(), self.spread == Spread::InnerHash)
+                    self.shares
+                        .output(connection_hash(packet.data(), self.spread == Spread::InnerHash))
                 }
                 Spread::Copy => {
                     self.streams[1..]

@@ -53,6 +53,10 @@ impl<F: Forward> FwdStream<F> {
         }
     }
 
+    pub(super) fn planned(&self) -> (Stream, Wait) {
+        (self.report.stream, self.report.wait)
+    }
+
     /// Sends a burst of what the forwarder wants sent before anything is received. Returns whether there
     /// may be more.
     pub(super) fn prime(&mut self, caches: &mut Caches) -> bool {

@@ -11,6 +11,7 @@ mod lcore;
 mod loop_body;
 mod output;
 mod report;
+mod shares;
 mod streams;
 mod tx_handles;
 mod wait;
@@ -28,6 +29,7 @@ pub use forward::{Context, Forward};
 use lcore::{Command, Commander, IdleAction, Lcore};
 use pollmode_mbuf::thread_counts;
 pub use report::{StreamReport, WorkerReport};
+pub(crate) use shares::hash_name;
 use streams::Streams;
 pub(crate) use wait::{Wait, Waits};
 pub(crate) use {

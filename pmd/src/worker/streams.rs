@@ -49,8 +49,8 @@ impl<F: Forward> Streams<F> {
                 direct.push(make(stream.rx.map(input).transpose()?));
             }
         }
-        let burst = runtime.plan().config().burst;
-        let fan_out = |(rx, (spread, streams))| Ok(FanOut::new(input(rx)?, streams, spread, burst));
+        let fan_out =
+            |(rx, (spread, streams))| Ok(FanOut::new(runtime, input(rx)?, streams, spread));
         let fan_outs = shared.into_iter().map(fan_out).collect::<Result<_>>()?;
         Ok(Self { direct, fan_outs, primed: 0, caches })
     }

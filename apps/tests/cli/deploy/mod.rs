@@ -14,6 +14,7 @@ mod memory;
 mod overwriting;
 mod reload;
 mod sockets;
+mod spreading;
 mod surface;
 mod vlans;
 mod waiting;

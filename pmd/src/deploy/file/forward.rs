@@ -5,6 +5,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::node::{Diagnostic, Located, Node};
 use super::port::PortDraft;
+use super::shares;
 use super::value_type::{self, ValueType};
 use crate::deploy::{Loader, Maker, Role};
 use crate::service::ForwardEntry;
@@ -19,7 +20,7 @@ pub(super) struct StreamGroup {
 }
 
 /// A port, and the place in the file that names it.
-type End<'a> = (PortId, Node<'a>);
+pub(super) type End<'a> = (PortId, Node<'a>);
 
 type Entry = (ForwardEntry, Maker);
 
@@ -47,9 +48,15 @@ pub(super) fn read_all<'a>(
             Some("inner_hash") => Spread::InnerHash,
             _ => Spread::Hash,
         };
-        groups.extend(connect(ports, &from, &to, spread, index)?);
+        let outputs = [to.clone(), ends(node, "standby", ports)?].concat();
+        let is_hashed = spread != Spread::Copy
+            && !from.is_empty()
+            && !to.is_empty()
+            && (outputs.len() > 1 || (both_ways && from.len() > 1));
+        shares::check(node, &outputs, is_hashed)?;
+        groups.extend(connect(ports, &from, &outputs, spread, (index, node))?);
         if both_ways {
-            groups.extend(connect(ports, &to, &from, spread, index)?);
+            groups.extend(connect(ports, &outputs, &from, spread, (index, node))?);
         }
 
         let names = |ends: &[End<'_>]| {
@@ -94,8 +101,10 @@ fn connect(
     from: &[End<'_>],
     to: &[End<'_>],
     spread: Spread,
-    forward: usize,
+    (forward, table): (usize, Node<'_>),
 ) -> Located<Vec<StreamGroup>> {
+    let share = |&(port, _): &End<'_>| shares::read(table, &ports[port].entry.name);
+    let shares = to.iter().map(share).collect::<Located<Vec<_>>>()?;
     let (mut groups, spread) = (Vec::new(), (to.len() > 1).then_some(spread));
     for &(port, node) in from {
         if std::mem::replace(&mut ports[port].receives, true) {
@@ -107,8 +116,14 @@ fn connect(
         }
         for queue in (0..ports[port].queues).map(|queue| QueueId::new(port, queue)) {
             let outputs = to.iter().map(|&(output, _)| next_queue(ports, output));
-            let mut streams: Vec<_> =
-                outputs.map(|tx| Stream { spread, ..Stream::new(queue, tx) }).collect();
+            let mut streams: Vec<_> = outputs
+                .zip(&shares)
+                .map(|(tx, &share)| Stream {
+                    spread,
+                    share: spread.and(Some(share)),
+                    ..Stream::new(queue, tx)
+                })
+                .collect();
             streams.extend(to.is_empty().then(|| Stream::new(queue, None)));
             groups.push(StreamGroup { queue, streams, forward });
         }

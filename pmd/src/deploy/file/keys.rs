@@ -200,6 +200,13 @@ const FORWARD: &[Key] = &[
         Choice(&["hash", "inner_hash", "copy"]),
         "How several outputs share the packets. Default: hash",
     ),
+    Key::new("weights", Free, "The outputs' shares, by port: 1 to 1000. Default: 1"),
+    Key::new("standby", PORT_NAMES, "Outputs that take the share of one that has lost its link"),
+    Key::new(
+        "return_after",
+        Text("30s"),
+        "How long an output must have its link again before its connections return. Default: 5s",
+    ),
     Key::new("mode", Mode, "What to do to each packet. Default: io"),
     Key::new("bidirectional", Switch, "Forward the other way too. Default: false"),
 ];

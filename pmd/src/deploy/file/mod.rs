@@ -10,6 +10,7 @@ mod port;
 mod require;
 mod schema;
 mod secrets;
+mod shares;
 mod source;
 mod steering;
 mod value_type;
