@@ -139,7 +139,7 @@ fn there_is_no_error_where_the_rfcs_forbid_one() {
             );
         }
         let to_group = udp(client, end(nobody[0])).to_vec();
-        assert_eq!(error(IcmpError::TooBig(1280), router, &to_group).is_some(), is_ipv6);
+        assert_eq!(error(IcmpError::TooBig(1280), router, &to_group), None);
     }
     let [client, _, server, router] = hosts(false);
     let mut later_fragment = Frame::udp(client, server, &[0; 16]).to_vec();

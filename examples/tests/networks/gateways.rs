@@ -117,6 +117,9 @@ fn the_router_carries_both_ips_over_narrow_links() {
         eventually("ping crosses", || pings(&client, first) && pings(&client, last));
         assert_eq!([hops(&client, "", last), hops(&client, "-I", last)], [path; 2]);
         assert_eq!(hops(&client, "", first), [first]);
+        assert!(
+            client.inside(|| run(&format!("ping -c1 -W30 -s4000 {first}"))).contains("4008 bytes")
+        );
         assert_eq!(echoes_datagram(&client, &server, [own, last]), own);
         forget_mtus(&client);
         discovers(&client, last, &[1400, 1300]);

@@ -157,8 +157,9 @@ impl Mbuf {
 
     fn plan_cuts(&mut self, id: u32) -> Result<Cuts, FragmentError> {
         let headers = self.parse().or(Err(FragmentError::Malformed))?;
-        let (network, frame) =
+        let (mut network, frame) =
             (headers.layout.network.ok_or(FragmentError::Malformed)?, headers.bytes());
+        network.end = network.offset + headers.ip_len();
         if let Some(ip) = headers.ipv4() {
             if headers.fragment().is_some_and(|it| it.offset + it.payload.len() > u16::MAX.into()) {
                 return Err(FragmentError::Malformed);

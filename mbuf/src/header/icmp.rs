@@ -100,12 +100,10 @@ impl<'a> Frame<'a> {
                 icmp.kind >= 128 && icmp.kind != REDIRECT_V6
             }
         };
-        // IPv6 finds a group's path MTU in the same way as a host's.
-        let may_be_to_group = !is_old && matches!(error, IcmpError::TooBig(_));
         if source.is_ipv4() != is_old
             || !packet.icmp().is_none_or(is_query)
             || (is_old && network.fragment == Fragment::Later)
-            || !(is_unicast(flow.destination.ip()) || may_be_to_group)
+            || !is_unicast(flow.destination.ip())
             || (link.source.is_multicast() || link.destination.is_multicast())
             || !is_unicast(flow.source.ip())
         {
@@ -178,7 +176,7 @@ impl<B: StorageMut> Headers<B> {
     /// error quotes the packet as it came. IPv4 that is too long passes if it may be fragmented.
     #[inline(always)]
     pub fn take_hop_within(&mut self, mtu: u16) -> Result<(), IcmpError> {
-        if self.layout.network.is_some_and(|ip| ip.end - ip.offset > mtu.into()) {
+        if self.ip_len() > mtu.into() {
             std::hint::cold_path();
             let (may_split, ttl) = match (self.ipv4(), self.ipv6()) {
                 (Some(ip), _) => (ip.may_be_fragmented(), ip.ttl),

@@ -143,6 +143,18 @@ impl<B: Storage> Headers<B> {
         Vlan::at(self.bytes(), Ethernet::LEN).filter(|_| self.layout.link_len > Ethernet::LEN)
     }
 
+    /// The length of the IP packet, or 0. UDP's own length may end the network layer sooner.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn ip_len(&self) -> usize {
+        let stated = match self.ipv4() {
+            Some(ip) => ip.total_len.get().into(),
+            None => self.ipv6().map_or(0, |ip| Ipv6::LEN + usize::from(ip.payload_len.get())),
+        };
+        // A packet that has yet to be segmented may state none.
+        self.layout.network.map_or(0, |ip| stated.max(ip.end - ip.offset))
+    }
+
     /// The tunnel, labels or session of PPP that the packet has after these headers.
     pub fn encapsulation(&self) -> Option<Encapsulation> {
         self.layout.encapsulation(self.bytes())

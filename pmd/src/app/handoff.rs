@@ -11,14 +11,23 @@ use crate::base::error::OrCannot;
 use crate::worker::Wait;
 use crate::{Burst, MAX_BURST, Mbuf, Result, Sleeper};
 
-/// How many packets can be on their way to one worker.
-pub(super) const DEPTH: usize = 1024;
+/// How many live packets can be on their way to one worker.
+const DEPTH: usize = 1024;
+/// The same, and then how many that can wait.
+pub(super) const DEPTHS: [usize; 2] = [DEPTH, 256];
 
 struct Handed {
     packet: Mbuf,
     target: u16,
     input: u16,
     wait: Wait,
+}
+
+impl Handed {
+    /// Packets that can wait have a ring of their own, so that they hold up no live ones.
+    fn ring(&self) -> usize {
+        usize::from(self.wait != Wait::Never)
+    }
 }
 
 /// The way to one worker. Senders hold the lock for one copy of a burst's pointers.
@@ -28,7 +37,7 @@ struct Inbox {
 }
 
 struct Back {
-    ring: Producer<Handed>,
+    rings: [Producer<Handed>; 2],
     /// How many packets of files were ever put in.
     of_files: u64,
     /// Whether the worker has stopped.
@@ -39,11 +48,11 @@ struct Back {
 pub(super) struct Handoff {
     inboxes: Arc<[Inbox]>,
     pub(super) index: usize,
-    front: Consumer<Handed>,
+    fronts: [Consumer<Handed>; 2],
     /// What this call has handed on, and what still waits for room.
     outbox: Vec<Handed>,
-    /// How many of those are for each worker.
-    counts: Vec<usize>,
+    /// How many of those are for each ring of each worker.
+    counts: Vec<[usize; 2]>,
     pub(super) taken: u64,
     pub(super) taken_of_files: u64,
     pub(super) given: u64,
@@ -53,21 +62,21 @@ impl Handoff {
     /// The end of each of a stage's `workers`.
     pub(super) fn for_stage(workers: usize) -> Result<Vec<Self>> {
         let inbox = |_| {
-            let ((ring, front), waker) =
-                (RingBuffer::new(DEPTH), Waker::new().or_cannot("make a worker")?);
+            let [(live, live_front), (waiting, waiting_front)] = DEPTHS.map(RingBuffer::new);
+            let back = TryLock::new(Back { rings: [live, waiting], of_files: 0, is_closed: false });
             Ok((
-                Inbox { back: TryLock::new(Back { ring, of_files: 0, is_closed: false }), waker },
-                front,
+                Inbox { back, waker: Waker::new().or_cannot("make a worker")? },
+                [live_front, waiting_front],
             ))
         };
         let (inboxes, fronts): (Vec<_>, Vec<_>) = (0..workers).map(inbox).collect::<Result<_>>()?;
         let inboxes = Arc::from(inboxes);
-        let end = |(index, front)| Self {
+        let end = |(index, fronts)| Self {
             inboxes: Arc::clone(&inboxes),
             index,
-            front,
+            fronts,
             outbox: Vec::with_capacity(DEPTH + 4 * MAX_BURST),
-            counts: vec![0; workers],
+            counts: vec![[0; 2]; workers],
             taken: 0,
             taken_of_files: 0,
             given: 0,
@@ -82,8 +91,9 @@ impl Handoff {
 
     #[inline]
     pub(super) fn stage(&mut self, target: usize, packet: Mbuf, input: usize, wait: Wait) {
-        self.counts[target] += 1;
-        self.outbox.push(Handed { packet, target: target as u16, input: input as u16, wait });
+        let handed = Handed { packet, target: target as u16, input: input as u16, wait };
+        self.counts[target][handed.ring()] += 1;
+        self.outbox.push(handed);
     }
 
     #[inline(always)]
@@ -93,16 +103,25 @@ impl Handoff {
 
     #[inline(always)]
     pub(super) fn has_arrivals(&self) -> bool {
-        !self.front.is_empty()
+        !self.fronts.iter().all(Consumer::is_empty)
     }
 
     /// Passes on what there is room for, and gives `discard` the packets that cannot wait. Returns whether any of a file does.
-    pub(super) fn flush(&mut self, mut discard: impl FnMut(Mbuf, &'static str)) -> bool {
+    pub(super) fn flush(
+        &mut self,
+        is_live_ring: impl Fn(usize) -> bool,
+        mut discard: impl FnMut(Mbuf, &'static str),
+    ) -> bool {
         let Self { inboxes, outbox, counts, given, .. } = self;
-        for (target, count) in counts.iter_mut().enumerate().filter(|(_, count)| **count > 0) {
-            let packets = outbox.extract_if(.., |handed| usize::from(handed.target) == target);
+        for (nth, count) in
+            counts.as_flattened_mut().iter_mut().enumerate().filter(|(_, count)| **count > 0)
+        {
+            let (target, ring) = (nth / 2, nth % 2);
+            let packets = outbox
+                .extract_if(.., |handed| (handed.target.into(), handed.ring()) == (target, ring));
             let mut back = inboxes[target].back.take();
-            let Back { ring, of_files, is_closed } = &mut *back;
+            let Back { rings, of_files, is_closed } = &mut *back;
+            let ring = &mut rings[ring];
             if *is_closed {
                 packets.for_each(|handed| discard(handed.packet, "stopped"));
                 *count = 0;
@@ -118,32 +137,31 @@ impl Handoff {
         let (mut kept, mut has_file) = (0, false);
         let cannot_wait = |handed: &mut Handed| {
             // Nothing pauses a ring of live traffic, so that would fill the pool.
-            let waits =
-                handed.wait == Wait::Forever || (handed.wait == Wait::Briefly && kept < DEPTH);
-            (kept, has_file) =
-                (kept + usize::from(waits), has_file || handed.wait == Wait::Forever);
+            let is_of_file = handed.wait == Wait::Forever && !is_live_ring(handed.input.into());
+            let waits = is_of_file || (handed.wait != Wait::Never && kept < DEPTH);
+            (kept, has_file) = (kept + usize::from(waits), has_file || is_of_file);
             !waits
         };
         for handed in outbox.extract_if(.., cannot_wait) {
-            counts[usize::from(handed.target)] -= 1;
+            counts[usize::from(handed.target)][handed.ring()] -= 1;
             discard(handed.packet, "worker_busy");
         }
         has_file
     }
 
-    /// Where the next packet came from.
-    pub(super) fn next_origin(&self) -> Option<Origin> {
-        self.front
+    /// Where the next packet of a ring came from.
+    pub(super) fn next_origin(&self, ring: usize) -> Option<Origin> {
+        self.fronts[ring]
             .peek()
             .ok()
             .map(|handed| Origin { holder: handed.input.into(), wait: handed.wait })
     }
 
     /// Fills `burst` with the next packets, as far as they have this `origin`.
-    pub(super) fn receive(&mut self, origin: Origin, burst: &mut Burst) {
+    pub(super) fn receive(&mut self, ring: usize, origin: Origin, burst: &mut Burst) {
         while burst.room() > 0
-            && self.next_origin() == Some(origin)
-            && let Ok(Handed { packet, .. }) = self.front.pop()
+            && self.next_origin(ring) == Some(origin)
+            && let Ok(Handed { packet, .. }) = self.fronts[ring].pop()
         {
             pollmode_mbuf::prefetch(packet.data().as_ptr());
             let pushed = burst.push(packet);
@@ -166,9 +184,10 @@ impl Handoff {
     /// Takes no more, and returns all that is left in either direction.
     pub(super) fn close(&mut self) -> impl Iterator<Item = Mbuf> {
         self.inboxes[self.index].back.take().is_closed = true;
-        self.taken += self.front.slots() as u64;
-        self.counts.fill(0);
-        let arrived = std::iter::from_fn(|| self.front.pop().ok());
+        self.taken += self.fronts.iter().map(Consumer::slots).sum::<usize>() as u64;
+        self.counts.fill([0; 2]);
+        let arrived =
+            self.fronts.iter_mut().flat_map(|front| std::iter::from_fn(|| front.pop().ok()));
         arrived.chain(self.outbox.drain(..)).map(|handed| handed.packet)
     }
 }

@@ -116,12 +116,12 @@ impl StageLoop {
     }
 
     /// Where the next packet that was handed to it came from, unless that input's packets wait for room.
-    fn next_handed(&self) -> Option<Origin> {
+    fn next_handed(&self, ring: usize) -> Option<Origin> {
         let Worker { handoff, outputs, .. } = &self.worker;
         let is_paused = |origin: &Origin| {
             outputs.iter().any(|output| output.queue.backlog().holds_up(origin.holder))
         };
-        handoff.next_origin().filter(|origin| origin.wait == Wait::Never || !is_paused(origin))
+        handoff.next_origin(ring).filter(|origin| origin.wait == Wait::Never || !is_paused(origin))
     }
 
     /// Serves the handoff in both directions. Returns whether any packet moved.
@@ -129,14 +129,15 @@ impl StageLoop {
     fn poll_handoff(&mut self) -> bool {
         let mut moved = self.worker.handoff.has_unsent() && self.worker.flush_handoff();
         // Every other worker may hand on a burst for each that this one receives.
-        for _ in 0..self.inputs.len().max(1) * self.worker.workers() {
-            let Some(origin) = self.next_handed() else { break };
+        for turn in 0..(self.inputs.len().max(1) * self.worker.workers()).max(2) {
+            let next = |ring| Some((ring, self.next_handed(ring)?));
+            let Some((ring, origin)) = next(turn % 2).or_else(|| next(1 - turn % 2)) else { break };
             let route = self
                 .inputs
                 .iter()
                 .find(|input| input.origin.holder == origin.holder)
                 .and_then(|input| input.route);
-            self.worker.handoff.receive(origin, &mut self.burst);
+            self.worker.handoff.receive(ring, origin, &mut self.burst);
             (self.worker.is_handed, moved) = (true, true);
             process(&mut *self.program, &mut self.worker, &mut self.burst, origin, route);
             self.worker.is_handed = false;

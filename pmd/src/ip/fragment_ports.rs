@@ -14,7 +14,7 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// Remembers the ports of first fragments, so that a filter or a balancer can treat all of a datagram alike. It holds no packet.
 ///
 /// It knows the last 4,096 datagrams, each for 2 s. A fragment that overtakes its first one is not known, so where all must
-/// get through, use a [`Reassembler`](super::Reassembler). A clone knows none.
+/// get through, use a [`Reassembler`](super::Reassembler). It tells VLANs apart only by the tags in the frame. A clone knows none.
 pub struct FragmentPorts {
     known: FlowTable<DatagramKey, (FiveTuple, Duration)>,
     /// The oldest first.
@@ -36,7 +36,7 @@ impl FragmentPorts {
     ) -> Option<FiveTuple> {
         let flow = packet.five_tuple()?;
         let Some(fragment) = packet.fragment() else { return Some(flow) };
-        let key = DatagramKey::of(packet, fragment.id, input)?;
+        let key = DatagramKey::of(packet, fragment.id, input, None)?;
         if packet.layout().network?.fragment == Fragment::Later {
             return self
                 .known

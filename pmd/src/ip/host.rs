@@ -112,8 +112,11 @@ impl Host {
         let is_plain = |(row, (packet, key)): (usize, (&Mbuf, &FlowKey))| {
             let is_odd = if key.family == FlowKey::IPV4 {
                 matches!(key.source[0], 0 | 127 | 224..)
+                    || matches!(key.destination[0], 0 | 127 | 224..)
             } else {
-                matches!(key.source[0], 0 | 255) || key.protocol == protocol::ICMPV6
+                matches!(key.source[0], 0 | 255)
+                    || matches!(key.destination[0], 0 | 255)
+                    || key.protocol == protocol::ICMPV6
             };
             parsed.layout(row).is_sound_untagged_ip()
                 && !is_odd
@@ -276,6 +279,7 @@ fn check(packet: &mut ParsedPacket<'_>, worker: &Worker) -> Result<(), &'static 
         _ if headers.ethernet().destination != worker.mac(worker.input()) => Err("not_for_us"),
         _ if is_damaged => Err("bad_checksum"),
         Some(flow) if !is_unicast(flow.source.ip()) => Err("bad_source"),
+        Some(flow) if !is_unicast(flow.destination.ip()) => Err("bad_destination"),
         Some(_) => Ok(()),
     }
 }
@@ -310,13 +314,13 @@ fn transmit(
     let (mtu, is_uncut) = (worker.mtu(port), packet.segment_size().is_some());
     let Ok(headers) = packet.parse() else { return worker.discard(packet, "malformed") };
     let may_split = headers.ipv6().is_none_or(|ip| own.contains(ip.source.into()));
-    match headers.layout().network {
-        Some(ip) if !is_uncut && ip.end - ip.offset > mtu.into() => {}
-        network => {
-            // What follows IP is padding, which may be all that is too long.
-            packet.truncate(network.map_or(usize::MAX, |ip| ip.end.max(60)));
-            return worker.send(port, packet);
-        }
+    let (network, len) = (headers.layout().network, headers.ip_len());
+    if is_uncut || len <= mtu.into() {
+        // What follows IP is padding, which may be all that is too long.
+        packet.truncate(
+            network.filter(|_| !is_uncut).map_or(usize::MAX, |ip| (ip.offset + len).max(60)),
+        );
+        return worker.send(port, packet);
     }
     if !may_split {
         return worker.discard(packet, IcmpError::TooBig(mtu).name());

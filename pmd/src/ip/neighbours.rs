@@ -43,6 +43,8 @@ pub struct Neighbours {
     /// The oldest first.
     waiting: VecDeque<Waiting>,
     waiting_buffers: usize,
+    /// Where the search for an entry to evict goes on.
+    next_to_evict: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -83,7 +85,7 @@ impl Default for Neighbours {
 }
 
 impl Neighbours {
-    /// The most buffers that wait, for all neighbours together. The oldest packet gives way to a new one.
+    /// The most buffers that wait, for all neighbours together; for one it is 256. The oldest packet gives way to a new one.
     pub const MAX_WAITING: usize = 1024;
 
     /// One that knows nobody.
@@ -94,6 +96,7 @@ impl Neighbours {
             index: super::index(MAX_NEIGHBOURS),
             waiting: VecDeque::with_capacity(Self::MAX_WAITING),
             waiting_buffers: 0,
+            next_to_evict: 0,
         }
     }
 
@@ -157,14 +160,17 @@ impl Neighbours {
     ) {
         self.seek(port, address, now, &mut act);
         let buffers = packet.segments().count();
-        let has_room = |&place: &u32| {
-            self.entries[place as usize].waiting_buffers + buffers <= BUFFERS_FOR_ONE
-        };
-        let Some(place) = self.place_of(port, address).filter(has_room) else {
+        let Some(place) = self.place_of(port, address) else {
             return act(NeighbourAction::Overflow(packet));
         };
+        while self.entries[place as usize].waiting_buffers + buffers > BUFFERS_FOR_ONE
+            && let Some(nth) = self.waiting.iter().position(|waiting| waiting.place == place)
+            && let Some(oldest) = self.take_waiting(nth)
+        {
+            act(NeighbourAction::Overflow(oldest.packet));
+        }
         while self.waiting_buffers + buffers > Self::MAX_WAITING
-            && let Some(oldest) = self.take_oldest()
+            && let Some(oldest) = self.take_waiting(0)
         {
             act(NeighbourAction::Overflow(oldest.packet));
         }
@@ -218,11 +224,33 @@ impl Neighbours {
             }
         }
         self.release(act);
-        for (place, entry) in (0..).zip(&mut self.entries) {
-            if entry.kind == Kind::Learnt && entry.mac.is_none() && entry.requests == 0 {
-                (entry.kind, entry.due) = (Kind::Free, Duration::MAX);
-                self.index.remove(&(entry.port as u32, entry.address), Duration::ZERO);
-                self.free.push(place);
+        for place in 0..self.entries.len() {
+            if matches!(
+                self.entries[place],
+                Entry { kind: Kind::Learnt, mac: None, requests: 0, .. }
+            ) {
+                self.forget(place);
+            }
+        }
+    }
+
+    fn forget(&mut self, place: usize) {
+        let entry = &mut self.entries[place];
+        (entry.kind, entry.due) = (Kind::Free, Duration::MAX);
+        self.index.remove(&(entry.port as u32, entry.address), Duration::ZERO);
+        self.free.push(place as u32);
+    }
+
+    /// Forgets, in turn, an address that has never answered, so that a scan cannot keep a real neighbour out.
+    fn evict(&mut self) {
+        // The search is bounded, and the next goes on from where it ended.
+        for _ in 0..=Self::MAX_WAITING {
+            self.next_to_evict = (self.next_to_evict + 1) % self.entries.len();
+            if matches!(
+                self.entries[self.next_to_evict],
+                Entry { kind: Kind::Learnt, mac: None, waiting_buffers: 0, .. }
+            ) {
+                return self.forget(self.next_to_evict);
             }
         }
     }
@@ -230,7 +258,7 @@ impl Neighbours {
     /// Lets go of the packets whose neighbours have answered, or have been given up.
     fn release(&mut self, mut act: impl FnMut(NeighbourAction)) {
         for _ in 0..self.waiting.len() {
-            let Some(waiting) = self.take_oldest() else { return };
+            let Some(waiting) = self.take_waiting(0) else { return };
             match self.entries[waiting.place as usize] {
                 Entry { mac: Some(mac), port, .. } => {
                     act(NeighbourAction::Send(port, mac, waiting.packet));
@@ -243,11 +271,11 @@ impl Neighbours {
         }
     }
 
-    fn take_oldest(&mut self) -> Option<Waiting> {
-        let oldest = self.waiting.pop_front()?;
-        self.waiting_buffers -= oldest.buffers;
-        self.entries[oldest.place as usize].waiting_buffers -= oldest.buffers;
-        Some(oldest)
+    fn take_waiting(&mut self, nth: usize) -> Option<Waiting> {
+        let taken = self.waiting.remove(nth)?;
+        self.waiting_buffers -= taken.buffers;
+        self.entries[taken.place as usize].waiting_buffers -= taken.buffers;
+        Some(taken)
     }
 
     fn put_back(&mut self, waiting: Waiting) {
@@ -263,6 +291,9 @@ impl Neighbours {
 
     fn place_or_add(&mut self, port: PortId, address: IpAddr) -> Option<u32> {
         self.place_of(port, address).or_else(|| {
+            if self.index.len() == MAX_NEIGHBOURS {
+                self.evict();
+            }
             let place = self.free.last().copied().unwrap_or(self.entries.len() as u32);
             self.index.insert((port as u32, address), place, Duration::ZERO).ok()?;
             let entry = Entry {

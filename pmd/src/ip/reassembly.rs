@@ -115,7 +115,7 @@ impl Reassembler {
     }
 
     /// Takes the fragments out of `burst`. A datagram that is whole takes the place of the fragment that made it so,
-    /// and may be fragmented again.
+    /// and may be fragmented again, in other sizes, whether or not its fragments forbade that.
     #[inline]
     pub fn reassemble(&mut self, burst: &mut Burst, worker: &mut Worker) {
         let (packets, parsed) = burst.parse().view();
@@ -175,6 +175,7 @@ impl Reassembler {
         now: Duration,
         discard: &mut impl FnMut(Mbuf, &'static str),
     ) -> Option<Mbuf> {
+        let stripped = packet.stripped_vlan();
         let Ok(headers) = packet.parse() else { return Some(packet) };
         let (Some(fragment), Some(ip)) = (headers.fragment(), headers.layout().network) else {
             return Some(packet);
@@ -185,7 +186,9 @@ impl Reassembler {
             discard(packet, "bad_checksum");
             return None;
         }
-        let Some(key) = DatagramKey::of(&headers, fragment.id, input) else { return Some(packet) };
+        let Some(key) = DatagramKey::of(&headers, fragment.id, input, stripped) else {
+            return Some(packet);
+        };
         let (slot, is_congested) = (self.find_or_add(key, now), headers.is_congested());
         packet.truncate(fragment.payload.end);
         self.datagrams.get_mut(slot)?.is_congested |= is_congested;

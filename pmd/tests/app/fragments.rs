@@ -214,3 +214,20 @@ fn a_later_fragment_gets_the_ports_of_its_first_for_a_while() {
         assert_eq!([&pieces[0], &pieces[1]].map(|it| ask(it, 0, 3)), [flow; 2]);
     }
 }
+
+#[test]
+fn fragments_of_two_vlans_stay_apart_whether_tags_are_stacked_or_stripped() {
+    let pieces = cut(&datagram(false, 1, 2000), 1500);
+    for (strips, service_tag) in [(true, &[][..]), (false, &[0x88, 0xa8, 0, 1])] {
+        let mut app = connected(["net_null0", "net_null1"]);
+        app.port_config(0).strip_vlan = strips;
+        let reassembler = Reassembler::new(&mut app);
+        app.stage_with(move |_| reassembler.clone(), Reassembler::reassemble);
+        let mut bench = Bench::new(app).unwrap();
+        let on = |vlan, piece: &[u8]| {
+            [&piece[..12], service_tag, &[0x81, 0, 0, vlan], &piece[16..]].concat()
+        };
+        assert_eq!(feed(&mut bench, &[on(5, &pieces[0]), on(6, &pieces[1])]).len(), 0);
+        assert_eq!(feed(&mut bench, &[on(5, &pieces[1])]).len(), 1);
+    }
+}

@@ -91,6 +91,25 @@ fn a_file_waits_for_a_slow_worker_and_the_run_ends_only_when_all_has_left() {
 }
 
 #[test]
+fn a_file_that_waits_for_its_output_holds_up_no_live_packet() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut app, pipe) =
+        (connected(["net_null0", "net_null1"]), folder.path().join("file-out.pcap"));
+    pollmode_testbed::host::run(&format!("mkfifo {}", pipe.display()));
+    let [input, unread] = file_ports(&mut app, folder.path(), "file", &sequence(3000, 60));
+    app.route(input, unread);
+    app.stage(|burst, worker| {
+        if !worker.is_handed() {
+            burst.drain().for_each(|packet| worker.hand_to(0, packet));
+        }
+    });
+    let service = app.start().unwrap();
+    eventually("live packets pass", || service.snapshot().forwards[0].sent > 200_000);
+    let _ = service.stop();
+    assert_balanced(&service.snapshot());
+}
+
+#[test]
 fn workers_that_flood_each_other_account_for_every_packet_at_the_stop() {
     let mut app = connected(["net_null0", "net_null1"]);
     (app.port_config(0).rss, app.port_config(1).rss) = (Rss::Any, Rss::Any);

@@ -117,9 +117,10 @@ fn a_scan_and_a_flood_of_requests_leave_room_for_a_real_neighbour() {
         bench
             .feed(1, Frame::neighbour_request((MAC, nth_host(nth)), ip("10.0.0.1"), None).unwrap());
     }
-    (0..5000).for_each(|nth| _ = bench.feed(0, to(nth_host(30_000 + nth), 1, near)));
-    assert_eq!(bench.run().sent(1).len(), 25_000);
-    assert_eq!(bench.snapshot().dropped("too_many_waiting"), 5000 - 1024);
+    assert_eq!(bench.run().sent(1).len(), 20_000);
+    (0..20_000).for_each(|nth| _ = bench.feed(0, to(nth_host(30_000 + nth), 1, near)));
+    assert!(bench.run().sent(1).len() > 19_900);
+    assert_eq!(bench.snapshot().dropped("too_many_waiting"), 20_000 - 1024);
 
     let packet = to(ip("10.0.0.9"), 1, near);
     let request = bench.feed(0, packet).run().sent(1).remove(0);
@@ -128,8 +129,47 @@ fn a_scan_and_a_flood_of_requests_leave_room_for_a_real_neighbour() {
         [packet.ttl(63).between(far, MAC)]
     );
     let stats = bench.advance(4 * SECOND).snapshot();
-    assert_eq!(stats.dropped("too_many_waiting") + stats.dropped("unreachable"), 5000);
+    assert_eq!(stats.dropped("too_many_waiting") + stats.dropped("unreachable"), 20_000);
     assert_balanced(&stats);
+}
+
+#[test]
+fn one_neighbours_newest_packets_wait() {
+    let ((mut bench, [near, far]), neighbour) = (host(1), ip("10.0.0.9"));
+    (0..300).for_each(|port| _ = bench.feed(0, to(neighbour, port, near)));
+    let request = bench.run().sent(1).remove(0);
+    let newest: Vec<_> =
+        (44..300).map(|port| to(neighbour, port, near).ttl(63).between(far, MAC)).collect();
+    assert_eq!(bench.feed(1, answer(&request, MAC)).run().sent(1), newest);
+}
+
+#[test]
+fn what_follows_udp_within_ip_is_sent_and_counts_towards_the_mtu() {
+    let (mut bench, [near, _]) = host(1);
+    let with_surplus = |payload: &[u8], may_split| {
+        let frame =
+            Frame::udp("192.0.2.2:1".parse().unwrap(), "10.0.0.9:9".parse().unwrap(), payload);
+        let mut bytes = if may_split { frame.fragmentable(1) } else { frame }
+            .between(Frame::SOURCE, near)
+            .to_vec();
+        bytes[38..42].copy_from_slice(&[0, 108, 0, 0]);
+        bytes
+    };
+    let request = bench.feed(0, with_surplus(&[7; 1000], false)).run().sent(1).remove(0);
+    let lengths = |sent: Vec<Sent>| sent.iter().map(|frame| frame.len()).collect::<Vec<_>>();
+    assert_eq!(lengths(bench.feed(1, answer(&request, MAC)).run().sent(1)), [1042]);
+    assert_eq!(lengths(bench.feed(0, with_surplus(&[7; 1500], true)).run().sent(1)), [1514, 62]);
+    let errors = bench.feed(0, with_surplus(&[7; 1500], false)).run().sent(0);
+    assert_eq!(errors[0].headers().reported_mtu(), Some(1500));
+}
+
+#[test]
+fn a_packet_for_no_single_host_goes_no_further() {
+    let (mut bench, [near, _]) = host(1);
+    for nobody in ["0.0.0.0", "127.0.0.1", "224.0.0.9", "255.255.255.255", "::", "::1", "ff02::1"] {
+        bench.feed(0, to(ip(nobody), 1, near));
+    }
+    assert_eq!(bench.run().snapshot().dropped("bad_destination"), 7);
 }
 
 #[test]

@@ -229,6 +229,7 @@ fn tcp_opens_in_every_way_and_lasts_by_its_state() {
         (then(&[(false, RESET, server), (false, ACK, server)]), 124),
         (then(&[(false, RESET, other)]), 124),
         (then(&[(true, SYN, other), (true, RESET, other)]), 124),
+        (then(&[(false, RESET, server), (false, SYN, other), (true, RESET, other)]), 5),
         (
             then(&[
                 (false, RESET, server),

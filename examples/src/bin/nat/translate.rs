@@ -4,7 +4,7 @@ use std::net::{SocketAddr, SocketAddrV4};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use pollmode::header::{FiveTuple, Headers, Icmp, IcmpError, PacketBytes, ParsedPacket};
+use pollmode::header::{FiveTuple, Headers, Icmp, IcmpError, PacketBytes, ParsedPacket, Tcp};
 use pollmode::ip::{NextHop, Refusal};
 use pollmode::lookup::Found;
 use pollmode::{PortId, Worker};
@@ -100,21 +100,23 @@ impl Translator {
         let &Flow { destination, inside, .. } = flow;
         let is_hairpin = self.ports.is_public(*destination.ip());
         if self.inside.contains(&destination.ip().to_bits())
-            || matches!(destination.ip().octets()[0], 0 | 127 | 224..)
             || (is_hairpin && self.ports.holder(destination, inside.protocol()) == Endpoint::NONE)
         {
             return Ok(Next::Local);
         }
         packet.take_hop_within(worker.mtu(if is_hairpin { INSIDE } else { OUTSIDE }))?;
-        let public = if packet.icmp().is_some_and(|icmp| icmp.kind != Icmp::ECHO_REQUEST) {
-            // An error neither opens nor refreshes a session.
-            sessions.peek(position).ok_or("no_session")?.public
+        let is_refusal = packet.icmp().is_some_and(|icmp| icmp.kind != Icmp::ECHO_REQUEST)
+            || packet.tcp().is_some_and(|tcp| tcp.flags & Tcp::RST != 0);
+        let (public, is_tracked) = if is_refusal {
+            // A stranger can draw an error or a reset, so those neither open nor refresh a session.
+            let session = sessions.peek(position).ok_or("no_session")?;
+            (session.public, session.peer == destination)
         } else if let Some(session) = sessions.get_mut(position) {
-            session.public
+            (session.public, true)
         } else {
-            self.open(position, inside, destination, sessions, worker)?
+            (self.open(position, inside, destination, sessions, worker)?, true)
         };
-        track_tcp(packet, flow, position, sessions, worker);
+        pass_tcp(packet, flow, is_tracked.then_some(position), sessions, worker);
         packet.translate_source(public.into()).then_some(()).ok_or("untranslatable")?;
         Ok(if is_hairpin {
             Next::Worker(worker.index())
@@ -162,9 +164,7 @@ fn inbound(
         packet.take_hop_within(worker.mtu(INSIDE))?;
     }
     // Otherwise anybody could keep a session alive, or cut it short.
-    if is_from_peer {
-        track_tcp(packet, flow, position, sessions, worker);
-    }
+    pass_tcp(packet, flow, is_from_peer.then_some(position), sessions, worker);
     packet
         .translate_destination(flow.inside.address().into())
         .then_some(())
@@ -172,19 +172,21 @@ fn inbound(
     Ok(Next::Send(NextHop::on_link(INSIDE)))
 }
 
+/// Clamps a segment's MSS, and has the session at `position`, if that is given, follow it.
 #[inline(always)]
-fn track_tcp(
+fn pass_tcp(
     packet: &mut Packet,
     flow: &Flow,
-    position: usize,
+    position: Option<usize>,
     sessions: &mut Sessions,
     worker: &Worker,
 ) {
     let Some(flags) = packet.tcp().map(|tcp| tcp.flags) else { return };
     let peer = if flow.is_inbound { flow.source } else { flow.destination };
-    if let Some(timeout) =
-        sessions.get_mut(position).map(|session| session.track(peer, !flow.is_inbound, flags))
+    if let Some(position) = position
+        && let Some(session) = sessions.get_mut(position)
     {
+        let timeout = session.track(peer, !flow.is_inbound, flags);
         sessions.expire_after(position, timeout);
     }
     packet.clamp_mss(worker.mtu(INSIDE).min(worker.mtu(OUTSIDE)) - 40);

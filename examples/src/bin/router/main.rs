@@ -20,8 +20,8 @@ use std::error::Error;
 use std::net::Ipv6Addr;
 
 use pollmode::header::{IcmpError, ParsedPacket};
-use pollmode::ip::{self, Host, NextHop, Refusal};
-use pollmode::{App, Worker};
+use pollmode::ip::{self, NextHop, Reassembler, Refusal};
+use pollmode::{App, Burst, Worker};
 use routes::Routes;
 
 /// Takes a packet's hop, if it may go on to `hop`.
@@ -38,25 +38,33 @@ fn app(file: &str, workers: usize) -> Result<App, Box<dyn Error>> {
     let mut app = App::new();
     let Routes { mut table, hops, mut host } = Routes::read(file, &mut app)?;
     host.report_unreachable();
+    let fragments = Reassembler::new(&mut app);
     app.stage_with(
-        move |_| host.clone(),
-        move |host, burst, worker| {
+        move |_| (host.clone(), fragments.clone(), Burst::new(512)),
+        move |(host, fragments, local), burst, worker| {
             host.receive(burst, worker);
             let places = table.lookup(burst.parse().keys());
             for (mut packet, place) in burst.parse().drain().zip(places) {
                 match place.map(|place| hops.get(place as usize)) {
                     None => host.refuse(packet.into_mbuf(), IcmpError::NoRoute, worker),
-                    Some(None) => host.answer(packet.into_mbuf(), worker),
+                    Some(None) => local.push(packet.into_mbuf()).expect("no burst is longer"),
                     Some(Some(&hop)) => match forward(&mut packet, hop, worker) {
                         Ok(()) => host.send(hop, packet.into_mbuf(), worker),
                         Err(refusal) => host.refuse(packet.into_mbuf(), refusal, worker),
                     },
                 }
             }
+            if !local.is_empty() {
+                fragments.reassemble(local, worker);
+                local.drain().for_each(|packet| host.answer(packet, worker));
+            }
         },
     )
     .workers(workers)
-    .every(ip::TICK, Host::tick);
+    .every(ip::TICK, |(host, fragments, _), worker| {
+        host.tick(worker);
+        fragments.tick(worker);
+    });
     Ok(app)
 }
 

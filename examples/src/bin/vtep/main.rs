@@ -6,7 +6,8 @@
 //! ```
 //!
 //! It learns where each station is, and floods to every remote until it knows. A packet that is too long for the
-//! path to its remote is fragmented before it goes in, or else its sender is told the MTU.
+//! path to its remote is fragmented before it goes in, or else its sender is told the MTU. IPv6's senders go no lower
+//! than 1,280 bytes, so for them a path must carry 1,330, or 1,350 over IPv6.
 #![forbid(unsafe_code)]
 
 #[cfg(test)]
