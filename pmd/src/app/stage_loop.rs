@@ -235,7 +235,7 @@ impl LoopBody for StageLoop {
             }
         }
         self.worker.handoff.arm(sleeper);
-        if self.next_handed().is_some() {
+        if (0..2).any(|ring| self.next_handed(ring).is_some()) {
             sleeper.stay_awake();
         }
         self.program.arm(sleeper);

@@ -11,7 +11,7 @@ use crate::plan::Share;
 const BUCKET_BITS: u32 = 13;
 
 pub(super) struct Shares {
-    shares: Vec<Share>,
+    outputs: Vec<Share>,
     /// For each bucket all the outputs, the best first.
     rankings: Box<[u16]>,
     /// For each bucket the output in use.
@@ -34,7 +34,7 @@ impl Shares {
     pub(super) fn new(shares: Vec<Share>) -> Self {
         let rankings = (0..1 << BUCKET_BITS).flat_map(|bucket| ranking(&shares, bucket)).collect();
         let (chosen, health) = (vec![0; 1 << BUCKET_BITS].into(), vec![Health::Up; shares.len()]);
-        let mut made = Self { shares, rankings, chosen, first: 0, health };
+        let mut made = Self { outputs: shares, rankings, chosen, first: 0, health };
         made.choose();
         made
     }
@@ -51,7 +51,7 @@ impl Shares {
     #[inline]
     pub(super) fn follow(&mut self, up_for: impl Iterator<Item = Option<Duration>>) {
         let mut has_changed = false;
-        for ((health, share), up_for) in self.health.iter_mut().zip(&self.shares).zip(up_for) {
+        for ((health, share), up_for) in self.health.iter_mut().zip(&self.outputs).zip(up_for) {
             let new = match up_for {
                 Some(time) if time >= share.return_after => Health::Up,
                 Some(_) => Health::Returning,

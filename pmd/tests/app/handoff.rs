@@ -96,7 +96,8 @@ fn a_file_that_waits_for_its_output_holds_up_no_live_packet() {
     let (mut app, pipe) =
         (connected(["net_null0", "net_null1"]), folder.path().join("file-out.pcap"));
     pollmode_testbed::host::run(&format!("mkfifo {}", pipe.display()));
-    let [input, unread] = file_ports(&mut app, folder.path(), "file", &sequence(3000, 60));
+    let reader = std::fs::File::options().read(true).write(true).open(pipe).unwrap();
+    let [input, unread] = file_ports(&mut app, folder.path(), "file", &sequence(30_000, 60));
     app.route(input, unread);
     app.stage(|burst, worker| {
         if !worker.is_handed() {
@@ -105,6 +106,7 @@ fn a_file_that_waits_for_its_output_holds_up_no_live_packet() {
     });
     let service = app.start().unwrap();
     eventually("live packets pass", || service.snapshot().forwards[0].sent > 200_000);
+    drop(reader);
     let _ = service.stop();
     assert_balanced(&service.snapshot());
 }

@@ -124,7 +124,7 @@ fn keys_that_would_do_nothing_are_refused() {
         ("to = ['a', 'b']\nspread = 'copy'\nstandby = 'c'", "shares no connections"),
         ("to = 'a'\nreturn_after = '1s'", "shares no connections"),
     ] {
-        folder.write("main.toml", &balancer(keys));
+        folder.write("main.toml", balancer(keys));
         folder.pollmode("check main.toml").wait().failed(2, &[message]);
     }
 }

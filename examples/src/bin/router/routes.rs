@@ -32,16 +32,8 @@ impl Routes {
                 .add(line, app, &mut places)
                 .map_err(|error| format!("line {number}, {line}: {error}"))?;
         }
-        // No router passes these on, whatever its default route (RFC 1812, RFC 4291).
-        for prefix in [
-            "0.0.0.0/8",
-            "127.0.0.0/8",
-            "224.0.0.0/3",
-            "::/127",
-            "fe80::/10",
-            "fe80::/64",
-            "ff00::/8",
-        ] {
+        // No router passes these on, whatever its default route (RFC 4291).
+        for prefix in ["fe80::/10", "fe80::/64"] {
             routes.table.insert(prefix.parse()?, LOCAL)?;
         }
         Ok(routes)
