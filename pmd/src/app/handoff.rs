@@ -1,6 +1,6 @@
 //! Packets that one worker hands to another of its stage.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use pollmode_mbuf::sync::TryLock;
 use pollmode_rxq::Waker;
@@ -48,7 +48,8 @@ struct Back {
 pub(super) struct Handoff {
     inboxes: Arc<[Inbox]>,
     pub(super) index: usize,
-    fronts: [Consumer<Handed>; 2],
+    /// The mutex is never locked. It only lets a `Worker` be `Sync`.
+    fronts: Mutex<[Consumer<Handed>; 2]>,
     /// What this call has handed on, and what still waits for room.
     outbox: Vec<Handed>,
     /// How many of those are for each ring of each worker.
@@ -56,6 +57,11 @@ pub(super) struct Handoff {
     pub(super) taken: u64,
     pub(super) taken_of_files: u64,
     pub(super) given: u64,
+}
+
+#[inline(always)]
+fn fronts<T>(fronts: &mut Mutex<T>) -> &mut T {
+    fronts.get_mut().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Handoff {
@@ -74,7 +80,7 @@ impl Handoff {
         let end = |(index, fronts)| Self {
             inboxes: Arc::clone(&inboxes),
             index,
-            fronts,
+            fronts: Mutex::new(fronts),
             outbox: Vec::with_capacity(DEPTH + 4 * MAX_BURST),
             counts: vec![[0; 2]; workers],
             taken: 0,
@@ -102,8 +108,8 @@ impl Handoff {
     }
 
     #[inline(always)]
-    pub(super) fn has_arrivals(&self) -> bool {
-        !self.fronts.iter().all(Consumer::is_empty)
+    pub(super) fn has_arrivals(&mut self) -> bool {
+        !fronts(&mut self.fronts).iter().all(Consumer::is_empty)
     }
 
     /// Passes on what there is room for, and gives `discard` the packets that cannot wait. Returns whether any of a file does.
@@ -150,8 +156,8 @@ impl Handoff {
     }
 
     /// Where the next packet of a ring came from.
-    pub(super) fn next_origin(&self, ring: usize) -> Option<Origin> {
-        self.fronts[ring]
+    pub(super) fn next_origin(&mut self, ring: usize) -> Option<Origin> {
+        fronts(&mut self.fronts)[ring]
             .peek()
             .ok()
             .map(|handed| Origin { holder: handed.input.into(), wait: handed.wait })
@@ -161,7 +167,7 @@ impl Handoff {
     pub(super) fn receive(&mut self, ring: usize, origin: Origin, burst: &mut Burst) {
         while burst.room() > 0
             && self.next_origin(ring) == Some(origin)
-            && let Ok(Handed { packet, .. }) = self.fronts[ring].pop()
+            && let Ok(Handed { packet, .. }) = fronts(&mut self.fronts)[ring].pop()
         {
             pollmode_mbuf::prefetch(packet.data().as_ptr());
             let pushed = burst.push(packet);
@@ -184,10 +190,11 @@ impl Handoff {
     /// Takes no more, and returns all that is left in either direction.
     pub(super) fn close(&mut self) -> impl Iterator<Item = Mbuf> {
         self.inboxes[self.index].back.take().is_closed = true;
-        self.taken += self.fronts.iter().map(Consumer::slots).sum::<usize>() as u64;
+        self.taken += fronts(&mut self.fronts).iter().map(Consumer::slots).sum::<usize>() as u64;
         self.counts.fill([0; 2]);
-        let arrived =
-            self.fronts.iter_mut().flat_map(|front| std::iter::from_fn(|| front.pop().ok()));
+        let arrived = fronts(&mut self.fronts)
+            .iter_mut()
+            .flat_map(|front| std::iter::from_fn(|| front.pop().ok()));
         arrived.chain(self.outbox.drain(..)).map(|handed| handed.packet)
     }
 }

@@ -116,8 +116,8 @@ impl StageLoop {
     }
 
     /// Where the next packet that was handed to it came from, unless that input's packets wait for room.
-    fn next_handed(&self, ring: usize) -> Option<Origin> {
-        let Worker { handoff, outputs, .. } = &self.worker;
+    fn next_handed(&mut self, ring: usize) -> Option<Origin> {
+        let Worker { handoff, outputs, .. } = &mut self.worker;
         let is_paused = |origin: &Origin| {
             outputs.iter().any(|output| output.queue.backlog().holds_up(origin.holder))
         };
@@ -130,7 +130,7 @@ impl StageLoop {
         let mut moved = self.worker.handoff.has_unsent() && self.worker.flush_handoff();
         // Every other worker may hand on a burst for each that this one receives.
         for turn in 0..(self.inputs.len().max(1) * self.worker.workers()).max(2) {
-            let next = |ring| Some((ring, self.next_handed(ring)?));
+            let mut next = |ring| Some((ring, self.next_handed(ring)?));
             let Some((ring, origin)) = next(turn % 2).or_else(|| next(1 - turn % 2)) else { break };
             let route = self
                 .inputs
@@ -193,6 +193,7 @@ impl LoopBody for StageLoop {
     #[inline(always)]
     fn poll_once<const RECORD: bool>(&mut self) -> bool {
         let (Self { burst, inputs, worker, program, graph, .. }, mut moved) = (&mut *self, false);
+        worker.begin_round();
         for input in inputs {
             if input.is_paused(worker, graph) {
                 continue;

@@ -8,7 +8,7 @@ use super::handoff::Handoff;
 use super::order::{Anchor, Order};
 use super::output::{Origin, StageOutput};
 use crate::header::{FiveTuple, Frame, MacAddr, OuterHeaders, ParsedPacket};
-use crate::port::LiveStatus;
+use crate::port::{LiveStatus, MacAndMtu};
 use crate::worker::{Allocations, AppCounters, TxHandles, Wait, Waits};
 use crate::{
     Burst, Cache, Caches, Clock, MAX_BURST, Mbuf, Pool, PortId, Runtime, Stream, StreamReport,
@@ -69,6 +69,8 @@ pub struct Worker {
     /// Whether a file's packets wait for another worker, so that the files pause.
     holds_up_files: bool,
     graph: Arc<WaitGraph>,
+    /// Of each port, as this round began. Packets need them, and here they take one load.
+    links: Box<[MacAndMtu]>,
     clock: Clock,
     began: Duration,
 }
@@ -105,6 +107,7 @@ impl Worker {
             caches: runtime.caches(),
             outputs: streams.iter().filter_map(output).collect(),
             ports: runtime.ports().iter().map(destination).collect(),
+            links: runtime.ports().iter().map(|port| port.live_status().mac_and_mtu()).collect(),
             input: 0,
             route: None,
             origin: Origin::LIVE,
@@ -157,7 +160,7 @@ impl Worker {
     /// If there is no such port.
     #[inline]
     pub fn mac(&self, port: PortId) -> MacAddr {
-        self.ports[port].status.mac()
+        self.links[port].mac()
     }
 
     /// The MTU of `port`: the longest IP packet that it sends.
@@ -166,7 +169,7 @@ impl Worker {
     /// If there is no such port.
     #[inline]
     pub fn mtu(&self, port: PortId) -> u16 {
-        self.ports[port].status.mtu()
+        self.links[port].mtu()
     }
 
     /// Whether `port` is started, and its link is up.
@@ -432,6 +435,13 @@ impl Worker {
         }
         if self.handoff.has_unsent() {
             self.flush_handoff();
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn begin_round(&mut self) {
+        for (link, port) in self.links.iter_mut().zip(&self.ports) {
+            *link = port.status.mac_and_mtu();
         }
     }
 

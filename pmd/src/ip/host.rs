@@ -13,6 +13,18 @@ use crate::limits::MAX_NEIGHBOURS;
 use crate::lookup::IpNet;
 use crate::{App, Burst, Error, MAX_BURST, Mbuf, PortId, Result, Worker};
 
+const ODD_IPV4: u8 = 1;
+const ODD_IPV6: u8 = 2;
+/// By an address's first byte, the versions in which it may be no single host's.
+const ODD_FIRST_BYTES: [u8; 256] = {
+    let (mut table, mut byte) = ([0; 256], 224);
+    while byte < 255 {
+        (table[byte], byte) = (ODD_IPV4, byte + 1);
+    }
+    (table[0], table[127], table[255]) = (ODD_IPV4 | ODD_IPV6, ODD_IPV4, ODD_IPV4 | ODD_IPV6);
+    table
+};
+
 /// Where [`Host::send`] sends a packet: a port, and a gateway there unless the destination itself is on that link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NextHop {
@@ -110,13 +122,12 @@ impl Host {
     pub fn receive(&mut self, burst: &mut Burst, worker: &mut Worker) {
         let (own, (packets, parsed)) = (worker.mac(worker.input()), burst.parse().view());
         let is_plain = |(row, (packet, key)): (usize, (&Mbuf, &FlowKey))| {
+            let odd = |first: u8| ODD_FIRST_BYTES[usize::from(first)];
+            let odd = odd(key.source[0]) | odd(key.destination[0]);
             let is_odd = if key.family == FlowKey::IPV4 {
-                matches!(key.source[0], 0 | 127 | 224..)
-                    || matches!(key.destination[0], 0 | 127 | 224..)
+                odd & ODD_IPV4 != 0
             } else {
-                matches!(key.source[0], 0 | 255)
-                    || matches!(key.destination[0], 0 | 255)
-                    || key.protocol == protocol::ICMPV6
+                odd & ODD_IPV6 != 0 || key.protocol == protocol::ICMPV6
             };
             parsed.layout(row).is_sound_untagged_ip()
                 && !is_odd

@@ -15,7 +15,7 @@ use crate::{PortConfig, Rss, Table};
 /// Each clone is a reader of its own.
 #[derive(Clone, Default)]
 pub(crate) struct LiveStatus {
-    /// Workers read this for each packet, so it shares its cache line with nothing that one writes.
+    /// Workers read this in each round, so it shares its cache line with nothing that one writes.
     link: Arc<CachePadded<Link>>,
     queues: Table<QueueMap>,
 }
@@ -40,16 +40,27 @@ enum QueueMap {
     Unknown,
 }
 
-impl LiveStatus {
+/// A port's address and MTU at one moment.
+#[derive(Clone, Copy)]
+pub(crate) struct MacAndMtu(u64);
+
+impl MacAndMtu {
     #[inline(always)]
-    pub(crate) fn mac(&self) -> MacAddr {
-        let [mac @ .., _, _] = self.link.word.load(Ordering::Relaxed).to_le_bytes();
+    pub(crate) fn mac(self) -> MacAddr {
+        let [mac @ .., _, _] = self.0.to_le_bytes();
         MacAddr(mac)
     }
 
     #[inline(always)]
-    pub(crate) fn mtu(&self) -> u16 {
-        (self.link.word.load(Ordering::Relaxed) >> 48) as u16
+    pub(crate) fn mtu(self) -> u16 {
+        (self.0 >> 48) as u16
+    }
+}
+
+impl LiveStatus {
+    #[inline(always)]
+    pub(crate) fn mac_and_mtu(&self) -> MacAndMtu {
+        MacAndMtu(self.link.word.load(Ordering::Relaxed))
     }
 
     #[inline]

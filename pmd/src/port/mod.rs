@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 pub(crate) use apply::PortChange;
 pub(crate) use info::History;
 pub use info::PortInfo;
-pub(crate) use live::LiveStatus;
+pub(crate) use live::{LiveStatus, MacAndMtu};
 #[cfg(feature = "config")]
 pub(crate) use rules::RuleSet;
 pub use state::Phase;
