@@ -21,6 +21,8 @@ struct Handed {
     target: u16,
     input: u16,
     wait: Wait,
+    /// A ring that a file may feed has `Wait::Forever` even while its traffic is all live.
+    is_of_file: bool,
 }
 
 impl Handed {
@@ -96,8 +98,16 @@ impl Handoff {
     }
 
     #[inline]
-    pub(super) fn stage(&mut self, target: usize, packet: Mbuf, input: usize, wait: Wait) {
-        let handed = Handed { packet, target: target as u16, input: input as u16, wait };
+    pub(super) fn stage(
+        &mut self,
+        target: usize,
+        packet: Mbuf,
+        input: usize,
+        wait: Wait,
+        is_of_file: bool,
+    ) {
+        let handed =
+            Handed { packet, target: target as u16, input: input as u16, wait, is_of_file };
         self.counts[target][handed.ring()] += 1;
         self.outbox.push(handed);
     }
@@ -113,11 +123,7 @@ impl Handoff {
     }
 
     /// Passes on what there is room for, and gives `discard` the packets that cannot wait. Returns whether any of a file does.
-    pub(super) fn flush(
-        &mut self,
-        is_live_ring: impl Fn(usize) -> bool,
-        mut discard: impl FnMut(Mbuf, &'static str),
-    ) -> bool {
+    pub(super) fn flush(&mut self, mut discard: impl FnMut(Mbuf, &'static str)) -> bool {
         let Self { inboxes, outbox, counts, given, .. } = self;
         for (nth, count) in
             counts.as_flattened_mut().iter_mut().enumerate().filter(|(_, count)| **count > 0)
@@ -143,7 +149,7 @@ impl Handoff {
         let (mut kept, mut has_file) = (0, false);
         let cannot_wait = |handed: &mut Handed| {
             // Nothing pauses a ring of live traffic, so that would fill the pool.
-            let is_of_file = handed.wait == Wait::Forever && !is_live_ring(handed.input.into());
+            let is_of_file = handed.is_of_file;
             let waits = is_of_file || (handed.wait != Wait::Never && kept < DEPTH);
             (kept, has_file) = (kept + usize::from(waits), has_file || is_of_file);
             !waits

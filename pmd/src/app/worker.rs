@@ -214,7 +214,7 @@ impl Worker {
     }
 
     /// Hands `packet` to the worker of this stage that has this [`index`](Self::index), which may be this one. Its closure
-    /// gets it in a later burst, with the same [`input`](Self::input). Packets from one worker to another keep their order.
+    /// gets it in a later burst, with the same [`input`](Self::input). One input's packets from one worker to another keep their order.
     ///
     /// A live packet is discarded as `worker_busy` while 1,024 are on their way there. A file's waits. If there is
     /// no such worker, it is discarded as `no_such_worker`. The counter `handed` has those that were passed on.
@@ -224,7 +224,9 @@ impl Worker {
             return self.discard(packet, "no_such_worker");
         }
         self.handled += 1;
-        self.handoff.stage(index, packet, self.input, self.current_origin().wait);
+        let Origin { holder, wait } = self.current_origin();
+        let is_of_file = wait == Wait::Forever && !self.graph.is_live_ring(holder);
+        self.handoff.stage(index, packet, self.input, wait, is_of_file);
     }
 
     /// Sends `packet` back on the [port that the burst came from](Self::input).
@@ -448,16 +450,13 @@ impl Worker {
     /// Returns whether any packet went to another worker.
     #[inline(never)]
     pub(super) fn flush_handoff(&mut self) -> bool {
-        let (before, Self { handoff, counters, balance, caches, graph, .. }) =
+        let (before, Self { handoff, counters, balance, caches, .. }) =
             (self.handoff.given, &mut *self);
-        let holds_up_files = handoff.flush(
-            |input| graph.is_live_ring(input),
-            |packet, reason| {
-                counters.drops.add(reason, 1);
-                balance.consumed += 1;
-                caches.free_one(packet);
-            },
-        );
+        let holds_up_files = handoff.flush(|packet, reason| {
+            counters.drops.add(reason, 1);
+            balance.consumed += 1;
+            caches.free_one(packet);
+        });
         counters.counts.add("handed", handoff.given - before);
         if std::mem::replace(&mut self.holds_up_files, holds_up_files) != holds_up_files {
             self.graph.set_overfull(holds_up_files);

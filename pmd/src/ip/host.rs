@@ -117,7 +117,7 @@ impl Host {
     /// Answers and learns from ARP and neighbour discovery, and leaves in `burst` only sound IP packets that were sent to the
     /// port's Ethernet address. Call it first for each burst.
     ///
-    /// The others are discarded as `malformed`, `tagged`, `not_ip`, `not_for_us`, `bad_checksum` or `bad_source`.
+    /// The others are discarded as `malformed`, `tagged`, `not_ip`, `not_for_us`, `bad_checksum`, `bad_source` or `bad_destination`.
     #[inline]
     pub fn receive(&mut self, burst: &mut Burst, worker: &mut Worker) {
         let (own, (packets, parsed)) = (worker.mac(worker.input()), burst.parse().view());

@@ -30,6 +30,7 @@ impl Unsent {
         (follows_input || output).then_some((
             input && output,
             follows_input,
+            next.share.is_none_or(|share| !share.is_standby),
             self.stream.rx == next.rx,
             self.stream.tx == next.tx,
         ))

@@ -12,7 +12,8 @@ pub(super) struct FanOut<F> {
     pub(super) rx: RxQueue,
     burst: Burst,
     spread: Spread,
-    shares: Shares,
+    /// Copies need none.
+    shares: Option<Shares>,
     /// The outputs' links. A file waits for its outputs, so its fan-out follows none.
     links: Vec<LiveStatus>,
     clock: Clock,
@@ -25,11 +26,13 @@ impl<F: Forward> FanOut<F> {
         rx: RxQueue,
         streams: Vec<FwdStream<F>>,
         spread: Spread,
+        made: &mut Vec<Shares>,
     ) -> Self {
         let (config, planned) = (runtime.plan().config(), streams.iter().map(FwdStream::planned));
-        let shares = Shares::new(planned.clone().filter_map(|(stream, _)| stream.share).collect());
+        let shares = planned.clone().filter_map(|(stream, _)| stream.share);
+        let shares = (spread != Spread::Copy).then(|| Shares::among(made, shares.collect()));
         let links = planned
-            .filter(|&(_, wait)| wait != Wait::Forever && spread != Spread::Copy)
+            .filter(|&(_, wait)| wait != Wait::Forever)
             .map(|(stream, _)| runtime.ports()[stream.home_port()].live_status())
             .collect();
         let (burst, clock) = (Burst::for_receiving(config.burst), config.clock.clone());
@@ -42,7 +45,9 @@ impl<F: Forward> FanOut<F> {
         if has_received {
             let mut now = None;
             let mut now = || *now.get_or_insert_with(|| self.clock.steady());
-            self.shares.follow(self.links.iter().map(|link| link.up_for(&mut now)));
+            if let Some(shares) = &mut self.shares {
+                shares.follow(self.links.iter().map(|link| link.up_for(&mut now)));
+            }
             self.distribute(caches);
         }
         self.streams
@@ -56,18 +61,12 @@ impl<F: Forward> FanOut<F> {
 
     fn distribute(&mut self, caches: &mut Caches) {
         while let Some(mut packet) = self.burst.pop_front() {
-            let index = match self.spread {
-                Spread::Hash | Spread::InnerHash => {
-                    packet.gather_headers();
-                    self.shares
-                        .output(connection_hash(packet.data(), self.spread == Spread::InnerHash))
-                }
-                Spread::Copy => {
-                    self.streams[1..]
-                        .iter_mut()
-                        .for_each(|stream| stream.accept_copy(&packet, caches));
-                    0
-                }
+            let index = if let Some(shares) = &self.shares {
+                packet.gather_headers();
+                shares.output(connection_hash(packet.data(), self.spread == Spread::InnerHash))
+            } else {
+                self.streams[1..].iter_mut().for_each(|stream| stream.accept_copy(&packet, caches));
+                0
             };
             self.streams[index].accept(packet);
         }

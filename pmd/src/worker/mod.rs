@@ -29,6 +29,7 @@ pub use forward::{Context, Forward};
 use lcore::{Command, Commander, IdleAction, Lcore};
 use pollmode_mbuf::thread_counts;
 pub use report::{StreamReport, WorkerReport};
+#[cfg(feature = "config")]
 pub(crate) use shares::hash_name;
 use streams::Streams;
 pub(crate) use wait::{Wait, Waits};

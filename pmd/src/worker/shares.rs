@@ -3,6 +3,7 @@
 //! A connection's hash gives it a bucket. Each bucket ranks the outputs by their names and weights alone, and goes to the
 //! best that works. So losing, adding or removing an output moves no connection between the others.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::plan::Share;
@@ -10,33 +11,36 @@ use crate::plan::Share;
 /// Four outputs then differ from their due by about 2%.
 const BUCKET_BITS: u32 = 13;
 
+#[derive(Clone)]
 pub(super) struct Shares {
     outputs: Vec<Share>,
     /// For each bucket all the outputs, the best first.
-    rankings: Box<[u16]>,
+    rankings: Arc<[u16]>,
     /// For each bucket the output in use.
     chosen: Box<[u16]>,
     /// The output of what is not IP.
     first: usize,
-    health: Vec<Health>,
-}
-
-/// The better is the less.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Health {
-    Up,
-    /// It has had its link again for less than its delay.
-    Returning,
-    Down,
+    /// For each output, how long it has had its link, and whether it is in use.
+    up_for: Vec<Option<Duration>>,
+    works: Vec<bool>,
 }
 
 impl Shares {
-    pub(super) fn new(shares: Vec<Share>) -> Self {
+    fn new(shares: Vec<Share>) -> Self {
         let rankings = (0..1 << BUCKET_BITS).flat_map(|bucket| ranking(&shares, bucket)).collect();
-        let (chosen, health) = (vec![0; 1 << BUCKET_BITS].into(), vec![Health::Up; shares.len()]);
-        let mut made = Self { outputs: shares, rankings, chosen, first: 0, health };
+        let (chosen, count) = (vec![0; 1 << BUCKET_BITS].into(), shares.len());
+        let (up_for, works) = (vec![Some(Duration::MAX); count], vec![true; count]);
+        let mut made = Self { outputs: shares, rankings, chosen, first: 0, up_for, works };
         made.choose();
         made
+    }
+
+    /// Making one takes long, and a reload's workers wait for that. So those in `made` are used again.
+    pub(super) fn among(made: &mut Vec<Self>, shares: Vec<Share>) -> Self {
+        made.iter().find(|other| other.outputs == shares).cloned().unwrap_or_else(|| {
+            made.push(Self::new(shares));
+            made[made.len() - 1].clone()
+        })
     }
 
     /// The output of a connection with this hash, or of a frame that has none.
@@ -50,14 +54,19 @@ impl Shares {
     /// Takes for each output how long it has had its link, if it has one.
     #[inline]
     pub(super) fn follow(&mut self, up_for: impl Iterator<Item = Option<Duration>>) {
+        self.up_for.iter_mut().zip(up_for).for_each(|(known, time)| *known = time);
+        let times = || self.up_for.iter().zip(&self.outputs);
+        let is_up = |(time, share): (&Option<Duration>, &Share)| *time >= Some(share.return_after);
+        // If all that return were used at once, the first whose delay ended would take the others' connections.
+        let only = if times().any(is_up) {
+            None
+        } else {
+            (0..self.up_for.len()).max_by_key(|&output| self.up_for[output])
+        };
         let mut has_changed = false;
-        for ((health, share), up_for) in self.health.iter_mut().zip(&self.outputs).zip(up_for) {
-            let new = match up_for {
-                Some(time) if time >= share.return_after => Health::Up,
-                Some(_) => Health::Returning,
-                None => Health::Down,
-            };
-            has_changed |= std::mem::replace(health, new) != new;
+        for (output, (works, state)) in self.works.iter_mut().zip(times()).enumerate() {
+            let new = is_up(state) || (only == Some(output) && state.0.is_some());
+            has_changed |= std::mem::replace(works, new) != new;
         }
         if has_changed {
             self.choose();
@@ -67,11 +76,11 @@ impl Shares {
     /// With no link at all, each output keeps its own share, and counts it as dropped.
     #[cold]
     fn choose(&mut self) {
-        let health = &self.health;
-        self.first = (0..health.len()).min_by_key(|&output| health[output]).unwrap_or(0);
-        for (chosen, ranking) in self.chosen.iter_mut().zip(self.rankings.chunks(health.len())) {
-            let is_healthiest = |&&output: &&u16| health[usize::from(output)] == health[self.first];
-            *chosen = *ranking.iter().find(is_healthiest).unwrap_or(&0);
+        let works = &self.works;
+        self.first = works.iter().position(|&works| works).unwrap_or(0);
+        for (chosen, ranking) in self.chosen.iter_mut().zip(self.rankings.chunks(works.len())) {
+            *chosen =
+                *ranking.iter().find(|&&output| works[usize::from(output)]).unwrap_or(&ranking[0]);
         }
     }
 }
@@ -96,6 +105,7 @@ fn ranking(shares: &[Share], bucket: u64) -> Vec<u16> {
 }
 
 /// The hash of an output's name. It is the same in every process, so two balancers with one file agree.
+#[cfg(any(test, feature = "config"))]
 pub(crate) fn hash_name(name: &str) -> u64 {
     name.bytes().fold(0, |hash, byte| mix(hash ^ u64::from(byte)))
 }
@@ -176,6 +186,20 @@ mod tests {
         assert!(before.iter().zip(outputs(&shares)).all(|(&old, new)| new == [0, 3, 2][old]));
         shares.follow([UP, None, UP, None].into_iter());
         assert_parts(&outputs(&shares), &[1, 0, 1, 0]);
+    }
+
+    #[test]
+    fn outputs_that_return_one_after_another_each_take_only_their_share() {
+        let mut shares = shares("a b c d");
+        let (before, mut last) = (outputs(&shares), vec![0; 1 << BUCKET_BITS]);
+        for now in 0..9_u64 {
+            shares
+                .follow((0..4).map(|returned| now.checked_sub(returned).map(Duration::from_secs)));
+            let next = outputs(&shares);
+            assert!(last.iter().zip(&next).all(|(old, new)| old == new || *new as u64 + 5 == now));
+            last = next;
+        }
+        assert!(last == before);
     }
 
     #[test]

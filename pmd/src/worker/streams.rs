@@ -49,8 +49,10 @@ impl<F: Forward> Streams<F> {
                 direct.push(make(stream.rx.map(input).transpose()?));
             }
         }
-        let fan_out =
-            |(rx, (spread, streams))| Ok(FanOut::new(runtime, input(rx)?, streams, spread));
+        let mut shares = Vec::new();
+        let fan_out = |(rx, (spread, streams))| {
+            Ok(FanOut::new(runtime, input(rx)?, streams, spread, &mut shares))
+        };
         let fan_outs = shared.into_iter().map(fan_out).collect::<Result<_>>()?;
         Ok(Self { direct, fan_outs, primed: 0, caches })
     }

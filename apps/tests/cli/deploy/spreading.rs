@@ -118,6 +118,7 @@ fn keys_that_would_do_nothing_are_refused() {
     let folder = Folder::new();
     for (keys, message) in [
         ("to = ['a', 'b']\nweights = { c = 2 }", "`c` is no output of this forward"),
+        ("to = 'a'\nbidirectional = true\nweights = { east = 2, a = 2 }", "`a` is no output"),
         ("to = ['a', 'b']\nweights = { a = 0 }", "1 to 1000"),
         ("to = ['a', 'b']\nstandby = 'a'", "is in `to` too"),
         ("to = ['a', 'b']\nreturn_after = 'soon'", "a time, such as"),

@@ -49,11 +49,11 @@ pub(super) fn read_all<'a>(
             _ => Spread::Hash,
         };
         let outputs = [to.clone(), ends(node, "standby", ports)?].concat();
-        let is_hashed = spread != Spread::Copy
-            && !from.is_empty()
-            && !to.is_empty()
-            && (outputs.len() > 1 || (both_ways && from.len() > 1));
-        shares::check(node, &outputs, is_hashed)?;
+        let is_hashed = spread != Spread::Copy && !from.is_empty() && !to.is_empty();
+        let directions = [&outputs[..], if both_ways { &from } else { &[] }].into_iter();
+        let hashed: Vec<_> =
+            directions.filter(|ends| is_hashed && ends.len() > 1).flatten().copied().collect();
+        shares::check(node, &outputs, &hashed)?;
         groups.extend(connect(ports, &from, &outputs, spread, (index, node))?);
         if both_ways {
             groups.extend(connect(ports, &outputs, &from, spread, (index, node))?);

@@ -12,10 +12,10 @@ const WEIGHT: ValueType = ValueType::Number(1, 1000);
 /// A link that flaps is mostly down again by then.
 const RETURN_AFTER: Duration = Duration::from_secs(5);
 
-/// Refuses what could have no effect. `outputs` has the standbys too.
-pub(super) fn check(forward: Node<'_>, outputs: &[End<'_>], is_hashed: bool) -> Located<()> {
+/// Refuses what could have no effect. `outputs` has the standbys too, and `hashed` the ports that share connections.
+pub(super) fn check(forward: Node<'_>, outputs: &[End<'_>], hashed: &[End<'_>]) -> Located<()> {
     let given = ["weights", "standby", "return_after"].into_iter().find_map(|key| forward.get(key));
-    if let Some(node) = given.filter(|_| !is_hashed) {
+    if let Some(node) = given.filter(|_| hashed.is_empty()) {
         return node.refuse_key(
             format!(
                 "`{}` has no effect, since this forward shares no connections between outputs",
@@ -30,9 +30,10 @@ pub(super) fn check(forward: Node<'_>, outputs: &[End<'_>], is_hashed: bool) -> 
         }
     }
     for weight in forward.get("weights").map(Node::entries).unwrap_or_default() {
-        if !outputs.iter().any(|(_, name)| name.text() == Some(weight.key)) {
-            let cause = format!("`{}` is no output of this forward", weight.key);
-            return weight.refuse_key(cause, "name a port of `to` or `standby`");
+        if !hashed.iter().any(|(_, name)| name.text() == Some(weight.key)) {
+            let cause =
+                format!("`{}` is no output of this forward that shares connections", weight.key);
+            return weight.refuse_key(cause, "name one of several that it sends to");
         }
         WEIGHT.check(weight)?;
     }
