@@ -1,7 +1,9 @@
 //! Packets that one worker hands to another of its stage.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use crossbeam::utils::CachePadded;
 use pollmode_mbuf::sync::TryLock;
 use pollmode_rxq::Waker;
 use rtrb::{Consumer, Producer, RingBuffer};
@@ -49,6 +51,8 @@ struct Back {
 /// One worker's end.
 pub(super) struct Handoff {
     inboxes: Arc<[Inbox]>,
+    /// Whether any worker of the stage has handed on a packet. Until then a round skips the rings.
+    is_used: Arc<CachePadded<AtomicBool>>,
     pub(super) index: usize,
     /// The mutex is never locked. It only lets a `Worker` be `Sync`.
     fronts: Mutex<[Consumer<Handed>; 2]>,
@@ -78,9 +82,10 @@ impl Handoff {
             ))
         };
         let (inboxes, fronts): (Vec<_>, Vec<_>) = (0..workers).map(inbox).collect::<Result<_>>()?;
-        let inboxes = Arc::from(inboxes);
+        let (inboxes, is_used) = (Arc::from(inboxes), Arc::default());
         let end = |(index, fronts)| Self {
             inboxes: Arc::clone(&inboxes),
+            is_used: Arc::clone(&is_used),
             index,
             fronts: Mutex::new(fronts),
             outbox: Vec::with_capacity(DEPTH + 4 * MAX_BURST),
@@ -119,11 +124,15 @@ impl Handoff {
 
     #[inline(always)]
     pub(super) fn has_arrivals(&mut self) -> bool {
-        !fronts(&mut self.fronts).iter().all(Consumer::is_empty)
+        self.is_used.load(Ordering::Relaxed)
+            && !fronts(&mut self.fronts).iter().all(Consumer::is_empty)
     }
 
     /// Passes on what there is room for, and gives `discard` the packets that cannot wait. Returns whether any of a file does.
     pub(super) fn flush(&mut self, mut discard: impl FnMut(Mbuf, &'static str)) -> bool {
+        if !self.is_used.load(Ordering::Relaxed) {
+            self.is_used.store(true, Ordering::Relaxed);
+        }
         let Self { inboxes, outbox, counts, given, .. } = self;
         for (nth, count) in
             counts.as_flattened_mut().iter_mut().enumerate().filter(|(_, count)| **count > 0)

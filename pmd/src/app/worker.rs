@@ -71,6 +71,7 @@ pub struct Worker {
     graph: Arc<WaitGraph>,
     /// Of each port, as this round began. Packets need them, and here they take one load.
     links: Box<[MacAndMtu]>,
+    link_changes: u64,
     clock: Clock,
     began: Duration,
 }
@@ -107,6 +108,7 @@ impl Worker {
             caches: runtime.caches(),
             outputs: streams.iter().filter_map(output).collect(),
             ports: runtime.ports().iter().map(destination).collect(),
+            link_changes: LiveStatus::changes(),
             links: runtime.ports().iter().map(|port| port.live_status().mac_and_mtu()).collect(),
             input: 0,
             route: None,
@@ -442,6 +444,14 @@ impl Worker {
 
     #[inline(always)]
     pub(super) fn begin_round(&mut self) {
+        if self.link_changes != LiveStatus::changes() {
+            self.read_links();
+        }
+    }
+
+    #[cold]
+    fn read_links(&mut self) {
+        self.link_changes = LiveStatus::changes();
         for (link, port) in self.links.iter_mut().zip(&self.ports) {
             *link = port.status.mac_and_mtu();
         }

@@ -12,6 +12,9 @@ use crate::driver::Status;
 use crate::header::{FiveTuple, MacAddr};
 use crate::{PortConfig, Rss, Table};
 
+/// How often any port's address or MTU has changed, so that a worker need not ask each port in each round.
+static CHANGES: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
+
 /// Each clone is a reader of its own.
 #[derive(Clone, Default)]
 pub(crate) struct LiveStatus {
@@ -58,6 +61,12 @@ impl MacAndMtu {
 }
 
 impl LiveStatus {
+    /// A number that grows after each change of a [`MacAndMtu`].
+    #[inline(always)]
+    pub(crate) fn changes() -> u64 {
+        CHANGES.load(Ordering::Acquire)
+    }
+
     #[inline(always)]
     pub(crate) fn mac_and_mtu(&self) -> MacAndMtu {
         MacAndMtu(self.link.word.load(Ordering::Relaxed))
@@ -104,10 +113,10 @@ impl State {
         let (Link { word, is_up, returned_at, was_ever_up }, mut bytes) =
             (&**self.live.link, [0; 8]);
         bytes[..6].copy_from_slice(&status.mac.0);
-        word.store(
-            u64::from_le_bytes(bytes) | u64::from(self.mtu(status)) << 48,
-            Ordering::Relaxed,
-        );
+        let new = u64::from_le_bytes(bytes) | u64::from(self.mtu(status)) << 48;
+        if word.swap(new, Ordering::Relaxed) != new {
+            CHANGES.fetch_add(1, Ordering::Release);
+        }
         let has_link = status.link_up && self.is_started();
         if has_link && !is_up.load(Ordering::Relaxed) && was_ever_up.swap(true, Ordering::Relaxed) {
             returned_at.store((self.clock.steady().as_nanos() as u64).max(1), Ordering::Relaxed);
