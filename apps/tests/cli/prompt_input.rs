@@ -47,8 +47,8 @@ fn an_error_points_at_the_wrong_word_and_says_what_is_expected() {
         (
             "flow create 0 ingress pattern end actions meter mtr_id 1 / end",
             "Bad arguments",
-            "meter",
-            "`meter` is not supported",
+            "mtr_id",
+            "`mtr_id` is not supported; expected: cir",
         ),
         ("flow query 0 3 count", "Flow rule #3 not found", "3", "`flow list 0`"),
         ("set pfc_ctrl rx on 0", "Bad arguments", "pfc_ctrl", "`set pfc_ctrl` is not supported"),

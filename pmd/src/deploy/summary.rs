@@ -12,7 +12,7 @@ const HUGEPAGE: usize = 2 << 20;
 /// The resident code and data of an idle `pollmode run`, as measured.
 const PROGRAM: usize = 8 << 20;
 /// A rule's text, its parsed form, and its entries in both matchers, as measured.
-const RULE: usize = 2800;
+const RULE: usize = 3100;
 
 impl Display for Deployment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
