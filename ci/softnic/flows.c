@@ -2,6 +2,7 @@
 #include "model.h"
 
 #include <limits.h>
+#include <rdma/mlx5-abi.h>
 
 enum { DESTINATION = 0, SOURCE = 6, ETHER_TYPE = 12, VLAN_TAG = 14 };
 
@@ -10,7 +11,30 @@ static bool is_known(uint32_t type)
 {
 	bool on_mlx4 = type == IBV_FLOW_SPEC_ETH || type == IBV_FLOW_SPEC_IPV4 || type == IBV_FLOW_SPEC_TCP || type == IBV_FLOW_SPEC_UDP;
 
-	return on_mlx4 || (model.mlx5 && (type == IBV_FLOW_SPEC_IPV6 || type == IBV_FLOW_SPEC_ACTION_TAG || type == IBV_FLOW_SPEC_ACTION_DROP));
+	if (model.mlx5 && type & IBV_FLOW_SPEC_INNER)
+		return (type ^ IBV_FLOW_SPEC_INNER) < IBV_FLOW_SPEC_VXLAN_TUNNEL && is_known(type ^ IBV_FLOW_SPEC_INNER);
+	return on_mlx4 || (model.mlx5 && (type == IBV_FLOW_SPEC_IPV6 || type == IBV_FLOW_SPEC_VXLAN_TUNNEL || type == IBV_FLOW_SPEC_GRE ||
+					  type == IBV_FLOW_SPEC_ACTION_TAG || type == IBV_FLOW_SPEC_ACTION_DROP || type == IBV_FLOW_SPEC_ACTION_HANDLE));
+}
+
+/* A flow has at most one of each kind (`parse_flow_flow_action`). */
+static bool add_rewrite(struct flow *rule, const uint8_t *body)
+{
+	uint32_t number;
+
+	memcpy(&number, body, sizeof(number));
+	struct rewrite *rewrite = BY_HANDLE(rewrite, rule->qp->object.context, number);
+	struct rewrite **place = rewrite && rewrite->decapsulates ? &rule->decapsulation : &rule->modification;
+
+	return rewrite && !*place && (*place = rewrite);
+}
+
+static void hold_rewrites(const struct flow *flow, int change)
+{
+	if (flow->decapsulation)
+		flow->decapsulation->object.users += change;
+	if (flow->modification)
+		flow->modification->object.users += change;
 }
 
 /* A spec's value and its mask each take half of what follows its header (`kern_spec_to_ib_spec_filter`). */
@@ -29,6 +53,9 @@ static int read_specs(struct flow *rule, const uint8_t *next, const uint8_t *end
 			memcpy(&rule->tag, next + sizeof(header), sizeof(rule->tag));
 		} else if (header.type == IBV_FLOW_SPEC_ACTION_DROP) {
 			rule->drops = true;
+		} else if (header.type == IBV_FLOW_SPEC_ACTION_HANDLE) {
+			if (!add_rewrite(rule, next + sizeof(header)))
+				return EINVAL;
 		} else {
 			spec->type = header.type;
 			memcpy(spec->value, next + sizeof(header), half);
@@ -56,6 +83,7 @@ static bool is_allowed_on_vf(struct device *device, const struct flow *rule)
 static void release_flow(struct object *object)
 {
 	((struct flow *)object)->qp->object.users--;
+	hold_rewrites((struct flow *)object, -1);
 }
 
 /* `ib_uverbs_ex_create_flow` in core/uverbs_cmd.c. */
@@ -85,6 +113,7 @@ int create_flow(struct context *context)
 	rule.object.release = release_flow;
 	*flow = rule;
 	flow->qp->object.users++;
+	hold_rewrites(flow, 1);
 	WRITE(UVERBS_ATTR_CORE_OUT, struct ib_uverbs_create_flow_resp, 0, flow->object.handle);
 	return 0;
 }
@@ -104,7 +133,7 @@ static bool spec_matches(const struct spec *spec, const uint8_t *frame, const st
 	const uint8_t *ports = at->l4 && !at->fragment ? frame + at->l4 : no_ports;
 	uint16_t type = htobe16(at->type), tci = htobe16(at->tci);
 
-	switch (spec->type) {
+	switch (spec->type & ~IBV_FLOW_SPEC_INNER) {
 	case IBV_FLOW_SPEC_ETH:
 		/* mlx4 silently ignores the source and the ether type. */
 		return agrees(spec, DESTINATION, frame, 6) && (!be16_at(spec->mask + VLAN_TAG) || (at->tagged && agrees(spec, VLAN_TAG, &tci, 2))) &&
@@ -115,19 +144,30 @@ static bool spec_matches(const struct spec *spec, const uint8_t *frame, const st
 		return at->l3 && at->type == 0x86dd && agrees(spec, 0, ip + 8, 32) && agrees(spec, 36, &protocol, 1);
 	default:
 		/* The spec has the destination port first. */
-		return at->l3 && protocol == (spec->type == IBV_FLOW_SPEC_TCP ? 6 : 17) && agrees(spec, 0, ports + 2, 2) && agrees(spec, 2, ports, 2);
+		return at->l3 && protocol == ((spec->type & ~IBV_FLOW_SPEC_INNER) == IBV_FLOW_SPEC_TCP ? 6 : 17) && agrees(spec, 0, ports + 2, 2) && agrees(spec, 2, ports, 2);
 	}
 }
 
+static bool tunnel_spec_matches(const struct spec *spec, const uint8_t *frame, unsigned len, const struct headers *at)
+{
+	struct tunnel tunnel = tunnel_of(frame, len, at);
+
+	if (spec->type == IBV_FLOW_SPEC_VXLAN_TUNNEL)
+		return agrees(spec, 0, tunnel.vni, 4);
+	if (spec->type == IBV_FLOW_SPEC_GRE)
+		return at->l3 && at->protocol == 47 && agrees(spec, 0, tunnel.gre, 8);
+	return spec_matches(spec, tunnel.frame, &tunnel.at);
+}
+
 /* The lowest rank wins; INT_MAX if the flow does not match. */
-static int rank(const struct flow *flow, const uint8_t *frame, const struct headers *at)
+static int rank(const struct flow *flow, const uint8_t *frame, unsigned len, const struct headers *at)
 {
 	if (flow->type == IBV_FLOW_ATTR_ALL_DEFAULT)
 		return INT_MAX - 1;
 	if (flow->type == IBV_FLOW_ATTR_MC_DEFAULT)
 		return frame[0] & 1 ? INT_MAX - 2 : INT_MAX;
 	for (unsigned i = 0; i < flow->spec_count; i++)
-		if (!spec_matches(&flow->specs[i], frame, at))
+		if (flow->specs[i].type >= IBV_FLOW_SPEC_VXLAN_TUNNEL ? !tunnel_spec_matches(&flow->specs[i], frame, len, at) : !spec_matches(&flow->specs[i], frame, at))
 			return INT_MAX;
 	/* mlx5 keeps rules that match only multicast in a later table, all with one priority (`flow_is_multicast_only`). */
 	const struct spec *first = flow->specs;
@@ -160,7 +200,29 @@ static void deliver(struct device *device, const struct flow *flow, const uint8_
 	struct qp *qp = flow->qp;
 	struct arrival arrival = { .tag = flow->tag };
 	bool started = qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS || (qp->table && model.mlx5);
-	struct wq *wq = qp->table ? child_for(qp, frame, at, &arrival) : NULL;
+	struct tunnel tunnel;
+	struct headers rewritten_at;
+
+	/* The card takes a tunnel off, then sets fields, and then hashes. */
+	if (flow->decapsulation || flow->modification) {
+		static uint8_t rewritten[MAX_FRAME];
+
+		if (flow->decapsulation) {
+			tunnel = tunnel_of(frame, len, at);
+			if (!tunnel.is_bridged)
+				return complain("a flow takes a tunnel off a frame that carries no Ethernet");
+			frame = tunnel.frame, len = tunnel.len;
+		}
+		frame = memcpy(rewritten, frame, len);
+		if (flow->modification)
+			modify_headers(flow->modification, rewritten, len);
+		rewritten_at = parse(frame, len), at = &rewritten_at;
+	}
+	bool hashes_inner = qp->hash_fields & MLX5_RX_HASH_INNER;
+
+	if (hashes_inner)
+		tunnel = tunnel_of(frame, len, at);
+	struct wq *wq = !qp->table ? NULL : hashes_inner ? child_for(qp, tunnel.frame, &tunnel.at, &arrival) : child_for(qp, frame, at, &arrival);
 
 	if (!started || (wq && wq->state != IBV_WQS_RDY))
 		count_drops(device, 1);
@@ -180,7 +242,7 @@ void steer(struct device *device, const struct context *except, const uint8_t *f
 
 #define EACH_FLOW(flow) EACH_CONTEXT(context, device) if (context != except && !context->is_disassociated && len >= 14) EACH(flow, flow, context)
 	EACH_FLOW(flow) {
-		int its_rank = rank(flow, frame, &at);
+		int its_rank = rank(flow, frame, len, &at);
 
 		if (its_rank <= best_rank)
 			best = flow, best_rank = its_rank;
@@ -188,6 +250,6 @@ void steer(struct device *device, const struct context *except, const uint8_t *f
 	if (!best || best->drops)
 		return;
 	EACH_FLOW(flow)
-		if (!memcmp(flow->specs, best->specs, sizeof(flow->specs)) && !flow->drops && rank(flow, frame, &at) == best_rank)
+		if (!memcmp(flow->specs, best->specs, sizeof(flow->specs)) && !flow->drops && rank(flow, frame, len, &at) == best_rank)
 			deliver(device, flow, frame, len, &at);
 }

@@ -95,7 +95,7 @@ static void describe(struct ib_uverbs_ex_query_device_resp *all)
 	WRITE_UHW(struct mlx5_ib_query_device_resp,
 		  .response_length = sizeof(struct mlx5_ib_query_device_resp),
 		  .tso_caps = { MAX_TSO, 1 << IBV_QPT_RAW_PACKET },
-		  .rss_caps = { .rx_hash_fields_mask = IPV4 | IPV6 | TCP | UDP, .rx_hash_function = MLX5_RX_HASH_FUNC_TOEPLITZ },
+		  .rss_caps = { .rx_hash_fields_mask = IPV4 | IPV6 | TCP | UDP | MLX5_RX_HASH_INNER, .rx_hash_function = MLX5_RX_HASH_FUNC_TOEPLITZ },
 		  .cqe_comp_caps = { MAX_SESSION, MLX5_IB_CQE_RES_FORMAT_HASH },
 		  .mlx5_ib_support_multi_pkt_send_wqes = has_multi_packet_send() ? MLX5_IB_ALLOW_MPW | MLX5_IB_SUPPORT_EMPW : 0);
 }
@@ -195,7 +195,8 @@ static int create_hash_qp(struct qp *qp)
 	READ_UHW(struct mlx5_ib_create_qp_rss, asked);
 	uint64_t fields = asked.rx_hash_fields_mask;
 
-	if (asked.rx_hash_function != MLX5_RX_HASH_FUNC_TOEPLITZ || fields & ~0xffULL)
+	if (asked.rx_hash_function != MLX5_RX_HASH_FUNC_TOEPLITZ || fields & ~(0xffULL | MLX5_RX_HASH_INNER) ||
+	    (fields & MLX5_RX_HASH_INNER && !(asked.flags & MLX5_QP_FLAG_TUNNEL_OFFLOADS)))
 		return EOPNOTSUPP;
 	if (asked.rx_key_len != KEY_LEN || (fields & IPV4 && fields & IPV6) || (fields & TCP && fields & UDP) || (!fields && qp->table->size > 1))
 		return EINVAL;

@@ -52,7 +52,7 @@ enum {
 };
 
 /* Each may use only those after it. */
-enum kind { flow_kind, qp_kind, table_kind, wq_kind, umem_kind, ah_kind, mr_kind, cq_kind, uar_kind, pd_kind, KINDS };
+enum kind { flow_kind, rewrite_kind, qp_kind, table_kind, wq_kind, umem_kind, ah_kind, mr_kind, cq_kind, uar_kind, pd_kind, KINDS };
 
 /* The objects of one kind in a context, newest first. */
 #define EACH(type, item, context) \
@@ -223,12 +223,26 @@ struct qp {
 /* The value and the mask are laid out as the kernel's `ib_uverbs_flow_*_filter` of that type. */
 struct spec { uint32_t type; uint8_t value[40], mask[40]; };
 
+/* A flow action: it takes a tunnel off, or else has commands that set fields. */
+struct rewrite { struct object object; bool decapsulates; unsigned count; uint8_t commands[16][8]; };
+
+/* What the card reads of VXLAN or GRE. A field that a frame lacks is 0. */
+struct tunnel {
+	uint8_t vni[4], gre[8];
+	bool is_bridged;
+	/* What it carries, with zeros for an Ethernet header if it has none. */
+	const uint8_t *frame;
+	unsigned len;
+	struct headers at;
+};
+
 struct flow {
 	struct object object;
 	struct qp *qp;
 	unsigned type, priority, spec_count;
 	uint32_t tag;
 	bool drops;
+	struct rewrite *decapsulation, *modification;
 	struct spec specs[MAX_SPECS];
 };
 
@@ -378,6 +392,13 @@ int create_wq(struct context *), modify_wq(struct context *), create_table(struc
 /* flows.c */
 int create_flow(struct context *);
 void steer(struct device *, const struct context *except, const uint8_t *frame, unsigned len);
+
+/* tunnels.c */
+struct tunnel tunnel_of(const uint8_t *frame, unsigned len, const struct headers *);
+
+/* rewrites.c */
+int create_modification(struct context *), create_reformat(struct context *);
+void modify_headers(const struct rewrite *, uint8_t *frame, unsigned len);
 
 /* mlx5.c, mlx5_rings.c */
 int mlx5_query_context(struct context *), alloc_uar(struct context *);

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use pollmode_mbuf::capture_tap::CaptureTaps;
 use pollmode_mbuf::header::ParseResults;
-use pollmode_mbuf::{Burst, Caches, DropReason, Ledger, MAX_BURST};
+use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, MAX_BURST};
 use pollmode_rss::SoftRss;
-use pollmode_rss::flow::{Hits, Matcher, Verdict};
+use pollmode_rss::flow::{Hits, Matcher, REWRITTEN_MARK, Verdict};
 
 use crate::Policy;
 use crate::redirect::Redirects;
@@ -16,6 +16,8 @@ use crate::split::split;
 pub(crate) struct Classifier {
     pub(crate) policy: Arc<Policy>,
     rules: Option<Arc<Matcher>>,
+    /// Whether frames may come with [`REWRITTEN_MARK`], which the application must not see.
+    pub(crate) device_rewrites: bool,
     /// Only if a rule sends to a port.
     pub(crate) redirects: Option<Box<Redirects>>,
     /// What this queue alone does to the packets that it delivers.
@@ -30,7 +32,10 @@ pub(crate) struct Classifier {
 
 impl Classifier {
     pub(crate) fn is_needed(&self) -> bool {
-        self.policy.is_active() || self.rules.is_some() || self.own_policy.is_some()
+        self.policy.is_active()
+            || self.rules.is_some()
+            || self.own_policy.is_some()
+            || self.device_rewrites
     }
 
     pub(crate) fn set_rules(&mut self, rules: Option<&Arc<Matcher>>) {
@@ -83,8 +88,13 @@ impl Classifier {
         caches: &mut Caches,
         ledger: &Ledger,
     ) {
-        let Self { policy, rules, hits, verdicts, redirects, .. } = self;
-        let Some(rules) = rules else { return policy.apply(burst, from, caches, ledger) };
+        let Self { policy, rules, hits, verdicts, redirects, device_rewrites, .. } = self;
+        let Some(rules) = rules else {
+            if *device_rewrites {
+                unmark_rewritten(burst, from);
+            }
+            return policy.apply(burst, from, caches, ledger);
+        };
         verdicts.clear();
         rules.classify(burst, from, policy.device_annotates, hits, verdicts);
         if let Some(redirects) = redirects {
@@ -141,9 +151,18 @@ impl Classifier {
     pub(crate) fn queue(&self, nth: usize, hash: Option<u32>, input: usize) -> usize {
         match (self.verdicts.get(nth), &self.policy.soft_rss) {
             (Some(&Verdict::Queue(queue)), _) => queue.into(),
+            (Some(Verdict::Placed), _) => input,
             _ if self.policy.device_spreads => input,
             (_, soft_rss) => soft_rss.as_ref().map_or(0, |soft_rss| soft_rss.queue(hash).into()),
         }
+    }
+}
+
+#[inline(never)]
+fn unmark_rewritten(burst: &mut Burst, from: usize) {
+    if burst.tally().flags.contains(Flags::MARK) {
+        let rewritten = burst[from..].iter_mut().filter(|it| it.mark() == Some(REWRITTEN_MARK));
+        rewritten.for_each(|packet| packet.remove_flags(Flags::MARK));
     }
 }
 

@@ -105,6 +105,12 @@ impl Source {
         self.update_needs_software();
     }
 
+    /// Says whether a rule in the device may have rewritten frames.
+    pub fn set_device_rewrites(&mut self, rewrites: bool) {
+        self.classifier.device_rewrites = rewrites;
+        self.update_needs_software();
+    }
+
     fn redirect_progress(&self) -> Progress {
         self.classifier.redirects.as_ref().map_or(Progress::Done, |redirects| redirects.progress)
     }

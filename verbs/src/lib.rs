@@ -36,9 +36,12 @@ pub use object::context::{Capabilities, Context, PortState};
 pub use object::device::DeviceInfo;
 pub use object::events::{Event, ObjectId};
 pub use object::exposed::{Access, ExposedRegion, Remote};
-pub use object::flow::{Bits, Flow, FlowAction, FlowKind, Match, NetworkMatch, TransportMatch};
+pub use object::flow::{
+    Bits, Flow, FlowAction, FlowKind, InnerMatch, Match, NetworkMatch, TransportMatch, TunnelMatch,
+};
 pub use object::memory::{MemoryRegion, ProtectionDomain};
 pub use object::queue_pair::{QueuePair, State};
+pub use object::rewrite::{FlowRewrite, HeaderField};
 pub use object::rss::{HashFields, IndirectionTable, WorkQueue};
 pub use queue::ethernet::{Datapath, EthernetReceiver, EthernetSender, ThroughVerbs};
 pub use queue::mlx4_loopback::{ThroughMlx4, VfAddress};

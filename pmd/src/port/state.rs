@@ -45,6 +45,8 @@ pub(crate) struct State {
     pub(super) tx: Vec<TxSlot>,
     /// Declared before the device, so that their flows are dropped first.
     pub(super) rules: RuleSet,
+    /// Whether a rule has ever rewritten arrivals. Its frames can outlast it in the device's rings.
+    pub(super) has_had_rewrites: bool,
     /// Those of each of the device's transmit queues, while it is started.
     pub(super) egress: Vec<Arc<EgressRules>>,
     /// When the counts of the rules that age were last read.
@@ -94,6 +96,7 @@ impl State {
             rx: Vec::new(),
             tx: Vec::new(),
             rules: RuleSet::default(),
+            has_had_rewrites: false,
             egress: Vec::new(),
             aged_at: Instant::now(),
             filter_by: FilterBy::Software,

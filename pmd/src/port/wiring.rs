@@ -97,6 +97,7 @@ impl State {
             (Arc::clone(&self.policy), matches.then(|| Arc::clone(self.rules.matcher())));
         let (targets, offloads) =
             (self.rules.targets(), self.plan.config.rx_queue_offloads.clone());
+        let device_rewrites = self.has_had_rewrites && self.policy.device_annotates;
         move |(source, queue)| {
             let own = offloads.get(&queue).copied().unwrap_or_default();
             source.set_policy(&policy);
@@ -105,6 +106,7 @@ impl State {
                 verify_checksums: own.verify_checksums && !policy.verify_checksums,
                 ..Policy::default()
             });
+            source.set_device_rewrites(device_rewrites);
             source.set_rules(rules.as_ref(), &targets);
         }
     }

@@ -19,6 +19,8 @@
 //! ```
 
 pub(crate) use pollmode_rss::flow::Masked;
+#[cfg(feature = "verbs")]
+pub(crate) use pollmode_rss::flow::REWRITTEN_MARK;
 #[doc(hidden)]
 pub use pollmode_rss::flow::StoredHeaders;
 pub use pollmode_rss::flow::{

@@ -1,5 +1,7 @@
 //! Flow rules: their words, their limits, and their effect in software and in the model's devices.
 
+#[cfg(feature = "verbs")]
+mod card;
 mod changes;
 mod fragments;
 mod grammar;

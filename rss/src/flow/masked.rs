@@ -20,8 +20,51 @@ pub struct Masked {
     pub(super) deep: Option<Box<[[u8; deep::LEN]; 2]>>,
 }
 
+/// What a pattern asks of a tunnel and its packet, for a driver whose device sees into one.
+#[doc(hidden)]
+pub struct MaskedTunnel {
+    /// The value and the mask of its identifier or key, if it must have one.
+    pub id: Option<(u32, u32)>,
+    /// Those of GRE's protocol.
+    pub protocol: (u16, u16),
+    /// Whether it must carry Ethernet.
+    pub is_bridged: bool,
+    /// What it carries.
+    pub inner: Masked,
+}
+
 impl Masked {
-    /// Whether it looks at more than a [key](super::key) has, which is all that a driver is shown.
+    /// `None` if it names no tunnel, or also looks at a field that no key has.
+    pub fn tunnel(&self) -> Option<MaskedTunnel> {
+        let mut rest = *self.deep.clone()?;
+        let mut take = |place: usize, len: usize| {
+            rest.each_mut().map(|half| {
+                let bytes = &mut half[place - key::LEN..][..len];
+                let taken = bytes.to_vec();
+                bytes.fill(0);
+                taken
+            })
+        };
+        let mut number = |place, len| {
+            take(place, len).map(|bytes| bytes.iter().fold(0, |all, &it| all << 8 | u32::from(it)))
+        };
+        let [_, kind] = number(deep::at::TUNNEL, 1);
+        let ([_, parts], [_, inner_parts]) =
+            (number(deep::at::HAS, 1), number(deep::INNER + deep::at::HAS, 1));
+        let (id, protocol) = (number(deep::at::TUNNEL_ID, 4), number(deep::at::TUNNEL_PROTOCOL, 2));
+        let [value, mask] = take(deep::INNER, key::LEN).map(|bytes| place(0, &bytes));
+        let has_more = parts as u8 & !deep::has::TUNNEL_ID != 0
+            || inner_parts as u8 & !deep::has::ETHERNET != 0
+            || rest[1].iter().any(|&mask| mask != 0);
+        (kind != 0 && !has_more).then(|| MaskedTunnel {
+            id: (parts != 0 || id[1] != 0).then_some(id.into()),
+            protocol: protocol.map(|bits| bits as u16).into(),
+            is_bridged: inner_parts != 0,
+            inner: Self { value, mask, deep: None },
+        })
+    }
+
+    /// Whether it looks at more than a [key](super::key) has.
     pub fn is_deep(&self) -> bool {
         self.deep.is_some()
     }

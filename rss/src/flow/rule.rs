@@ -148,6 +148,14 @@ impl Rule {
         matches!(self.fate(), Some(Action::Drop | Action::Jump(_)))
     }
 
+    /// Its rewrites, in order.
+    #[doc(hidden)]
+    pub fn rewrites(&self) -> impl Iterator<Item = &Rewrite> {
+        self.actions.iter().filter_map(|action| {
+            if let Action::Rewrite(rewrite) = action { Some(rewrite) } else { None }
+        })
+    }
+
     /// The port that it sends frames on, if any.
     #[doc(hidden)]
     pub fn target(&self) -> Option<u16> {

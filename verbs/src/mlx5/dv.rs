@@ -12,7 +12,7 @@ use crate::object::vendor;
 pub(super) use crate::object::vendor::{OF_COMPLETIONS, OF_PAIR, OF_WORK_QUEUE};
 use crate::{Context, Error, ProtectionDomain, QueuePair, Result, WorkQueue};
 
-pub(super) const LIBRARY: &CStr = c"libmlx5.so.1";
+pub(super) const LIBRARY: &CStr = vendor::MLX5;
 
 /// A position that only `struct mlx5dv_obj` has.
 pub(super) const OF_DOMAIN: usize = 6;

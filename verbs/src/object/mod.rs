@@ -12,5 +12,6 @@ pub(crate) mod flow;
 pub(crate) mod memory;
 pub(crate) mod queue_pair;
 pub(crate) mod raw;
+pub(crate) mod rewrite;
 pub(crate) mod rss;
 pub(crate) mod vendor;

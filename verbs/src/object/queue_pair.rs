@@ -15,6 +15,7 @@ use rdma_sys::{
 use super::completion::{CompletionQueue, has_released_buffers};
 use super::efa;
 use super::raw::{Raw, Zeroed, extended};
+use super::vendor;
 use crate::{Error, HashFields, IndirectionTable, ProtectionDomain, Result};
 
 /// A queue pair. [Flows](crate::Flow) can be attached to an Ethernet one.
@@ -158,8 +159,16 @@ impl QueuePair {
         (hash.rx_hash_key_len, hash.rx_hash_key, hash.rx_hash_fields_mask) =
             (key.len() as u8, key.as_mut_ptr(), fields.bits());
         let create = extended!(domain.context, create_qp_ex, STEP)?;
-        // SAFETY: the domain and the table are alive, and the pair keeps them so. The key is copied.
-        let raw = Raw::new(STEP, unsafe { create(domain.context.raw(), &raw mut request) })?;
+        // SAFETY: the domain and the table are alive, and the pair keeps them so. The key is copied. `CreateMlx5` is
+        // that function's declaration, and it reads no attribute that the mask does not name.
+        let raw = Raw::new(STEP, unsafe {
+            if fields.contains(HashFields::INNER) {
+                let create = vendor::function::<CreateMlx5>(vendor::MLX5, c"mlx5dv_create_qp")?;
+                create(domain.context.raw(), &raw mut request, &WITH_TUNNEL_OFFLOADS)
+            } else {
+                create(domain.context.raw(), &raw mut request)
+            }
+        })?;
         let pair = Self {
             raw,
             kind: Kind::Ethernet,
@@ -243,3 +252,20 @@ impl Drop for QueuePair {
         }
     }
 }
+
+/// `struct mlx5dv_qp_init_attr`.
+#[repr(C)]
+struct Mlx5Attributes {
+    mask: u64,
+    flags: u32,
+    unused: [u64; 3],
+}
+
+type CreateMlx5 = unsafe extern "C" fn(
+    *mut rdma_sys::ibv_context,
+    *mut ibv_qp_init_attr_ex,
+    &Mlx5Attributes,
+) -> *mut rdma_sys::ibv_qp;
+
+/// The kernel lets only such a pair hash inner headers.
+const WITH_TUNNEL_OFFLOADS: Mlx5Attributes = Mlx5Attributes { mask: 1, flags: 1, unused: [0; 3] };

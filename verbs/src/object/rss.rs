@@ -23,6 +23,8 @@ bitflags::bitflags! {
         const TCP = 0x30;
         /// UDP ports.
         const UDP = 0xc0;
+        /// Those of the packet inside a tunnel, and not the outer ones.
+        const INNER = 1 << 31;
     }
 }
 

@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_int, c_void};
 
 use crate::{Error, Result};
 
+pub(crate) const MLX5: &CStr = c"libmlx5.so.1";
+
 /// Positions in `struct mlx4dv_obj` and `struct mlx5dv_obj`, which are also bits of their masks.
 pub(crate) const OF_PAIR: usize = 0;
 pub(crate) const OF_COMPLETIONS: usize = 1;

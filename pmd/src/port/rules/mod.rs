@@ -25,6 +25,7 @@ impl Port {
             state.check_rule(&rule)?;
         }
         let (id, prepared) = state.rules.prepare(&rule, state.plan.config.rx_queues)?;
+        state.expect_rewrites(std::slice::from_ref(&rule));
         let had_any_in_software = state.rules.has_any_in_software();
         let slot = state.rules.insert(id, rule, prepared).slot;
         state.rules.connect(&outputs, &state.clock);
@@ -66,6 +67,7 @@ impl Port {
         let state = &mut *self.state();
         // Freed at the end, when no queue is waiting for that.
         let mut old = std::mem::take(&mut state.rules);
+        state.rules.has_dropped_in_device = old.has_dropped_in_device;
         old.detach_all();
         state.narrow_filter();
         state.publish();
@@ -93,6 +95,15 @@ impl State {
                 table.check_admission(rule)
             }
             _ => Ok(()),
+        }
+    }
+
+    /// The queues must know of a rule that rewrites before the device can have it.
+    fn expect_rewrites(&mut self, rules: &[Rule]) {
+        let rewrites = |rule: &Rule| rule.meets_arrivals() && rule.rewrites().next().is_some();
+        if !self.has_had_rewrites && rules.iter().any(rewrites) {
+            self.has_had_rewrites = true;
+            self.publish();
         }
     }
 

@@ -17,6 +17,7 @@ impl Port {
         let outputs = self.outputs_of(&rules)?;
         let state = &mut *self.state();
         state.check_open()?;
+        state.expect_rewrites(&rules);
         let queues = state.plan.config.rx_queues;
         let mut set =
             RuleSet::of(rules, queues).map_err(|(id, error)| error.about(format!("rule {id}")))?;

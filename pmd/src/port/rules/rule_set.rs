@@ -288,6 +288,13 @@ impl RuleSet {
         if let Some((id, _)) = self.in_device.iter().find(ties) {
             return refuse(format!("the device cannot rank it against rule {id}"));
         }
+        if let Some((id, _)) =
+            self.in_device.iter().find(|(_, it)| it.prepared.hides_fragments(prepared))
+        {
+            return refuse(format!(
+                "beside rule {id}, software must see fragments as they arrived"
+            ));
+        }
         let wins = |&(id, other): &(&RuleId, &Entry)| {
             wins_over(&other.prepared, prepared) && !self.in_device.contains_key(id)
         };

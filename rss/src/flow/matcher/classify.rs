@@ -2,11 +2,11 @@
 
 use pollmode_lookup::tuple_merge::{BATCH, Winners};
 use pollmode_mbuf::header::{Header, Layout, ParseResults, Vlan};
-use pollmode_mbuf::{Burst, Mbuf};
+use pollmode_mbuf::{Burst, Flags, Mbuf};
 
 use super::group::Group;
 use super::prepared::{EGRESS, Effect, Fate, GroupId};
-use super::{Hits, Matcher, Verdict};
+use super::{Hits, Matcher, REWRITTEN_MARK, Verdict};
 use crate::batch::fill_from;
 use crate::flow::deep::DeepKey;
 use crate::flow::key::{Key, NARROW, WIDE};
@@ -77,20 +77,20 @@ struct Keys {
 
 impl Matcher {
     /// Applies the rules to the packets from position `from` on, and appends a verdict for each. If the
-    /// `device_strips`, a packet's stripped tag was on the wire. `hits` has a place for each slot.
+    /// `device_annotates`, a packet's stripped tag was on the wire, and its mark is the device's. `hits` has a place for each slot.
     #[inline(always)]
     pub fn classify(
         &self,
         burst: &mut Burst,
         from: usize,
-        device_strips: bool,
+        device_annotates: bool,
         hits: &mut [Hits],
         verdicts: &mut Vec<Verdict>,
     ) {
         let mut has_acted = false;
         for first_row in (from..burst.len()).step_by(BATCH) {
             let rows = first_row..burst.len().min(first_row + BATCH);
-            let has_stripped = device_strips
+            let has_stripped = device_annotates
                 && burst[rows.clone()].iter().any(|packet| packet.stripped_vlan().is_some());
             let mut slots = [Winners::NONE; BATCH];
             if self.deep_rules > 0 {
@@ -101,12 +101,17 @@ impl Matcher {
                 let arrivals = Arrivals { parsed: Some(parsed), first_row, has_stripped };
                 slots = self.search_frames(&packets[rows.clone()], arrivals);
             }
-            let batch = &burst[rows];
             let start = verdicts.len();
-            verdicts.resize(start + batch.len(), Verdict::Pass);
+            verdicts.resize(start + rows.len(), Verdict::Pass);
             let verdicts = &mut verdicts[start..];
+            let mut rewritten = 0;
+            if device_annotates && burst.tally().flags.contains(Flags::MARK) {
+                let batch = &mut burst.split_if_parsed().0[rows.clone()];
+                rewritten = skip_rewritten(batch, &mut slots, verdicts);
+            }
+            let batch = &burst[rows];
             let mut left = if has_stripped {
-                u32::MAX >> (BATCH - batch.len())
+                u32::MAX >> (BATCH - batch.len()) & !rewritten
             } else {
                 take_shortcuts(&self.shortcuts, batch, &slots, hits, verdicts)
             };
@@ -359,6 +364,20 @@ impl Matcher {
 fn rewrite(effect: &Effect, stripped: Option<u16>, packet: &mut Mbuf) -> Option<()> {
     stripped.into_iter().try_for_each(|tci| restore_tag(packet, tci))?;
     effect.rewrites.iter().try_for_each(|rewrite| rewrite.apply(packet))
+}
+
+/// Takes the mark off the packets that the device has rewritten, and leaves them no rule. Returns a bit for each.
+#[inline(never)]
+fn skip_rewritten(batch: &mut [Mbuf], slots: &mut [u32; BATCH], verdicts: &mut [Verdict]) -> u32 {
+    let mut rewritten = 0;
+    for (nth, packet) in batch.iter_mut().enumerate() {
+        if packet.mark() == Some(REWRITTEN_MARK) {
+            packet.remove_flags(Flags::MARK);
+            (slots[nth], verdicts[nth]) = (Winners::NONE, Verdict::Placed);
+            rewritten |= 1 << nth;
+        }
+    }
+    rewritten
 }
 
 /// Deals with the packets whose rules have a shortcut, and those that match none. Returns a bit for each of the others.

@@ -15,6 +15,10 @@ use super::RuleError;
 use super::rule::{MAX_ENTRIES, MAX_MASKS, MAX_RULES};
 use crate::{RssConfig, RssFields, SoftRss};
 
+/// The mark that a device gives the frames that one of its rules has rewritten. Software must not match those again,
+/// since they are no longer as they arrived.
+pub const REWRITTEN_MARK: u32 = 0xff_fffe;
+
 /// What a rule has counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -45,6 +49,8 @@ pub enum Verdict {
     Port(u16),
     /// It goes where the rule in this slot spreads it.
     Spread(u32),
+    /// The device has carried out its rule, and chosen its queue.
+    Placed,
 }
 
 /// A set of rules. The caller gives each a slot: a small number, by which its hits are kept.

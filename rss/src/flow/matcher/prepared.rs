@@ -154,6 +154,13 @@ impl Prepared {
         self.group == other.group && self.hull.overlaps(&other.hull)
     }
 
+    /// Whether one of the two rewrites frames, and the other has software look for first fragments among them.
+    pub fn hides_fragments(&self, other: &Self) -> bool {
+        let hides =
+            |one: &Self, other: &Self| !one.effect.rewrites.is_empty() && other.may_drop_by_port;
+        self.overlaps(other) && (hides(self, other) || hides(other, self))
+    }
+
     /// Whether it chooses a queue.
     pub fn steers(&self) -> bool {
         matches!(self.effect.fate, Fate::Queue(_) | Fate::Spread(_))

@@ -2,6 +2,7 @@
 
 use pollmode_verbs::{HashFields, Match, NetworkMatch, TransportMatch};
 
+use super::patterns;
 use crate::RssFields;
 use crate::header::{IpVersion, protocol};
 
@@ -60,6 +61,14 @@ impl FlowType {
             fits &= protocol & mask == value && transport.is_tcp == is_tcp;
         }
         fits.then_some(pattern)
+    }
+
+    /// `pattern`, for the frames whose tunnel carries this kind.
+    pub(super) fn narrow_inner(self, mut pattern: Match) -> Option<Match> {
+        let Match { network, transport, .. } = self.narrow(patterns::inner(&pattern)?)?;
+        let (_, inner) = pattern.tunnel.as_mut()?;
+        (inner.network, inner.transport) = (network, transport);
+        Some(pattern)
     }
 
     /// Whether `pattern` matches frames of this kind that are of no narrower one.

@@ -9,6 +9,7 @@ mod parents;
 mod patterns;
 mod priority;
 mod queues;
+mod rewrites;
 mod rules;
 mod vf_filter;
 
@@ -238,7 +239,7 @@ impl ConnectX {
         monitored.iter().for_each(|queue| queue.health.publish(self.link_up));
         self.running = Some(Running {
             flows,
-            rules: Rules::new(rx_queues, self.direct.is_some()),
+            rules: Rules::new(rx_queues, &self.card, self.direct.is_some()),
             rss: setup.port.rss.clone(),
             strips_vlan: path.strips_vlan(),
             queues: monitored,

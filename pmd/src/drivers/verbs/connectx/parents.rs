@@ -26,6 +26,14 @@ pub(super) struct HashQpSettings {
     fields: HashFields,
 }
 
+impl HashQpSettings {
+    /// The same, over the packet inside a tunnel.
+    pub(super) fn inner(mut self) -> Self {
+        self.fields.set(HashFields::INNER, !self.fields.is_empty());
+        self
+    }
+}
+
 /// The receive queues, as parents see them. They are work queues, or without RSS, plain queue pairs.
 pub(super) struct RxQueueSet {
     targets: Vec<RxTarget>,

@@ -2,10 +2,10 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use pollmode_verbs::{Match, NetworkMatch, TransportMatch};
+use pollmode_verbs::{InnerMatch, Match, NetworkMatch, TransportMatch, TunnelMatch};
 
 use crate::flow::{Field, Layer, Masked, Rule};
-use crate::header::{MacAddr, ether_type, protocol};
+use crate::header::{MacAddr, ether_type, protocol, tunnel_port};
 use crate::{Error, Result};
 
 /// A range takes a flow for each prefix.
@@ -16,36 +16,83 @@ const MAX_ALTERNATIVES: usize = 32;
 pub(super) fn of(rule: &Rule, is_mlx4: bool) -> Result<Vec<Match>> {
     let alternatives = rule.alternatives()?;
     need(alternatives.len() <= MAX_ALTERNATIVES, "so ragged a range")?;
-    need(!alternatives.iter().any(Masked::is_deep), "a tunnel, or so rare a field")?;
     let mut patterns = Vec::new();
     for masked in &alternatives {
-        let (link, transport) = (link(masked)?, transport(masked)?);
-        let others = [(Layer::Sctp, protocol::SCTP), (Layer::Esp, protocol::ESP)];
-        let carried = others.into_iter().find(|&(layer, _)| masked.needs(layer));
-        let versions: &[bool] = match (masked.needs(Layer::Ipv4), masked.needs(Layer::Ipv6)) {
-            (true, _) => &[false],
-            (_, true) => &[true],
-            _ if transport.is_some() || carried.is_some() => &[false, true],
-            _ => &[],
-        };
-        patterns.extend(versions.is_empty().then_some(link));
-        for &is_ipv6 in versions {
-            let mut network = network(masked, is_ipv6)?;
-            if transport.is_some() {
-                network.protocol = (0, 0);
-            } else if let Some((_, protocol)) = carried {
-                network.protocol = (protocol, u8::MAX);
-            }
-            let implied = if is_ipv6 { ether_type::IPV6 } else { ether_type::IPV4 };
-            need(
-                [(0, 0), (implied, u16::MAX)].contains(&link.ether_type),
-                "an ether type that is not its IP's",
-            )?;
-            patterns.push(Match { network: Some(network), transport, ..link });
+        if masked.is_deep() {
+            need(!is_mlx4, "a tunnel, or so rare a field")?;
+            patterns.extend(tunneled(masked)?);
+        } else {
+            patterns.extend(headers(masked)?);
         }
     }
     if is_mlx4 {
         patterns.iter().try_for_each(check_mlx4)?;
+    }
+    Ok(patterns)
+}
+
+/// The patterns for one packet's headers: one for each version of IP that it may have.
+fn headers(masked: &Masked) -> Result<Vec<Match>> {
+    let (link, transport) = (link(masked)?, transport(masked)?);
+    let others =
+        [(Layer::Sctp, protocol::SCTP), (Layer::Esp, protocol::ESP), (Layer::Gre, protocol::GRE)];
+    let carried = others.into_iter().find(|&(layer, _)| masked.needs(layer));
+    let versions: &[bool] = match (masked.needs(Layer::Ipv4), masked.needs(Layer::Ipv6)) {
+        (true, _) => &[false],
+        (_, true) => &[true],
+        _ if transport.is_some() || carried.is_some() => &[false, true],
+        _ => return Ok(vec![link]),
+    };
+    let over = |&is_ipv6: &bool| {
+        let mut network = network(masked, is_ipv6)?;
+        if transport.is_some() {
+            network.protocol = (0, 0);
+        } else if let Some((_, protocol)) = carried {
+            network.protocol = (protocol, u8::MAX);
+        }
+        let implied = if is_ipv6 { ether_type::IPV6 } else { ether_type::IPV4 };
+        need(
+            [(0, 0), (implied, u16::MAX)].contains(&link.ether_type),
+            "an ether type that is not its IP's",
+        )?;
+        Ok(Match { network: Some(network), transport, ..link })
+    };
+    versions.iter().map(over).collect()
+}
+
+/// The card reads 0 from a header that is not there, so a pattern must ask for something that only a tunnel has.
+fn tunneled(masked: &Masked) -> Result<Vec<Match>> {
+    let is_vxlan = masked.needs(Layer::Vxlan);
+    let Some(tunnel) = masked.tunnel().filter(|_| is_vxlan || masked.needs(Layer::Gre)) else {
+        return need(false, "a tunnel other than VXLAN and GRE, or so rare a field")
+            .map(|()| Vec::new());
+    };
+    let (id, protocol) = (tunnel.id.unwrap_or_default(), tunnel.protocol);
+    need(is_vxlan || tunnel.id.is_none() || id.0 != 0, "a key of 0, or of any value")?;
+    need(
+        is_vxlan || !tunnel.is_bridged || protocol == (ether_type::BRIDGED, u16::MAX),
+        "Ethernet in GRE, unless `protocol` says so",
+    )?;
+    let header = if is_vxlan {
+        TunnelMatch::Vxlan { vni: id }
+    } else {
+        TunnelMatch::Gre { protocol, key: id }
+    };
+    let (mut patterns, inners) = (Vec::new(), headers(&tunnel.inner)?);
+    for mut outer in headers(masked)? {
+        if let Some(TransportMatch { destination: port, .. }) = &mut outer.transport {
+            need(tunnel_port::VXLAN & port.1 == port.0, "VXLAN on another port")?;
+            *port = (tunnel_port::VXLAN, u16::MAX);
+        }
+        for &Match { destination, source, tag, ether_type, network, transport, .. } in &inners {
+            need(tag.1 | ether_type.1 == 0, "a tag or an ether type inside a tunnel")?;
+            need(
+                id.0 != 0 || network.is_some(),
+                "a tunnel without its identifier or an inner IP header",
+            )?;
+            let inner = InnerMatch { destination, source, network, transport };
+            patterns.push(Match { tunnel: Some((header, inner)), ..outer });
+        }
     }
     Ok(patterns)
 }
@@ -115,4 +162,10 @@ fn check_mlx4(pattern: &Match) -> Result<()> {
     }
     let ports = pattern.transport.iter().flat_map(|ports| [ports.source.1, ports.destination.1]);
     need(ports.into_iter().all(|mask| mask == 0 || mask == u16::MAX), "part of a port")
+}
+
+/// The packet inside a tunnel, as a pattern of its own.
+pub(super) fn inner(pattern: &Match) -> Option<Match> {
+    let (_, InnerMatch { destination, source, network, transport }) = pattern.tunnel?;
+    Some(Match { destination, source, network, transport, ..Match::default() })
 }

@@ -2,18 +2,23 @@
 
 use std::sync::Arc;
 
-use pollmode_verbs::{Flow, FlowAction, FlowKind, Match, QueuePair};
+use pollmode_verbs::{Context, Flow, FlowAction, FlowKind, Match, QueuePair};
 
+use super::card::Card;
 use super::flow_type::FlowType;
 use super::parents::{HashQpSettings, RxQueueSet};
 use super::patterns::{self, need};
 use super::priority::{self, Purpose};
+use super::rewrites::Rewrites;
 use crate::driver::{FlowHandle, FlowTable, WeakMap};
-use crate::flow::{Action, Rule};
-use crate::{Error, Result, RssConfig, RssOptions};
+use crate::flow::{Action, REWRITTEN_MARK, Rule};
+use crate::{Error, Result, RssConfig};
+
+const _: () = assert!(REWRITTEN_MARK <= FlowAction::MAX_MARK);
 
 pub(super) struct Rules {
     pub(super) rx_queues: RxQueueSet,
+    context: Arc<Context>,
     /// Whether the receive queues pass a flow's mark on.
     has_marks: bool,
     parents: WeakMap<HashQpSettings, QueuePair>,
@@ -22,11 +27,18 @@ pub(super) struct Rules {
 }
 
 impl Rules {
-    pub(super) fn new(rx_queues: RxQueueSet, has_marks: bool) -> Self {
-        Self { rx_queues, has_marks, parents: WeakMap::default(), admissions: WeakMap::default() }
+    pub(super) fn new(rx_queues: RxQueueSet, card: &Card, has_marks: bool) -> Self {
+        let context = Arc::clone(&card.context);
+        Self {
+            rx_queues,
+            context,
+            has_marks,
+            parents: WeakMap::default(),
+            admissions: WeakMap::default(),
+        }
     }
 
-    fn flows(&self, rule: &Rule) -> Result<Vec<(FlowKind, HashQpSettings)>> {
+    fn flows(&self, rule: &Rule) -> Result<Vec<(FlowKind, HashQpSettings, Rewrites)>> {
         let (action, is_mlx4) = (self.action(rule)?, self.rx_queues.is_mlx4());
         let mut flows = Vec::new();
         for pattern in patterns::of(rule, is_mlx4)? {
@@ -36,26 +48,67 @@ impl Rules {
                 (is_mlx4 && pattern.network.is_some()) || !patterns::is_multicast_only(&pattern),
                 "multicast ahead of other flows",
             )?;
-            let targets = match rule.fate() {
-                Some(Action::Queue(queue)) => vec![(FlowType::ANY, self.rx_queues.only(*queue))],
-                Some(Action::Rss { fields, queues: named, .. }) => {
-                    let queues = if named.is_empty() {
-                        (0..self.rx_queues.queues()).collect()
-                    } else {
-                        named.clone()
-                    };
-                    let kinds: Vec<_> =
-                        FlowType::ALL.into_iter().filter(|kind| kind.occurs_in(pattern)).collect();
-                    self.rx_queues.spreading(&RssConfig::new(*fields), &queues, &kinds)?
-                }
-                _ => vec![(FlowType::ANY, self.rx_queues.only(0))],
+            let rewrites = if action == FlowAction::Drop {
+                Rewrites::default()
+            } else {
+                Rewrites::of(rule, pattern)?
             };
-            for (kind, settings) in targets {
-                let Some(pattern) = kind.narrow(Match { action, ..pattern }) else { continue };
-                flows.push((self.at(pattern, Purpose::Rule(rule.priority), kind)?, settings));
+            for (pattern, kind, settings) in
+                self.targets(rule, Match { action, ..pattern }, rewrites.decapsulates)?
+            {
+                flows.push((
+                    self.at(pattern, Purpose::Rule(rule.priority), kind)?,
+                    settings,
+                    rewrites.clone(),
+                ));
             }
         }
         Ok(flows)
+    }
+
+    /// The part of `pattern` for each kind of frame that the rule treats differently, with that kind and its parent.
+    fn targets(
+        &self,
+        rule: &Rule,
+        pattern: Match,
+        decapsulates: bool,
+    ) -> Result<Vec<(Match, FlowType, HashQpSettings)>> {
+        let (fields, named, options) = match rule.fate() {
+            Some(Action::Rss { fields, queues, options, .. }) => (*fields, queues, options),
+            Some(Action::Queue(queue)) => {
+                return Ok(vec![(pattern, FlowType::ANY, self.rx_queues.only(*queue))]);
+            }
+            _ => return Ok(vec![(pattern, FlowType::ANY, self.rx_queues.only(0))]),
+        };
+        let queues =
+            if named.is_empty() { (0..self.rx_queues.queues()).collect() } else { named.clone() };
+        let spread = |over: Match| {
+            let kinds: Vec<_> =
+                FlowType::ALL.into_iter().filter(|kind| kind.occurs_in(over)).collect();
+            self.rx_queues.spreading(&RssConfig::new(fields), &queues, &kinds)
+        };
+        if !options.inner && !decapsulates {
+            let narrowed =
+                |(kind, settings): (FlowType, _)| Some((kind.narrow(pattern)?, kind, settings));
+            return Ok(spread(pattern)?.into_iter().filter_map(narrowed).collect());
+        }
+        let Some(inner) = patterns::inner(&pattern).filter(|_| !(options.inner && decapsulates))
+        else {
+            return Err(Error::config(
+                "the device hashes only inside the VXLAN or GRE that the pattern names",
+            ));
+        };
+        let outer = spread(pattern)?.pop().map(|(_, settings)| settings);
+        let narrowed = |(kind, settings): (FlowType, HashQpSettings)| {
+            let settings = match kind {
+                _ if decapsulates => settings,
+                // As in software, a tunnel that carries no IP goes by its own headers.
+                FlowType::ANY => outer.clone()?,
+                _ => settings.inner(),
+            };
+            Some((kind.narrow_inner(pattern)?, kind, settings))
+        };
+        Ok(spread(inner)?.into_iter().filter_map(narrowed).collect())
     }
 
     fn action(&self, rule: &Rule) -> Result<FlowAction> {
@@ -64,7 +117,8 @@ impl Rules {
         for action in &rule.actions {
             match action {
                 Action::Rss { options, uses_port_table, .. }
-                    if *uses_port_table || *options != RssOptions::default() =>
+                    if *uses_port_table
+                        || (options.only, options.function) != Default::default() =>
                 {
                     return lack(
                         "spreads a rule's frames only by plain Toeplitz, over queues that it names",
@@ -73,11 +127,21 @@ impl Rules {
                 Action::Queue(_) | Action::Rss { .. } => {}
                 // Nobody sees the mark of a frame that is dropped.
                 Action::Mark(_) if rule.fate() == Some(&Action::Drop) => {}
+                Action::Rewrite(_) if self.rx_queues.is_mlx4() => return lack("cannot rewrite"),
+                Action::Rewrite(_) if rule.fate() == Some(&Action::Drop) => {}
+                // Software knows a rewritten frame by its mark.
+                Action::Rewrite(_) if !self.has_marks => {
+                    return lack("rewrites only with `datapath=direct`");
+                }
+                Action::Rewrite(_) => effect = FlowAction::Mark(REWRITTEN_MARK),
+                Action::Mark(_) if rule.rewrites().next().is_some() => {
+                    return lack("cannot both mark and rewrite");
+                }
                 Action::Mark(_) if self.rx_queues.is_mlx4() => return lack("has no marks"),
                 Action::Mark(_) if !self.has_marks => {
                     return lack("passes marks on only with `datapath=direct`");
                 }
-                Action::Mark(mark @ ..=FlowAction::MAX_MARK) => effect = FlowAction::Mark(*mark),
+                Action::Mark(mark @ ..REWRITTEN_MARK) => effect = FlowAction::Mark(*mark),
                 Action::Mark(_) => return lack("has marks of 24 bits"),
                 Action::Drop if !self.rx_queues.is_mlx4() => effect = FlowAction::Drop,
                 other => return lack(&format!("cannot {}", other.name())),
@@ -125,7 +189,13 @@ impl FlowTable for Rules {
 
     fn attach(&mut self, rule: &Rule) -> Result<FlowHandle> {
         let flows = self.flows(rule)?;
-        let attach = |(kind, settings)| Ok(Flow::attach(&self.parent(settings)?, kind)?);
+        let attach = |(kind, settings, rewrites): (_, _, Rewrites)| {
+            Ok(Flow::attach_rewriting(
+                &self.parent(settings)?,
+                kind,
+                rewrites.make(&self.context)?,
+            )?)
+        };
         let mut flows = flows.into_iter().map(attach).collect::<Result<Vec<_>>>()?;
         // The widest go first, so that they never get the frames of the narrower ones.
         flows.reverse();
