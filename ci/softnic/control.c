@@ -34,7 +34,7 @@ void complain(const char *format, ...)
 	fprintf(stderr, "softnic: %s\n", text);
 }
 
-static struct { char name[32]; uint64_t count; } tallies[64];
+static struct { char name[48]; uint64_t count; } tallies[64];
 
 static uint64_t *count_of(const char *name)
 {

@@ -139,9 +139,10 @@ static bool spec_matches(const struct spec *spec, const uint8_t *frame, const st
 		return agrees(spec, DESTINATION, frame, 6) && (!be16_at(spec->mask + VLAN_TAG) || (at->tagged && agrees(spec, VLAN_TAG, &tci, 2))) &&
 		       (!model.mlx5 || (agrees(spec, SOURCE, frame + 6, 6) && agrees(spec, ETHER_TYPE, &type, 2)));
 	case IBV_FLOW_SPEC_IPV4:
-		return at->l3 && at->type == 0x0800 && agrees(spec, 0, ip + 12, 8) && agrees(spec, 8, &protocol, 1);
+		return at->l3 && at->type == 0x0800 && agrees(spec, 0, ip + 12, 8) && agrees(spec, 8, &protocol, 1) && agrees(spec, 9, ip + 1, 1);
 	case IBV_FLOW_SPEC_IPV6:
-		return at->l3 && at->type == 0x86dd && agrees(spec, 0, ip + 8, 32) && agrees(spec, 36, &protocol, 1);
+		return at->l3 && at->type == 0x86dd && agrees(spec, 0, ip + 8, 32) && agrees(spec, 36, &protocol, 1) &&
+		       agrees(spec, 37, &(uint8_t){ be16_at(ip) >> 4 }, 1);
 	default:
 		/* The spec has the destination port first. */
 		return at->l3 && protocol == ((spec->type & ~IBV_FLOW_SPEC_INNER) == IBV_FLOW_SPEC_TCP ? 6 : 17) && agrees(spec, 0, ports + 2, 2) && agrees(spec, 2, ports, 2);

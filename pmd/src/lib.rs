@@ -107,4 +107,3 @@ pub use settings::{DeviceSpec, PortConfig, PortId, QueueId, QueueOffloads, Rss, 
 pub use worker::{Context, DrainWatch, Forward, StreamReport, WorkerReport, Workers};
 
 pub(crate) use base::limits::MAX_BURST;
-pub(crate) use plan::Spread;

@@ -4,11 +4,14 @@
 
 mod batch;
 mod config;
+mod connections;
+pub mod filter;
 pub mod flow;
 mod soft_rss;
 mod symmetric;
 mod toeplitz;
 
 pub use config::{RssConfig, RssError, RssFields, RssFunction, RssKey, RssOnly, RssOptions};
-pub use soft_rss::{SoftRss, connection_hash};
+pub use connections::Connections;
+pub use soft_rss::SoftRss;
 pub use toeplitz::{Block, Method, Toeplitz};

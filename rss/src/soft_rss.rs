@@ -13,7 +13,7 @@ use crate::{Block, RssConfig, RssError, RssFields, RssFunction, RssOnly, RssOpti
 const BATCH: usize = 32;
 /// Where plain IPv4 has its protocol, and its addresses with the ports after them.
 const PLAIN_PROTOCOL: usize = 23;
-const PLAIN_ADDRESSES: usize = 26;
+pub(crate) const PLAIN_ADDRESSES: usize = 26;
 
 /// RSS in software. Unless it is symmetric, it gives the results that a device would.
 #[derive(Clone, Debug)]
@@ -187,7 +187,16 @@ impl SoftRss {
 
     /// The queue of the whole packets that have this `key`.
     pub fn queue_of(&self, key: FlowKey) -> u16 {
-        self.queue(self.hash_of(key, self.hashing))
+        self.queue(self.hash_of_key(key))
+    }
+
+    pub(crate) fn hash_of_key(&self, key: FlowKey) -> Option<u32> {
+        self.hash_of(key, self.hashing)
+    }
+
+    /// If fragments are to go with their connections, as in symmetric RSS, whether those are the innermost ones.
+    pub fn follows_fragments(&self) -> Option<bool> {
+        self.hashing.is_symmetric.then_some(self.hashing.options.inner)
     }
 
     #[inline]
@@ -241,14 +250,6 @@ impl SoftRss {
     }
 }
 
-/// A hash of the connection that `frame` belongs to, the same in both its directions and in every process. A frame
-/// that is not IP has none. With `inner`, that is the innermost connection of a tunnel.
-#[inline]
-pub fn connection_hash(frame: &[u8], inner: bool) -> Option<u64> {
-    let key = key_of(frame, inner);
-    Some(SymmetricHash::UNKEYED.of(&key, ports_to_hash(RssFields::all(), &key)?))
-}
-
 /// The key as a card would hash it: a fragment has no ports, and a packet whose lengths are wrong is hashed too.
 #[inline(always)]
 fn key_of(frame: &[u8], inner: bool) -> FlowKey {
@@ -263,7 +264,7 @@ fn key_of(frame: &[u8], inner: bool) -> FlowKey {
 }
 
 #[inline(always)]
-fn key_at(frame: &[u8], network: Network) -> FlowKey {
+pub(crate) fn key_at(frame: &[u8], network: Network) -> FlowKey {
     let mut key = FlowKey::default();
     let addresses = &frame[network.addresses()];
     if let &[a, b, c, d, e, f, g, h] = addresses {
@@ -293,7 +294,7 @@ fn carried_key(frame: &[u8], innermost: bool) -> FlowKey {
 
 /// The ports to hash after the addresses, or zeros. There are none if the packet gets no hash.
 #[inline(always)]
-fn ports_to_hash(fields: RssFields, key: &FlowKey) -> Option<[u8; 4]> {
+pub(crate) fn ports_to_hash(fields: RssFields, key: &FlowKey) -> Option<[u8; 4]> {
     let fields = fields.over(key.version()?);
     let wants_ports = match key.protocol {
         protocol::UDP => fields.intersects(RssFields::UDP),

@@ -19,7 +19,7 @@ pub use buffers::{RxBuffer, RxBuffers};
 pub use filter::{MAX_MACS, MacFilter};
 pub use ops::{Receive, Silence};
 pub use parent::{PARENT_BURST, spread};
-pub use policy::Policy;
+pub use policy::{Fragments, Policy};
 pub use qinq::Qinq;
 pub use redirect::{Progress, Redirect, Targets};
 pub use sleep::{Sleeper, Waker};

@@ -79,6 +79,7 @@ impl Parent {
             self.inputs[turn].receive(&mut self.arrivals, caches, ledger);
             if !self.arrivals.is_empty() {
                 classifier.apply(&mut self.arrivals, 0, caches, ledger);
+                classifier.policy.rehash_fragments(&mut self.arrivals);
                 self.sort(classifier, turn);
                 self.deliver(caches);
                 return;

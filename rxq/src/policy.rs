@@ -1,10 +1,12 @@
 //! Receive offloads in software, for devices that lack them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use pollmode_mbuf::header::{Layout, MacAddr};
+use pollmode_mbuf::sync::TryLock;
 use pollmode_mbuf::{Burst, Caches, DropReason, Flags, Ledger, Mbuf, Pool, checksum};
-use pollmode_rss::SoftRss;
+use pollmode_rss::{Connections, SoftRss};
 
 use crate::{MacFilter, Qinq};
 
@@ -26,13 +28,43 @@ pub struct Policy {
     pub device_spreads: bool,
     /// Hash each packet.
     pub soft_rss: Option<SoftRss>,
+    /// With it, a software parent gives each fragment the queue of its connection.
+    pub fragments: Option<Fragments>,
     /// The port's redirection table, for the rules that use it.
     pub table: Vec<u16>,
     /// The parts of each frame to deliver, and the pool of their buffers.
     pub split: Option<(Vec<Range<usize>>, Pool)>,
 }
 
+/// What a port's software parent knows of fragmented datagrams.
+#[derive(Clone)]
+pub struct Fragments(Arc<TryLock<Connections>>);
+
+impl Fragments {
+    /// `None` unless `rss` keeps connections together. Any other hashes a fragment as a card does.
+    pub fn of(rss: &SoftRss) -> Option<Self> {
+        rss.follows_fragments()
+            .map(|is_inner| Self(Arc::new(TryLock::new(Connections::new(is_inner)))))
+    }
+}
+
+impl std::fmt::Debug for Fragments {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Fragments")
+    }
+}
+
 impl Policy {
+    /// Only the holder of the parent's lock calls this, so it always gets that of the fragments.
+    #[inline]
+    pub(crate) fn rehash_fragments(&self, burst: &mut Burst) {
+        if let (Some(Fragments(known)), Some(rss)) = (&self.fragments, &self.soft_rss)
+            && let Some(mut known) = known.try_take()
+        {
+            known.rehash_fragments(burst, rss);
+        }
+    }
+
     /// Whether there is anything to do.
     pub fn is_active(&self) -> bool {
         self.has_per_packet_work() || self.soft_rss.is_some() || self.split.is_some()

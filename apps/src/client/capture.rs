@@ -40,7 +40,7 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', default_value = "rx,tx,drop")]
     direction: Vec<Side>,
 
-    /// Only those that match a flow pattern, such as "eth / ipv4 / udp dst is 53"
+    /// Only those that a filter of tcpdump's or a flow pattern selects, such as "udp port 53"
     #[arg(long, value_name = "PATTERN")]
     filter: Option<String>,
 

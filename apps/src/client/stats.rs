@@ -1,6 +1,7 @@
 //! `pollmode stats`.
 
 use clap::Args;
+use itertools::Itertools;
 use pollmode::service::printable;
 use pollmode::service::snapshot::{Forward, Port, Snapshot, Totals};
 use pollmode::{Error, Result};
@@ -138,7 +139,40 @@ pub fn traffic(snapshot: &Snapshot) -> String {
     {
         forwards.add(&[name, mode, received, generated, sent, dropped, consumed]);
     }
-    page(&[ports, lost, rules, forwards, application(snapshot)])
+    page(&[
+        ports,
+        lost,
+        rules,
+        forwards,
+        matches(snapshot),
+        outputs(snapshot),
+        application(snapshot),
+    ])
+}
+
+/// What each match has taken, and what none has.
+pub fn matches(snapshot: &Snapshot) -> Table {
+    let mut table = Table::new(&["FORWARD", ">MATCHED", "MATCH"]);
+    for Forward { name, filter, received, .. } in &snapshot.forwards {
+        filter
+            .iter()
+            .for_each(|filter| table.add(&[name, received, &filter.split_whitespace().join(" ")]));
+    }
+    for port in snapshot.ports.iter().filter(|port| port.unmatched > 0) {
+        table.add(&[&"", &port.unmatched, &format!("nothing, from {}", port.name)]);
+    }
+    table
+}
+
+/// The outputs of the forwards that have several.
+pub fn outputs(snapshot: &Snapshot) -> Table {
+    let mut table = Table::new(&["FORWARD", "OUTPUT", "STATE", ">SENT", ">DROPPED"]);
+    for forward in snapshot.forwards.iter().filter(|forward| forward.outputs.len() > 1) {
+        for output in &forward.outputs {
+            table.add(&[&forward.name, &output.port, &output.state, &output.sent, &output.dropped]);
+        }
+    }
+    table
 }
 
 /// An application's own counters.

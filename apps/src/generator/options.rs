@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
+use pollmode::flow::Filter;
 use pollmode::{DeviceSpec, Error, Result};
 
 use crate::traffic::{CoreOptions, Endpoints, FlowOptions, Rate, Size};
@@ -45,6 +46,10 @@ pub struct Options {
     /// Send the frames of a capture; `-` is standard input
     #[arg(long, value_name = "FILE", conflicts_with_all = ["size", "flows", "src_ip", "dst_ip", "dst_ip_file", "src_port", "dst_port", "dst_port_file", "order", "seed", "gateway", "vlan", "ipv6"])]
     pub replay: Option<String>,
+
+    /// Replay only what a filter of tcpdump's or a flow pattern selects, such as "udp port 53"
+    #[arg(long, value_name = "PATTERN", requires = "replay")]
+    pub filter: Option<Filter>,
 
     /// Replay so many times as fast as it was recorded
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = factor, requires = "replay", conflicts_with = "rate")]

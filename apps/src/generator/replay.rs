@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use pollmode::flow::Filter;
 use pollmode::header::{Ethernet, Header, Layout, MacAddr, Vlan, protocol};
 use pollmode::pace::Pacer;
 use pollmode::{Burst, Caches, CutAt, Flags, Mbuf, Pool, RxQueue, Segmenter};
@@ -14,8 +15,11 @@ use crate::traffic::{BURST, FCS};
 /// A frame's timestamp, length and first bytes, which tell when a looped capture starts again.
 type Fingerprint = (Duration, usize, [u8; 64]);
 
+const MOST_SKIPPED_BURSTS: usize = 4096;
+
 pub struct Replay {
     capture: RxQueue,
+    filter: Option<Filter>,
     read: Burst,
     /// A packet that was captured before TSO or after GRO, and is being cut into frames.
     segmenting: Option<(Mbuf, Segmenter)>,
@@ -39,6 +43,7 @@ impl Replay {
     pub fn new(options: &Options, capture: RxQueue, mtu: u16, start: u64) -> Self {
         Self {
             capture,
+            filter: options.filter.clone(),
             read: Burst::new(BURST),
             segmenting: None,
             next: None,
@@ -91,7 +96,7 @@ impl Replay {
     fn next_frame(&mut self, now: u64, pool: &Pool, caches: &mut Caches) -> Option<Mbuf> {
         if self.segmenting.is_none() {
             if self.read.is_empty() {
-                self.capture.receive(&mut self.read, caches);
+                self.read_selected(caches);
             }
             let mut packet = self.read.pop_front()?;
             if let Some(timestamp) = packet.time().filter(|_| self.schedule.is_none()) {
@@ -113,6 +118,24 @@ impl Replay {
             caches.free_one(whole);
         }
         Some(piece)
+    }
+
+    /// Reads on until the filter selects a frame, but not for so long that the run could not be ended.
+    fn read_selected(&mut self, caches: &mut Caches) {
+        for _ in 0..MOST_SKIPPED_BURSTS {
+            let received = self.capture.receive(&mut self.read, caches);
+            let Some(filter) = self.filter.as_ref().filter(|_| received > 0) else { return };
+            self.read.filter_from(0, |packet| {
+                if filter.passes(&packet) {
+                    return Some(packet);
+                }
+                caches.free_one(packet);
+                None
+            });
+            if !self.read.is_empty() {
+                return;
+            }
+        }
     }
 
     /// Only TCP is cut: nothing in a capture says where the datagrams of a merged UDP packet ended.

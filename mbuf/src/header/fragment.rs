@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Be16, Header, Headers, IpVersion, Ipv4, Ipv6, Network, Storage, protocol};
+use super::{Be16, Fragment, Header, Headers, IpVersion, Ipv4, Ipv6, Network, Storage, protocol};
 use crate::{Burst, Cache, Mbuf, checksum};
 
 const MORE_V4: u16 = 0x2000;
@@ -99,6 +99,19 @@ impl<B: Storage> Headers<B> {
             has_more: ip.flags_offset.get() & MORE_V4 != 0,
             payload: network.headers_end..network.end,
         })
+    }
+}
+
+impl Network {
+    /// The identification of its datagram, if this header of `frame` is a fragment's.
+    #[doc(hidden)]
+    #[inline]
+    pub fn datagram_id(&self, frame: &[u8]) -> Option<u32> {
+        match self.version {
+            _ if self.fragment == Fragment::Whole => None,
+            IpVersion::V4 => Some(Ipv4::at(frame, self.offset)?.id.get().into()),
+            IpVersion::V6 => Some(fragment_v6(frame, self)?.id),
+        }
     }
 }
 

@@ -43,7 +43,11 @@ impl App {
         let workers = programs.len() as u32;
         self.reserve(self.reserved_per_worker.saturating_mul(workers));
         self.config.memory.spare_buffers = handoff::DEPTHS.iter().sum::<usize>() as u32 * workers;
-        let stage = |name: &String| ForwardEntry { name: name.clone(), mode: "app".to_owned() };
+        let stage = |name: &String| ForwardEntry {
+            name: name.clone(),
+            mode: "app".to_owned(),
+            ..ForwardEntry::default()
+        };
         let forwards = self.placements().map(|placement| stage(&placement.name)).collect();
         let outline = Outline {
             plan: Plan::new(self.config)?,

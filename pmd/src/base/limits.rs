@@ -33,3 +33,6 @@ pub const MAX_NEIGHBOURS: usize = 16_384;
 pub const MAX_FRAGMENTS: usize = 128;
 /// The buffers that a reassembler holds.
 pub const MAX_REASSEMBLY_BUFFERS: usize = 1 << 20;
+
+/// The most forwards of a deployment that receive from one port.
+pub(crate) const MAX_MATCHES: usize = 250;

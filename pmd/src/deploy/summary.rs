@@ -1,12 +1,14 @@
 //! A deployment's plan, in words.
 
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::{self, Display};
 
 use super::{Deployment, printable};
 use crate::driver::ArgKind;
-use crate::plan::PortPlan;
+use crate::flow::Filter;
+use crate::plan::{Branch, PortPlan, Spread};
 use crate::service::{ForwardEntry, Outline};
-use crate::{Hugepages, Idle, PoolConfig, PortConfig, Spread};
+use crate::{Hugepages, Idle, PoolConfig, PortConfig};
 
 const HUGEPAGE: usize = 2 << 20;
 /// The resident code and data of an idle `pollmode run`, as measured.
@@ -21,6 +23,7 @@ impl Display for Deployment {
             writeln!(f, "  {}: {}", printable(&entry.name), printable(&device(port)))?;
             writeln!(f, "    {}", settings(port, entry.rules.len()).join("; "))?;
         }
+        self.write_matches(f)?;
         self.write_workers(f)?;
         self.write_memory(f)?;
         let Some(address) = self.outline.metrics else { return Ok(()) };
@@ -36,18 +39,62 @@ impl Deployment {
         for (index, worker) in config.workers.iter().enumerate() {
             let cpus: Vec<_> = worker.cpus.iter().map(usize::to_string).collect();
             writeln!(f, "  worker {index} on CPU {}", cpus.join(","))?;
+            let mut positions = HashMap::new();
             for (stream, ForwardEntry { mode, .. }) in self.outline.streams(index) {
                 let [from, to] = [stream.rx, stream.tx].map(|end| {
                     end.map_or("none".to_owned(), |queue| self.outline.queue_name(queue))
                 });
-                let spread = match stream.spread.zip(stream.share) {
-                    None => String::new(),
-                    Some((Spread::Copy, _)) => ", a copy".into(),
-                    Some((_, share)) if share.is_standby => ", a standby".into(),
-                    Some((_, share)) if share.weight == 1 => ", its share by hash".into(),
-                    Some((_, share)) => format!(", its share by hash, of weight {}", share.weight),
+                let position =
+                    *positions.entry(stream.rx).and_modify(|position| *position += 1).or_insert(0);
+                let branches =
+                    stream.leg.map_or(&[][..], |leg| &config.fan_outs[leg.fan_out].branches);
+                let spread = match branches {
+                    [] => String::new(),
+                    [only] if only.is_plain() => share(only, position).unwrap_or_default(),
+                    _ => {
+                        let of = |branch: &Branch| {
+                            Some(format!(
+                                "`{}`{}",
+                                self.outline.forwards[branch.forward].name,
+                                share(branch, position)?
+                            ))
+                        };
+                        format!(
+                            ", for {}",
+                            branches.iter().filter_map(of).collect::<Vec<_>>().join("; ")
+                        )
+                    }
                 };
                 writeln!(f, "    {}", printable(&format!("{from} -> {to} ({mode}{spread})")))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For each port whose forwards choose or change packets, what each does, in order.
+    fn write_matches(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (plan, name) =
+            (&self.outline.plan, |port: usize| printable(&self.outline.ports[port].name));
+        let inputs: BTreeMap<_, _> = plan
+            .streams()
+            .filter_map(|stream| Some((stream.rx?.port, stream.leg?.fan_out)))
+            .collect();
+        for (port, fan_out) in inputs {
+            let branches = &plan.config().fan_outs[fan_out].branches;
+            if branches.iter().all(Branch::is_plain) {
+                continue;
+            }
+            writeln!(f, "Matches of {}, in order", name(port))?;
+            for branch in branches {
+                let line = format!(
+                    "{}: {}",
+                    self.outline.forwards[branch.forward].name,
+                    steps(branch).join("; ")
+                );
+                writeln!(f, "  {}", printable(&line))?;
+            }
+            if branches.iter().all(|branch| branch.filter.is_some()) {
+                writeln!(f, "  the rest is dropped, and counted as unmatched")?;
             }
         }
         Ok(())
@@ -89,6 +136,35 @@ impl Deployment {
             _ => writeln!(f, "  buffers on up to {pages} of 2 MiB, or else on ordinary pages"),
         }
     }
+}
+
+/// What the stream at `position` gets of the packets of `branch`, if it gets any.
+fn share(branch: &Branch, position: usize) -> Option<String> {
+    let (_, share) = branch.outputs.iter().find(|output| output.0 == position)?;
+    Some(match branch.spread {
+        _ if branch.outputs.len() == 1 => String::new(),
+        Spread::Copy => ", a copy".into(),
+        _ if share.is_standby => ", a standby".into(),
+        _ if share.weight == 1 => ", its share by hash".into(),
+        _ => format!(", its share by hash, of weight {}", share.weight),
+    })
+}
+
+/// A phrase for each thing that `branch` does.
+fn steps(Branch { filter, is_copy, sample, edits, .. }: &Branch) -> Vec<String> {
+    let on_one_line = |filter: &Filter| {
+        format!("`{}`", filter.to_string().split_whitespace().collect::<Vec<_>>().join(" "))
+    };
+    let packets = filter.as_ref().map_or("all that is left".to_owned(), on_one_line);
+    let phrases = [
+        Some(format!("{} {packets}", if *is_copy { "copies" } else { "takes" })),
+        sample.map(|one_in| format!("keeps 1 in {one_in} connections")),
+        edits.decapsulates.then(|| "decapsulates".to_owned()),
+        edits.pops_vlan.then(|| "pops a VLAN".to_owned()),
+        edits.pushed_vlan.map(|id| format!("pushes VLAN {id}")),
+        edits.snaplen.map(|len| format!("truncates to {len} bytes")),
+    ];
+    phrases.into_iter().flatten().collect()
 }
 
 fn device(port: &PortPlan) -> String {

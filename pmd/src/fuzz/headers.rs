@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use etherparse::PacketBuilder;
 use pollmode_fuzz::Input;
 use pollmode_rss::flow::{Hits, Matcher, PatternFilter, Prepared, parse_pattern};
-use pollmode_rss::{SoftRss, connection_hash};
+use pollmode_rss::{Connections, SoftRss};
 use pollmode_testbed::tunnels;
 use pollmode_txq::{CutAt, Segmenter};
 
@@ -195,12 +195,11 @@ fn fuzz_headers() {
     let filter =
         PatternFilter::new(&parse_pattern("eth / vlan / ipv6 / tcp dst is 2 / end").unwrap())
             .unwrap();
-    let matcher = matcher();
+    let (matcher, mut connections) = (matcher(), [false, true].map(Connections::new));
     pollmode_fuzz::bytes(20_000, examples(caches.of(&pools[0])), |input| {
         let mut input = Input::new(input);
         let (size, header, frame) =
             (u16::from_le_bytes(input.array()), input.array(), input.rest());
-        let _ = (connection_hash(frame, false), connection_hash(frame, true));
         let _ = (filter.passes(frame), vnet_header::delegate(&mut frame.to_vec(), Some(size)));
         look_inside(frame);
         let _ = NeighbourMessage::parse(frame).map(|message| message.reply(MacAddr([2; 6]), true));
@@ -208,6 +207,7 @@ fn fuzz_headers() {
             let cache = caches.of(pool);
             let mut packets = crate::Burst::new(3);
             while packets.push(cache.alloc_copy(frame).unwrap()).is_ok() {}
+            connections.iter_mut().for_each(|known| known.hash(&packets, &mut [None; 3]));
             soft_rss.set_hashes(&mut packets, 0);
             let mut parsed = packets.parse().drain().next().map(|mut packet| {
                 (packet.headers().map(|headers| *headers.layout()), packet.into_mbuf())

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::{FanOutPlan, Leg};
 use crate::drivers::Drivers;
 use crate::{Clock, DeviceSpec, Hugepages, PortConfig, PortId, QueueId};
 
@@ -38,6 +39,8 @@ pub struct Config {
     pub(crate) names_may_repeat: bool,
     /// For an app, whose streams have one end each: each port with the one that it forwards to.
     pub(crate) routes: Vec<(PortId, PortId)>,
+    /// For a deployment: how the packets of a port are dealt to its streams.
+    pub(crate) fan_outs: Vec<FanOutPlan>,
 }
 
 impl Default for Config {
@@ -57,6 +60,7 @@ impl Default for Config {
             clock: Clock::system(),
             names_may_repeat: false,
             routes: Vec::new(),
+            fan_outs: Vec::new(),
         }
     }
 }
@@ -175,41 +179,14 @@ pub struct Stream {
     pub rx: Option<QueueId>,
     /// Where they go. With none, they end here. Streams that name the same queue share it through rings.
     pub tx: Option<QueueId>,
-    /// How it shares its receive queue with other streams of its worker. They must all agree.
-    pub(crate) spread: Option<Spread>,
-    /// Given with `spread`.
-    pub(crate) share: Option<Share>,
-}
-
-/// What decides which connections an output gets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Share {
-    pub(crate) name_hash: u64,
-    pub(crate) weight: u16,
-    /// Whether it gets only those of outputs that have no link.
-    pub(crate) is_standby: bool,
-    /// How long it must have its link again before they come back to it.
-    pub(crate) return_after: std::time::Duration,
-}
-
-/// How several streams share the packets of one receive queue. A full output loses only its own share.
-///
-/// A file waits for all of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub(crate) enum Spread {
-    /// Each gets some of the connections, both directions of each. The first with a link gets all that is not IP.
-    Hash,
-    /// Likewise, by the innermost connection of a tunnel.
-    InnerHash,
-    /// Each gets every packet.
-    Copy,
+    /// Given if it shares its receive queue with other streams of its worker, or gets only some of its packets.
+    pub(crate) leg: Option<Leg>,
 }
 
 impl Stream {
     /// A stream from `rx` to `tx`, either of which may be `None`.
     pub fn new(rx: impl Into<Option<QueueId>>, tx: impl Into<Option<QueueId>>) -> Self {
-        Self { rx: rx.into(), tx: tx.into(), spread: None, share: None }
+        Self { rx: rx.into(), tx: tx.into(), leg: None }
     }
 
     /// The port that it sends on or, with none, receives from.

@@ -1,6 +1,7 @@
 //! The one validated description from which a runtime starts.
 
 mod config;
+mod fan_out;
 pub(crate) mod files;
 mod memory;
 mod pools;
@@ -9,7 +10,7 @@ mod rss;
 mod workers;
 
 pub use config::{Config, Idle, MemoryConfig, Retry, Stream, WorkerConfig};
-pub(crate) use config::{Share, Spread};
+pub(crate) use fan_out::{Branch, Edits, FanOutPlan, Leg, Share, Spread};
 pub(crate) use memory::check_memory;
 pub(crate) use pools::PoolPlan;
 use pools::Sizing;

@@ -52,8 +52,15 @@ impl Sizing {
         for (queue, senders) in shared_queues {
             in_shared_queues[queue.port] += senders * depth(queue) + STAGED_BURST;
         }
-        for rx in streams().filter_map(|stream| stream.spread.and(stream.rx)) {
+        let mut positions = std::collections::HashMap::new();
+        for (rx, leg, home) in
+            streams().filter_map(|stream| Some((stream.rx?, stream.leg?, stream.home_port())))
+        {
+            let position = positions.entry(rx).and_modify(|position| *position += 1).or_insert(0);
             in_shared_queues[rx.port] += config.burst;
+            // Copies come from the output's pool.
+            in_shared_queues[home] +=
+                config.burst * (config.fan_outs[leg.fan_out].repeats(*position) - 1);
         }
         Self {
             memory: config.memory.clone(),

@@ -17,7 +17,8 @@ pub(super) fn check_streams(workers: &[WorkerConfig], ports: &[PortPlan]) -> Res
     };
     let mut pollers = HashMap::new();
     for (index, worker) in workers.iter().enumerate() {
-        for &Stream { rx, tx, spread, .. } in &worker.streams {
+        for &Stream { rx, tx, leg } in &worker.streams {
+            let spread = leg.map(|leg| leg.fan_out);
             if rx.is_none() && tx.is_none() {
                 return refuse(
                     "a stream has no queue",

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pollmode_rxq::{Policy, Receive, Silence, Source, regroup, spread};
+use pollmode_rxq::{Fragments, Policy, Receive, Silence, Source, regroup, spread};
 use pollmode_txq::{Discard, EgressRules, OffloadQueue, Sink, Transmit, share_device};
 
 use super::State;
@@ -89,15 +89,16 @@ impl State {
     }
 
     fn source_configurator(&self) -> impl Fn((&mut Source, u16)) + use<> {
+        let device_rewrites = self.has_had_rewrites && self.policy.device_annotates;
         // A policy must not undo what a rule in the device has done, so then software matches those too.
+        // It also rewrites what the device has left: frames from before a rule was there, and congested ones.
         let matches = self.rules.has_any_in_software()
-            || (self.rules.has_ingress() && self.policy.is_active())
+            || (self.rules.has_ingress() && (self.policy.is_active() || device_rewrites))
             || self.rules.matcher().drops_by_port();
         let (policy, rules) =
             (Arc::clone(&self.policy), matches.then(|| Arc::clone(self.rules.matcher())));
         let (targets, offloads) =
             (self.rules.targets(), self.plan.config.rx_queue_offloads.clone());
-        let device_rewrites = self.has_had_rewrites && self.policy.device_annotates;
         move |(source, queue)| {
             let own = offloads.get(&queue).copied().unwrap_or_default();
             source.set_policy(&policy);
@@ -116,7 +117,7 @@ impl State {
         let status = self.status();
         self.publish_queue_map(&status);
         let (mac, plan) = (status.mac, &self.plan);
-        let config = &plan.config;
+        let (config, soft_rss) = (&plan.config, plan.soft_rss());
         self.policy = Arc::new(Policy {
             filter: (self.filter_by == FilterBy::Software && !config.filter.admits_everything())
                 .then(|| (mac, config.filter.clone())),
@@ -131,7 +132,11 @@ impl State {
                 .unwrap_or_default(),
             split: (!config.split.is_empty()).then(|| (config.split.clone(), self.pool.clone())),
             verify_checksums: config.verify_checksums,
-            soft_rss: plan.soft_rss(),
+            fragments: soft_rss
+                .as_ref()
+                .filter(|_| plan.has_software_parent())
+                .and_then(Fragments::of),
+            soft_rss,
         });
     }
 }

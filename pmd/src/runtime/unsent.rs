@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::base::lock::lock;
 use crate::port::queue::FileOutput;
-use crate::{Mbuf, QueueId, Spread, Stream, WorkerConfig};
+use crate::{Mbuf, QueueId, Stream, WorkerConfig};
 
 /// What one stream had yet to send. Dropping it counts the packets as stopped on that stream's output.
 pub(crate) struct Unsent {
@@ -19,18 +19,19 @@ impl Unsent {
     }
 
     /// How well `next` matches the old stream, if at all. The same two ports are best, then the same input, then
-    /// the same output. Copies never follow their input alone, since the other outputs have had them.
+    /// the same output. Copies and what a match chose never follow their input alone, since they are not for the other outputs.
     fn match_score(&self, next: &Stream) -> Option<impl Ord + use<>> {
         let same_port = |one: Option<QueueId>, other: Option<QueueId>| {
             one.map(|queue| queue.port) == other.map(|queue| queue.port)
         };
         let (input, output) =
             (same_port(self.stream.rx, next.rx), same_port(self.stream.tx, next.tx));
-        let follows_input = input && self.stream.spread != Some(Spread::Copy);
+        let follows_input = input
+            && [&self.stream, next].iter().all(|stream| stream.leg.is_none_or(|leg| leg.takes_any));
         (follows_input || output).then_some((
             input && output,
             follows_input,
-            next.share.is_none_or(|share| !share.is_standby),
+            next.leg.is_none_or(|leg| !leg.is_standby),
             self.stream.rx == next.rx,
             self.stream.tx == next.tx,
         ))

@@ -13,6 +13,7 @@ mod listener;
 pub(crate) mod metrics;
 mod observe;
 mod outline;
+mod outputs;
 #[cfg(feature = "reload")]
 mod reload;
 mod shared;
@@ -24,13 +25,14 @@ mod worker_set;
 use std::sync::Arc;
 
 pub(crate) use observe::describe;
-pub(crate) use outline::{ForwardEntry, Outline, PortEntry};
+pub(crate) use outline::{Direction, ForwardEntry, Outline, PortEntry};
 #[cfg(feature = "reload")]
 pub(crate) use reload::Reload;
 pub(crate) use shared::{Resources, Shared};
 #[cfg(feature = "reload")]
 pub(crate) use shutdown::watch_for_eof;
 use snapshot::Snapshot;
+pub(crate) use worker_set::ForwardTotals;
 pub(crate) use worker_set::WorkerSet;
 
 use crate::base::output_file::OldContents;

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use super::snapshot::{self, Snapshot, Totals};
 use super::worker_set::{Answer, ForwardTotals, add_streams};
-use super::{Outline, PortEntry, Shared, printable};
+use super::{Outline, PortEntry, Shared, outputs, printable};
 use crate::base::lock::lock;
 use crate::flow::{Action, Place};
 use crate::{Counts, Error, Pages, Pool, Port, Result, Steering, WorkerConfig};
@@ -19,7 +20,7 @@ impl Shared {
             (Arc::clone(&workers.outline), workers.ports.clone(), workers.ask());
         let (past, last_links) = (workers.past.clone(), workers.last_links.clone());
         drop(workers);
-        let mut snapshot = describe(&outline, &ports, answers, past);
+        let mut snapshot = describe(&outline, &ports, answers, past, &last_links);
         for (port, was_up) in snapshot.ports.iter_mut().zip(last_links) {
             port.link_up = was_up;
         }
@@ -74,22 +75,35 @@ impl Shared {
     }
 }
 
-/// A snapshot without its age and its reloads. `totals` has the counts of earlier workers.
+/// A snapshot without its age and its reloads. `totals` has the counts of earlier workers, and `last_links` the links
+/// of a service that has stopped.
 pub(crate) fn describe(
     outline: &Outline,
     ports: &[Port],
     answers: Vec<Answer>,
     mut totals: ForwardTotals,
+    last_links: &[bool],
 ) -> Snapshot {
+    let now = outline.plan.config().clock.steady();
+    let up_for = |(nth, port): (usize, &Port)| match last_links.get(nth) {
+        Some(was_up) => was_up.then_some(Duration::MAX),
+        None => port.live_status().up_for(|| now),
+    };
+    let links: Vec<_> = ports.iter().enumerate().map(up_for).collect();
     for (worker, (_, report)) in answers.iter().enumerate() {
         if let Some(report) = report {
             add_streams(&mut totals, outline, worker, &report.streams);
         }
     }
-    let forwards = outline.forwards.iter().map(|forward| snapshot::Forward {
-        name: forward.name.clone(),
-        mode: forward.mode.clone(),
-        ..totals.remove(&forward.name).unwrap_or_default()
+    let forwards = outline.forwards.iter().map(|forward| {
+        let total = totals.forwards.remove(&forward.name).unwrap_or_default();
+        let outputs = forward
+            .directions
+            .iter()
+            .flat_map(|direction| outputs::describe(outline, &links, direction, &total.outputs));
+        let (name, mode, filter) =
+            (forward.name.clone(), forward.mode.clone(), forward.filter.clone());
+        snapshot::Forward { name, mode, filter, outputs: outputs.collect(), ..total }
     });
     let workers = outline.plan.config().workers.iter().zip(answers);
     let channels = outline.channels.iter().map(|channel| snapshot::Channel {
@@ -107,7 +121,10 @@ pub(crate) fn describe(
         ports: ports
             .iter()
             .zip(&outline.ports)
-            .map(|(each, entry)| port(each, entry, ports))
+            .map(|(each, entry)| snapshot::Port {
+                unmatched: totals.unmatched.get(&entry.name).copied().unwrap_or(0),
+                ..port(each, entry, ports)
+            })
             .collect(),
         channels: channels.collect(),
         ..Snapshot::default()
@@ -156,6 +173,7 @@ fn port(port: &Port, entry: &PortEntry, all: &[Port]) -> snapshot::Port {
                 bytes: hits.bytes,
             })
             .collect(),
+        unmatched: 0,
         rules_in_device: in_device,
         rules_in_software: rules.len() - in_device,
         extra: stats.extra.into_iter().collect(),

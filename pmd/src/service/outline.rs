@@ -8,7 +8,8 @@ use std::time::Duration;
 use crate::channel::ChannelCounters;
 use crate::flow::Rule;
 use crate::header::MacAddr;
-use crate::{Plan, QueueId, Stream};
+use crate::plan::Share;
+use crate::{Plan, PortId, QueueId, Stream};
 
 /// What an [`App`](crate::App) or a deployment's file is checked into.
 pub(crate) struct Outline {
@@ -51,9 +52,20 @@ impl PortEntry {
 }
 
 /// A file's `[[forward]]`, or an app's stage.
+#[derive(Default)]
 pub(crate) struct ForwardEntry {
     pub(crate) name: String,
     pub(crate) mode: String,
+    pub(crate) filter: Option<String>,
+    /// A stage has none.
+    pub(crate) directions: Vec<Direction>,
+}
+
+/// Where a forward sends in one direction.
+pub(crate) struct Direction {
+    pub(crate) outputs: Vec<PortId>,
+    /// One for each output, if they share connections.
+    pub(crate) shares: Vec<Share>,
 }
 
 impl Outline {

@@ -92,6 +92,8 @@ pub struct Port {
     pub rules_in_device: usize,
     /// How many run in software.
     pub rules_in_software: usize,
+    /// The packets that it received and that no forward's `match` wanted.
+    pub unmatched: u64,
     /// The device's own counters.
     pub extra: BTreeMap<String, u64>,
 }
@@ -154,6 +156,11 @@ pub struct Forward {
     pub name: String,
     /// Its mode. That of a stage is `app`.
     pub mode: String,
+    /// Its `match`, if it has one.
+    #[cfg_attr(feature = "config", serde(rename = "match"))]
+    pub filter: Option<String>,
+    /// The ports that it sends on. A stage lists none.
+    pub outputs: Vec<Output>,
     /// Packets from its inputs.
     pub received: u64,
     /// Packets that its mode made.
@@ -168,6 +175,21 @@ pub struct Forward {
     pub discards: BTreeMap<String, u64>,
     /// The application's own counters.
     pub counters: BTreeMap<String, u64>,
+}
+
+/// One output of a forward.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "config", derive(serde::Serialize, serde::Deserialize), serde(default))]
+#[non_exhaustive]
+pub struct Output {
+    /// The port's name.
+    pub port: String,
+    /// `active`, `standby`, `down`, or `returning` while it has its link again and waits out its delay.
+    pub state: String,
+    /// The forward's packets that it took.
+    pub sent: u64,
+    /// Those that it had no room for, or dropped.
+    pub dropped: u64,
 }
 
 /// One [channel](crate::channel).

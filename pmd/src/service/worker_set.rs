@@ -7,15 +7,20 @@ use std::time::Duration;
 use super::{Outline, snapshot};
 use crate::base::lock::lock;
 use crate::worker::is_on_worker;
-use crate::{DropReason, Port, Result, StreamReport, WorkerReport, Workers};
+use crate::{DropReason, Port, QueueId, Result, StreamReport, WorkerReport, Workers};
 
 /// A worker that takes longer to answer is stalled.
 const STALL: Duration = Duration::from_secs(1);
 
 /// Whether a worker is stalled, and its last answer.
 pub(crate) type Answer = (bool, Option<WorkerReport>);
-/// The counts of each forward, by name.
-pub(crate) type ForwardTotals = HashMap<String, snapshot::Forward>;
+
+/// What streams have counted, by the names of forwards and of ports.
+#[derive(Clone, Default)]
+pub(crate) struct ForwardTotals {
+    pub(super) forwards: HashMap<String, snapshot::Forward>,
+    pub(super) unmatched: HashMap<String, u64>,
+}
 
 pub(crate) struct WorkerSet {
     pub(crate) outline: Arc<Outline>,
@@ -36,7 +41,7 @@ impl WorkerSet {
             outline,
             ports,
             workers: Some(workers),
-            past: HashMap::new(),
+            past: ForwardTotals::default(),
             last_links: Vec::new(),
         }
     }
@@ -78,7 +83,8 @@ impl WorkerSet {
         for (worker, held) in held.iter().enumerate() {
             let streams = self.outline.streams(worker).zip(held);
             for ((_, forward), held) in streams.filter(|(_, held)| **held > 0) {
-                let discards = &mut self.past.entry(forward.name.clone()).or_default().discards;
+                let discards =
+                    &mut self.past.forwards.entry(forward.name.clone()).or_default().discards;
                 *discards.entry(DropReason::Stopped.name().to_owned()).or_default() += held;
             }
         }
@@ -109,20 +115,43 @@ pub(super) fn add_streams(
     worker: usize,
     streams: &[StreamReport],
 ) {
-    for ((_, forward), stream) in outline.streams(worker).zip(streams) {
-        let total = totals.entry(forward.name.clone()).or_default();
-        total.received += stream.received;
-        total.generated += stream.generated;
-        total.sent += stream.sent;
-        total.dropped += stream.dropped;
-        total.consumed += stream.consumed;
-        for (sums, counts) in
-            [(&mut total.discards, &stream.discards), (&mut total.counters, &stream.counters)]
-        {
-            for &(name, count) in counts {
-                let sum = sums.entry(name.to_owned()).or_default();
-                *sum = sum.wrapping_add(count);
-            }
+    for ((planned, owner), stream) in outline.streams(worker).zip(streams) {
+        let name = |queue: QueueId| &outline.ports[queue.port].name;
+        if let Some(rx) = planned.rx.filter(|_| stream.unmatched > 0) {
+            *totals.unmatched.entry(name(rx).clone()).or_default() += stream.unmatched;
         }
+        let parts =
+            stream.by_forward.iter().map(|(forward, part)| (&outline.forwards[*forward], part));
+        for (forward, part) in parts.chain(stream.by_forward.is_empty().then_some((owner, stream)))
+        {
+            add(
+                totals.forwards.entry(forward.name.clone()).or_default(),
+                part,
+                planned.tx.map(name),
+            );
+        }
+    }
+}
+
+fn add(total: &mut snapshot::Forward, stream: &StreamReport, output: Option<&String>) {
+    total.received += stream.received;
+    total.generated += stream.generated;
+    total.sent += stream.sent;
+    total.dropped += stream.dropped;
+    total.consumed += stream.consumed;
+    for (sums, counts) in
+        [(&mut total.discards, &stream.discards), (&mut total.counters, &stream.counters)]
+    {
+        for &(name, count) in counts {
+            let sum = sums.entry(name.to_owned()).or_default();
+            *sum = sum.wrapping_add(count);
+        }
+    }
+    let Some(port) = output else { return };
+    if total.outputs.iter().all(|known| known.port != *port) {
+        total.outputs.push(snapshot::Output { port: port.clone(), ..Default::default() });
+    }
+    for known in total.outputs.iter_mut().filter(|known| known.port == *port) {
+        (known.sent, known.dropped) = (known.sent + stream.sent, known.dropped + stream.dropped);
     }
 }

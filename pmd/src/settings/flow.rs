@@ -18,6 +18,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub use pollmode_rss::filter::{Filter, FilterError};
 pub(crate) use pollmode_rss::flow::Masked;
 #[cfg(feature = "verbs")]
 pub(crate) use pollmode_rss::flow::REWRITTEN_MARK;

@@ -1,6 +1,6 @@
 //! An app whose workers and clock move only when a test says.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use super::device::{BenchDriver, FrameQueues};
 use super::{Sent, capture};
 use crate::app::StageLoop;
 use crate::service::snapshot::Snapshot;
-use crate::service::{Outline, describe};
+use crate::service::{ForwardTotals, Outline, describe};
 use crate::worker::LoopBody;
 use crate::{App, Clock, DeviceSpec, Hugepages, Port, PortId, Result, Runtime, WorkerReport};
 
@@ -129,7 +129,7 @@ impl Bench {
         let answers: Vec<_> = self.loops.iter_mut().map(answer).collect();
         Snapshot {
             seconds: elapsed.as_secs_f64(),
-            ..describe(&self.outline, self.runtime.ports(), answers, HashMap::new())
+            ..describe(&self.outline, self.runtime.ports(), answers, ForwardTotals::default(), &[])
         }
     }
 

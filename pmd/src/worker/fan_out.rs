@@ -1,21 +1,23 @@
 //! One receive queue that feeds several streams.
 
-use pollmode_rss::connection_hash;
+use pollmode_rss::filter::BATCH;
 
+use super::branch::Branch;
 use super::fwd_stream::FwdStream;
+use super::matches::{Hashes, Matches};
 use super::shares::Shares;
-use super::{Forward, StreamReport, Wait};
-use crate::port::LiveStatus;
-use crate::{Burst, Caches, Clock, Runtime, RxQueue, Sleeper, Spread};
+use super::{Forward, StreamReport};
+use crate::plan::FanOutPlan;
+use crate::{Burst, Caches, Clock, Flags, Mbuf, Runtime, RxQueue, Sleeper};
 
 pub(super) struct FanOut<F> {
     pub(super) rx: RxQueue,
     burst: Burst,
-    spread: Spread,
-    /// Copies need none.
-    shares: Option<Shares>,
-    /// The outputs' links. A file waits for its outputs, so its fan-out follows none.
-    links: Vec<LiveStatus>,
+    matches: Matches,
+    hashes: Hashes,
+    /// Each with the index of the hashes that it goes by.
+    branches: Vec<(Branch, usize)>,
+    unmatched: u64,
     clock: Clock,
     pub(super) streams: Vec<FwdStream<F>>,
 }
@@ -24,19 +26,34 @@ impl<F: Forward> FanOut<F> {
     pub(super) fn new(
         runtime: &Runtime,
         rx: RxQueue,
-        streams: Vec<FwdStream<F>>,
-        spread: Spread,
+        mut streams: Vec<FwdStream<F>>,
+        planned: &FanOutPlan,
         made: &mut Vec<Shares>,
     ) -> Self {
-        let (config, planned) = (runtime.plan().config(), streams.iter().map(FwdStream::planned));
-        let shares = planned.clone().filter_map(|(stream, _)| stream.share);
-        let shares = (spread != Spread::Copy).then(|| Shares::among(made, shares.collect()));
-        let links = planned
-            .filter(|&(_, wait)| wait != Wait::Forever)
-            .map(|(stream, _)| runtime.ports()[stream.home_port()].live_status())
-            .collect();
-        let (burst, clock) = (Burst::for_receiving(config.burst), config.clock.clone());
-        Self { rx, burst, spread, shares, links, clock, streams }
+        let config = runtime.plan().config();
+        let burst = planned.burst(config.burst);
+        for (position, stream) in streams.iter_mut().enumerate() {
+            stream.set_burst(burst * planned.repeats(position));
+        }
+        let branch = |planned| {
+            (Branch::new(runtime, planned, &mut streams, made), planned.hashes_inner().into())
+        };
+        let branches: Vec<(_, usize)> = planned.branches.iter().map(branch).collect();
+        let is_hashed = |is_inner| {
+            branches
+                .iter()
+                .any(|(branch, level)| branch.needs_hash() && *level == usize::from(is_inner))
+        };
+        Self {
+            rx,
+            burst: Burst::for_receiving(burst),
+            matches: Matches::new(planned),
+            hashes: Hashes::new(is_hashed),
+            branches,
+            unmatched: 0,
+            clock: config.clock.clone(),
+            streams,
+        }
     }
 
     /// Moves one burst. Returns whether any packet moved.
@@ -45,10 +62,14 @@ impl<F: Forward> FanOut<F> {
         if has_received {
             let mut now = None;
             let mut now = || *now.get_or_insert_with(|| self.clock.steady());
-            if let Some(shares) = &mut self.shares {
-                shares.follow(self.links.iter().map(|link| link.up_for(&mut now)));
+            self.branches.iter_mut().for_each(|(branch, _)| branch.follow_links(&mut now));
+            self.streams.iter_mut().for_each(FwdStream::settle);
+            if self.burst.tally().flags.contains(Flags::CHAINED) {
+                self.burst.iter_mut().for_each(Mbuf::gather_headers);
             }
-            self.distribute(caches);
+            while !self.burst.is_empty() {
+                self.deal_batch(caches);
+            }
         }
         self.streams
             .iter_mut()
@@ -59,16 +80,30 @@ impl<F: Forward> FanOut<F> {
         self.streams.iter().any(FwdStream::is_paused)
     }
 
-    fn distribute(&mut self, caches: &mut Caches) {
-        while let Some(mut packet) = self.burst.pop_front() {
-            let index = if let Some(shares) = &self.shares {
-                packet.gather_headers();
-                shares.output(connection_hash(packet.data(), self.spread == Spread::InnerHash))
+    #[inline(never)]
+    fn deal_batch(&mut self, caches: &mut Caches) {
+        let Self { burst, matches, hashes, branches, streams, unmatched, .. } = self;
+        let batch = &burst[..burst.len().min(BATCH)];
+        matches.find(batch);
+        hashes.find(batch);
+        let copied = matches.copies.iter().fold(0, |all, (_, packets)| all | packets);
+        for (nth, packet) in (0..BATCH).zip(burst.drain()) {
+            if copied >> nth & 1 != 0 {
+                for (branch, _) in
+                    matches.copies.iter().filter(|(_, packets)| packets >> nth & 1 != 0)
+                {
+                    let (branch, level) = &branches[*branch];
+                    branch.copy(&packet, hashes.of_batch[level % 2][nth], streams, caches);
+                }
+            }
+            if let Some((branch, level)) =
+                branches.get(usize::from(matches.takers[nth]).wrapping_sub(1))
+            {
+                branch.take(packet, hashes.of_batch[level % 2][nth], streams, caches);
             } else {
-                self.streams[1..].iter_mut().for_each(|stream| stream.accept_copy(&packet, caches));
-                0
-            };
-            self.streams[index].accept(packet);
+                *unmatched += 1;
+                caches.free_one(packet);
+            }
         }
     }
 
@@ -81,10 +116,13 @@ impl<F: Forward> FanOut<F> {
 
     /// Each stream's position and report.
     pub(super) fn reports(&mut self, caches: &mut Caches) -> Vec<(usize, StreamReport)> {
-        let has_input = self.rx.has_backlog();
-        let streams = self.streams.iter_mut();
-        streams
-            .map(|each| (each.position, StreamReport { has_input, ..each.report(caches) }))
-            .collect()
+        let (has_input, mut unmatched) = (self.rx.has_backlog(), self.unmatched);
+        let report = |stream: &mut FwdStream<F>| {
+            let mut report = stream.report_with_origins(caches);
+            // The first stream speaks for the fan-out.
+            report.unmatched = std::mem::take(&mut unmatched);
+            (stream.position, StreamReport { has_input, ..report })
+        };
+        self.streams.iter_mut().map(report).collect()
     }
 }

@@ -3,6 +3,7 @@
 use pollmode_mbuf::cycles;
 use pollmode_mbuf::ring::Prefetch;
 
+use super::origins::Origins;
 use super::report::BurstSizes;
 use super::{
     Allocations, AppCounters, Context, Forward, Output, StreamReport, Unsent, Wait, drop_state,
@@ -22,6 +23,8 @@ pub(super) struct FwdStream<F> {
     counters: AppCounters,
     record_cycles: bool,
     burst_sizes: Option<Box<[BurstSizes; 2]>>,
+    /// Only a stream of a fan-out has any.
+    pub(super) origins: Origins,
     /// Its place among its worker's streams in the plan.
     pub(super) position: usize,
 }
@@ -49,6 +52,7 @@ impl<F: Forward> FwdStream<F> {
             burst_sizes: config
                 .record_bursts
                 .then(|| [BurstSizes::new(), BurstSizes::new()].into()),
+            origins: Origins::default(),
             position,
         }
     }
@@ -110,21 +114,45 @@ impl<F: Forward> FwdStream<F> {
         self.output.as_ref().is_some_and(Output::has_backlog)
     }
 
-    /// Takes a packet from its fan-out, which calls [`poll_share`](Self::poll_share) next.
-    pub(super) fn accept(&mut self, packet: Mbuf) {
-        self.report.received += 1;
-        let pushed = self.burst.push(packet);
-        debug_assert!(pushed.is_ok(), "the fan-out's burst is no longer than ours");
+    pub(super) fn set_burst(&mut self, limit: usize) {
+        self.burst.set_limit(limit);
     }
 
-    pub(super) fn accept_copy(&mut self, packet: &Mbuf, caches: &mut Caches) {
-        if let Some(copy) = caches.of(&self.pool).alloc_clone(packet) {
-            return self.accept(copy);
-        }
+    /// Takes a packet from its fan-out, which calls [`poll_share`](Self::poll_share) next.
+    #[inline(always)]
+    pub(super) fn accept(&mut self, origin: u8, packet: Mbuf) {
         self.report.received += 1;
-        self.output
-            .iter_mut()
-            .for_each(|output| output.count_missing_copy(packet, self.report.wait));
+        self.origins.note(origin);
+        let pushed = self.burst.push(packet);
+        debug_assert!(pushed.is_ok(), "its share of the fan-out's burst fits in ours");
+    }
+
+    /// A copy of `packet` to accept. If there is no buffer for it, that counts as a drop.
+    pub(super) fn copy_for(
+        &mut self,
+        origin: u8,
+        packet: &Mbuf,
+        caches: &mut Caches,
+    ) -> Option<Mbuf> {
+        let copy = caches.of(&self.pool).alloc_clone(packet);
+        if copy.is_none() {
+            self.report.received += 1;
+            if let Some(output) = &mut self.output {
+                output.count_missing_copy(packet, self.report.wait);
+                self.origins.count_missing_copy(origin);
+            } else {
+                self.report.consumed += 1;
+            }
+        }
+        copy
+    }
+
+    /// Gives the drops of the last burst their origins, unless some of it is still held.
+    #[inline]
+    pub(super) fn settle(&mut self) {
+        if !self.is_paused() {
+            self.origins.settle(self.output.as_ref().map_or(0, Output::dropped));
+        }
     }
 
     /// Forwards what it has accepted. Returns whether any packet was sent.
@@ -204,6 +232,7 @@ impl<F: Forward> FwdStream<F> {
     pub(super) fn take_unsent(&mut self) -> Option<Unsent> {
         let output = self.output.as_mut()?;
         let count = output.backlog().len() as u64;
+        self.origins.withdraw(count as usize);
         let received = self.report.received.min(count);
         self.report.received -= received;
         self.report.generated -= count - received;
@@ -253,6 +282,14 @@ impl<F: Forward> FwdStream<F> {
         if !self.is_paused() {
             self.rx.iter_mut().for_each(|rx| rx.arm(sleeper));
         }
+    }
+
+    /// The report of a stream of a fan-out.
+    pub(super) fn report_with_origins(&mut self, caches: &mut Caches) -> StreamReport {
+        let whole = self.report(caches);
+        self.settle();
+        let held = self.output.as_ref().map_or(0, |output| output.backlog().len());
+        StreamReport { by_forward: self.origins.divide(&whole, held), ..whole }
     }
 
     pub(super) fn report(&mut self, caches: &mut Caches) -> StreamReport {

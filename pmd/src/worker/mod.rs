@@ -3,12 +3,15 @@
 mod allocations;
 mod app_counters;
 mod backlog;
+mod branch;
 mod eof;
 mod fan_out;
 mod forward;
 mod fwd_stream;
 mod lcore;
 mod loop_body;
+mod matches;
+mod origins;
 mod output;
 mod report;
 mod shares;
@@ -31,6 +34,7 @@ use pollmode_mbuf::thread_counts;
 pub use report::{StreamReport, WorkerReport};
 #[cfg(feature = "config")]
 pub(crate) use shares::hash_name;
+pub(crate) use shares::outputs_in_use;
 use streams::Streams;
 pub(crate) use wait::{Wait, Waits};
 pub(crate) use {
@@ -78,10 +82,18 @@ impl Runtime {
         let ends = self.plan().streams().flat_map(|stream| [stream.rx, stream.tx]).flatten();
         let pools: Vec<_> = ends.map(|queue| self.ports()[queue.port].pool()).collect();
         let (mut outputs, waits) = (TxHandles::take_all(self)?, Waits::new(self));
-        let workers = &self.plan().config().workers;
+        let (workers, mut shares) = (&self.plan().config().workers, Vec::new());
         let bodies = workers.iter().map(|worker| {
             let caches = Caches::new(&pools);
-            Streams::new(self, &worker.streams, &waits, &mut outputs, caches, &mut forwarder)
+            Streams::new(
+                self,
+                &worker.streams,
+                &waits,
+                &mut outputs,
+                caches,
+                &mut shares,
+                &mut forwarder,
+            )
         });
         let mut bodies: Vec<_> = bodies.collect::<Result<_>>()?;
         for (worker, position, packets) in self.unsent.hand_out(workers) {

@@ -226,6 +226,11 @@ impl Output {
         self.is_fast = false;
     }
 
+    /// The packets that it has refused.
+    pub(super) fn dropped(&self) -> u64 {
+        self.dropped
+    }
+
     /// The packets that it has taken or refused, whatever became of them.
     pub(crate) fn handled(&self) -> u64 {
         self.sent + self.dropped

@@ -45,6 +45,10 @@ pub struct StreamReport {
     pub rx_bursts: Vec<(usize, u64)>,
     /// Likewise for the bursts that were sent.
     pub tx_bursts: Vec<(usize, u64)>,
+    /// In a fan-out, its counts by the indexes of the forwards that feed it.
+    pub(crate) by_forward: Vec<(usize, Self)>,
+    /// The packets of its receive queue that no forward wanted.
+    pub(crate) unmatched: u64,
     /// How long its packets wait for room.
     pub(crate) wait: Wait,
     /// Grows whenever one of those that can wait moves.

@@ -55,17 +55,8 @@ impl Shares {
     #[inline]
     pub(super) fn follow(&mut self, up_for: impl Iterator<Item = Option<Duration>>) {
         self.up_for.iter_mut().zip(up_for).for_each(|(known, time)| *known = time);
-        let times = || self.up_for.iter().zip(&self.outputs);
-        let is_up = |(time, share): (&Option<Duration>, &Share)| *time >= Some(share.return_after);
-        // If all that return were used at once, the first whose delay ended would take the others' connections.
-        let only = if times().any(is_up) {
-            None
-        } else {
-            (0..self.up_for.len()).max_by_key(|&output| self.up_for[output])
-        };
         let mut has_changed = false;
-        for (output, (works, state)) in self.works.iter_mut().zip(times()).enumerate() {
-            let new = is_up(state) || (only == Some(output) && state.0.is_some());
+        for (works, new) in self.works.iter_mut().zip(outputs_in_use(&self.outputs, &self.up_for)) {
             has_changed |= std::mem::replace(works, new) != new;
         }
         if has_changed {
@@ -83,6 +74,23 @@ impl Shares {
                 *ranking.iter().find(|&&output| works[usize::from(output)]).unwrap_or(&ranking[0]);
         }
     }
+}
+
+/// Whether each output may be given connections, when it has had its link for so long.
+#[inline]
+pub(crate) fn outputs_in_use(
+    outputs: &[Share],
+    up_for: &[Option<Duration>],
+) -> impl Iterator<Item = bool> {
+    let is_up = |output: usize| up_for[output] >= Some(outputs[output].return_after);
+    // If all that return were used at once, the first whose delay ended would take the others' connections.
+    let only = if (0..outputs.len()).any(is_up) {
+        None
+    } else {
+        (0..outputs.len()).max_by_key(|&output| up_for[output])
+    };
+    (0..outputs.len())
+        .map(move |output| is_up(output) || (only == Some(output) && up_for[output].is_some()))
 }
 
 /// The bucket's own output, then the standbys, then the others.

@@ -8,6 +8,7 @@ use pollmode_mbuf::ring::Prefetch;
 
 use super::fan_out::FanOut;
 use super::fwd_stream::FwdStream;
+use super::shares::Shares;
 use super::{Backlog, Forward, LoopBody, Output, StreamReport, TxHandles, Unsent, Waits};
 use crate::{Caches, Mbuf, QueueId, Result, Runtime, Sleeper, Stream};
 
@@ -30,28 +31,34 @@ impl<F: Forward> Streams<F> {
         waits: &Waits,
         outputs: &mut TxHandles,
         caches: Caches,
+        shares: &mut Vec<Shares>,
         forwarder: &mut impl FnMut(&Stream) -> F,
     ) -> Result<Self> {
         let input = |rx: QueueId| runtime.ports()[rx.port].rx_queue(rx.queue);
         let (mut direct, mut shared) = (Vec::new(), BTreeMap::new());
         for (position, stream) in planned.iter().enumerate() {
             let wait = waits.of(stream);
-            let output = stream.tx.map(|tx| outputs.take(tx)).map(|tx| match stream.spread {
+            let output = stream.tx.map(|tx| outputs.take(tx)).map(|tx| match stream.leg {
                 None => Output::only(runtime, tx, wait),
                 Some(_) => Output::one_of_several(runtime, tx, wait, Backlog::new(1, 0)),
             });
             let make = |rx| {
                 FwdStream::new(runtime, *stream, position, wait, rx, output, forwarder(stream))
             };
-            if let Some((rx, spread)) = stream.rx.zip(stream.spread) {
-                shared.entry(rx).or_insert((spread, Vec::new())).1.push(make(None));
+            if let Some((rx, leg)) = stream.rx.zip(stream.leg) {
+                shared.entry(rx).or_insert((leg.fan_out, Vec::new())).1.push(make(None));
             } else {
                 direct.push(make(stream.rx.map(input).transpose()?));
             }
         }
-        let mut shares = Vec::new();
-        let fan_out = |(rx, (spread, streams))| {
-            Ok(FanOut::new(runtime, input(rx)?, streams, spread, &mut shares))
+        let fan_out = |(rx, (index, streams)): (_, (usize, _))| {
+            Ok(FanOut::new(
+                runtime,
+                input(rx)?,
+                streams,
+                &runtime.plan().config().fan_outs[index],
+                shares,
+            ))
         };
         let fan_outs = shared.into_iter().map(fan_out).collect::<Result<_>>()?;
         Ok(Self { direct, fan_outs, primed: 0, caches })

@@ -40,6 +40,12 @@ fn frames() -> Vec<Frame> {
     for kind in ["vxlan", "vxlan6", "nvgre"] {
         frames.extend(bare.iter().map(|frame| wrapped(kind, frame)));
     }
+    // A mark of congestion around a packet that can take one. Neither side looks at these checksums.
+    for (port, kind) in (1000..1012).zip(["vxlan", "vxlan6", "nvgre"].into_iter().cycle()) {
+        let mut carried = inner(port, &[7; 20]);
+        carried[15] |= 2;
+        frames.push_mut(wrapped(kind, &carried))[15] |= if kind == "vxlan6" { 0x30 } else { 3 };
+    }
     frames.extend((1000..1008).map(|port| wrapped("gre", &inner(port, &[7; 20]))));
     let others = KINDS.iter().filter(|(kind, _)| ["geneve", "gtp", "ipip"].contains(kind));
     frames.extend(others.map(|(kind, _)| wrapped(kind, &bare[0])));
@@ -92,7 +98,7 @@ fn the_card_does_what_software_does() {
             "set_mac_src mac_addr 02:01:02:03:04:05 / set_mac_dst mac_addr 02:06:07:08:09:0a / queue index 2",
         ),
         (
-            "ipv4 dst is 10.0.0.2 / udp",
+            "ipv4 dst is 10.0.0.2 / udp dst is 80",
             &format!("set_ipv4_dst ipv4_addr 10.9.8.7 / set_ipv4_src ipv4_addr 1.2.3.4 / {all}"),
         ),
         ("ipv4 / tcp", "set_ipv4_dscp dscp_value 46 / queue index 1"),
@@ -131,6 +137,7 @@ fn software_keeps_what_the_card_would_do_differently() {
         ("ipv4", "rss level 2", "that the pattern names"),
         ("ipv4", "dec_ttl / queue index 1", "`dec_ttl`"),
         ("eth", "set_ttl ttl_value 1 / queue index 1", "`set_ttl`"),
+        ("ipv4 / udp", "set_ipv4_dst ipv4_addr 1.1.1.1 / queue index 1", "`set_ipv4_dst`"),
         ("ipv4 / udp", "set_tp_dst port 1 / queue index 1", "`set_tp_dst`"),
         ("ipv4 / udp dst is 4789", "vxlan_decap / queue index 1", "`vxlan_decap`"),
         ("ipv4", "set_ttl ttl_value 1 / mark id 1 / queue index 1", "both mark and rewrite"),

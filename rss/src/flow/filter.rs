@@ -29,10 +29,14 @@ impl PatternFilter {
     /// Whether `frame` matches.
     pub fn passes(&self, frame: &[u8]) -> bool {
         let mut key = Key::default();
-        key.read(frame, None)
-            && self
-                .ways
-                .iter()
-                .any(|way| way.matches(&key, || DeepKey::of(frame, self.has_first_fragments)))
+        key.read(frame, None) && self.passes_key(&key, frame)
+    }
+
+    /// The same, given the `key` that was read from it.
+    #[inline]
+    pub(crate) fn passes_key(&self, key: &Key, frame: &[u8]) -> bool {
+        self.ways
+            .iter()
+            .any(|way| way.matches(key, || DeepKey::of(frame, self.has_first_fragments)))
     }
 }

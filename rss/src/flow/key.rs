@@ -63,7 +63,7 @@ pub mod has {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key(pub(super) [u64; WORDS]);
+pub(crate) struct Key(pub(super) [u64; WORDS]);
 
 impl Key {
     pub(super) fn from_bytes(bytes: &[u8; 8 * WORDS]) -> Self {
@@ -127,7 +127,7 @@ impl Key {
     /// that is shorter than an Ethernet header has none. This works in place, since copying a key that
     /// has just been written would stall.
     #[inline(always)]
-    pub(super) fn read(&mut self, frame: &[u8], stripped: Option<u16>) -> bool {
+    pub(crate) fn read(&mut self, frame: &[u8], stripped: Option<u16>) -> bool {
         match Layout::plain_ipv4(frame) {
             Some(headers) if stripped.is_none() => {
                 *self = Self::of_plain_ipv4(headers);

@@ -23,6 +23,7 @@ use crate::{FlowRewrite, QueuePair, Result};
 
 /// Which frames a flow takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[expect(clippy::large_enum_variant, reason = "nearly all match, and a box would not be `Copy`")]
 pub enum FlowKind {
     /// Those that match, unless a flow with a lower priority number matches too.
     Matching(Match, u16),
@@ -83,6 +84,7 @@ pub struct NetworkMatch {
     pub source: Bits<u128>,
     pub destination: Bits<u128>,
     pub protocol: Bits<u8>,
+    pub ecn: Bits<u8>,
 }
 
 /// What a TCP or UDP header must be like.
@@ -220,13 +222,14 @@ impl NetworkMatch {
         let (source, destination) = (field(self.source, len), field(self.destination, len));
         let (protocol, any) = (field(self.protocol, 1), |len| field((0_u8, 0), len));
         if self.is_ipv6 {
-            let filters = filters(&[source, destination, any(4), protocol, any(3)]);
+            let filters =
+                filters(&[source, destination, any(4), protocol, field(self.ecn, 1), any(2)]);
             spec::<ibv_flow_spec_ipv6>(IBV_FLOW_SPEC_IPV6 | level, &padded(&filters))
-        } else if self.protocol.1 == 0 {
+        } else if self.protocol.1 | self.ecn.1 == 0 {
             let filters = filters(&[source, destination]);
             spec::<ibv_flow_spec_ipv4>(IBV_FLOW_SPEC_IPV4 | level, &padded(&filters))
         } else {
-            let filters = filters(&[source, destination, protocol, any(3)]);
+            let filters = filters(&[source, destination, protocol, field(self.ecn, 1), any(2)]);
             spec::<ibv_flow_spec_ipv4_ext>(IBV_FLOW_SPEC_IPV4_EXT | level, &padded(&filters))
         }
     }

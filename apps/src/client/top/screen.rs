@@ -30,8 +30,14 @@ pub fn lines(
 
     let mut pools = stats::pools(&rates.now);
     pools.fit(width, &["PORTS", "MiB", "PAGES"]);
-    let plain = [drops(rates, width), workers(rates, width), pools]
-        .map(|table| table.lines().into_iter().map(Line::from).collect());
+    let plain = [
+        drops(rates, width),
+        stats::matches(&rates.now),
+        stats::outputs(&rates.now),
+        workers(rates, width),
+        pools,
+    ]
+    .map(|table| table.lines().into_iter().map(Line::from).collect());
     for mut section in [ports(rates, width)]
         .into_iter()
         .chain(plain)

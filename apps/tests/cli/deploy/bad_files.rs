@@ -80,7 +80,7 @@ fn each_error_shows_the_file_the_line_the_text_and_a_remedy() {
         (changed("ports.lan", "ports.lan.100"), 6, "needs quotes"),
         (after("require = []"), 12, "top of the file"),
         (after("mode = 'macswop'"), 12, "did you mean `macswap`?"),
-        (after("[[forward]]\nfrom = 'wan'\nto = 'wan'"), 13, "polled twice"),
+        (after("[[forward]]\nfrom = 'wan'\nto = 'wan'"), 13, "an earlier forward takes all"),
         (after("[ports.spare]\ndriver = 'ring'"), 12, "port `spare` is never polled"),
         (place("['wan', 'wan:1']"), 14, "queue `wan:1` is polled twice"),
         (place("['wan:0']"), 4, "queue `wan:1` is never polled"),

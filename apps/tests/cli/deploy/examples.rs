@@ -55,10 +55,11 @@ jsonschema.validate(tomllib.loads(sys.stdin.read()), schema)";
         "container-uplink",
         "guest-uplink",
         "rdma-link",
+        "sensor-balancer",
         "tap-aggregator",
     ];
     let texts = examples.map(|name| fs::read_to_string(format!("{CONFIGS}/{name}.toml")).unwrap());
-    assert_eq!(texts.each_ref().map(|text| status(text)), [0; 7]);
+    assert_eq!(texts.each_ref().map(|text| status(text)), examples.map(|_| 0));
     assert_eq!(
         [("iface", "ifcae"), ("= true", "= 1"), ("af_packet", "pcap2")]
             .map(|(from, to)| status(&texts[0].replace(from, to))),
@@ -192,6 +193,49 @@ fn the_aggregator_keeps_both_directions_of_a_connection_together() {
     eventually("the rule has counted", || {
         running.metric("rule_packets_total{port=\"eastbound\",rule=\"backups\"}") == 1
     });
+}
+
+#[test]
+fn the_balancer_logs_dns_leaves_out_backups_and_has_a_spare() {
+    let mut cables = require!(Cables::new(&[
+        "tap-east", "tap-west", "sensor-a", "sensor-b", "spare", "dns-log"
+    ]));
+    let folder = Folder::new();
+    let running = start(&folder, "sensor-balancer", "METRICS=127.0.0.1:0");
+    let frames = [sequence(200, 60), vec![tcp_to(873), tcp_to(53)]].concat();
+    let round = |cables: &mut Cables, sensors: [usize; 2]| {
+        cables.send(0, &frames);
+        let mut seen = [Vec::new(), Vec::new()];
+        eventually("all have come", || {
+            seen.iter_mut()
+                .zip(sensors)
+                .for_each(|(seen, sensor)| seen.extend(cables.poll(sensor)));
+            seen.concat().len() == 201
+        });
+        assert!(cables.receive(5, 1) == [tcp_to(53)] && !seen.concat().contains(&tcp_to(873)));
+        seen
+    };
+    let state = |port: &str, state: &str| {
+        running.metric(&format!(
+            "output_state{{forward=\"sensors\",port=\"{port}\",state=\"{state}\"}}"
+        ))
+    };
+    let before = round(&mut cables, [2, 3]);
+    assert!(before[1].len() > 50 && state("spare", "standby") == 1);
+    pollmode_testbed::host::run("ip link set far3 down");
+    eventually("the spare has taken over", || {
+        state("sensor-b", "down") + state("spare", "active") == 2
+    });
+    assert!(round(&mut cables, [2, 4]) == before);
+    pollmode_testbed::host::run("ip link set far3 up");
+    eventually("the sensor waits out its delay", || state("sensor-b", "returning") == 1);
+    assert_eq!(running.metric("forward_consumed_packets_total{forward=\"backups\"}"), 2);
+    assert_eq!(
+        running.metric("output_sent_packets_total{forward=\"sensors\",port=\"spare\"}"),
+        before[1].len() as u64
+    );
+    folder.pollmode("stats").wait().printed(&["returning", "tcp port 873"]);
+    running.terminate();
 }
 
 #[cfg(feature = "verbs")]

@@ -129,3 +129,69 @@ fn keys_that_would_do_nothing_are_refused() {
         folder.pollmode("check main.toml").wait().failed(2, &[message]);
     }
 }
+
+#[test]
+fn an_output_is_cut_and_restored_under_traffic_and_every_packet_is_delivered_or_counted() {
+    let (mut cables, folder) = (require!(Cables::new(&NAMES)), Folder::new());
+    let running = folder.deploy(&balancer("to = ['a', 'b', 'c', 'd']\nreturn_after = '200ms'"));
+    let before = outputs(&mut cables, CONNECTIONS);
+    let (mut sent, mut moved) = (2 * u64::from(CONNECTIONS), HashMap::new());
+    let mut heard = [0, 1, 2, 3].map(|output| 2 * count(&before, output) as u64);
+    let mut listen = |cables: &mut Cables| {
+        for (output, heard) in heard.iter_mut().enumerate() {
+            for frame in cables.poll(output) {
+                let connection = usize::from(u16::from_be_bytes([frame[42], frame[43]]));
+                *heard += 1;
+                if output != before[connection] {
+                    assert_eq!(before[connection], 1, "a connection of another output moved");
+                    assert_eq!(
+                        *moved.entry(connection).or_insert(output),
+                        output,
+                        "its directions parted"
+                    );
+                }
+            }
+        }
+        heard
+    };
+    let mut connections = (0..CONNECTIONS).cycle();
+    for (change, state) in [("down", "down"), ("up", "active")] {
+        let (mut ip, mut rounds_left) =
+            (folder.spawn_program("ip", &format!("link set far1 {change}")), 100);
+        eventually("all connections have had a turn since the change", || {
+            let batch: Vec<_> = connections.by_ref().take(100).collect();
+            for (cable, is_reply) in [(4, false), (5, true)] {
+                cables.send(
+                    cable,
+                    &batch.iter().map(|&nth| frame(nth, is_reply)).collect::<Vec<_>>(),
+                );
+            }
+            sent += 200;
+            // The window keeps the far ends from overflowing.
+            eventually("the balancer has caught up", || {
+                listen(&mut cables);
+                folder.count("/forwards/0/received") == sent
+            });
+            rounds_left -= u32::from(
+                ip.has_ended() && folder.stats()["forwards"][0]["outputs"][1]["state"] == state,
+            );
+            rounds_left == 0
+        });
+    }
+    eventually("all that was sent on has come", || {
+        let (heard, stats) = (listen(&mut cables), folder.stats());
+        let count = |output: usize, key: &str| {
+            stats["forwards"][0]["outputs"][output][key].as_u64().unwrap()
+        };
+        // The far end of the cut cable counts what it had not read.
+        let unread = cables.runtime.ports()[1].stats().rx.total_dropped();
+        (0..4).all(|output| {
+            count(output, "sent") == heard[output] + if output == 1 { unread } else { 0 }
+        }) && (0..4).map(|output| count(output, "sent") + count(output, "dropped")).sum::<u64>()
+            == sent
+            && [0, 2, 3].map(|output| count(output, "dropped")) == [0; 3]
+    });
+    assert_eq!(moved.len(), count(&before, 1));
+    assert!(outputs(&mut cables, CONNECTIONS) == before);
+    running.terminate();
+}

@@ -1,36 +1,30 @@
-//! `[[forward]]`: from ports to streams.
+//! `[[forward]]`: its ports, its mode and its name.
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::node::{Diagnostic, Located, Node};
 use super::port::PortDraft;
-use super::shares;
+use super::streams::Inputs;
 use super::value_type::{self, ValueType};
+use super::{branch, shares};
+use crate::PortId;
 use crate::deploy::{Loader, Maker, Role};
-use crate::service::ForwardEntry;
-use crate::{PortId, QueueId, Spread, Stream};
-
-/// The streams that must be on one worker.
-pub(super) struct StreamGroup {
-    /// Their receive queue or, with none, their transmit queue.
-    pub(super) queue: QueueId,
-    pub(super) streams: Vec<Stream>,
-    pub(super) forward: usize,
-}
+use crate::plan::Spread;
+use crate::service::{Direction, ForwardEntry};
 
 /// A port, and the place in the file that names it.
 pub(super) type End<'a> = (PortId, Node<'a>);
 
 type Entry = (ForwardEntry, Maker);
 
-/// Reads the forwards, and notes in `ports` which of their directions are used.
+/// Reads the forwards, and notes in `ports` which of them receive.
 pub(super) fn read_all<'a>(
     root: Node<'a>,
     loader: &Loader,
     ports: &mut [PortDraft<'a>],
-) -> Located<(Vec<Entry>, Vec<StreamGroup>)> {
-    let (mut forwards, mut groups) = (Vec::<Entry>::new(), Vec::new());
+) -> Located<(Vec<Entry>, Inputs)> {
+    let (mut forwards, mut inputs) = (Vec::<Entry>::new(), Inputs::default());
     for (index, node) in root.items_of("forward").into_iter().enumerate() {
         let (from, to) = (ends(node, "from", ports)?, ends(node, "to", ports)?);
         if let Some(mode) = node.get("mode") {
@@ -43,20 +37,26 @@ pub(super) fn read_all<'a>(
                 return Err(value_type::missing(node, key, ValueType::Text("wan")));
             }
         }
-        let spread = match node.get("spread").and_then(Node::text) {
-            Some("copy") => Spread::Copy,
-            Some("inner_hash") => Spread::InnerHash,
-            _ => Spread::Hash,
-        };
+        let branch = branch::read(node, index)?;
         let outputs = [to.clone(), ends(node, "standby", ports)?].concat();
-        let is_hashed = spread != Spread::Copy && !from.is_empty() && !to.is_empty();
+        let is_hashed = branch.spread != Spread::Copy && !from.is_empty() && !to.is_empty();
         let directions = [&outputs[..], if both_ways { &from } else { &[] }].into_iter();
         let hashed: Vec<_> =
             directions.filter(|ends| is_hashed && ends.len() > 1).flatten().copied().collect();
         shares::check(node, &outputs, &hashed)?;
-        groups.extend(connect(ports, &from, &outputs, spread, (index, node))?);
-        if both_ways {
-            groups.extend(connect(ports, &outputs, &from, spread, (index, node))?);
+        let mut directions = Vec::new();
+        for ends @ [_, to] in
+            [[&from[..], &outputs], [&outputs, &from]].into_iter().take(1 + usize::from(both_ways))
+        {
+            inputs.connect(ports, ends, &branch, node)?;
+            let share = |&(port, _): &End<'_>| shares::read(node, &ports[port].entry.name);
+            let shares = if is_hashed && to.len() > 1 {
+                to.iter().map(share).collect::<Located<_>>()?
+            } else {
+                Vec::new()
+            };
+            directions
+                .push(Direction { outputs: to.iter().map(|&(port, _)| port).collect(), shares });
         }
 
         let names = |ends: &[End<'_>]| {
@@ -77,9 +77,17 @@ pub(super) fn read_all<'a>(
                 .deserialize(&*mode.prepare)
                 .map_err(|Diagnostic { error, .. }| node.error(error))?,
         };
-        forwards.push((ForwardEntry { name, mode: mode_name.to_owned() }, make));
+        forwards.push((
+            ForwardEntry {
+                name,
+                mode: mode_name.to_owned(),
+                filter: branch.filter.map(|filter| filter.to_string()),
+                directions,
+            },
+            make,
+        ));
     }
-    Ok((forwards, groups))
+    Ok((forwards, inputs))
 }
 
 fn ends<'a>(forward: Node<'a>, key: &str, ports: &[PortDraft<'_>]) -> Located<Vec<End<'a>>> {
@@ -93,53 +101,4 @@ fn ends<'a>(forward: Node<'a>, key: &str, ports: &[PortDraft<'_>]) -> Located<Ve
         ends.push((port, node));
     }
     Ok(ends)
-}
-
-/// The streams of one direction of a forward.
-fn connect(
-    ports: &mut [PortDraft<'_>],
-    from: &[End<'_>],
-    to: &[End<'_>],
-    spread: Spread,
-    (forward, table): (usize, Node<'_>),
-) -> Located<Vec<StreamGroup>> {
-    let share = |&(port, _): &End<'_>| shares::read(table, &ports[port].entry.name);
-    let shares = to.iter().map(share).collect::<Located<Vec<_>>>()?;
-    let (mut groups, spread) = (Vec::new(), (to.len() > 1).then_some(spread));
-    for &(port, node) in from {
-        if std::mem::replace(&mut ports[port].receives, true) {
-            let name = &ports[port].entry.name;
-            return node.refuse(
-                format!("the queues of port `{name}` would be polled twice"),
-                "receive from it in one forward, with all its outputs in `to` and `spread = \"copy\"`",
-            );
-        }
-        for queue in (0..ports[port].queues).map(|queue| QueueId::new(port, queue)) {
-            let outputs = to.iter().map(|&(output, _)| next_queue(ports, output));
-            let mut streams: Vec<_> = outputs
-                .zip(&shares)
-                .map(|(tx, &share)| Stream {
-                    spread,
-                    share: spread.and(Some(share)),
-                    ..Stream::new(queue, tx)
-                })
-                .collect();
-            streams.extend(to.is_empty().then(|| Stream::new(queue, None)));
-            groups.push(StreamGroup { queue, streams, forward });
-        }
-    }
-    for &(port, _) in to.iter().filter(|_| from.is_empty()) {
-        for _ in 0..ports[port].queues {
-            let queue = next_queue(ports, port);
-            groups.push(StreamGroup { queue, streams: vec![Stream::new(None, queue)], forward });
-        }
-    }
-    Ok(groups)
-}
-
-/// Streams take a port's transmit queues in turn, and share them when there are too few.
-fn next_queue(ports: &mut [PortDraft<'_>], port: PortId) -> QueueId {
-    let queue = ports[port].senders % usize::from(ports[port].queues);
-    ports[port].senders += 1;
-    QueueId::new(port, queue as u16)
 }

@@ -194,6 +194,21 @@ const RULE: &[Key] = &[
 const FORWARD: &[Key] = &[
     Key::new("name", Text("uplink"), "Its name in statistics. Default: made from its ports"),
     Key::new("from", PORT_NAMES, "The port to receive from, or several"),
+    Key::new(
+        "match",
+        Text("tcp port 80"),
+        "The packets to take: a filter of tcpdump's, or a flow pattern. Default: all",
+    ),
+    Key::new("copy", Switch, "Leave those packets to the later forwards too. Default: false"),
+    Key::new("sample", Number(1, 1 << 24), "Keep one in so many connections. Default: 1"),
+    Key::new("decapsulate", Switch, "Take each packet out of its tunnel. Default: false"),
+    Key::new("pop_vlan", Switch, "Take its outermost tag off. Default: false"),
+    Key::new("push_vlan", Number(0, 4094), "Give it a tag with this id"),
+    Key::new(
+        "truncate",
+        Number(14, limits::MAX_CAPTURED as u64),
+        "Keep at most so many bytes of it",
+    ),
     Key::new("to", PORT_NAMES, "The port to send on, or several"),
     Key::new(
         "spread",

@@ -1,5 +1,6 @@
 //! From a file's text to a deployment. Every error keeps its place in the text.
 
+mod branch;
 mod expand;
 mod forward;
 mod keys;
@@ -13,6 +14,7 @@ mod secrets;
 mod shares;
 mod source;
 mod steering;
+mod streams;
 mod value_type;
 
 use std::path::Path;
@@ -61,7 +63,8 @@ fn parse(source: &Source) -> Located<Spanned<DeValue<'_>>> {
 fn interpret(loader: &Loader, source: &Source, root: Node<'_>) -> Located<Deployment> {
     value_type::check_table(root, keys::ROOT, &[])?;
     let mut drafts = port::read_all(root, &loader.drivers, source)?;
-    let (forwards, groups) = forward::read_all(root, loader, &mut drafts)?;
+    let (forwards, inputs) = forward::read_all(root, loader, &mut drafts)?;
+    let (groups, fan_outs) = inputs.into_streams(&mut drafts);
     let (forwards, makers) = forwards.into_iter().unzip();
     let ports =
         drafts.iter().map(|draft| draft.plan(&loader.drivers)).collect::<Located<Vec<_>>>()?;
@@ -71,6 +74,7 @@ fn interpret(loader: &Loader, source: &Source, root: Node<'_>) -> Located<Deploy
         drivers: loader.drivers.clone(),
         idle: Idle::Sleep,
         names_may_repeat: true,
+        fan_outs,
         ..Config::default()
     };
     config.ports = ports.iter().map(|port| (port.device.clone(), port.config.clone())).collect();

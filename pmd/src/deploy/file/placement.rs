@@ -1,9 +1,9 @@
 //! `[workers]`: which worker polls which queue, and on which CPU.
 
-use super::forward::StreamGroup;
 use super::keys::LAST_CPU;
 use super::node::{Located, Node};
 use super::port::PortDraft;
+use super::streams::StreamGroup;
 use crate::deploy::summary::counted;
 use crate::plan::PortPlan;
 use crate::{Config, Error, QueueId, WorkerConfig, cpu_quota, node_of_cpu};
@@ -37,10 +37,10 @@ pub(super) fn place(
     };
     let mut owners = Vec::new();
     for (cpus, own) in placed {
-        let own = own.iter().map(|&group| &groups[group]);
-        let streams = own.clone().flat_map(|group| group.streams.clone()).collect();
+        let (streams, forwards) =
+            own.iter().flat_map(|&group| groups[group].streams.clone()).unzip();
         config.workers.push(WorkerConfig { cpus, streams });
-        owners.push(own.flat_map(|group| vec![group.forward; group.streams.len()]).collect());
+        owners.push(forwards);
     }
     Ok(owners)
 }

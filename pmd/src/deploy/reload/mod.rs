@@ -85,7 +85,7 @@ impl Running {
     ) -> Result<(Option<&'static str>, Assignments)> {
         let settings = |config: &Config| {
             let cpus: Vec<_> = config.workers.iter().map(|worker| worker.cpus.clone()).collect();
-            (config.burst, config.idle, cpus)
+            (config.burst, config.idle, cpus, config.fan_outs.clone())
         };
         // A worker makes packets from the pools that it was launched with.
         let keeps_workers = change.keeps_pools()

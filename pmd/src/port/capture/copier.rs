@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::record::Header;
 use super::{CapturePoint, Captured, Session};
+use crate::flow::Filter;
 use crate::limits;
 use crate::{Clock, DropReason, MAX_BURST, Mbuf};
 
@@ -20,7 +21,8 @@ const SCRATCH_SIZE: usize = 4 * limits::MAX_CAPTURED as usize;
 
 pub(super) struct Copier {
     interest: Interest,
-    filter: Option<PatternFilter>,
+    pattern: Option<PatternFilter>,
+    filter: Option<Filter>,
     snaplen: usize,
     /// The header fields of the next record. Its `bytes` stay empty.
     next: Captured,
@@ -58,7 +60,8 @@ impl Copier {
         let time = Duration::ZERO;
         Self {
             interest,
-            filter: session.filter.clone(),
+            pattern: session.pattern.clone(),
+            filter: session.selection.filter.clone(),
             snaplen: session.selection.snaplen as usize,
             next: Captured { time, direction, queue, dropped: None, len: 0, bytes: Vec::new() },
             ring,
@@ -74,7 +77,7 @@ impl Copier {
     fn is_full_for(&self, packets: &[Mbuf]) -> bool {
         let has_no_room =
             |first: &Mbuf| self.ring.slots() < size_of::<Header>() + first.len().min(self.snaplen);
-        self.filter.is_none() && packets.first().is_some_and(has_no_room)
+        self.pattern.is_none() && self.filter.is_none() && packets.first().is_some_and(has_no_room)
     }
 
     fn begin(&mut self, dropped: Option<DropReason>) {
@@ -89,7 +92,13 @@ impl Copier {
             Frame::Bytes(bytes) => (bytes, bytes.len(), bytes.len()),
         };
         let (start, copied) = (self.scratch.len(), len.min(self.snaplen));
-        if self.filter.as_ref().is_some_and(|filter| !filter.passes(head)) {
+        let passes = |filter: &Filter| match frame {
+            Frame::Packet(packet) => filter.passes(packet),
+            Frame::Bytes(bytes) => filter.passes_frame(bytes),
+        };
+        if !(self.pattern.iter().all(|pattern| pattern.passes(head))
+            && self.filter.iter().all(passes))
+        {
             return Staged::Unwanted;
         } else if start + size_of::<Header>() + copied > room.min(SCRATCH_SIZE) {
             return Staged::NoRoom;

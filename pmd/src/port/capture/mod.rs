@@ -27,7 +27,7 @@ use std::time::Duration;
 
 pub(crate) use session::{CapturePoint, Session};
 
-use crate::flow::Condition;
+use crate::flow::{Condition, Filter};
 use crate::limits;
 use crate::{DropReason, Port};
 
@@ -43,6 +43,8 @@ pub struct Selection {
     pub dropped: bool,
     /// Of all those, the ones that match this pattern.
     pub pattern: Vec<Condition>,
+    /// And this filter.
+    pub filter: Option<Filter>,
     /// The most bytes of each.
     pub snaplen: u32,
 }
@@ -54,6 +56,7 @@ impl Default for Selection {
             sent: true,
             dropped: true,
             pattern: Vec::new(),
+            filter: None,
             snaplen: limits::MAX_CAPTURED,
         }
     }

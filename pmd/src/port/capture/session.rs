@@ -36,7 +36,7 @@ impl CapturePoint {
 
 pub(crate) struct Session {
     pub(super) selection: Selection,
-    pub(super) filter: Option<PatternFilter>,
+    pub(super) pattern: Option<PatternFilter>,
     pub(super) lost: Arc<AtomicU64>,
     readers: Mutex<Vec<Reader>>,
 }
@@ -58,7 +58,7 @@ impl Session {
         let filter = (!pattern.is_empty()).then(|| PatternFilter::new(pattern)).transpose()?;
         Ok(Arc::new(Self {
             selection: selection.clone(),
-            filter: filter.map(PatternFilter::with_first_fragments),
+            pattern: filter.map(PatternFilter::with_first_fragments),
             lost: Arc::default(),
             readers: Mutex::default(),
         }))

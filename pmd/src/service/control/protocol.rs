@@ -31,7 +31,7 @@ pub struct CaptureRequest {
     pub sent: bool,
     /// Those that it drops.
     pub dropped: bool,
-    /// A pattern, as [`flow::parse_pattern`] reads it.
+    /// The text of a [`flow::Filter`], or none.
     pub filter: String,
     /// The most bytes of each.
     pub snaplen: u32,
@@ -45,10 +45,11 @@ impl CaptureRequest {
     }
 
     pub(super) fn selection(&self) -> Result<Selection> {
-        let pattern = flow::parse_pattern(&self.filter)
-            .map_err(|error| Error::config(error).about("the filter"))?;
+        let filter =
+            (!self.filter.is_empty()).then(|| self.filter.parse::<flow::Filter>()).transpose();
+        let filter = filter.map_err(|error| Error::config(error).about("the filter"))?;
         let Self { received, sent, dropped, snaplen, .. } = *self;
-        Ok(Selection { received, sent, dropped, pattern, snaplen })
+        Ok(Selection { received, sent, dropped, pattern: Vec::new(), filter, snaplen })
     }
 }
 

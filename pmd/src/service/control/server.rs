@@ -200,7 +200,11 @@ mod tests {
         let outline = Outline {
             plan: Plan::new(config).unwrap(),
             ports: vec![PortEntry { name: "net_ring0".into(), ..PortEntry::default() }],
-            forwards: vec![ForwardEntry { name: "sink".into(), mode: "io".into() }],
+            forwards: vec![ForwardEntry {
+                name: "sink".into(),
+                mode: "io".into(),
+                ..ForwardEntry::default()
+            }],
             owners: vec![vec![0]],
             channels: Vec::new(),
             exits_on_eof: false,

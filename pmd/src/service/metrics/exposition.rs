@@ -17,6 +17,7 @@ pub(super) fn of(snapshot: &Snapshot) -> String {
     page.ports(&snapshot.ports);
     page.rules(&snapshot.ports);
     page.work(snapshot);
+    page.steering(snapshot);
     page.application(snapshot);
     page.process(snapshot);
     page.0
@@ -188,6 +189,44 @@ impl Page {
         self.each(&pools, "pool_on_hugepages", "Whether the pool is on hugepages.", |pool| {
             u8::from(pool.hugepages)
         });
+    }
+
+    fn steering(&mut self, Snapshot { ports, forwards, .. }: &Snapshot) {
+        let ports = labelled(ports, "port", |_, port| &port.name);
+        self.each(
+            &ports,
+            "unmatched_packets_total",
+            "Packets that no forward's match wanted.",
+            |port| port.unmatched,
+        );
+        let (mut matches, mut outputs, mut states) = (Vec::new(), Vec::new(), Vec::new());
+        for Forward { name, filter, outputs: own, .. } in forwards {
+            matches.extend(
+                filter.iter().map(|filter| (labels([("forward", name), ("match", filter)]), 1)),
+            );
+            for output in own {
+                outputs.push((labels([("forward", name), ("port", &output.port)]), output));
+                for state in ["active", "standby", "returning", "down"] {
+                    let labels =
+                        labels([("forward", name), ("port", &output.port), ("state", &state)]);
+                    states.push((labels, u8::from(output.state == state)));
+                }
+            }
+        }
+        self.family("forward_match_info", "The match of a forward.", matches);
+        self.family("output_state", "1 for the state that an output of a forward is in.", states);
+        self.each(
+            &outputs,
+            "output_sent_packets_total",
+            "A forward's packets that an output took.",
+            |output| output.sent,
+        );
+        self.each(
+            &outputs,
+            "output_dropped_packets_total",
+            "Those that it had no room for, or dropped.",
+            |output| output.dropped,
+        );
     }
 
     fn application(&mut self, Snapshot { forwards, channels, .. }: &Snapshot) {

@@ -72,9 +72,9 @@ impl FlowType {
     }
 
     /// Whether `pattern` matches frames of this kind that are of no narrower one.
-    pub(super) fn occurs_in(self, pattern: Match) -> bool {
+    pub(super) fn occurs_in(self, pattern: &Match) -> bool {
         let is_too_wide = (pattern.network.is_some() && self.0.is_none())
             || (pattern.transport.is_some() && self.1.is_none());
-        !is_too_wide && self.narrow(pattern).is_some()
+        !is_too_wide && self.narrow(*pattern).is_some()
     }
 }

@@ -93,8 +93,9 @@ impl Flows {
         }
         let mut added = Vec::new();
         for &(index, kind) in wanted.iter().filter(|key| !self.attached.contains_key(key)) {
-            added
-                .extend(self.attach(&self.parents[index], kind)?.map(|flow| ((index, kind), flow)));
+            added.extend(
+                self.attach(&self.parents[index], &kind)?.map(|flow| ((index, kind), flow)),
+            );
         }
         self.attached.retain(|key, _| wanted.contains(key));
         self.attached.extend(added);
@@ -102,7 +103,7 @@ impl Flows {
     }
 
     /// Gives `None` for a flow that the port must do without.
-    fn attach(&self, parent: &Parent, kind: FlowKind) -> Result<Option<Flow>> {
+    fn attach(&self, parent: &Parent, &kind: &FlowKind) -> Result<Option<Flow>> {
         let attach = || Flow::attach(&parent.pair, kind);
         if !(self.is_mlx4 && self.is_vf) {
             return Ok(Some(attach()?));

@@ -239,7 +239,11 @@ impl ConnectX {
         monitored.iter().for_each(|queue| queue.health.publish(self.link_up));
         self.running = Some(Running {
             flows,
-            rules: Rules::new(rx_queues, &self.card, self.direct.is_some()),
+            rules: Rules::new(
+                rx_queues,
+                &self.card,
+                self.direct.is_some() && setup.needs.annotates,
+            ),
             rss: setup.port.rss.clone(),
             strips_vlan: path.strips_vlan(),
             queues: monitored,

@@ -130,7 +130,7 @@ fn network(masked: &Masked, is_ipv6: bool) -> Result<NetworkMatch> {
     } else {
         (four(Field::IPV4_SRC), four(Field::IPV4_DST), Field::IPV4_PROTO)
     };
-    Ok(NetworkMatch { is_ipv6, source, destination, protocol: masked.get(protocol) })
+    Ok(NetworkMatch { is_ipv6, source, destination, protocol: masked.get(protocol), ecn: (0, 0) })
 }
 
 fn transport(masked: &Masked) -> Result<Option<TransportMatch>> {
@@ -153,7 +153,7 @@ fn check_mlx4(pattern: &Match) -> Result<()> {
         "the Ethernet source or type",
     )?;
     need([0, 0x0fff].contains(&pattern.tag.1), "more or less of a tag than its id")?;
-    if let Some(NetworkMatch { is_ipv6, source, destination, protocol }) = pattern.network {
+    if let Some(NetworkMatch { is_ipv6, source, destination, protocol, .. }) = pattern.network {
         need(!is_ipv6 && protocol.1 == 0, "IPv6, or a protocol other than TCP and UDP")?;
         need(
             [source.1, destination.1].iter().all(|mask| [0, u32::MAX.into()].contains(mask)),

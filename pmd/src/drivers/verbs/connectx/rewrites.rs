@@ -41,6 +41,14 @@ impl Rewrites {
         Ok(all)
     }
 
+    /// Whether they change what is hashed.
+    pub(super) fn change_flow(&self) -> bool {
+        use HeaderField::{DestinationMac, Dscp, HopLimit, SourceMac, Ttl};
+        self.fields
+            .iter()
+            .any(|(field, _)| !matches!(field, SourceMac | DestinationMac | Dscp | Ttl | HopLimit))
+    }
+
     pub(super) fn make(&self, context: &Arc<Context>) -> Result<Arc<[FlowRewrite]>> {
         let decapsulation = self.decapsulates.then(|| FlowRewrite::decapsulate(context));
         let fields =
@@ -66,13 +74,14 @@ fn field(rewrite: &Rewrite, pattern: &Match) -> Option<(HeaderField, Vec<u8>)> {
     use HeaderField as Field;
     let version = pattern.network.map(|ip| if ip.is_ipv6 { IpVersion::V6 } else { IpVersion::V4 });
     let before_ports = version.filter(|_| pattern.transport.is_some());
-    let address = |ip, [four, six]: [Field; 2]| match (ip, before_ports?) {
+    // Only a pattern with a port leaves out fragments. The later ones have no ports, and the card may not mend the
+    // checksum in the first.
+    let ports = pattern.transport.filter(|ports| ports.source.0 | ports.destination.0 != 0);
+    let address = |ip, [four, six]: [Field; 2]| match (ip, ports.and(version)?) {
         (IpAddr::V4(ip), IpVersion::V4) => Some((four, ip.octets().to_vec())),
         (IpAddr::V6(ip), IpVersion::V6) => Some((six, ip.octets().to_vec())),
         _ => None,
     };
-    // Only a pattern with a port leaves out the later fragments, which have none.
-    let ports = pattern.transport.filter(|ports| ports.source.0 | ports.destination.0 != 0);
     let port = |port: u16, only: Option<u8>, [tcp, udp]: [Field; 2]| {
         let (field, carried) =
             if ports?.is_tcp { (tcp, protocol::TCP) } else { (udp, protocol::UDP) };

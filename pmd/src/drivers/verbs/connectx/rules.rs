@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pollmode_verbs::{Context, Flow, FlowAction, FlowKind, Match, QueuePair};
+use pollmode_verbs::{Context, Flow, FlowAction, FlowKind, Match, NetworkMatch, QueuePair};
 
 use super::card::Card;
 use super::flow_type::FlowType;
@@ -15,6 +15,10 @@ use crate::flow::{Action, REWRITTEN_MARK, Rule};
 use crate::{Error, Result, RssConfig};
 
 const _: () = assert!(REWRITTEN_MARK <= FlowAction::MAX_MARK);
+
+/// IP's two bits of ECN, each as a value and a mask.
+const CONGESTED: (u8, u8) = (3, 3);
+const UNCONGESTED: [(u8, u8); 2] = [(0, 2), (2, 3)];
 
 pub(super) struct Rules {
     pub(super) rx_queues: RxQueueSet,
@@ -54,13 +58,29 @@ impl Rules {
                 Rewrites::of(rule, pattern)?
             };
             for (pattern, kind, settings) in
-                self.targets(rule, Match { action, ..pattern }, rewrites.decapsulates)?
+                self.targets(rule, &Match { action, ..pattern }, rewrites.decapsulates)?
             {
-                flows.push((
-                    self.at(pattern, Purpose::Rule(rule.priority), kind)?,
-                    settings,
-                    rewrites.clone(),
-                ));
+                let at = |pattern| self.at(&pattern, Purpose::Rule(rule.priority), kind);
+                if !rewrites.decapsulates {
+                    flows.push((at(pattern)?, settings, rewrites.clone()));
+                    continue;
+                }
+                // No source says that the card passes a mark of congestion inwards, so it leaves those frames to
+                // software, on the queue of their flow.
+                if rewrites.change_flow() && matches!(rule.fate(), Some(Action::Rss { .. })) {
+                    return Err(Error::config(
+                        "the device cannot spread what it both decapsulates and readdresses",
+                    ));
+                }
+                let with_ecn = |ecn| Match {
+                    network: pattern.network.map(|ip| NetworkMatch { ecn, ..ip }),
+                    ..pattern
+                };
+                for ecn in UNCONGESTED {
+                    flows.push((at(with_ecn(ecn))?, settings.clone(), rewrites.clone()));
+                }
+                let congested = Match { action: FlowAction::Deliver, ..with_ecn(CONGESTED) };
+                flows.push((at(congested)?, settings.inner(), Rewrites::default()));
             }
         }
         Ok(flows)
@@ -70,7 +90,7 @@ impl Rules {
     fn targets(
         &self,
         rule: &Rule,
-        pattern: Match,
+        &pattern: &Match,
         decapsulates: bool,
     ) -> Result<Vec<(Match, FlowType, HashQpSettings)>> {
         let (fields, named, options) = match rule.fate() {
@@ -84,7 +104,7 @@ impl Rules {
             if named.is_empty() { (0..self.rx_queues.queues()).collect() } else { named.clone() };
         let spread = |over: Match| {
             let kinds: Vec<_> =
-                FlowType::ALL.into_iter().filter(|kind| kind.occurs_in(over)).collect();
+                FlowType::ALL.into_iter().filter(|kind| kind.occurs_in(&over)).collect();
             self.rx_queues.spreading(&RssConfig::new(fields), &queues, &kinds)
         };
         if !options.inner && !decapsulates {
@@ -125,10 +145,9 @@ impl Rules {
                     );
                 }
                 Action::Queue(_) | Action::Rss { .. } => {}
-                // Nobody sees the mark of a frame that is dropped.
-                Action::Mark(_) if rule.fate() == Some(&Action::Drop) => {}
+                // Nobody sees the mark or the bytes of a frame that is dropped.
+                Action::Mark(_) | Action::Rewrite(_) if rule.fate() == Some(&Action::Drop) => {}
                 Action::Rewrite(_) if self.rx_queues.is_mlx4() => return lack("cannot rewrite"),
-                Action::Rewrite(_) if rule.fate() == Some(&Action::Drop) => {}
                 // Software knows a rewritten frame by its mark.
                 Action::Rewrite(_) if !self.has_marks => {
                     return lack("rewrites only with `datapath=direct`");
@@ -155,7 +174,7 @@ impl Rules {
     }
 
     fn admissions(&self, rule: &Rule) -> Result<Vec<FlowKind>> {
-        let admission = |pattern| self.at(pattern, Purpose::Admission, FlowType::ANY);
+        let admission = |pattern| self.at(&pattern, Purpose::Admission, FlowType::ANY);
         let patterns = need(self.rx_queues.queues() > 0, "without a receive queue")
             .and_then(|()| patterns::of(rule, self.rx_queues.is_mlx4()));
         patterns.and_then(|patterns| patterns.into_iter().map(admission).collect()).map_err(|error| {
@@ -163,7 +182,7 @@ impl Rules {
         })
     }
 
-    fn at(&self, pattern: Match, purpose: Purpose, kind: FlowType) -> Result<FlowKind> {
+    fn at(&self, &pattern: &Match, purpose: Purpose, kind: FlowType) -> Result<FlowKind> {
         let is_mlx4 = self.rx_queues.is_mlx4();
         let priority = priority::of(purpose, kind, is_mlx4);
         let has_udp_port =

@@ -1,0 +1,91 @@
+//! Which branches of a fan-out each packet of a batch goes to, and the hash of its connection.
+
+use pollmode_rss::Connections;
+use pollmode_rss::filter::{BATCH, FilterSet};
+
+use crate::Mbuf;
+use crate::plan::FanOutPlan;
+
+/// For each byte, a word with a byte for each of its bits.
+const BYTES_OF_BITS: [u64; 256] = {
+    let (mut words, mut bits) = ([0; 256], 1);
+    while bits < 256 {
+        words[bits] = words[bits / 2] << 8 | bits as u64 & 1;
+        bits += 1;
+    }
+    words
+};
+
+pub(super) struct Matches {
+    filters: Option<FilterSet>,
+    /// For each branch, the position of its filter, and whether it is a copy.
+    tests: Vec<(Option<usize>, bool)>,
+    /// For each packet, one more than the index of the last branch that gets it, or 0.
+    pub(super) takers: [u8; BATCH],
+    /// Each branch that gets copies, with a bit for each of those packets.
+    pub(super) copies: Vec<(usize, u32)>,
+}
+
+impl Matches {
+    pub(super) fn new(planned: &FanOutPlan) -> Self {
+        let mut filters = Vec::new();
+        let tests = planned.branches.iter().map(|branch| {
+            filters.extend(branch.filter.clone());
+            (branch.filter.as_ref().map(|_| filters.len() - 1), branch.is_copy)
+        });
+        let tests: Vec<_> = tests.collect();
+        let filters = (!filters.is_empty()).then(|| FilterSet::new(filters));
+        Self { filters, copies: Vec::with_capacity(tests.len()), tests, takers: [0; BATCH] }
+    }
+
+    /// Matches 1 to [`BATCH`] packets.
+    pub(super) fn find(&mut self, batch: &[Mbuf]) {
+        let (mut left, mut takers) = (u32::MAX >> (BATCH - batch.len()), [0_u64; BATCH / 8]);
+        let mut take = |branch: usize, packets: u32| {
+            for (word, bits) in takers.iter_mut().zip(packets.to_le_bytes()) {
+                *word |= BYTES_OF_BITS[usize::from(bits)] * (branch as u64 + 1);
+            }
+        };
+        let mut selector = self.filters.as_mut().map(|filters| filters.on(batch));
+        self.copies.clear();
+        for (branch, &(filter, is_copy)) in self.tests.iter().enumerate() {
+            let packets = selector
+                .as_mut()
+                .zip(filter)
+                .map_or(left, |(selector, filter)| selector.select(filter, left));
+            if is_copy {
+                self.copies.push((branch, packets));
+            } else {
+                take(branch, packets);
+                left &= !packets;
+            }
+        }
+        // A packet that nothing takes need not be copied for the last that wants it.
+        for (branch, packets) in self.copies.iter_mut().rev() {
+            let originals = *packets & left;
+            take(*branch, originals);
+            (*packets, left) = (*packets & !originals, left & !originals);
+        }
+        self.takers = zerocopy::transmute!(takers.map(u64::to_le_bytes));
+    }
+}
+
+/// The hashes of a batch's outer connections and of its inner ones, as far as any branch needs them.
+pub(super) struct Hashes {
+    connections: [Option<Connections>; 2],
+    pub(super) of_batch: [[Option<u64>; BATCH]; 2],
+}
+
+impl Hashes {
+    pub(super) fn new(needs: impl Fn(bool) -> bool) -> Self {
+        let connections =
+            [false, true].map(|is_inner| needs(is_inner).then(|| Connections::new(is_inner)));
+        Self { connections, of_batch: [[None; BATCH]; 2] }
+    }
+
+    pub(super) fn find(&mut self, batch: &[Mbuf]) {
+        for (connections, hashes) in self.connections.iter_mut().zip(&mut self.of_batch) {
+            connections.iter_mut().for_each(|connections| connections.hash(batch, hashes));
+        }
+    }
+}
