@@ -85,6 +85,8 @@ pub use base::error::{Error, ErrorKind, Result};
 pub use base::output_file::OutputFile;
 pub use base::table::Table;
 pub use base::{channel, limits, logging};
+#[doc(hidden)]
+pub use drivers::{Recorder, RecorderLimits};
 pub use plan::{Config, Idle, MemoryConfig, Plan, Retry, Steering, Stream, WorkerConfig};
 #[doc(inline)]
 pub use pollmode_lookup as lookup;

@@ -142,9 +142,14 @@ fn the_poll_loop_never_allocates() {
     capture::write(&file, &[sequence(3000, 200), sequence(10, 5000)].concat());
     let replay = format!("net_pcap0,rx_pcap={},infinite_rx=1", file.display());
     let (streamed, output) = (format!("{replay},preload_mib=0"), "net_pcap1,tx_pcap=/dev/null");
-    for devices in
-        [["net_null0,copy=1", "net_null1,copy=1"], [&replay, output], [&streamed, output]]
-    {
+    let rotating =
+        format!("net_pcap1,tx_pcap={}/out,rotate_size=1MB,max_files=2", folder.path().display());
+    for devices in [
+        ["net_null0,copy=1", "net_null1,copy=1"],
+        [&replay, output],
+        [&streamed, output],
+        [&replay, &rotating],
+    ] {
         let mut config = config(&devices, 3);
         (config.record_bursts, config.record_cycles, config.idle) = (true, true, Idle::Sleep);
         let input = &mut config.ports[0].1;

@@ -88,6 +88,18 @@ impl OffloadQueue {
         if self.queue.is_link_down() { DropReason::LinkDown } else { DropReason::QueueFull }
     }
 
+    pub(crate) fn outlasts_sender(&self) -> bool {
+        self.queue.outlasts_sender()
+    }
+
+    pub(crate) fn spooled(&mut self) -> u64 {
+        self.queue.spooled()
+    }
+
+    pub(crate) fn drain(&mut self, ledger: &Ledger) {
+        self.queue.drain(ledger);
+    }
+
     pub(crate) fn close(&mut self, ledger: &Ledger) {
         let uncut = self.staging.cutting.as_ref().map_or(0, |(_, segmenter)| segmenter.remaining());
         ledger.dropped(DropReason::Stopped, self.staging.finished.len() + uncut);

@@ -44,6 +44,24 @@ pub trait Transmit: Send {
         false
     }
 
+    /// Whether what it has taken leaves in the end whoever sends next, so that a sender that is replaced need
+    /// not wait.
+    #[doc(hidden)]
+    fn outlasts_sender(&self) -> bool {
+        false
+    }
+
+    /// How many packets it has taken and not yet counted, if that can be more than a ring holds.
+    #[doc(hidden)]
+    fn spooled(&mut self) -> u64 {
+        0
+    }
+
+    /// Its only sender has ended. A queue that holds packets in software waits until they have left, or drops
+    /// those that cannot, so that the sender's last counts are final.
+    #[doc(hidden)]
+    fn drain(&mut self, _ledger: &Ledger) {}
+
     /// Records the packets that were taken and will now never leave. The queue is dropped next.
     fn close(&mut self, _ledger: &Ledger) {}
 }

@@ -270,6 +270,13 @@ impl Producer {
         self.refusal_reason
     }
 
+    pub(crate) fn spooled(&mut self) -> u64 {
+        match &mut self.drain.take().target {
+            Target::Device(device) => device.spooled(),
+            Target::Queue { queue, .. } => Sink::spooled_in(queue),
+        }
+    }
+
     pub(crate) fn has_backlog(&mut self, caches: &mut Caches) -> bool {
         let drain = &mut *self.drain.take();
         self.refusal_reason = drain.target.refusal_reason();

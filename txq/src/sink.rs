@@ -101,6 +101,32 @@ impl Sink {
         }
     }
 
+    /// See [`Transmit::outlasts_sender`](crate::Transmit::outlasts_sender).
+    pub fn outlasts_sender(&self) -> bool {
+        matches!(&self.route, TxPath::Device(device) if device.outlasts_sender())
+    }
+
+    /// See [`Transmit::spooled`](crate::Transmit::spooled). This waits for another sender's turn to end.
+    pub fn spooled(&mut self) -> u64 {
+        match &mut self.route {
+            TxPath::Device(device) => device.spooled(),
+            TxPath::Shared(producer) => producer.spooled(),
+            TxPath::Locked(sink) => with_locked(sink, Self::spooled),
+        }
+    }
+
+    /// Likewise for a port's `queue`, which is empty while it is stopped.
+    pub fn spooled_in(queue: &mut Owner<Option<Self>>) -> u64 {
+        queue.enter(|sink| sink.as_mut().map(Self::spooled)).flatten().unwrap_or(0)
+    }
+
+    /// [Drains](crate::Transmit::drain) the device, unless other senders share it.
+    pub fn drain(&mut self) {
+        if let TxPath::Device(device) = &mut self.route {
+            device.drain(&self.ledger);
+        }
+    }
+
     /// Why a port's `queue`, which is empty while it is stopped, did not take a packet.
     pub fn refusal_reason_of(queue: &mut Owner<Option<Self>>) -> DropReason {
         // The port has the queue only to stop or start it.

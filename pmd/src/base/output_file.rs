@@ -223,6 +223,21 @@ impl Drop for OutputFile {
 }
 
 impl FileKind {
+    /// Whether writing may go on after `error`, once there is room. What is only appended to cannot be cut back
+    /// to a whole record.
+    pub(crate) fn lacks_room(self, error: &io::Error) -> bool {
+        self == Self::Regular
+            && match error.kind() {
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => true,
+                // A soft limit on the size of files can be raised.
+                io::ErrorKind::FileTooLarge => {
+                    let limit = getrlimit(Resource::Fsize);
+                    limit.current != limit.maximum
+                }
+                _ => false,
+            }
+    }
+
     fn of(file: &File) -> io::Result<Self> {
         let kind = file.metadata()?.file_type();
         Ok(match (kind.is_file(), kind.is_fifo()) {

@@ -108,6 +108,10 @@ impl GuardedDevice {
         self.call(|device| device.begin_outputs())?
     }
 
+    pub(crate) fn follow(&mut self, args: &super::Args) -> Result<()> {
+        self.call(|device| device.follow(args))?
+    }
+
     pub(crate) fn check_outputs(&mut self, sent: &Counts) -> Result<()> {
         self.call(|device| device.check_outputs(sent))?
     }

@@ -38,6 +38,8 @@ pub(crate) use secret::{read_secret, secret_given_twice};
 // The one import from above: programs know the table of drivers by this path.
 pub use crate::drivers::Drivers;
 
+use std::path::{Path, PathBuf};
+
 use crate::base::busy_retry::BusyRetry;
 use crate::header::MacAddr;
 use crate::{Counts, DeviceSpec, MacFilter, Pool, PortConfig, Result};
@@ -105,6 +107,19 @@ pub trait Driver: Send + Sync {
         false
     }
 
+    /// The files that `output`, one of its `args`, stands for if they rotate.
+    #[doc(hidden)]
+    fn series(&self, _args: &Args, _output: &Path) -> Option<Box<dyn FileSeries>> {
+        None
+    }
+
+    /// Whether a device that has the `old` arguments can [follow](Device::follow) the `new` ones, and so need not
+    /// be replaced.
+    #[doc(hidden)]
+    fn can_follow(&self, _old: &Args, _new: &Args) -> bool {
+        false
+    }
+
     /// Whether a device must be closed before one with other arguments can be opened in its place.
     fn is_exclusive(&self) -> bool {
         false
@@ -113,6 +128,16 @@ pub trait Driver: Send + Sync {
     /// Opens a device. It passes no traffic until it is started, and overwrites nothing until
     /// [`Device::begin_outputs`].
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>>;
+}
+
+/// The rotating files of one output, which a plan keeps apart from all other files.
+#[doc(hidden)]
+pub trait FileSeries {
+    /// The file that its writer locks. It stands for the whole series when outputs are compared.
+    fn lock_path(&self) -> PathBuf;
+
+    /// Whether `path` leads to one of its files, or would.
+    fn contains(&self, path: &Path) -> bool;
 }
 
 /// What a device will make and hold, for a given configuration.
@@ -276,6 +301,12 @@ pub trait Device: Send {
     /// Empties the files that the started device writes, now that every port has started. It is called again
     /// after a restart, and must then leave them alone.
     fn begin_outputs(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes on its port's arguments, once a change of them can no longer be undone. See [`Driver::can_follow`].
+    #[doc(hidden)]
+    fn follow(&mut self, _args: &Args) -> Result<()> {
         Ok(())
     }
 

@@ -22,6 +22,7 @@ mod vmxnet3;
 
 use std::sync::Arc;
 
+pub use pcap::{Recorder, RecorderLimits};
 pub use registry::Drivers;
 
 use crate::driver::Driver;

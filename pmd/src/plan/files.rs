@@ -17,13 +17,14 @@ pub(crate) fn check(ports: &[PortPlan], read: &[PathBuf], reserved: &[PathBuf]) 
             let files = port.args.given().filter(move |&(arg, _)| {
                 arg.kind == kind || (kind == ArgKind::InputFile && *arg == Arg::SECRET_FILE)
             });
-            files.map(|(arg, path)| {
-                (Path::new(path), format!("`{}={path}` of {}", arg.name, port.name))
+            files.map(move |(arg, path)| {
+                (port, Path::new(path), format!("`{}={path}` of {}", arg.name, port.name))
             })
         })
     };
     let (mut uses, mut streams) = (HashMap::new(), HashMap::new());
-    for (path, by) in named(ArgKind::InputFile).chain(unnamed(read)) {
+    let inputs = || named(ArgKind::InputFile).map(|(_, path, by)| (path, by)).chain(unnamed(read));
+    for (path, by) in inputs() {
         let Some(file) = identify_input(path) else { continue };
         if let Some(other) = streams.insert(file.clone(), by.clone()).filter(|_| is_read_once(path))
         {
@@ -35,9 +36,19 @@ pub(crate) fn check(ports: &[PortPlan], read: &[PathBuf], reserved: &[PathBuf]) 
             uses.insert(file, by);
         }
     }
-    let outputs = named(ArgKind::OutputFile).map(|(path, by)| (output_path(path), by));
-    for (path, by) in outputs.chain(unnamed(reserved)) {
-        if let Some(other) = identify(path).and_then(|file| uses.insert(file, by.clone())) {
+    let outputs = named(ArgKind::OutputFile).map(|(port, path, by)| (claimed(port, path), by));
+    let outputs: Vec<_> =
+        outputs.chain(unnamed(reserved).map(|(path, by)| (path.to_owned(), by))).collect();
+    for (port, path, by) in named(ArgKind::OutputFile) {
+        let Some(series) = port.driver.series(&port.args, path) else { continue };
+        let mut others = inputs().chain(outputs.iter().map(|(path, by)| (&**path, by.clone())));
+        if let Some((_, other)) = others.find(|(path, _)| series.contains(path)) {
+            let cause = format!("{by} would take {other} for one of its rotating files");
+            return refuse(cause, "write under another name, or to another folder");
+        }
+    }
+    for (path, by) in outputs {
+        if let Some(other) = identify(&path).and_then(|file| uses.insert(file, by.clone())) {
             let cause = format!("{by} would overwrite {other}, which is the same file");
             return refuse(cause, "write to another file");
         }
@@ -52,4 +63,11 @@ fn unnamed(paths: &[PathBuf]) -> impl Iterator<Item = (&Path, String)> {
 /// The inputs or the outputs of `port`.
 pub(crate) fn of(port: &PortPlan, kind: ArgKind) -> impl Iterator<Item = &Path> {
     port.args.given().filter(move |(arg, _)| arg.kind == kind).map(|(_, path)| Path::new(path))
+}
+
+/// The file that no other output may have while `port` writes `output`.
+pub(crate) fn claimed(port: &PortPlan, output: &Path) -> PathBuf {
+    port.driver
+        .series(&port.args, output)
+        .map_or_else(|| output_path(output).to_owned(), |series| series.lock_path())
 }

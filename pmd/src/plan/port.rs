@@ -120,9 +120,11 @@ impl PortPlan {
         Ok(GuardedDevice::new(&self.name, opened.map_err(|error| error.about(&self.name))?))
     }
 
-    /// Whether the two have the same driver and arguments, under whatever names.
+    /// Whether the two have the same driver, and arguments that one device can serve, under whatever names.
     pub(crate) fn has_device_of(&self, other: &Self) -> bool {
-        self.driver.name() == other.driver.name() && self.device.args().eq(other.device.args())
+        self.driver.name() == other.driver.name()
+            && (self.device.args().eq(other.device.args())
+                || self.driver.can_follow(&other.args, &self.args))
     }
 
     /// Whether the two have the same device, queues and buffers, so that one can follow the other under traffic.

@@ -130,6 +130,18 @@ impl Transmit for FaultyTx {
         self.queue.can_segment(packet)
     }
 
+    fn outlasts_sender(&self) -> bool {
+        self.queue.outlasts_sender()
+    }
+
+    fn spooled(&mut self) -> u64 {
+        self.queue.spooled()
+    }
+
+    fn drain(&mut self, ledger: &Ledger) {
+        self.queue.drain(ledger);
+    }
+
     fn close(&mut self, ledger: &Ledger) {
         self.queue.close(ledger);
     }

@@ -18,7 +18,8 @@ impl State {
         if !std::mem::take(&mut self.is_provisional) && self.phase == Phase::Stopped {
             return Ok(());
         }
-        self.device.begin_outputs().map_err(|error| error.about(&self.plan.name))
+        let begun = self.device.follow(&self.plan.args).and_then(|()| self.device.begin_outputs());
+        begun.map_err(|error| error.about(&self.plan.name))
     }
 
     pub(crate) fn begin_outputs_unless_provisional(&mut self) -> Result<()> {

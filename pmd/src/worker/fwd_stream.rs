@@ -228,6 +228,10 @@ impl<F: Forward> FwdStream<F> {
         }
     }
 
+    pub(super) fn expect_successor(&mut self) {
+        self.output.iter_mut().for_each(|output| output.has_successor = true);
+    }
+
     /// Takes the packets that wait for room. They then count as received by the stream that sends them.
     pub(super) fn take_unsent(&mut self) -> Option<Unsent> {
         let output = self.output.as_mut()?;

@@ -87,6 +87,7 @@ impl<D: LoopBody> Lcore<D> {
                 (false, _) => {}
             }
             self.body.wind_up();
+            self.unsent.iter().for_each(|_| self.body.expect_successor());
             self.linger();
             self.unsent.iter().for_each(|kept| kept.add(self.body.take_unsent()));
         }));

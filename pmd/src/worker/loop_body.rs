@@ -30,6 +30,9 @@ pub(crate) trait LoopBody: Send + 'static {
     /// Tries once more to send what is held. Returns whether anything is still on its way.
     fn flush(&mut self) -> bool;
 
+    /// Learns that other workers will carry on with its queues.
+    fn expect_successor(&mut self) {}
+
     /// Takes the packets that wait for room, for the next workers to send.
     fn take_unsent(&mut self) -> Vec<Unsent> {
         Vec::new()

@@ -31,6 +31,8 @@ pub(crate) struct Output {
     file_dropped: u64,
     /// How many lost packets of files it has recorded with its port.
     recorded_loss: u64,
+    /// Whether the next workers carry on with what it has not sent.
+    pub(super) has_successor: bool,
 }
 
 impl Output {
@@ -51,6 +53,7 @@ impl Output {
             file_sent: 0,
             file_dropped: 0,
             recorded_loss: 0,
+            has_successor: false,
         }
     }
 
@@ -164,7 +167,8 @@ impl Output {
     /// Sends the backlog, and then [reaps](Self::reap).
     pub(crate) fn flush(&mut self, caches: &mut Caches) -> bool {
         self.send_backlog(caches);
-        self.reap(caches)
+        // Nothing is received while a worker lingers, so a reload must not wait for a disk.
+        self.reap(caches) && !(self.has_successor && self.tx.outlasts_sender())
     }
 
     fn count_sent(&mut self, sent: usize, wait: Wait) {
@@ -211,6 +215,9 @@ impl Output {
     pub(crate) fn stop(&mut self, caches: &mut Caches) {
         self.drop_backlog(DropReason::Stopped, caches);
         self.tx.drop_buffered(caches);
+        if !self.has_successor {
+            self.tx.drain();
+        }
     }
 
     /// Takes the backlog of `stream`, for the next workers.

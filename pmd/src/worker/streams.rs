@@ -130,6 +130,10 @@ impl<F: Forward> LoopBody for Streams<F> {
         streams.fold(false, |busy, stream| stream.flush(caches) | busy)
     }
 
+    fn expect_successor(&mut self) {
+        self.all_streams().0.for_each(FwdStream::expect_successor);
+    }
+
     fn take_unsent(&mut self) -> Vec<Unsent> {
         self.all_streams().0.filter_map(FwdStream::take_unsent).collect()
     }

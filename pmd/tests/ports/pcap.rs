@@ -1,9 +1,10 @@
-//! What a program's `tx_pcap` does to the file that is already there.
+//! What a program's `tx_pcap` does to the file that is already there, and when packets reach it.
 
 use std::fs;
 
-use pollmode::{App, Config, Plan, PortConfig, Runtime};
+use pollmode::{App, Burst, Config, Plan, PortConfig, Runtime};
 use pollmode_testbed::capture;
+use pollmode_testbed::frames::sequence;
 
 use crate::assert_says;
 
@@ -29,6 +30,24 @@ fn a_runtime_overwrites_it_once_every_port_has_started_and_keeps_others_out() {
     assert_says(&Runtime::open(plan(&[&path])).unwrap_err().to_string(), &[&path, "locked"]);
     runtime.close().unwrap();
     Runtime::start(plan(&[&path])).unwrap();
+}
+
+#[test]
+fn a_plain_file_has_each_burst_at_once_and_one_with_a_buffer_by_the_close() {
+    let folder = tempfile::tempdir().unwrap();
+    let [plain, buffered] = ["a", "b"].map(|name| folder.path().join(name).display().to_string());
+    let runtime = Runtime::start(plan(&[&plain, &format!("{buffered},buffer_mib=1")])).unwrap();
+    let (frames, mut caches, mut burst) = (sequence(100, 60), runtime.caches(), Burst::new(1));
+    for port in runtime.ports() {
+        let mut queue = port.tx_queue(0).unwrap();
+        for frame in &frames {
+            burst.push(caches.of(&port.pool()).alloc_copy(frame).unwrap()).unwrap();
+            assert_eq!(queue.send(&mut burst, &mut caches), 1);
+        }
+    }
+    assert!(capture::read(&plain) == frames && runtime.ports()[0].stats().tx.packets == 100);
+    runtime.close().unwrap();
+    assert!(capture::read(&buffered) == frames);
 }
 
 #[test]

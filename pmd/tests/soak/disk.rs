@@ -42,11 +42,11 @@ impl Disk {
         Ok(Self { folder, pipe, offset: FILE_HEADER, unsent: Vec::new() })
     }
 
-    /// The receiver, and the sender.
-    pub fn devices(&self) -> [String; 2] {
+    /// The receiver, and the sender with more `arguments`.
+    pub fn devices(&self, arguments: &str) -> [String; 2] {
         [
             format!("net_pcap0,rx_pcap={}", self.folder.path().join("pipe").display()),
-            format!("net_pcap1,tx_pcap={}", self.capture().display()),
+            format!("net_pcap1,tx_pcap={}{arguments}", self.capture().display()),
         ]
     }
 

@@ -32,7 +32,8 @@ macro_rules! soak {
 soak! {
     soak_ring: Scenario::ring();
     soak_pcap_pipe: Scenario::pipe();
-    soak_pcap_file: Scenario::file();
+    soak_pcap_file: Scenario::file("");
+    soak_pcap_buffered_file: Scenario::file(",buffer_mib=1");
     soak_pcap_interface: Scenario::veth("net_pcap", "");
     soak_af_packet: Scenario::veth("net_af_packet", ",qpairs=2");
     soak_af_xdp: Scenario::veth("net_af_xdp", "");

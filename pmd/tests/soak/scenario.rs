@@ -97,10 +97,10 @@ impl Scenario {
         })
     }
 
-    pub fn file() -> Requirement<Self> {
+    pub fn file(arguments: &str) -> Requirement<Self> {
         let disk = host::alone().and_then(|()| Disk::mount())?;
         let faults = [true, false].map(|is_emptied| FullDisk { is_emptied });
-        let scenario = Self::new(disk.devices(), &[&faults, &[RestartUnderTraffic]]);
+        let scenario = Self::new(disk.devices(arguments), &[&faults, &[RestartUnderTraffic]]);
         Ok(Self { disk: Some(disk), ..scenario })
     }
 

@@ -150,7 +150,12 @@ impl<'a> Change<'a> {
             };
             if port.history().starts != self.before[was].1 {
                 report(&entry.name, "has restarted");
-            } else if self.old.plan.ports[was].config != self.next.plan.ports[position].config {
+            } else if self.old.plan.ports[was].config != self.next.plan.ports[position].config
+                || self.old.plan.ports[was]
+                    .device
+                    .args()
+                    .ne(self.next.plan.ports[position].device.args())
+            {
                 report(&entry.name, "has changed in place");
             }
             if self.with_new_rules.contains(&position) {

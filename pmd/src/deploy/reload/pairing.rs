@@ -1,6 +1,6 @@
 //! Pairing the ports of a new file with the running ones.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::Result;
 use crate::base::error::refuse;
@@ -50,7 +50,8 @@ pub(super) fn check_files(
     old_indexes: &[Option<usize>],
 ) -> Result<()> {
     let written: Vec<_> = old.plan.ports.iter().flat_map(output_files).collect();
-    let is_written = |path: &&Path| written.iter().any(|other| paths::is_same(path, other));
+    let is_written =
+        |(_, file): &(_, PathBuf)| written.iter().any(|(_, other)| paths::is_same(file, other));
     let read: Vec<_> = old.plan.ports.iter().flat_map(input_streams).collect();
     let is_read =
         |path: &&Path| read.iter().any(|other| path == other || paths::is_same(path, other));
@@ -62,7 +63,7 @@ pub(super) fn check_files(
                 "with these arguments, port `{name}` would {verb} `{path}`, which is being {state}"
             ))
         };
-        if is_opened && let Some(path) = output_files(port).find(is_written) {
+        if is_opened && let Some((path, _)) = output_files(port).find(is_written) {
             return refuse(
                 clash("overwrite", path, "written"),
                 "give it another file, or restart instead",
@@ -75,8 +76,10 @@ pub(super) fn check_files(
     Ok(())
 }
 
-fn output_files(port: &PortPlan) -> impl Iterator<Item = &Path> {
-    files::of(port, ArgKind::OutputFile).map(paths::output_path)
+/// Each output, and the file that it claims.
+fn output_files(port: &PortPlan) -> impl Iterator<Item = (&Path, PathBuf)> {
+    files::of(port, ArgKind::OutputFile)
+        .map(|path| (paths::output_path(path), files::claimed(port, path)))
 }
 
 fn input_streams(port: &PortPlan) -> impl Iterator<Item = &Path> {

@@ -2,15 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use super::disk::Settings;
 use super::input::InputFile;
 use super::output::Output;
 use super::progress::Progress;
 use super::reader::Replay;
-use super::writer::RecordFormat;
-use super::{
-    EOF, IFACE, INPUTS, KEEP_TIME, OUTPUTS, PHY_MAC, RX_IFACE, RX_PCAP, SNAPLEN, TX_PCAP,
-    preload_limit,
-};
+use super::{EOF, IFACE, INPUTS, OUTPUTS, PHY_MAC, RX_IFACE, RX_PCAP, TX_PCAP, preload_limit};
 use crate::driver::{
     Args, Device, DeviceCounters, FilterBy, Health, Host, Input, Queues, Setup, Status,
 };
@@ -42,18 +39,13 @@ impl PcapDevice {
         let mut mac = MacAddr([0x02, b'p', b'c', b'a', b'p', *opened]);
         *opened = opened.wrapping_add(1);
         let replay = Replay::new(args, mac);
-        let record_format = RecordFormat {
-            snaplen: args.number(&SNAPLEN).unwrap_or_default(),
-            keep_time: args.is_on(&KEEP_TIME),
-            clock: host.clock().clone(),
-        };
         let mut ends = Vec::new();
         for (arg, value) in args.given() {
             let (receives, sends) = (INPUTS.contains(arg), OUTPUTS.contains(arg));
             if *arg == RX_PCAP {
                 ends.push(End::Input(InputFile::open(value, replay, preload_limit(args))?));
             } else if *arg == TX_PCAP {
-                let output = Output::open(value, record_format.clone(), host.old_contents)?;
+                let output = Output::open(value, args, host)?;
                 ends.push(End::Output(Box::new(output)));
             } else if receives || sends {
                 let options = Options { see_outgoing: *arg == RX_IFACE, ..Options::default() };
@@ -91,7 +83,7 @@ impl PcapDevice {
             match end {
                 End::Input(file) if receiving => queues.rx.push(file.queue(setup.pool)?),
                 End::Input(_) => {}
-                End::Output(output) => queues.tx.push(Box::new(output.queue(setup.handover)?)),
+                End::Output(output) => queues.tx.push(output.queue(setup.handover)?),
                 End::Interface { link, receives, sends } => {
                     let Queues { rx, tx } =
                         link.start_queues(setup, (*receives && receiving).into(), (*sends).into())?;
@@ -139,7 +131,17 @@ impl Device for PcapDevice {
     }
 
     fn check_outputs(&mut self, sent: &Counts) -> Result<()> {
-        self.outputs().try_for_each(|output| output.check_complete(sent))
+        // One file's failure must not keep another from being finished.
+        let verdicts: Vec<_> = self.outputs().map(|output| output.close(sent)).collect();
+        verdicts.into_iter().collect()
+    }
+
+    fn follow(&mut self, args: &Args) -> Result<()> {
+        let names = args.given().filter(|(arg, _)| **arg == TX_PCAP);
+        let mut outputs = self.outputs().zip(names);
+        outputs.try_for_each(|(output, (_, name))| {
+            Settings::new(args, name).map(|settings| output.adjust(settings))
+        })
     }
 
     fn stop(&mut self) {
@@ -162,9 +164,11 @@ impl Device for PcapDevice {
         let of_links: Vec<_> = self.links().map(Device::counters).collect();
         let missed = of_links.iter().map(|counters| counters.missed).sum();
         let cut_short = self.inputs().map(|progress| progress.cut_short.get()).sum();
-        let unread = self.outputs().map(|output| output.unread()).sum();
-        let extra = [("rx_cut_short_packets", cut_short), ("tx_unread_packets", unread)];
+        let extra = [("rx_cut_short_packets", cut_short), ("tx_unread_packets", 0)];
         let mut extra = BTreeMap::from(extra.map(|(name, count)| (name.to_owned(), count)));
+        for (name, count) in self.outputs().flat_map(|output| output.counters()) {
+            *extra.entry(name.to_owned()).or_default() += count;
+        }
         for (name, count) in of_links.into_iter().flat_map(|counters| counters.extra) {
             *extra.entry(name).or_default() += count;
         }

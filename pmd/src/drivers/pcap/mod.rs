@@ -4,6 +4,8 @@ mod classic;
 mod compression;
 mod decompressor;
 mod device;
+mod direct;
+mod disk;
 mod format;
 mod input;
 mod link_type;
@@ -16,17 +18,21 @@ mod progress;
 mod reader;
 mod reader_watch;
 mod record;
+mod record_format;
 mod source;
 mod window;
 mod writer;
 
 use std::io;
+use std::path::Path;
 
 use device::PcapDevice;
+use disk::Series;
+pub use disk::{Recorder, RecorderLimits};
 use input::InputFile;
 use reader::Replay;
 
-use crate::driver::{Arg, ArgKind, Args, Device, Driver, Host, Needs};
+use crate::driver::{Arg, ArgKind, Args, Device, Driver, FileSeries, Host, Needs};
 use crate::drivers::common::packet::RingSize;
 use crate::header::MacAddr;
 use crate::{Error, PortConfig, Result};
@@ -76,6 +82,41 @@ const KEEP_TIME: Arg = Arg::new(
 .or("1");
 const ADD_ETHERNET: Arg =
     Arg::flag("add_ethernet", "give cooked and raw-IP packets an Ethernet header");
+const ROTATE_SIZE: Arg = Arg::new(
+    "rotate_size",
+    ArgKind::Text("500MB"),
+    "begin a new file, named after the time, before one passes this size",
+);
+const ROTATE_INTERVAL: Arg = Arg::new(
+    "rotate_interval",
+    ArgKind::Text("15min"),
+    "finish each file this long after its first packet",
+);
+const MAX_FILES: Arg = Arg::new(
+    "max_files",
+    ArgKind::Number(1, u32::MAX),
+    "keep at most this many finished files, and delete the oldest",
+);
+const MAX_TOTAL_SIZE: Arg = Arg::new(
+    "max_total_size",
+    ArgKind::Text("100GB"),
+    "keep at most this much in finished files, and delete the oldest",
+);
+const FORMAT: Arg = Arg::new(
+    "format",
+    ArgKind::Choice(&["pcap", "pcapng"]),
+    "the format to write; by default pcap, or what the name of rotating files says",
+);
+const COMPRESSION: Arg = Arg::new(
+    "compression",
+    ArgKind::Choice(&["none", "zstd"]),
+    "how to compress it; by default none, or what the name of rotating files says",
+);
+const BUFFER_MIB: Arg = Arg::new(
+    "buffer_mib",
+    ArgKind::Number(1, 1 << 16),
+    "write from a thread, for which this many MiB may wait; 64 if files rotate or have a format",
+);
 
 /// The keys that each add a queue.
 const INPUTS: [Arg; 4] = [RX_PCAP, RX_IFACE, RX_IFACE_IN, IFACE];
@@ -114,6 +155,13 @@ impl Driver for Pcap {
             SNAPLEN,
             KEEP_TIME,
             ADD_ETHERNET,
+            ROTATE_SIZE,
+            ROTATE_INTERVAL,
+            MAX_FILES,
+            MAX_TOTAL_SIZE,
+            FORMAT,
+            COMPRESSION,
+            BUFFER_MIB,
         ]
     }
 
@@ -131,6 +179,7 @@ impl Driver for Pcap {
             return Err(Error::config("`infinite_rx` and `eof` exclude each other")
                 .with_remedy("leave one out"));
         }
+        disk::Settings::check(args)?;
         let queues = Needs::queues(if port.rx_queues == 0 { 0 } else { inputs }, outputs);
         Ok(Needs { longest_frame: LONGEST_PACKET + 128, ..queues })
     }
@@ -139,7 +188,9 @@ impl Driver for Pcap {
         let each = |(arg, value): (&Arg, &str)| {
             if *arg == RX_PCAP {
                 window::USUAL_SIZE
-            } else if *arg != TX_PCAP && (INPUTS.contains(arg) || OUTPUTS.contains(arg)) {
+            } else if *arg == TX_PCAP {
+                disk::memory(args, value)
+            } else if INPUTS.contains(arg) || OUTPUTS.contains(arg) {
                 let sockets = [INPUTS.contains(arg) && needs.rx_queues > 0, OUTPUTS.contains(arg)];
                 RingSize::default().memory(value, port, sockets.map(u16::from))
             } else {
@@ -161,6 +212,14 @@ impl Driver for Pcap {
 
     fn open(&self, args: &Args, host: &mut Host) -> Result<Box<dyn Device>> {
         Ok(Box::new(PcapDevice::open(args, host)?))
+    }
+
+    fn series(&self, args: &Args, output: &Path) -> Option<Box<dyn FileSeries>> {
+        Some(Box::new(Series::of(args, output)?))
+    }
+
+    fn can_follow(&self, old: &Args, new: &Args) -> bool {
+        disk::have_same_series(old, new)
     }
 
     fn follows_interface(&self) -> bool {

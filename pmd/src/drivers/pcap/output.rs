@@ -1,200 +1,113 @@
-//! The control thread's side of a `tx_pcap`: opening it, beginning it, and healing it.
+//! A `tx_pcap`: opening it, and choosing who writes it.
 
-use std::fs::File;
 use std::io::{self, IsTerminal};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use pollmode_mbuf::sync::Biased;
-use rustix::process::{Resource, getrlimit};
-
-use super::is_transient;
-use super::reader_watch::{self, ReaderWatch};
-use super::writer::{READER_TIMEOUT, RecordFormat, State, Unwritten, WriteQueue, Writer};
-use crate::base::output_file::{FileKind, OldContents, OutputFile, cannot_write};
+use super::direct::{DirectOutput, nonblocking};
+use super::disk::{DiskOutput, Series, Settings, is_buffered};
+use super::record_format::RecordFormat;
+use super::writer::READER_TIMEOUT;
+use super::{KEEP_TIME, SNAPLEN};
+use crate::base::output_file::{OldContents, OutputFile, cannot_write};
 use crate::base::paths;
-use crate::driver::Handover;
-use crate::{Counts, DropReason, Error, Result, logging};
+use crate::driver::{Args, Handover, Host, Transmit};
+use crate::{Counts, DropReason, Error, Result};
 
-pub(super) struct Output {
-    /// As the user gave it.
-    name: PathBuf,
-    path: PathBuf,
-    kind: FileKind,
-    watch: Option<ReaderWatch>,
-    writer: Arc<Biased<Writer>>,
-    is_down: Arc<AtomicBool>,
-    is_begun: bool,
-    /// The last write failure, even if it has healed since.
-    outage: Option<Error>,
-    is_outage_logged: bool,
-    failure: Option<Error>,
-    unread: u64,
+pub(super) enum Output {
+    /// A thread writes it, so that a slow disk holds up no worker.
+    Disk(DiskOutput),
+    /// The worker writes it, so that it is complete after each burst. A pipe says when it is full.
+    Direct(DirectOutput),
 }
 
 impl Output {
     /// Opens or creates the file, and locks it. What it holds stays until [`begin`](Self::begin).
-    pub(super) fn open(name: &str, record_format: RecordFormat, old: OldContents) -> Result<Self> {
+    pub(super) fn open(name: &str, args: &Args, host: &Host) -> Result<Self> {
         if name == paths::STANDARD_STREAM && io::stdout().is_terminal() {
             return Err(Error::config("a capture is not for a terminal")
                 .with_remedy("write a file, or pipe it as in `| tshark -r -`"));
         }
-        let name = paths::output_path(Path::new(name));
-        let file = open_file(name, old)?;
-        let is_down = Arc::<AtomicBool>::default();
-        Ok(Self {
-            name: name.to_owned(),
-            path: std::path::absolute(name).map_err(|error| cannot_write(name, error))?,
-            kind: file.kind(),
-            watch: None,
-            writer: Biased::new(Writer::new(file, record_format, Arc::clone(&is_down))),
-            is_down,
-            is_begun: false,
-            outage: None,
-            is_outage_logged: false,
-            failure: None,
-            unread: 0,
-        })
+        let (path, clock) = (paths::output_path(Path::new(name)), host.clock());
+        if let Some(series) = Series::of(args, path) {
+            return DiskOutput::series(series, name, args, clock).map(Self::Disk);
+        }
+        let file = open_file(path, host.old_contents)?;
+        let metadata = file.file().metadata().map_err(|error| cannot_write(path, error))?;
+        if metadata.is_file() && is_buffered(args) {
+            return DiskOutput::single(file, name, args, clock).map(Self::Disk);
+        }
+        let record_format = RecordFormat {
+            snaplen: args.number(&SNAPLEN).unwrap_or_default(),
+            keep_time: args.is_on(&KEEP_TIME),
+            clock: clock.clone(),
+        };
+        DirectOutput::new(file, path, record_format).map(Self::Direct)
     }
 
-    pub(super) fn queue(&mut self, handover: &Handover) -> Result<WriteQueue> {
-        // A device has no contents to preserve, so it is begun now, and one that cannot be written fails the start.
-        if self.kind == FileKind::Device {
-            self.begin().and(self.service())?;
-        }
-        let writer = self.writer.own();
-        handover.take(|left: &Unwritten| Arc::ptr_eq(&left.0, &self.writer));
-        Ok(WriteQueue {
-            unwritten: Unwritten(Arc::clone(&self.writer)),
-            handover: handover.clone(),
-            writer: writer
-                .ok_or_else(|| Error::runtime("a queue from the last start is still open"))?,
-            is_down: Arc::clone(&self.is_down),
+    pub(super) fn queue(&mut self, handover: &Handover) -> Result<Box<dyn Transmit>> {
+        Ok(match self {
+            Self::Disk(disk) => Box::new(disk.queue(handover)?),
+            Self::Direct(direct) => Box::new(direct.queue(handover)?),
         })
     }
 
     /// Empties the file or sets it aside, the first time. A restarted port goes on writing.
     pub(super) fn begin(&mut self) -> Result<()> {
-        if std::mem::replace(&mut self.is_begun, true) {
-            return Ok(());
+        match self {
+            Self::Disk(disk) => disk.begin(),
+            Self::Direct(direct) => direct.begin(),
         }
-        self.attempt(Writer::begin);
-        self.service()
+    }
+
+    pub(super) fn adjust(&mut self, settings: Settings) {
+        if let Self::Disk(disk) = self {
+            disk.adjust(settings);
+        }
     }
 
     pub(super) fn is_down(&self) -> bool {
-        self.is_down.load(Ordering::Relaxed)
+        match self {
+            Self::Disk(disk) => disk.is_down(),
+            Self::Direct(direct) => direct.is_down(),
+        }
     }
 
-    /// The packets that a pipe's readers left in it.
-    pub(super) fn unread(&self) -> u64 {
-        self.unread
+    pub(super) fn counters(&self) -> Vec<(&'static str, u64)> {
+        match self {
+            Self::Disk(disk) => disk.counters(),
+            Self::Direct(direct) => vec![("tx_unread_packets", direct.unread())],
+        }
     }
 
-    /// Resumes an interrupted output if it can be written again. Fails if the error is permanent.
+    /// Fails if it can never be written again.
     pub(super) fn service(&mut self) -> Result<()> {
-        if self.is_down() && self.failure.is_none() {
-            if self.kind == FileKind::Regular && self.is_outage_logged {
-                self.attempt(Writer::retry_file);
-            }
-            self.examine();
-            if self.kind == FileKind::NamedPipe && self.failure.is_none() {
-                self.reopen_pipe();
-            }
-            // A pipe's new reader may have left already, which is an outage of its own.
-            let has_resumed = !self.is_down() || self.watch.is_some();
-            if has_resumed && std::mem::take(&mut self.is_outage_logged) {
-                logging::info!("`{}` is being written again", self.name.display());
-            }
-        }
-        self.failure.clone().map_or(Ok(()), Err)
-    }
-
-    /// Finds out why the writer has stopped, and whether that is for good.
-    fn examine(&mut self) {
-        self.watch = None;
-        let kind = self.kind;
-        let (stop, unread) = self.writer.visit(|writer| {
-            let State::Interrupted(error) = &writer.state else { return (None, writer.unread) };
-            let error = error.raw_os_error().map_or_else(
-                || io::Error::new(error.kind(), error.to_string()),
-                io::Error::from_raw_os_error,
-            );
-            if error.kind() == io::ErrorKind::BrokenPipe || is_transient(&error) {
-                writer.close_pipe();
-            }
-            let heals = may_heal(kind, &error);
-            if !heals {
-                writer.set_state(State::Failed);
-            }
-            (Some((error, heals)), writer.unread)
-        });
-        self.unread = unread;
-        let Some((error, heals)) = stop else { return };
-        if !heals {
-            self.failure = Some(cannot_write(&self.name, error));
-        } else if !std::mem::replace(&mut self.is_outage_logged, true) {
-            let (error, awaited) = match kind {
-                FileKind::NamedPipe => (io::Error::other("its reader has left"), "another"),
-                _ => (error, "room"),
-            };
-            let outage = cannot_write(&self.name, error);
-            logging::warn!("{}; waiting for {awaited}", outage.parts().0);
-            self.outage = Some(outage);
+        match self {
+            Self::Disk(disk) => disk.check(),
+            Self::Direct(direct) => direct.service(),
         }
     }
 
-    /// Opening fails for as long as the pipe has no reader.
-    fn reopen_pipe(&mut self) {
-        let opened = OutputFile::open_with(&self.path, &mut nonblocking(), OldContents::Overwrite);
-        if let Some(pipe) = opened.ok().filter(|file| file.kind() == FileKind::NamedPipe) {
-            self.attempt(|writer| {
-                writer.output = Some(pipe);
-                writer.begin()
-            });
-        }
-    }
-
-    /// Resumes writing if `prepare` succeeds.
-    fn attempt(&mut self, prepare: impl FnOnce(&mut Writer) -> io::Result<()>) {
-        let (watched, is_watched) = (Arc::clone(&self.writer), self.kind == FileKind::NamedPipe);
-        let start_watch = |writer: &Writer| {
-            let pipe = writer.output.as_ref().filter(|_| is_watched);
-            pipe.map(|pipe| {
-                ReaderWatch::spawn(pipe.file(), move || watched.visit(Writer::close_pipe))
-            })
-            .transpose()
+    /// Ends it. Fails if the stopped port, whose transmit queues counted `sent`, lost packets to a fault of this
+    /// output.
+    pub(super) fn close(&mut self, sent: &Counts) -> Result<()> {
+        let stopped = if self.is_down() { sent.dropped(DropReason::Stopped) } else { 0 };
+        let (outage, unread) = match self {
+            Self::Disk(disk) => {
+                disk.close();
+                disk.check()?;
+                (disk.outage(), 0)
+            }
+            Self::Direct(direct) => {
+                direct.close();
+                (direct.outage(), direct.unread())
+            }
         };
-        self.watch = self.writer.visit(|writer| {
-            let (watch, state) = match prepare(writer).and_then(|()| start_watch(writer)) {
-                Ok(watch) => (watch, State::Writing),
-                Err(error) => (None, State::Interrupted(error)),
-            };
-            writer.set_state(state);
-            watch
-        });
-    }
-
-    /// Fails if the stopped port, whose transmit queues counted `sent`, lost packets to a fault of this output.
-    pub(super) fn check_complete(&mut self, sent: &Counts) -> Result<()> {
-        self.watch = None;
-        let (kind, is_down) = (self.kind, self.is_down());
-        self.unread = self.writer.visit(|writer| {
-            let is_deserted = |pipe: &OutputFile| reader_watch::has_no_reader(pipe.file());
-            if kind != FileKind::Regular && writer.output.as_ref().is_some_and(is_deserted) {
-                writer.close_pipe();
-            }
-            writer.unread
-        });
-        let lost = self.unread
+        let lost = unread
+            + stopped
             + sent.dropped(DropReason::LinkDown)
-            + sent.dropped(DropReason::DeviceError)
-            + if is_down { sent.dropped(DropReason::Stopped) } else { 0 };
-        let left = || cannot_write(&self.name, io::Error::other("its reader has left"));
-        match self.outage.clone().or_else(|| (self.unread > 0).then(left)) {
+            + sent.dropped(DropReason::DeviceError);
+        match outage {
             Some(outage) if lost > 0 => Err(outage.about(format!("{lost} packets were lost"))),
             _ => Ok(()),
         }
@@ -222,24 +135,5 @@ fn open_file(path: &Path, old: OldContents) -> Result<OutputFile> {
             }
             Ok(file) => return Ok(file),
         }
-    }
-}
-
-fn nonblocking() -> std::fs::OpenOptions {
-    let mut options = File::options();
-    options.custom_flags(libc::O_NONBLOCK);
-    options
-}
-
-fn may_heal(kind: FileKind, error: &io::Error) -> bool {
-    match (kind, error.kind()) {
-        (FileKind::Regular, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
-        | (FileKind::NamedPipe, io::ErrorKind::BrokenPipe | io::ErrorKind::WouldBlock) => true,
-        // A soft limit on the size of files can be raised.
-        (FileKind::Regular, io::ErrorKind::FileTooLarge) => {
-            let limit = getrlimit(Resource::Fsize);
-            limit.current != limit.maximum
-        }
-        _ => false,
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Each burst is written at once, so the file is complete between any two bursts. A packet counts as
 //! sent when its whole record has been written. After an error the unwritten packets stay with their sender,
-//! and `output.rs` heals the output or fails it.
+//! and `direct.rs` heals the output or fails it.
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
@@ -10,29 +10,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use pcap_file::Endianness;
-use pcap_file::pcap::{PcapHeader, PcapTsResolution};
 use pollmode_mbuf::sync::{Biased, Owner};
 
-use super::{LONGEST_PACKET, is_transient};
+use super::is_transient;
+use super::record_format::{LONGEST_RECORD, RECORD_HEADER, RecordFormat, file_header};
 use crate::base::output_file::{FileKind, OutputFile};
 use crate::driver::{Handover, Ledger, Predecessor, Transmit};
-use crate::{Burst, Caches, Clock, DropReason, Flags, Mbuf};
+use crate::{Burst, Caches, DropReason, Flags, Mbuf};
 
-const RECORD_HEADER: usize = 16;
-const BUFFER_SIZE: usize = RECORD_HEADER + LONGEST_PACKET;
 /// The most records that a pipe of 1 MiB holds. Only root can make a larger one.
 const PIPE_RECORDS: usize = (1 << 20) / RECORD_HEADER;
 /// How long to wait for a pipe's reader to come, or to take the end of a record.
 pub(super) const READER_TIMEOUT: Duration = Duration::from_secs(3);
-
-#[derive(Clone)]
-pub(super) struct RecordFormat {
-    pub(super) snaplen: u32,
-    /// Write the time that a packet carries, where it has one, and not the time of sending.
-    pub(super) keep_time: bool,
-    pub(super) clock: Clock,
-}
 
 pub(super) enum State {
     /// The file still has its old contents, so packets wait in the buffer.
@@ -80,8 +69,8 @@ impl Writer {
             state: State::NotBegun,
             is_down,
             record_format,
-            buffer: Vec::with_capacity(BUFFER_SIZE),
-            uncounted: VecDeque::with_capacity(BUFFER_SIZE / RECORD_HEADER),
+            buffer: Vec::with_capacity(LONGEST_RECORD),
+            uncounted: VecDeque::with_capacity(LONGEST_RECORD / RECORD_HEADER),
             piped: VecDeque::with_capacity(if is_pipe { PIPE_RECORDS } else { 0 }),
             written: 0,
             counted: 0,
@@ -108,14 +97,7 @@ impl Writer {
     }
 
     fn write_header(&mut self) -> io::Result<()> {
-        let header = PcapHeader {
-            snaplen: self.record_format.snaplen,
-            ts_resolution: PcapTsResolution::NanoSecond,
-            endianness: Endianness::native(),
-            ..PcapHeader::default()
-        };
-        let mut bytes = Vec::new();
-        header.write_to(&mut bytes).map_err(io::Error::other)?;
+        let bytes = file_header(self.record_format.snaplen)?;
         self.whole_len = 0;
         self.output()?.file().write_all(&bytes).inspect_err(|_| self.truncate_partial_record())?;
         self.whole_len = bytes.len() as u64;
@@ -153,17 +135,10 @@ impl Writer {
 
     /// Adds a record to the buffer, if there is room.
     fn append(&mut self, packet: &Mbuf, now: Duration) -> bool {
-        let captured = packet.len().min(self.record_format.snaplen as usize);
-        if self.buffer.len() + RECORD_HEADER + captured > BUFFER_SIZE {
+        let Some(len) = self.record_format.append(packet, now, &mut self.buffer) else {
             return false;
-        }
-        let time = packet.time().filter(|_| self.record_format.keep_time).unwrap_or(now);
-        let seconds = u32::try_from(time.as_secs()).unwrap_or(u32::MAX);
-        let header = [seconds, time.subsec_nanos(), captured as u32, packet.wire_len() as u32]
-            .map(u32::to_ne_bytes);
-        self.buffer.extend_from_slice(header.as_flattened());
-        packet.range(0, captured).for_each(|bytes| self.buffer.extend_from_slice(bytes));
-        self.uncounted.push_back([RECORD_HEADER + captured, packet.len()].map(|len| len as u32));
+        };
+        self.uncounted.push_back([len, packet.len()].map(|len| len as u32));
         true
     }
 

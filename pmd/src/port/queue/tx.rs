@@ -134,7 +134,8 @@ pub struct TxQueue {
     refused: Arc<Ledger>,
     taken: Arc<Ledger>,
     lost: Lost,
-    /// What the sender had sent, and what the whole queue had passed, when the former was last seen to change.
+    /// What the sender had sent, and what the whole queue had passed or spooled, when the former was last seen
+    /// to change.
     last_send: (u64, u64),
     pub(crate) file_output: Arc<FileOutput>,
 }
@@ -194,6 +195,16 @@ impl TxQueue {
         self.sink.enter(|sink| sink.iter_mut().for_each(|sink| sink.drop_buffered_if_dead(caches)));
     }
 
+    /// See [`Sink::outlasts_sender`].
+    pub(crate) fn outlasts_sender(&mut self) -> bool {
+        self.sink.enter(|sink| sink.as_ref().is_some_and(Sink::outlasts_sender)) == Some(true)
+    }
+
+    /// See [`Sink::drain`].
+    pub(crate) fn drain(&mut self) {
+        self.sink.enter(|sink| sink.iter_mut().for_each(Sink::drain));
+    }
+
     /// Drops what waits in software, and counts it as stopped.
     pub(crate) fn drop_buffered(&mut self, caches: &mut Caches) {
         self.sink.enter(|sink| sink.iter_mut().for_each(|sink| sink.drop_buffered(caches)));
@@ -204,12 +215,14 @@ impl TxQueue {
     pub(crate) fn has_backlog(&mut self, sent: u64, caches: &mut Caches) -> bool {
         let is_busy =
             self.sink.enter(|sink| sink.as_mut().is_some_and(|sink| sink.has_backlog(caches)));
+        // In this order, so that a packet that another sender counts meanwhile is not missed.
+        let spooled = Sink::spooled_in(&mut self.sink);
         let passed = self.taken.counts().packets;
         if self.last_send.0 != sent {
-            self.last_send = (sent, passed);
+            self.last_send = (sent, passed + spooled);
         }
-        // Other traffic may keep the queue busy for ever, but no queue holds more than this.
-        is_busy.unwrap_or(true) && sent > 0 && passed - self.last_send.1 <= MAX_DEPTH.into()
+        // Other traffic may keep the queue busy for ever, but no ring holds more than this.
+        is_busy.unwrap_or(true) && sent > 0 && passed <= self.last_send.1 + u64::from(MAX_DEPTH)
     }
 
     /// Why it takes no packet now: it is full or stopped, or its link is down. Pass that to [`discard`](Self::discard).

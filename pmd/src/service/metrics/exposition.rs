@@ -123,6 +123,16 @@ impl Page {
             "Whether the link is full duplex. It is absent if unknown.",
             known(|port| Some((port.link_duplex.as_ref()? == "full").into())),
         );
+        self.family(
+            "capture_files_written_total",
+            "Rotating files that the port has finished.",
+            known(|port| port.extra.get("tx_files_written").copied()),
+        );
+        self.family(
+            "capture_files_deleted_total",
+            "Rotating files that it has deleted to stay within its limits.",
+            known(|port| port.extra.get("tx_files_deleted").copied()),
+        );
         self.each(
             &ports,
             "link_changes_total",
@@ -277,6 +287,7 @@ fn every_metric_stays() {
         rx_queues: queues.clone(),
         tx_queues: queues,
         rules: vec![Rule::default()],
+        extra: ["tx_files_written", "tx_files_deleted"].map(|name| (name.into(), 1)).into(),
         ..Port::default()
     };
     let page = of(&Snapshot {
