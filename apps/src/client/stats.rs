@@ -146,6 +146,7 @@ pub fn traffic(snapshot: &Snapshot) -> String {
         forwards,
         matches(snapshot),
         outputs(snapshot),
+        recordings(snapshot),
         application(snapshot),
     ])
 }
@@ -170,6 +171,19 @@ pub fn outputs(snapshot: &Snapshot) -> Table {
     for forward in snapshot.forwards.iter().filter(|forward| forward.outputs.len() > 1) {
         for output in &forward.outputs {
             table.add(&[&forward.name, &output.port, &output.state, &output.sent, &output.dropped]);
+        }
+    }
+    table
+}
+
+/// The ports whose files rotate.
+pub fn recordings(snapshot: &Snapshot) -> Table {
+    let mut table = Table::new(&["RECORDING", "LINK", ">FILES WRITTEN", ">FILES DELETED"]);
+    for port in &snapshot.ports {
+        if let [Some(written), Some(deleted)] =
+            ["tx_files_written", "tx_files_deleted"].map(|name| port.extra.get(name))
+        {
+            table.add(&[&port.name, &link(port), written, deleted]);
         }
     }
     table

@@ -34,6 +34,7 @@ pub fn lines(
         drops(rates, width),
         stats::matches(&rates.now),
         stats::outputs(&rates.now),
+        stats::recordings(&rates.now),
         workers(rates, width),
         pools,
     ]

@@ -55,6 +55,7 @@ jsonschema.validate(tomllib.loads(sys.stdin.read()), schema)";
         "container-uplink",
         "guest-uplink",
         "rdma-link",
+        "rotating-recorder",
         "sensor-balancer",
         "tap-aggregator",
     ];

@@ -16,6 +16,7 @@ mod matches;
 mod memory;
 mod overwriting;
 mod reload;
+mod rotation;
 mod sockets;
 mod spreading;
 mod surface;

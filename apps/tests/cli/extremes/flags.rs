@@ -54,6 +54,9 @@ fn short_run(command: &str, flag: &str, is_eal: bool) -> String {
             format!("latency {ring} --sizes 64 --trial 1ms --rate 10kpps FLAG")
         }
         ("bench", _) => format!("loss {ring} --sizes 64 --trial 1ms --max-rate 10kpps FLAG"),
+        ("capture", "--rotate-size" | "--rotate-interval" | "--max-files" | "--max-total-size") => {
+            format!("--port a -w capture{flag} --count 1 --rotate-interval 1h FLAG")
+        }
         ("capture", _) => "--port a -w /dev/null --count 1 FLAG".into(),
         _ => "FLAG".into(),
     };
