@@ -169,6 +169,22 @@ impl Ledger {
         self.drops.iter().map(Counter::get).sum()
     }
 
+    /// The packets that passed, their bytes, and the packets lost.
+    #[doc(hidden)]
+    #[inline]
+    pub fn totals(&self) -> [u64; 3] {
+        [self.packets.get(), self.bytes.get(), self.total_dropped()]
+    }
+
+    /// Records all that another ledger has counted.
+    #[doc(hidden)]
+    pub fn add(&self, counts: &Counts) {
+        self.packets.add(counts.packets);
+        self.bytes.add(counts.bytes);
+        self.alloc_failures.add(counts.alloc_failures);
+        self.drops.iter().zip(counts.drops).for_each(|(total, count)| total.add(count));
+    }
+
     /// Reads every counter.
     #[doc(hidden)]
     pub fn counts(&self) -> Counts {

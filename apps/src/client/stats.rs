@@ -3,7 +3,7 @@
 use clap::Args;
 use itertools::Itertools;
 use pollmode::service::printable;
-use pollmode::service::snapshot::{Forward, Port, Snapshot, Totals};
+use pollmode::service::snapshot::{Forward, Member, Port, Snapshot, Totals};
 use pollmode::{Error, Result};
 
 use super::InstanceOptions;
@@ -52,6 +52,14 @@ pub(super) fn alerts(snapshot: &Snapshot) -> Vec<String> {
     alerts.extend(snapshot.ports.iter().filter_map(|port| {
         port.error.clone().or_else(|| (!port.link_up).then(|| format!("link down: {}", port.name)))
     }));
+    for port in &snapshot.ports {
+        alerts.extend(port.members.iter().filter_map(|Member { name, state, error, .. }| {
+            let is_out = matches!(state.as_str(), "down" | "negotiating");
+            error
+                .clone()
+                .or_else(|| is_out.then(|| format!("member {state}: {name} of {}", port.name)))
+        }));
+    }
     if snapshot.log_lines_lost > 0 {
         alerts.push(format!("{} log lines were lost", snapshot.log_lines_lost));
     }
@@ -141,6 +149,7 @@ pub fn traffic(snapshot: &Snapshot) -> String {
     }
     page(&[
         ports,
+        members(snapshot),
         lost,
         rules,
         forwards,
@@ -149,6 +158,27 @@ pub fn traffic(snapshot: &Snapshot) -> String {
         recordings(snapshot),
         application(snapshot),
     ])
+}
+
+/// The members of the bonds.
+pub fn members(snapshot: &Snapshot) -> Table {
+    let mut table = Table::new(&[
+        "BOND",
+        "MEMBER",
+        "STATE",
+        ">RX PACKETS",
+        ">RX DROPS",
+        ">TX PACKETS",
+        ">TX DROPS",
+    ]);
+    for port in &snapshot.ports {
+        for Member { name, state, rx_packets, rx_dropped, tx_packets, tx_dropped, .. } in
+            &port.members
+        {
+            table.add(&[&port.name, name, state, rx_packets, rx_dropped, tx_packets, tx_dropped]);
+        }
+    }
+    table
 }
 
 /// What each match has taken, and what none has.

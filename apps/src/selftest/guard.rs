@@ -33,6 +33,11 @@ pub fn check(host: &Host, port: &DeviceSpec) -> Result<()> {
 fn interfaces_of(host: &Host, port: &DeviceSpec) -> Result<Vec<String>> {
     let driver = Drivers::default().find(port)?.name();
     let mut found = Vec::new();
+    for member in port.members() {
+        for device in Drivers::default().ports_of(member)? {
+            found.extend(interfaces_of(host, &device)?);
+        }
+    }
     for (key, value) in port.args().filter_map(|(key, value)| Some((key, value?))) {
         if key == "dev" {
             let card = Function::at(value).ok().and_then(|it| Card::at(host, it.address()));

@@ -10,6 +10,7 @@ use pollmode::{
 };
 use toml::Value;
 
+use super::bonds;
 use super::cli::AppFlags;
 use super::settings::Settings;
 use super::setup::takes_commands;
@@ -80,6 +81,10 @@ pub fn toml(config: &Config, settings: &Settings, flags: &AppFlags) -> Result<St
             streams.iter().filter_map(|stream| end(stream)).filter(|queue| queue.port == id).count()
         };
         let (polled, fed) = (queues(|stream| stream.rx), queues(|stream| stream.tx));
+        if bonds::is_holder(device.name()) {
+            has_skipped = true;
+            continue;
+        }
         file.line("");
         if polled + fed == 0 {
             file.leave_out(&format!("port {id}, which does not forward"));
@@ -88,8 +93,17 @@ pub fn toml(config: &Config, settings: &Settings, flags: &AppFlags) -> Result<St
         } else if (1..port.rx_queues.into()).contains(&polled) {
             file.leave_out(&format!("the queues of port {id} that nobody polls"));
         }
+        let mut tables = Vec::new();
+        for (nth, member) in device.members().enumerate() {
+            tables.push((member.name().to_owned(), format!("{}_member{nth}", name(id))));
+            file.line(format!("[ports.{}]", tables[nth].1));
+            for member in config.drivers.ports_of(member)? {
+                arguments(&mut file, config, &member, [polled > 0, fed > 0], &[])?;
+            }
+            file.line("");
+        }
         file.line(format!("[ports.{}]", name(id)));
-        arguments(&mut file, config, device, [polled > 0, fed > 0])?;
+        arguments(&mut file, config, device, [polled > 0, fed > 0], &tables)?;
         file.set_unless("queues", polled.max(fed) as u32, &1);
         port_settings(&mut file, port, polled);
         // The default depends on the port's place in the file.
@@ -139,16 +153,21 @@ fn workers(file: &mut Document, config: &Config) {
     }
 }
 
+/// `tables` has the name of each member of a bond, and that of its table.
 fn arguments(
     file: &mut Document,
     config: &Config,
     device: &DeviceSpec,
     [is_polled, is_fed]: [bool; 2],
+    tables: &[(String, String)],
 ) -> Result<()> {
     let driver = config.drivers.find(device)?;
     file.set("driver", driver.name());
     let mut given: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    device.args().for_each(|(key, value)| given.entry(key).or_default().push(value));
+    for (key, value) in device.args() {
+        let table = tables.iter().find(|(member, _)| Some(member.as_str()) == value);
+        given.entry(key).or_default().push(table.map(|(_, table)| table.as_str()).or(value));
+    }
     // A file has `queues` in place of AF_XDP's `queue_count`, and that limits the port only beside `start_queue`.
     if given.contains_key("queue_count") {
         given.entry("start_queue").or_insert(vec![Some("0")]);

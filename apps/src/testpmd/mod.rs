@@ -1,6 +1,7 @@
 //! `pollmode testpmd`: DPDK's test application, flag for flag.
 
 mod azure;
+mod bonds;
 pub mod cli;
 mod display;
 mod dump;

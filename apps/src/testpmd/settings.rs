@@ -56,6 +56,20 @@ impl<T> Selection<T> {
     pub fn chosen(&self) -> &[T] {
         &self.listed[..self.count.min(self.listed.len())]
     }
+
+    /// Lists `item`, which is used if all others are.
+    pub fn add(&mut self, item: T) {
+        self.count += usize::from(self.count == self.listed.len());
+        self.listed.push(item);
+    }
+
+    pub fn remove(&mut self, item: &T)
+    where
+        T: PartialEq,
+    {
+        self.count -= usize::from(self.chosen().contains(item));
+        self.listed.retain(|listed| listed != item);
+    }
 }
 
 /// What modes do to the frames that one port sends.

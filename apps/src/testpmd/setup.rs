@@ -9,9 +9,9 @@ use pollmode::{
 
 use super::azure::Aliases;
 use super::cli::{AppFlags, EalFlags, Lcore, Topology};
-use super::probe;
 use super::settings::{FRAMING, Output, Selection, Settings};
 use super::split::Split;
+use super::{bonds, probe};
 use crate::host::Host;
 use crate::modes::{FrameSettings, Mode};
 
@@ -61,7 +61,7 @@ impl Setup {
             first_bursts: flags.tx_first.into(),
             frames: frames(flags),
             topology: flags.port_topology,
-            ports: forwarding_ports(flags, config.ports.len(), aliases)?,
+            ports: forwarding_ports(flags, &config, aliases)?,
             lcores: forwarding_lcores(flags, &all_lcores)?,
             all_lcores,
             port,
@@ -124,7 +124,9 @@ fn add_ports(
     }
     let probes = eal.allow.is_empty() && eal.vdev.is_empty() && !eal.no_pci;
     let found = if probes { probe::cards(&Host("/".into()), &eal.block)? } else { Vec::new() };
-    for device in config.drivers.ports_of_all(eal.devices().chain(&found))? {
+    let mut devices = config.drivers.ports_of_all(eal.devices().chain(&found))?;
+    bonds::gather(&config.drivers, &mut devices)?;
+    for device in devices {
         config.add_port(device, port.clone());
     }
     if config.ports.is_empty() && !takes_commands(flags) {
@@ -192,7 +194,12 @@ fn check_offloads(flag: &str, asked: &[usize], known: &[usize]) -> Result<()> {
         .with_remedy(format!("stay within {known:#x}")))
 }
 
-fn forwarding_ports(flags: &AppFlags, count: usize, aliases: Aliases) -> Result<Selection<PortId>> {
+fn forwarding_ports(
+    flags: &AppFlags,
+    config: &Config,
+    aliases: Aliases,
+) -> Result<Selection<PortId>> {
+    let count = config.ports.len();
     let check = |flag: &str, port: Option<PortId>| match port {
         Some(port) if port >= count => Err(Error::config(format!("{flag} names port {port}"))
             .with_remedy(match count.checked_sub(1) {
@@ -209,7 +216,7 @@ fn forwarding_ports(flags: &AppFlags, count: usize, aliases: Aliases) -> Result<
     check("--portmask", mask.iter().flatten().copied().min())?;
 
     let mut ports = list.or(mask).unwrap_or_else(|| (0..count).collect());
-    ports.retain(|&port| port < count);
+    ports.retain(|&port| port < count && !bonds::is_holder(config.ports[port].0.name()));
     let wanted = flags.nb_ports.map_or(ports.len(), usize::from);
     if wanted > ports.len() {
         return Err(Error::config(format!("--nb-ports={wanted} is too many"))

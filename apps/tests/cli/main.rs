@@ -4,6 +4,7 @@ mod against_dpdk;
 mod azure;
 mod bad_input;
 mod bench;
+mod bonding;
 mod capture_dialects;
 mod capture_recovery;
 mod captures;

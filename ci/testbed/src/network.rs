@@ -69,6 +69,17 @@ pub fn veth(one: &str, other: &str) {
     veth_with_queues(one, other, 1);
 }
 
+/// Two bonds with these `arguments` in a new namespace, one over `a` and `a2` and one over their peers `b` and `b2`.
+pub fn bonds_over_veths(arguments: &str) -> Requirement<[String; 2]> {
+    isolate()?;
+    veth("a", "b");
+    veth("a2", "b2");
+    Ok(["a", "b"].map(|end| {
+        let member = |nth| format!("member=net_af_packet_{end}{nth}(iface={end}{nth})");
+        format!("net_bonding_{end},{},{},{arguments}", member(""), member("2"))
+    }))
+}
+
 /// Like [`veth`], with several queues each way. What is sent on one arrives on that of the same number.
 pub fn veth_with_queues(one: &str, other: &str, queues: u16) {
     let queues = format!("numtxqueues {queues} numrxqueues {queues}");

@@ -13,6 +13,9 @@ pub const MAX_PORTS: usize = 1024;
 /// The most queues that a port has in each direction, and the most workers in an app.
 pub const MAX_QUEUES: u16 = 512;
 
+/// The most members of a bond.
+pub const MAX_MEMBERS: usize = 16;
+
 /// The most packets in a queue.
 pub const MAX_DEPTH: u32 = 1 << 16;
 

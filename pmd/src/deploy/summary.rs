@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::{self, Display};
 
 use super::{Deployment, printable};
-use crate::driver::ArgKind;
+use crate::driver::{Arg, ArgKind, Args, Driver};
 use crate::flow::Filter;
 use crate::plan::{Branch, PortPlan, Spread};
 use crate::service::{ForwardEntry, Outline};
@@ -20,7 +20,16 @@ impl Display for Deployment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Ports")?;
         for (entry, port) in self.outline.ports.iter().zip(&self.outline.plan.ports) {
-            writeln!(f, "  {}: {}", printable(&entry.name), printable(&device(port)))?;
+            writeln!(
+                f,
+                "  {}: {}",
+                printable(&entry.name),
+                printable(&device(&*port.driver, &port.args))
+            )?;
+            for member in &port.args.members {
+                let device = device(&*member.driver, &member.args);
+                writeln!(f, "    {}", printable(&format!("member {}: {device}", member.name)))?;
+            }
             writeln!(f, "    {}", settings(port, entry.rules.len()).join("; "))?;
         }
         self.write_matches(f)?;
@@ -167,11 +176,12 @@ fn steps(Branch { filter, is_copy, sample, edits, .. }: &Branch) -> Vec<String> 
     phrases.into_iter().flatten().collect()
 }
 
-fn device(port: &PortPlan) -> String {
-    let arguments = port.args.given().filter(|(arg, _)| !arg.counts_queues).map(|(arg, value)| {
+fn device(driver: &dyn Driver, args: &Args) -> String {
+    let shown = args.given().filter(|(arg, _)| !arg.counts_queues && **arg != Arg::MEMBER);
+    let arguments = shown.map(|(arg, value)| {
         format!(" {}={}", arg.key(), if arg.kind == ArgKind::Secret { "…" } else { value })
     });
-    port.driver.name().to_owned() + &arguments.collect::<String>()
+    driver.name().to_owned() + &arguments.collect::<String>()
 }
 
 /// A phrase for each of the port's settings that is worth a mention.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use super::{read_secret, secret_given_twice};
+use super::{MemberPlan, read_secret, secret_given_twice};
 use crate::header::MacAddr;
 use crate::limits::MAX_QUEUES;
 use crate::{DeviceSpec, Error, Result, logging};
@@ -183,6 +183,8 @@ impl fmt::Display for Arg {
 #[derive(Clone)]
 pub struct Args {
     given: Vec<(&'static Arg, String)>,
+    /// The devices that [`Arg::MEMBER`] names.
+    pub(crate) members: Vec<MemberPlan>,
 }
 
 impl fmt::Debug for Args {
@@ -196,7 +198,7 @@ impl fmt::Debug for Args {
 
 impl Args {
     pub(crate) fn check(declared: &'static [Arg], device: &DeviceSpec) -> Result<Self> {
-        let mut args = Self { given: Vec::new() };
+        let mut args = Self { given: Vec::new(), members: Vec::new() };
         for (key, value) in device.args() {
             let Some(arg) = Arg::accepted(declared).find(|arg| arg.name == key) else {
                 if args.given.last().is_some_and(|(arg, _)| arg.kind == ArgKind::Secret) {
@@ -244,6 +246,25 @@ impl Args {
     /// Every argument that was given, in order, with its value.
     pub fn given(&self) -> impl Iterator<Item = (&Arg, &str)> {
         self.given.iter().map(|(arg, value)| (*arg, value.as_str()))
+    }
+
+    /// These arguments, and then those of each member.
+    pub(crate) fn with_members(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.members.iter().map(|member| &member.args))
+    }
+
+    /// Whether the device or a member reads or writes a file.
+    pub(crate) fn has_files(&self) -> bool {
+        let mut all = self.with_members().flat_map(Self::given);
+        all.any(|(arg, _)| matches!(arg.kind, ArgKind::InputFile | ArgKind::OutputFile))
+    }
+
+    /// Whether all that the device sends goes to files.
+    pub(crate) fn writes_only_files(&self) -> bool {
+        match &self.members[..] {
+            [] => self.given().any(|(arg, _)| arg.kind == ArgKind::OutputFile),
+            members => members.iter().all(|member| member.args.writes_only_files()),
+        }
     }
 
     /// Whether `arg` was given.

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use super::{
-    Capabilities, Device, DeviceCounters, FilterBy, FlowControl, FlowHandle, FlowTable, Health,
-    Input, Needs, Queues, Setup, Status,
+    BondStatus, Capabilities, Device, DeviceCounters, FilterBy, FlowControl, FlowHandle, FlowTable,
+    Health, Input, Needs, Queues, Setup, Status,
 };
 use crate::base::panics;
 use crate::flow::Rule;
@@ -87,6 +87,10 @@ impl GuardedDevice {
 
     pub(crate) fn card(&mut self) -> Option<String> {
         self.call(|device| device.card()).ok()?
+    }
+
+    pub(crate) fn bond(&mut self) -> Option<BondStatus> {
+        self.call(|device| device.bond()).ok()?
     }
 
     pub(crate) fn counters(&mut self) -> DeviceCounters {

@@ -53,11 +53,39 @@ impl Handover {
 
     /// Ends the restart, and counts in `rx` and `tx` what no queue has taken over.
     pub(crate) fn end(&self, rx: &Ledger, tx: &Ledger) {
+        self.end_side(false, rx);
+        self.end_side(true, tx);
+    }
+
+    fn end_side(&self, is_transmit: bool, ledger: &Ledger) {
         self.0.is_restarting.store(false, Ordering::Relaxed);
-        let predecessors = std::mem::take(&mut *lock(&self.0.predecessors));
-        for mut left in predecessors {
-            left.abandon(if left.is_transmit() { tx } else { rx });
+        let side: Vec<_> = lock(&self.0.predecessors)
+            .extract_if(.., |left| left.is_transmit() == is_transmit)
+            .collect();
+        side.into_iter().for_each(|mut left| left.abandon(ledger));
+    }
+
+    /// Begins the restart of a `member` of this port's device. It ends with this one.
+    pub(crate) fn include(&self, member: &Self) {
+        member.begin();
+        for is_transmit in [false, true] {
+            self.leave(Included { handover: member.clone(), is_transmit });
         }
+    }
+}
+
+struct Included {
+    handover: Handover,
+    is_transmit: bool,
+}
+
+impl Predecessor for Included {
+    fn is_transmit(&self) -> bool {
+        self.is_transmit
+    }
+
+    fn abandon(&mut self, ledger: &Ledger) {
+        self.handover.end_side(self.is_transmit, ledger);
     }
 }
 

@@ -16,6 +16,7 @@ mod handover;
 mod host;
 pub(crate) mod interrupt;
 mod lease;
+mod member;
 pub mod pci;
 mod secret;
 pub(crate) mod shared;
@@ -30,6 +31,8 @@ pub(crate) use handover::{Handover, Predecessor};
 pub use host::Host;
 pub(crate) use host::WeakMap;
 pub(crate) use lease::{Lease, Lender};
+pub(crate) use member::MemberPlan;
+pub use member::{BondStatus, MemberCounts, MemberState, MemberStatus};
 pub use pollmode_mbuf::{Backing, DeviceAccess, Ledger, Region, barrier};
 pub use pollmode_rxq::{Receive, RxBuffer, RxBuffers};
 pub use pollmode_txq::{Transmit, TxBuffers};
@@ -356,6 +359,12 @@ pub trait Device: Send {
         None
     }
 
+    /// Its members, if it is a bond.
+    #[doc(hidden)]
+    fn bond(&mut self) -> Option<BondStatus> {
+        None
+    }
+
     /// What the device itself has counted since it was opened. By default, what it missed is unknown.
     fn counters(&mut self) -> DeviceCounters {
         DeviceCounters::new(None)
@@ -491,5 +500,16 @@ impl DeviceCounters {
     /// Counters with no extras.
     pub fn new(missed: Option<u64>) -> Self {
         Self { missed, extra: Vec::new() }
+    }
+
+    /// Adds `more`, name by name. What one of them does not know, the sum does not.
+    pub(crate) fn add(&mut self, more: Self) {
+        self.missed = self.missed.zip(more.missed).map(|(one, other)| one + other);
+        for (name, count) in more.extra {
+            match self.extra.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, sum)) => *sum += count,
+                None => self.extra.push((name, count)),
+            }
+        }
     }
 }

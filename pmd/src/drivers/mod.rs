@@ -2,6 +2,7 @@
 
 mod af_packet;
 mod af_xdp;
+mod bonding;
 pub(crate) mod common;
 mod iavf;
 mod igb;
@@ -47,6 +48,7 @@ fn built_in() -> Vec<Arc<dyn Driver>> {
             vf: Arc::new(verbs::Verbs),
             synthetic: Arc::new(af_packet::AfPacket),
         }),
+        Arc::new(bonding::Bonding),
         Arc::new(rdma_link::RdmaLink),
         Arc::new(mlx5_loop::Mlx5Loop),
     ]

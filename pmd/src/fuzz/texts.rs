@@ -18,6 +18,7 @@ fn fuzz_devices() {
         "net_vhost0,iface=/tmp/v,queues=2,client=1",
         "net_rdma_link0,dev=rxe0,transport=ud,listen=[::1]:7471,gid_index=1,secret=s",
         "net_verbs0,dev=mlx5_0,port=1,datapath=direct",
+        "net_bonding0,mode=4,member=net_null0,slave=net_pcap0(rx_pcap=a,tx_pcap=b),primary=net_null0",
         "0000:03:00.0",
     ]
     .map(String::from)

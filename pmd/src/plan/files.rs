@@ -8,13 +8,13 @@ use super::PortPlan;
 use crate::Result;
 use crate::base::error::refuse;
 use crate::base::paths::{identify, identify_input, input_metadata, is_read_once, output_path};
-use crate::driver::{Arg, ArgKind};
+use crate::driver::{Arg, ArgKind, Args};
 
 /// `read` and `reserved` are the files that the program itself reads and writes.
 pub(crate) fn check(ports: &[PortPlan], read: &[PathBuf], reserved: &[PathBuf]) -> Result<()> {
     let named = |kind| {
         ports.iter().filter(|port| !port.is_closed).flat_map(move |port| {
-            let files = port.args.given().filter(move |&(arg, _)| {
+            let files = port.args.with_members().flat_map(Args::given).filter(move |&(arg, _)| {
                 arg.kind == kind || (kind == ArgKind::InputFile && *arg == Arg::SECRET_FILE)
             });
             files.map(move |(arg, path)| {
@@ -62,7 +62,8 @@ fn unnamed(paths: &[PathBuf]) -> impl Iterator<Item = (&Path, String)> {
 
 /// The inputs or the outputs of `port`.
 pub(crate) fn of(port: &PortPlan, kind: ArgKind) -> impl Iterator<Item = &Path> {
-    port.args.given().filter(move |(arg, _)| arg.kind == kind).map(|(_, path)| Path::new(path))
+    let all = port.args.with_members().flat_map(Args::given);
+    all.filter(move |(arg, _)| arg.kind == kind).map(|(_, path)| Path::new(path))
 }
 
 /// The file that no other output may have while `port` writes `output`.

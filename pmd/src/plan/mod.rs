@@ -3,6 +3,7 @@
 mod config;
 mod fan_out;
 pub(crate) mod files;
+mod members;
 mod memory;
 mod pools;
 mod port;
@@ -86,6 +87,7 @@ impl Plan {
             ports.push(PortPlan { is_closed, ..port });
         }
         port::check_overlap(&ports)?;
+        members::check_unshared(&ports)?;
         files::check(&ports, &config.input_files, &config.reserved_files)?;
         workers::check_streams(&config.workers, &ports)?;
         rss::unify_symmetric(&config, &mut ports);

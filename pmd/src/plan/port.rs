@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use super::pools::Sizing;
 use crate::base::error::refuse;
 use crate::base::panics;
-use crate::driver::{Args, Driver, Drivers, GuardedDevice, Host, Needs};
+use crate::driver::{Arg, Args, Driver, Drivers, GuardedDevice, Host, Needs};
 use crate::header::ether_type;
 use crate::limits::{MAX_DEPTH, MAX_MACS, MAX_QUEUES};
 use crate::{DeviceSpec, Error, PortConfig, QueueOffloads, Result, logging};
@@ -38,7 +38,11 @@ pub(crate) struct PortPlan {
 impl PortPlan {
     pub(crate) fn new(drivers: &Drivers, device: &DeviceSpec, config: PortConfig) -> Result<Self> {
         let (name, driver) = (device.name().to_owned(), drivers.find(device)?);
-        let args = Args::check(driver.arguments(), device).map_err(|error| error.about(&name))?;
+        let about = |error: Error| error.about(&name);
+        let mut args = Args::check(driver.arguments(), device).map_err(about)?;
+        if driver.arguments().contains(&Arg::MEMBER) {
+            args.members = super::members::plan(drivers, device).map_err(about)?;
+        }
         Self {
             name,
             device: device.clone(),
@@ -115,7 +119,10 @@ impl PortPlan {
     }
 
     pub(crate) fn open(&self, host: &mut Host) -> Result<GuardedDevice> {
-        host.has_traffic.fetch_or(self.driver.name() != "null", Ordering::Relaxed);
+        let members = &self.args.members;
+        let is_null = self.driver.name() == "null"
+            || !members.is_empty() && members.iter().all(|member| member.driver.name() == "null");
+        host.has_traffic.fetch_or(!is_null, Ordering::Relaxed);
         let opened = panics::catch(&self.name, || self.driver.open(&self.args, host)).flatten();
         Ok(GuardedDevice::new(&self.name, opened.map_err(|error| error.about(&self.name))?))
     }
@@ -123,7 +130,7 @@ impl PortPlan {
     /// Whether the two have the same driver, and arguments that one device can serve, under whatever names.
     pub(crate) fn has_device_of(&self, other: &Self) -> bool {
         self.driver.name() == other.driver.name()
-            && (self.device.args().eq(other.device.args())
+            && (self.device.has_arguments_of(&other.device)
                 || self.driver.can_follow(&other.args, &self.args))
     }
 

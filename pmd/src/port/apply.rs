@@ -2,7 +2,7 @@
 
 use super::{Phase, State};
 use crate::base::error::refuse;
-use crate::driver::{ArgKind, GuardedDevice, Host};
+use crate::driver::{GuardedDevice, Host};
 use crate::plan::PortPlan;
 use crate::{Pool, Result};
 
@@ -37,7 +37,7 @@ impl State {
         self.check_open()?;
         if self.phase != Phase::Stopped {
             return refuse(format!("{} is started", self.plan.name), "stop it first");
-        } else if self.has_files() {
+        } else if self.plan.args.has_files() {
             return refuse(
                 format!("a reset would begin the files of {} anew", self.plan.name),
                 "close it, and attach it again",
@@ -47,13 +47,6 @@ impl State {
         let device = self.plan.open(host);
         self.failure = device.as_ref().err().cloned();
         device.map(|device| self.insert_device(device))
-    }
-
-    fn has_files(&self) -> bool {
-        self.plan
-            .args
-            .given()
-            .any(|(arg, _)| matches!(arg.kind, ArgKind::InputFile | ArgKind::OutputFile))
     }
 
     /// Closes the device that [`apply`](Self::apply) replaced, if any. Fails if its files lack packets.
@@ -69,7 +62,7 @@ impl State {
         let has_interface = self.is_started() && self.plan.driver.follows_interface();
         self.stop_for_restart();
         let device = self.release_device();
-        (has_interface || self.has_files()).then_some(device)
+        (has_interface || self.plan.args.has_files()).then_some(device)
     }
 
     fn attach_device(&mut self, change: PortChange, starts: bool, host: &mut Host) -> Result<()> {

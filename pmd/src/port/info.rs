@@ -1,7 +1,7 @@
 //! What a port says about itself.
 
 use super::{Phase, Port};
-use crate::driver::{Duplex, FilterBy, Input};
+use crate::driver::{BondStatus, Duplex, FilterBy, Input};
 use crate::header::MacAddr;
 use crate::port::queue::{RxSlot, TxSlot};
 use crate::{Error, PortConfig, Steering};
@@ -96,6 +96,11 @@ impl Port {
     /// [speed](PortInfo::link_speed) is invented.
     pub fn card(&self) -> Option<String> {
         self.state().device.card()
+    }
+
+    /// Its mode and its members, if it is a bond.
+    pub fn bond(&self) -> Option<BondStatus> {
+        self.state().device.bond()
     }
 }
 

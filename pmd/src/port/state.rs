@@ -11,8 +11,8 @@ use super::{History, LiveStatus, PortStats, wiring};
 use crate::base::busy_retry::BusyRetry;
 use crate::capture::Session;
 use crate::driver::{
-    Device, DeviceCounters, FilterBy, GuardedDevice, Handover, Health, Ledger, Queues, Setup,
-    Status,
+    BondStatus, Device, DeviceCounters, FilterBy, GuardedDevice, Handover, Health, Ledger, Queues,
+    Setup, Status,
 };
 use crate::plan::{PortPlan, check_memory};
 use crate::port::queue::{RxSlot, TxSlot};
@@ -152,7 +152,11 @@ impl State {
         while self.device.is_disconnecting() && self.device.service().is_ok() {
             std::thread::sleep(Duration::from_millis(1));
         }
-        let last_state = Closed { status: self.status(), counters: self.device.counters() };
+        let last_state = Closed {
+            status: self.status(),
+            counters: self.device.counters(),
+            bond: self.device.bond(),
+        };
         std::mem::replace(
             &mut self.device,
             GuardedDevice::new(&self.plan.name, Box::new(last_state)),
@@ -371,6 +375,7 @@ fn closed() -> Error {
 struct Closed {
     status: Status,
     counters: DeviceCounters,
+    bond: Option<BondStatus>,
 }
 
 impl Device for Closed {
@@ -380,6 +385,10 @@ impl Device for Closed {
 
     fn start(&mut self, _: Setup<'_>) -> Result<Queues> {
         Err(closed())
+    }
+
+    fn bond(&mut self) -> Option<BondStatus> {
+        self.bond.clone()
     }
 
     fn counters(&mut self) -> DeviceCounters {

@@ -8,6 +8,7 @@ use super::snapshot::{self, Snapshot, Totals};
 use super::worker_set::{Answer, ForwardTotals, add_streams};
 use super::{Outline, PortEntry, Shared, outputs, printable};
 use crate::base::lock::lock;
+use crate::driver::MemberStatus;
 use crate::flow::{Action, Place};
 use crate::{Counts, Error, Pages, Pool, Port, Result, Steering, WorkerConfig};
 
@@ -177,6 +178,25 @@ fn port(port: &Port, entry: &PortEntry, all: &[Port]) -> snapshot::Port {
         rules_in_device: in_device,
         rules_in_software: rules.len() - in_device,
         extra: stats.extra.into_iter().collect(),
+        members: port.bond().into_iter().flat_map(|bond| bond.members).map(member).collect(),
+    }
+}
+
+fn member(status: MemberStatus) -> snapshot::Member {
+    let MemberStatus { name, driver, state, link_changes, failure, partner, rx, tx } = status;
+    snapshot::Member {
+        name,
+        driver: driver.to_owned(),
+        state: state.name().to_owned(),
+        error: failure.map(|failure| failure.to_string()),
+        partner: partner.map(|partner| partner.to_string()),
+        link_changes,
+        rx_packets: rx.packets,
+        rx_bytes: rx.bytes,
+        rx_dropped: rx.dropped,
+        tx_packets: tx.packets,
+        tx_bytes: tx.bytes,
+        tx_dropped: tx.dropped,
     }
 }
 

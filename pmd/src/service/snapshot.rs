@@ -96,6 +96,39 @@ pub struct Port {
     pub unmatched: u64,
     /// The device's own counters.
     pub extra: BTreeMap<String, u64>,
+    /// Its members, if it is a bond.
+    pub members: Vec<Member>,
+}
+
+/// One member of a bond. Its counts are since it joined, and have LACPDUs and copies in them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "config", derive(serde::Serialize, serde::Deserialize), serde(default))]
+#[non_exhaustive]
+pub struct Member {
+    /// Its name.
+    pub name: String,
+    /// Its driver.
+    pub driver: String,
+    /// `active`, `standby`, `returning`, `negotiating`, `down` or `failed`.
+    pub state: String,
+    /// Why it has failed for good, if it has.
+    pub error: Option<String>,
+    /// The address of the system that answers its LACPDUs.
+    pub partner: Option<String>,
+    /// The times that its link went down or came up.
+    pub link_changes: u64,
+    /// Packets that it received.
+    pub rx_packets: u64,
+    /// Their bytes.
+    pub rx_bytes: u64,
+    /// Packets that it lost, or that were dropped because it did not collect.
+    pub rx_dropped: u64,
+    /// Packets that it sent.
+    pub tx_packets: u64,
+    /// Their bytes.
+    pub tx_bytes: u64,
+    /// Packets that it took and lost, and copies that it missed.
+    pub tx_dropped: u64,
 }
 
 /// The counts of a port or a queue, in one direction.

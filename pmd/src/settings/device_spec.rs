@@ -11,14 +11,18 @@ use crate::{Error, Result};
 pub struct DeviceSpec {
     name: String,
     args: Vec<(String, Option<String>)>,
+    /// The members of a bond that have arguments.
+    members: Vec<Self>,
     /// What `secret_file` held. Every change makes a new plan, and by then a pipe is empty and a file may be gone.
     secret: Arc<OnceLock<String>>,
 }
 
 impl DeviceSpec {
+    pub(crate) const MEMBER: &str = "member";
+
     /// A device with no arguments.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), args: Vec::new(), secret: Arc::default() }
+        Self { name: name.into(), args: Vec::new(), members: Vec::new(), secret: Arc::default() }
     }
 
     /// Adds an argument. Unlike in the parsed form, the value may contain commas.
@@ -26,6 +30,29 @@ impl DeviceSpec {
     pub fn with(mut self, key: impl Into<String>, value: impl Display) -> Self {
         self.args.push((key.into(), Some(value.to_string())));
         Self { secret: Arc::default(), ..self }
+    }
+
+    /// Adds a member to a bond.
+    #[must_use]
+    pub fn with_member(mut self, member: Self) -> Self {
+        self.args.push((Self::MEMBER.to_owned(), Some(member.name.clone())));
+        self.members.extend((!member.args.is_empty()).then_some(member));
+        self
+    }
+
+    /// The members of a bond, in order.
+    pub fn members(&self) -> impl Iterator<Item = Self> {
+        let names = self.args().filter_map(|(key, name)| name.filter(|_| key == Self::MEMBER));
+        names.map(|name| self.member_named(name).cloned().unwrap_or_else(|| Self::new(name)))
+    }
+
+    fn member_named(&self, name: &str) -> Option<&Self> {
+        self.members.iter().find(|member| member.name == name)
+    }
+
+    /// Whether the two differ at most in their own names.
+    pub(crate) fn has_arguments_of(&self, other: &Self) -> bool {
+        (&self.args, &self.members) == (&other.args, &other.members)
     }
 
     /// Adds the arguments of another, as they were given.
@@ -71,7 +98,7 @@ impl DeviceSpec {
 
 impl PartialEq for DeviceSpec {
     fn eq(&self, other: &Self) -> bool {
-        (&self.name, &self.args) == (&other.name, &other.args)
+        self.name == other.name && self.has_arguments_of(other)
     }
 }
 
@@ -82,6 +109,15 @@ impl fmt::Debug for DeviceSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)?;
         for (key, value) in self.args() {
+            let member = value.filter(|_| key == Self::MEMBER).and_then(|it| self.member_named(it));
+            if let Some(member) = member {
+                let text = format!("{member:?}");
+                write!(f, ",{key}={})", text.replacen(',', "(", 1))?;
+                if text.ends_with('…') {
+                    return Ok(());
+                }
+                continue;
+            }
             match value {
                 _ if key == "secret" => return f.write_str(",secret=…"),
                 Some(value) => write!(f, ",{key}={value}")?,
@@ -103,10 +139,35 @@ impl FromStr for DeviceSpec {
                     .with_remedy("write it like `net_pcap0,rx_pcap=in.pcap`")
             },
         )?;
-        let args = parts.filter(|part| !part.is_empty()).map(|part| match part.split_once('=') {
-            Some((key, value)) => (key.to_owned(), Some(value.to_owned())),
-            None => (part.to_owned(), None),
-        });
-        Ok(Self { args: args.collect(), ..Self::new(name) })
+        let mut device = Self::new(name);
+        while let Some(part) = parts.find(|part| !part.is_empty()) {
+            match part.split_once('=') {
+                // DPDK wrote `slave` until 23.11.
+                Some((Self::MEMBER | "slave", member)) if name.contains("_bond") => {
+                    device = device.with_member(member_from(member, &mut parts)?);
+                }
+                Some((key, value)) => device.args.push((key.to_owned(), Some(value.to_owned()))),
+                None => device.args.push((part.to_owned(), None)),
+            }
+        }
+        Ok(device)
     }
+}
+
+/// Reads `NAME` or `NAME(KEY=VALUE,…)`, which begins with `first` and may go on in the `rest` of the parts.
+fn member_from<'a>(first: &'a str, rest: &mut dyn Iterator<Item = &'a str>) -> Result<DeviceSpec> {
+    let Some((name, first)) = first.split_once('(') else { return Ok(DeviceSpec::new(first)) };
+    let mut member = DeviceSpec::new(name);
+    for part in std::iter::once(first).chain(rest) {
+        let last = part.strip_suffix(')');
+        let argument = Some(last.unwrap_or(part)).filter(|text| !text.is_empty());
+        member = member.with_all(argument.map(|text| {
+            text.split_once('=').map_or((text, None), |(key, value)| (key, Some(value)))
+        }));
+        if last.is_some() {
+            return Ok(member);
+        }
+    }
+    Err(Error::config(format!("the arguments of the member `{name}` have no `)`"))
+        .with_remedy("write it like `member=net_af_packet0(iface=eth1)`"))
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 use super::fwd_stream::FwdStream;
 use super::shares::Shares;
 use super::{Forward, Wait};
-use crate::driver::ArgKind;
 use crate::header::ether_type;
 use crate::plan::{self, Edits};
 use crate::port::LiveStatus;
@@ -43,10 +42,7 @@ impl Branch {
         for &(position, _) in &planned.outputs {
             let (stream, wait) = streams[position].planned();
             let port = stream.home_port();
-            let is_file = runtime.plan().ports[port]
-                .args
-                .given()
-                .any(|(arg, _)| arg.kind == ArgKind::OutputFile);
+            let is_file = runtime.plan().ports[port].args.writes_only_files();
             outputs.push(Outlet {
                 stream: position,
                 origin: streams[position].origins.add(planned.forward),

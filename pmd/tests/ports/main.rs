@@ -2,6 +2,8 @@
 
 mod af_xdp;
 mod af_xdp_isolation;
+mod bonding;
+mod bonding_lacp;
 mod cards;
 mod children;
 mod iavf;

@@ -37,6 +37,7 @@ soak! {
     soak_pcap_interface: Scenario::veth("net_pcap", "");
     soak_af_packet: Scenario::veth("net_af_packet", ",qpairs=2");
     soak_af_xdp: Scenario::veth("net_af_xdp", "");
+    soak_bond: Scenario::bonds();
     soak_tap: Scenario::taps();
     soak_memif: Scenario::memif("role=client", "role=server");
     soak_memif_zero_copy: Scenario::memif("role=server", "zero-copy=yes");

@@ -1,7 +1,9 @@
 //! A scenario for each driver: its two ports, and the faults that apply. Each runs in a process of its own.
 
 use pollmode_testbed::host::{self, Requirement, run};
-use pollmode_testbed::network::{isolate, joined_taps, own_loopback, socket_name, veth};
+use pollmode_testbed::network::{
+    bonds_over_veths, isolate, joined_taps, own_loopback, socket_name, veth,
+};
 use pollmode_testbed::{azure, guest, softnic, softvf};
 use tempfile::TempDir;
 
@@ -112,6 +114,11 @@ impl Scenario {
         // A veth refuses a jumbo MTU while it has an XDP program.
         let mtu = Vec::from_iter((driver != "net_af_xdp").then_some(LargerMtu));
         Ok(Self::new(devices, &[&REPLACEMENTS, &on_interfaces(), &mtu]))
+    }
+
+    pub fn bonds() -> Requirement<Self> {
+        let [sender, receiver] = host::alone().and_then(|()| bonds_over_veths("mode=2"))?;
+        Ok(Self::new([receiver, sender], &[&REPLACEMENTS, &[RestartUnderTraffic, LargerMtu]]))
     }
 
     pub fn taps() -> Requirement<Self> {

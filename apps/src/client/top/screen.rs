@@ -31,6 +31,7 @@ pub fn lines(
     let mut pools = stats::pools(&rates.now);
     pools.fit(width, &["PORTS", "MiB", "PAGES"]);
     let plain = [
+        stats::members(&rates.now),
         drops(rates, width),
         stats::matches(&rates.now),
         stats::outputs(&rates.now),

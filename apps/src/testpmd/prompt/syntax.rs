@@ -26,13 +26,14 @@ enum Kind {
 impl Kind {
     fn of(name: &str) -> Option<Self> {
         Some(match name {
-            "PORT" => Self::Text("a port", |word| number(word).is_some()),
+            "PORT" | "MEMBER" => Self::Text("a port", |word| number(word).is_some()),
             "QUEUE" => Self::Text("a queue", |word| number(word).is_some()),
             "LEVEL" => Self::Number(0, u8::MAX.into()),
             "BURST" => Self::Number(1, pollmode::limits::MAX_BURST as u64),
             "N" | "VLAN" | "MSS" => Self::Number(0, u16::MAX.into()),
             "LENGTH" => Self::Number(64, u16::MAX.into()),
-            "ID" | "TIMES" | "MICROSECONDS" => Self::Number(0, u32::MAX.into()),
+            "BONDMODE" => Self::Number(0, 4),
+            "ID" | "TIMES" | "MICROSECONDS" | "MILLISECONDS" => Self::Number(0, u32::MAX.into()),
             "MODE" => Self::Keyword(Mode::value_variants().iter().map(Mode::to_string).collect()),
             "TYPE" => {
                 Self::Keyword(RssFields::NAMES.iter().map(|(name, _)| (*name).to_owned()).collect())

@@ -11,7 +11,7 @@ use pollmode_testbed::{eventually, require};
 use super::{CONFIGS, Cables};
 use crate::process::{Folder, POLLMODE, Running};
 
-fn start(folder: &Folder, example: &str, variables: &str) -> Running {
+pub(super) fn start(folder: &Folder, example: &str, variables: &str) -> Running {
     fs::copy(format!("{CONFIGS}/{example}.toml"), folder.path("main.toml")).unwrap();
     folder
         .spawn_program("env", &format!("{variables} {POLLMODE} run main.toml"))
@@ -49,6 +49,7 @@ jsonschema.validate(tomllib.loads(sys.stdin.read()), schema)";
         python.close_stdin().wait().status
     };
     let examples = [
+        "bonded-uplink",
         "bridge",
         "capture-splitter",
         "connectx-rss",

@@ -2,6 +2,7 @@
 
 mod bad_files;
 mod blocked_log;
+mod bonds;
 mod capture;
 mod dump;
 mod encodings;

@@ -23,6 +23,7 @@ fn working(driver: &str) -> (&'static str, &'static str) {
     match driver {
         "af_packet" | "af_xdp" => (",iface=near", ""),
         "vdev_netvsc" => (",iface=near,force=1", ""),
+        "bonding" => (",member=net_null1,member=net_af_packet1(iface=near)", ""),
         "pcap" => (",rx_pcap=in.pcap,tx_pcap=out.pcap", ""),
         "memif" => (",socket=link", "--vdev net_memif1,socket=link,role=server"),
         "vhost" => (",iface=link", "--vdev net_virtio_user1,path=link"),

@@ -93,6 +93,11 @@ pub(super) fn read_all<'a>(
 fn ends<'a>(forward: Node<'a>, key: &str, ports: &[PortDraft<'_>]) -> Located<Vec<End<'a>>> {
     let mut ends: Vec<End<'a>> = Vec::new();
     for node in forward.items_of(key) {
+        let text = node.text().unwrap_or_default();
+        if let Some(bond) = ports.iter().find(|port| port.has_member(text)) {
+            let cause = format!("`{text}` is a member of the bond `{}`", bond.entry.name);
+            return node.refuse(cause, "name the bond");
+        }
         let names = ports.iter().map(|port| port.entry.name.as_str());
         let port = value_type::choose(node, "port", names)?;
         if ends.iter().any(|&(earlier, _)| earlier == port) {

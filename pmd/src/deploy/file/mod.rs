@@ -4,6 +4,7 @@ mod branch;
 mod expand;
 mod forward;
 mod keys;
+mod members;
 mod memory;
 mod node;
 mod placement;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::node::{Located, Node};
 use super::source::Source;
 use super::value_type::{self, ValueType};
-use super::{keys, steering};
+use super::{keys, members, steering};
 use crate::base::paths;
 use crate::driver::{Arg, ArgKind, Driver, Drivers, read_secret, secret_given_twice};
 use crate::flow::Rule;
@@ -28,6 +28,8 @@ pub(super) struct PortDraft<'a> {
     is_target: bool,
     driver: Arc<dyn Driver>,
     device: DeviceSpec,
+    /// The tables and the drivers of a bond's members.
+    members: Vec<(Node<'a>, Arc<dyn Driver>)>,
 }
 
 /// The arguments that are keys of a port.
@@ -50,8 +52,9 @@ pub(super) fn read_all<'a>(
     if ports.entries().is_empty() {
         return ports.refuse("there are no ports", "add a table for each, under `[ports.NAME]`");
     }
-    let names: Vec<_> = ports.entries().iter().map(|node| node.key).collect();
-    let drafts = ports.entries().into_iter().map(|node| read(node, &names, drivers, source));
+    let (members, tables) = members::apart(ports)?;
+    let names: Vec<_> = tables.iter().map(|node| node.key).collect();
+    let drafts = tables.into_iter().map(|node| read(node, &names, &members, drivers, source));
     let mut drafts = drafts.collect::<Located<Vec<_>>>()?;
     let rules = drafts.iter().flat_map(|draft| &draft.entry.rules);
     for target in rules.filter_map(Rule::target).collect::<Vec<_>>() {
@@ -63,9 +66,41 @@ pub(super) fn read_all<'a>(
 fn read<'a>(
     node: Node<'a>,
     names: &[&str],
+    all_members: &[Node<'a>],
     drivers: &Drivers,
     source: &Source,
 ) -> Located<PortDraft<'a>> {
+    let queues = node.get("queues").and_then(Node::number).unwrap_or(1);
+    let (driver, mut device) = device_of(node, queues, drivers, source)?;
+    let mut members = Vec::new();
+    for table in members::of(node, all_members) {
+        let (its_driver, member) = device_of(table, queues, drivers, source)?;
+        device = device.with_member(member);
+        members.push((table, its_driver));
+    }
+    let (rules, rule_names) = steering::rules(node, queues, names)?;
+    let peer = node.get("peer_mac").map(steering::mac).transpose()?;
+    let entry = PortEntry { name: node.key.to_owned(), rules, rule_names, peer, is_ring: false };
+    Ok(PortDraft {
+        node,
+        entry,
+        queues,
+        receives: false,
+        senders: 0,
+        is_target: false,
+        driver,
+        device,
+        members,
+    })
+}
+
+/// The device that a table describes.
+fn device_of(
+    node: Node<'_>,
+    queues: u16,
+    drivers: &Drivers,
+    source: &Source,
+) -> Located<(Arc<dyn Driver>, DeviceSpec)> {
     if !node.value().is_table() || node.key.is_empty() {
         return node
             .refuse_key("a port needs a name and a table", "put its keys under `[ports.NAME]`");
@@ -77,14 +112,15 @@ fn read<'a>(
         return count.refuse_key(format!("`{}` is not a key here", count.key), "write `queues`");
     }
     value_type::check_table(node, keys::PORT, &keys_of(&*driver))?;
-    let queues = node.get("queues").and_then(Node::number).unwrap_or(1);
 
     let mut given = Vec::new();
     for entry in node.entries() {
         if entry.key == Arg::SECRET_FILE.name {
             // As an argument, so that a reload sees another secret as another device.
             given.push(("secret", secret_from(entry, node, source)?));
-        } else if let Some(arg) = arguments_of(&*driver).find(|arg| arg.key() == entry.key) {
+        } else if let Some(arg) =
+            arguments_of(&*driver).find(|arg| arg.key() == entry.key && **arg != Arg::MEMBER)
+        {
             for item in if arg.repeats { entry.items() } else { vec![entry] } {
                 given.push((arg.name, value_of(arg, item, source)?));
             }
@@ -115,19 +151,7 @@ fn read<'a>(
         };
     }
 
-    let (rules, rule_names) = steering::rules(node, queues, names)?;
-    let peer = node.get("peer_mac").map(steering::mac).transpose()?;
-    let entry = PortEntry { name: node.key.to_owned(), rules, rule_names, peer, is_ring: false };
-    Ok(PortDraft {
-        node,
-        entry,
-        queues,
-        receives: false,
-        senders: 0,
-        is_target: false,
-        driver,
-        device,
-    })
+    Ok((driver, device))
 }
 
 /// The driver, and the arguments that a PCI address stands for.
@@ -215,6 +239,11 @@ impl PortDraft<'_> {
         plan.map_err(|error| node.error(error))
     }
 
+    /// Whether it is a bond that has a member of this name.
+    pub(super) fn has_member(&self, name: &str) -> bool {
+        self.members.iter().any(|(table, _)| table.key == name)
+    }
+
     fn sends(&self) -> bool {
         self.senders > 0 || self.is_target
     }
@@ -226,9 +255,14 @@ impl PortDraft<'_> {
         if !self.receives && !sends {
             return self.node.refuse(never_polled, "name it in a `[[forward]]`, or remove it");
         }
-        let keys =
-            |kind| arguments_of(&*self.driver).filter(move |arg| arg.kind == kind).map(Arg::key);
-        if !sends && let Some(key) = keys(ArgKind::OutputFile).find_map(|key| self.node.get(&key)) {
+        let file_key = |kind| {
+            let members = self.members.iter().map(|(table, driver)| (*table, driver));
+            std::iter::once((self.node, &self.driver)).chain(members).find_map(|(table, driver)| {
+                let mut files = arguments_of(&**driver).filter(|arg| arg.kind == kind);
+                files.find_map(|arg| table.get(&arg.key()))
+            })
+        };
+        if !sends && let Some(key) = file_key(ArgKind::OutputFile) {
             return key.refuse_key(
                 format!("nothing is sent to port `{name}`, so this file would only be emptied"),
                 format!("name the port in a `to`, or leave `{}` out", key.key),
@@ -247,9 +281,9 @@ impl PortDraft<'_> {
                 )
             };
         }
-        let mut inputs = keys(ArgKind::InputFile).chain(FOR_RECEIVING.map(str::to_owned));
+        let for_receiving = || FOR_RECEIVING.iter().find_map(|key| self.node.get(key));
         if !self.receives
-            && let Some(key) = inputs.find_map(|key| self.node.get(&key))
+            && let Some(key) = file_key(ArgKind::InputFile).or_else(for_receiving)
             && key.value().as_bool() != Some(false)
         {
             let remedy = format!("name it in a `from`, or leave `{}` out", key.key);

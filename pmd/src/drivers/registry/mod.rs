@@ -77,7 +77,10 @@ impl Drivers {
         }
         let rest = name.strip_prefix("net_").or_else(|| name.strip_prefix("eth_"));
         let rest = rest.or(name.starts_with("virtio_").then_some(name)).unwrap_or_default();
-        let matching = self.0.iter().filter(|driver| rest.starts_with(driver.name()));
+        // DPDK's guide has `net_bond0` and `eth_bond0` too.
+        let is_alias = |driver: &str| driver == "bonding" && rest.starts_with("bond");
+        let is_named = |driver: &str| rest.starts_with(driver) || is_alias(driver);
+        let matching = self.0.iter().filter(|driver| is_named(driver.name()));
         matching.max_by_key(|driver| driver.name().len()).cloned().ok_or_else(|| {
             let known: Vec<_> =
                 self.iter().map(|driver| format!("net_{}", driver.name())).collect();

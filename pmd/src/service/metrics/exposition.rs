@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
-use crate::service::snapshot::{Forward, Port, Snapshot, Totals};
+use crate::driver::MemberState;
+use crate::service::snapshot::{Forward, Member, Port, Snapshot, Totals};
 
 /// A sample's labels, as they are written after its name.
 type Labels = String;
@@ -15,6 +16,7 @@ pub(super) fn of(snapshot: &Snapshot) -> String {
     page.traffic("rx", "received", &snapshot.ports, |port| (&port.rx, &port.rx_queues));
     page.traffic("tx", "sent", &snapshot.ports, |port| (&port.tx, &port.tx_queues));
     page.ports(&snapshot.ports);
+    page.members(&snapshot.ports);
     page.rules(&snapshot.ports);
     page.work(snapshot);
     page.steering(snapshot);
@@ -153,6 +155,31 @@ impl Page {
         });
     }
 
+    fn members(&mut self, ports: &[Port]) {
+        let (mut members, mut states) = (Vec::new(), Vec::new());
+        for Port { name, members: own, .. } in ports {
+            for member in own {
+                members.push((labels([("port", name), ("member", &member.name)]), member));
+                for state in MemberState::ALL.iter().map(|state| state.name()) {
+                    let labels =
+                        labels([("port", name), ("member", &member.name), ("state", &state)]);
+                    states.push((labels, u8::from(member.state == state)));
+                }
+            }
+        }
+        self.family("member_state", "1 for the state that a member of a bond is in.", states);
+        let mut count = |what: &str, help: &str, count: fn(&Member) -> u64| {
+            self.each(&members, &format!("member_{what}_total"), help, count);
+        };
+        count("link_changes", "Times that its link went down or came up.", |it| it.link_changes);
+        count("rx_packets", "Packets that a member received.", |it| it.rx_packets);
+        count("rx_bytes", "Bytes that it received, without FCS.", |it| it.rx_bytes);
+        count("rx_drops", "Packets that it lost, or did not collect.", |it| it.rx_dropped);
+        count("tx_packets", "Packets that a member sent.", |it| it.tx_packets);
+        count("tx_bytes", "Bytes that it sent, without FCS.", |it| it.tx_bytes);
+        count("tx_drops", "Packets that it lost, and copies that it missed.", |it| it.tx_dropped);
+    }
+
     fn rules(&mut self, ports: &[Port]) {
         let (mut places, mut rules) = (Vec::new(), Vec::new());
         for port in ports {
@@ -276,7 +303,7 @@ impl Page {
 
 #[test]
 fn every_metric_stays() {
-    use crate::service::snapshot::{Channel, Pool, Rule, Worker};
+    use crate::service::snapshot::{Channel, Output, Pool, Rule, Worker};
 
     let (totals, named) =
         (Totals::new(crate::Counts::default(), []), BTreeMap::from([(String::new(), 1)]));
@@ -288,11 +315,18 @@ fn every_metric_stays() {
         tx_queues: queues,
         rules: vec![Rule::default()],
         extra: ["tx_files_written", "tx_files_deleted"].map(|name| (name.into(), 1)).into(),
+        members: vec![Member::default()],
         ..Port::default()
     };
     let page = of(&Snapshot {
         ports: vec![port],
-        forwards: vec![Forward { discards: named.clone(), counters: named, ..Forward::default() }],
+        forwards: vec![Forward {
+            discards: named.clone(),
+            counters: named,
+            filter: Some(String::new()),
+            outputs: vec![Output::default()],
+            ..Forward::default()
+        }],
         workers: vec![Worker::default()],
         pools: vec![Pool::default()],
         channels: vec![Channel::default()],

@@ -1,5 +1,6 @@
 //! Finding a line's command, and running it.
 
+mod bonding;
 mod control;
 mod filters;
 mod flow;
@@ -23,6 +24,7 @@ use super::error::{CommandError, CommandResult};
 use super::syntax::{Arguments, Mismatch, next_word};
 use super::unsupported;
 use crate::console;
+use crate::testpmd::bonds;
 use crate::testpmd::session::Session;
 
 /// A line that has a command's syntax.
@@ -96,7 +98,12 @@ fn reply(text: impl Display) -> CommandResult {
 
 fn port_by_id(session: &Session<'_>, id: u64, span: Range<usize>) -> Result<Port, CommandError> {
     let port = usize::try_from(id).ok().and_then(|id| session.runtime.ports().get(id));
-    port.filter(|port| port.info().phase != Phase::Closed).cloned().ok_or_else(|| {
+    let port = port.filter(|port| port.info().phase != Phase::Closed);
+    if port.is_some_and(|port| bonds::is_holder(&port.info().name)) {
+        let headline = format!("Please remove port {id} from bonding device.");
+        return Err(CommandError::new(headline, "it is a member; name its bond").at(span));
+    }
+    port.cloned().ok_or_else(|| {
         let valid = session.ports().iter().map(|port| format!("{} ", port.id())).join("");
         let advice = format!("The valid ports array is [ {valid}]");
         CommandError::new(format!("Invalid port {id}"), advice).at(span)

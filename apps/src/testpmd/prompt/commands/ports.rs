@@ -1,9 +1,10 @@
 //! The life cycle of ports, and the settings that need a restart.
 
-use pollmode::{DeviceSpec, Error, Phase, Port, PortConfig, Rss};
+use pollmode::{DeviceSpec, Error, Phase, Port, PortConfig, PortId, Rss};
 
 use super::{Arguments, CommandError, CommandResult, Session, port, ports, reply};
 use crate::console;
+use crate::testpmd::bonds;
 use crate::testpmd::port_record::PortRecord;
 use crate::testpmd::settings::{FRAMING, Settings};
 
@@ -77,9 +78,13 @@ fn require_stopped(ports: &[Port], headline: impl Fn(usize) -> String) -> Comman
 }
 
 fn close_port(session: &mut Session<'_>, port: &Port) -> CommandResult {
-    let (result, id, selection) = (port.close(), port.id(), &mut session.settings.ports);
-    selection.count -= usize::from(selection.chosen().contains(&id));
-    selection.listed.retain(|&listed| listed != id);
+    let (mut result, id) = (port.close(), port.id());
+    // As in DPDK, a bond's members are closed with it.
+    for member in port.bond().iter().flat_map(|bond| &bond.members) {
+        let holder = bonds::holder_of(&session.runtime, &member.name);
+        result = result.and(holder.map_or(Ok(()), Port::close));
+    }
+    session.settings.ports.remove(&id);
     session.settings.outputs.remove(&id);
     session.settings.queue_csums.retain(|queue, _| queue.port != id);
     session.port_states.remove(&id);
@@ -96,22 +101,26 @@ pub fn attach(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult 
     }
     console::print("Attaching a new port...\n");
     for device in session.runtime.config().drivers.ports_of(device).map_err(failed)? {
-        let id = session.runtime.attach(device, session.settings.port.clone()).map_err(failed)?;
-        let selection = &mut session.settings.ports;
-        selection.count += usize::from(selection.count == selection.listed.len());
-        selection.listed.push(id);
-        // If this fails, the port keeps a pool of its own, which works too.
-        if session.started().is_none()
-            && session.apply(session.runtime.config(), session.settings.clone()).is_err()
-        {
-            log::debug!("port {id} cannot share a pool");
-        }
+        let id = add(session, device).map_err(failed)?;
         console::print(format_args!(
             "Port {id} is attached. Now total ports is {}\n",
             session.ports().len()
         ));
     }
     reply("Done\n")
+}
+
+/// Opens `device` as a stopped port, and has it forward if all others do.
+pub(super) fn add(session: &mut Session<'_>, device: DeviceSpec) -> pollmode::Result<PortId> {
+    let id = session.runtime.attach(device, session.settings.port.clone())?;
+    session.settings.ports.add(id);
+    // If this fails, the port keeps a pool of its own, which works too.
+    if session.started().is_none()
+        && session.apply(session.runtime.config(), session.settings.clone()).is_err()
+    {
+        log::debug!("port {id} cannot share a pool");
+    }
+    Ok(id)
 }
 
 pub fn reset(session: &mut Session<'_>, args: &Arguments<'_>) -> CommandResult {

@@ -1,8 +1,8 @@
 //! Every command. Parsing, `help`, completion and the manual's table all follow from this.
 
 use super::{
-    Arguments, CommandResult, Session, control, filters, flow, flow_control, forwarding, offloads,
-    ports, queues, rss, show,
+    Arguments, CommandResult, Session, bonding, control, filters, flow, flow_control, forwarding,
+    offloads, ports, queues, rss, show,
 };
 
 pub struct Command {
@@ -113,6 +113,18 @@ commands! {
     "flow aged PORT [destroy]" => flow::aged, "List the rules that have aged, and perhaps remove them";
     "set vxlan|vxlan-with-vlan|vxlan-tos-ttl|raw_encap|raw_decap HEADERS" => flow::store_headers, "Store headers for the actions of later rules";
     "flow isolate PORT 0|1|false|true" => flow::isolate, "Receive only what rules send to a queue";
+
+    "create bonding|bonded device BONDMODE N" => bonding::create, "Make a bond with no members. The socket `N` is ignored";
+    "add bonding member|slave MEMBER PORT" => bonding::add_member, "Hand a port's device to a bond";
+    "remove bonding member|slave MEMBER PORT" => bonding::remove_member, "Make it a stopped port again";
+    "set bonding mode BONDMODE PORT" => bonding::mode, "Choose round-robin (0), active-backup (1), balance (2), broadcast (3) or 802.3ad (4)";
+    "set bonding primary MEMBER PORT" => bonding::primary, "Choose the member that active-backup returns to";
+    "set bonding mac_addr PORT MAC" => bonding::address, "Set a bond's address";
+    "set bonding balance_xmit_policy PORT l2|l23|l34" => bonding::xmit_policy, "Choose the headers that choose a member";
+    "set bonding agg_mode PORT stable|bandwidth|count" => bonding::agg_mode, "Choose how 802.3ad chooses among partners";
+    "set bonding mon_period PORT MILLISECONDS" => bonding::monitoring, "Nothing: links are always checked every 50 ms";
+    "set bonding lacp dedicated_queues PORT enable|disable" => bonding::dedicated_queues, "Nothing: LACP never depends on polling";
+    "show bonding config PORT" => bonding::show, "Show a bond's mode and its members";
 }
 
 #[cfg(test)]

@@ -3,7 +3,6 @@
 //! It receives from both, and sends on the primary while that has a link. The port restarts to add or remove the
 //! primary's queues, and the fallback listens throughout. Nothing here knows what kind of device either is.
 
-mod counters;
 mod merge;
 mod primary;
 mod spread;
@@ -165,8 +164,8 @@ impl<H: Hotplug> Device for Failsafe<H> {
     fn counters(&mut self) -> DeviceCounters {
         let mut all = self.fallback.counters();
         let unspread = self.missed_before + self.spreader.as_ref().map_or(0, Spreader::missed);
-        counters::add(&mut all, DeviceCounters::new(Some(unspread)));
-        counters::add(&mut all, self.primary.counters());
+        all.add(DeviceCounters::new(Some(unspread)));
+        all.add(self.primary.counters());
         all
     }
 

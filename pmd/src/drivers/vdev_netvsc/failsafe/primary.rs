@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use super::counters;
 use crate::driver::{Device, DeviceCounters, Health, Queues, Setup};
 use crate::{Error, MacFilter, Result, logging};
 
@@ -141,15 +140,15 @@ impl<H: Hotplug> Primary<H> {
 
     fn close(&mut self) {
         if let Some(mut device) = self.device.take() {
-            counters::add(&mut self.past, device.counters());
+            self.past.add(device.counters());
         }
     }
 
     pub(super) fn counters(&mut self) -> DeviceCounters {
         let mut all = DeviceCounters::new(Some(0));
         all.extra.push(("removals".to_owned(), self.removals));
-        counters::add(&mut all, self.past.clone());
-        self.device.iter_mut().for_each(|device| counters::add(&mut all, device.counters()));
+        all.add(self.past.clone());
+        self.device.iter_mut().for_each(|device| all.add(device.counters()));
         all.extra.iter_mut().for_each(|(name, _)| *name = format!("{}_{name}", H::KIND));
         all
     }

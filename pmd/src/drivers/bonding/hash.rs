@@ -1,0 +1,85 @@
+//! Which member sends a frame, in the modes that balance. Both directions of a flow hash alike.
+
+use super::options::Policy;
+use super::roles::{self, Members};
+use crate::header::{Fragment, Layout};
+
+/// The member for each value of the hash.
+pub(super) struct Buckets([u8; 256]);
+
+impl Buckets {
+    /// Each of `count` members has its own buckets, and those of a member that is not `sending` go to the others.
+    /// So a loss moves no flow between the rest.
+    pub(super) fn new(count: usize, sending: Members) -> Self {
+        Self(std::array::from_fn(|bucket| {
+            let own = bucket % count.max(1);
+            // Each bucket ranks the others in an order of its own, so a second loss moves no more than the first.
+            let rank = |&other: &usize| {
+                ((bucket * 16 + other) as u32)
+                    .wrapping_mul(0x9e37_79b9)
+                    .rotate_left(15)
+                    .wrapping_mul(0x85eb_ca6b)
+            };
+            let stand_in = || roles::each(sending).max_by_key(rank).unwrap_or(own);
+            (if sending & 1 << own != 0 { own } else { stand_in() }) as u8
+        }))
+    }
+
+    #[inline(always)]
+    pub(super) fn member(&self, hash: u8) -> usize {
+        self.0[usize::from(hash)].into()
+    }
+}
+
+/// The exclusive or of all the bytes that `policy` names, as in DPDK. What is not IP has only its MAC addresses.
+#[inline(always)]
+pub(super) fn hash(policy: Policy, frame: &[u8]) -> u8 {
+    let macs = || frame.first_chunk::<12>().map_or(0, |macs| xor(macs));
+    let word = match policy {
+        Policy::L2 => macs(),
+        Policy::L23 => macs() ^ network(frame, false).unwrap_or(0),
+        Policy::L34 => network(frame, true).unwrap_or_else(macs),
+    };
+    let half = word ^ word >> 16;
+    (half ^ half >> 8) as u8
+}
+
+/// Only the first fragment has ports, so no fragment is hashed by them.
+#[inline(always)]
+fn network(frame: &[u8], with_ports: bool) -> Option<u32> {
+    if let Some(headers) = Layout::plain_ipv4(frame) {
+        return Some(xor(&headers[26..34]) ^ if with_ports { xor(&headers[34..]) } else { 0 });
+    }
+    let network = Layout::parse(frame)?.network?;
+    let ports = network.ports().filter(|_| with_ports && network.fragment == Fragment::Whole);
+    let ports = ports.and_then(|ports| frame.get(ports)).map_or(0, xor);
+    Some(xor(frame.get(network.addresses())?) ^ ports)
+}
+
+#[inline(always)]
+fn xor(bytes: &[u8]) -> u32 {
+    bytes.as_chunks().0.iter().fold(0, |sum, word| sum ^ u32::from_ne_bytes(*word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn losing_a_member_moves_only_its_buckets_and_spreads_them() {
+        for count in 2..=6 {
+            for before in 1..1 << count {
+                for lost in roles::each(before).filter(|lost| before != 1 << lost) {
+                    let after = before & !(1 << lost);
+                    let [old, new] = [before, after].map(|set| Buckets::new(count, set).0);
+                    assert!(old.iter().zip(new).all(|(&old, new)| old == new || old == lost as u8));
+                    let due = 256 / after.count_ones() as usize;
+                    for member in roles::each(after) {
+                        let share = new.iter().filter(|&&it| it == member as u8).count();
+                        assert!(share.abs_diff(due) <= due / 4, "{after:b}: {share}, not {due}");
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! One open member. It outlasts its bond when a reload replaces that, and so keeps its link, its partner and its counts.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::counts::SideCounts;
+use super::link::Link;
+use super::{lacp, needs};
+use crate::base::busy_retry::BusyRetry;
+use crate::base::panics;
+use crate::driver::{
+    GuardedDevice, Handover, Host, Input, Ledger, MemberCounts, MemberPlan, Needs, Queues, Setup,
+    Status, WeakMap,
+};
+use crate::header::MacAddr;
+use crate::{Burst, Caches, Error, MacFilter, Pool, PortConfig, PortId, Result, Rss, logging};
+
+/// How long the last LACPDU may take to leave.
+const LINGER: Duration = Duration::from_millis(100);
+
+pub(super) struct Member {
+    pub(super) plan: MemberPlan,
+    pub(super) device: GuardedDevice,
+    /// Its address before the bond gave it one.
+    pub(super) own_mac: MacAddr,
+    /// Its own, since a driver takes from a handover whatever is of its type.
+    pub(super) handover: Handover,
+    /// What its queues were last made for.
+    pub(super) needs: Option<Needs>,
+    pub(super) is_started: bool,
+    pub(super) failure: Option<Error>,
+    pub(super) link: Link,
+    pub(super) speed: Option<u32>,
+    /// Whether it was the one that active-backup last used.
+    pub(super) was_active: bool,
+    pub(super) received: SideCounts,
+    pub(super) sent: SideCounts,
+    pub(super) lacp: lacp::Port,
+    pub(super) inbox: lacp::Inbox,
+    /// What its device had missed at the last look.
+    missed: Option<u64>,
+    /// Its last settings and pool, for its last LACPDU.
+    last_setup: Option<(PortConfig, Pool)>,
+}
+
+/// The members that the ports of a runtime have open.
+#[derive(Default)]
+struct Open {
+    members: WeakMap<(PortId, Vec<(String, Option<String>)>), Mutex<Member>>,
+    /// For LACP's port numbers, which must not change when another member leaves.
+    count: u16,
+}
+
+impl Member {
+    /// Opens it, unless the bond that this port has now has it open.
+    pub(super) fn open(plan: &MemberPlan, host: &mut Host) -> Result<Arc<Mutex<Self>>> {
+        let described = std::iter::once((plan.device.name(), None)).chain(plan.device.args());
+        let described = described.map(|(key, value)| (key.to_owned(), value.map(str::to_owned)));
+        let key = (host.port, described.collect());
+        // Opening needs the host, which holds the map.
+        let mut open = std::mem::take(host.shared::<Open>());
+        let member = open.members.get(key, |_| {
+            let device = panics::catch(&plan.name, || plan.driver.open(&plan.args, host)).flatten();
+            let device = device.map_err(|error| error.about(&plan.name))?;
+            open.count = open.count % u16::MAX + 1;
+            let device = GuardedDevice::new(&plan.name, device);
+            Ok(Arc::new(Mutex::new(Self::new(plan, device, open.count))))
+        });
+        *host.shared() = open;
+        member
+    }
+
+    fn new(plan: &MemberPlan, mut device: GuardedDevice, number: u16) -> Self {
+        Self {
+            plan: plan.clone(),
+            own_mac: device.status().mac,
+            device,
+            handover: Handover::default(),
+            needs: None,
+            is_started: false,
+            failure: None,
+            link: Link::default(),
+            speed: None,
+            was_active: false,
+            received: SideCounts::default(),
+            sent: SideCounts::default(),
+            lacp: lacp::Port::new(number),
+            inbox: lacp::Inbox::default(),
+            missed: None,
+            last_setup: None,
+        }
+    }
+
+    /// Its device's. A file that has been read to its end can still be written, so its link counts as up.
+    pub(super) fn status(&mut self) -> Status {
+        let status = self.device.status();
+        let link_up = (status.link_up || status.input == Input::Ended) && self.failure.is_none();
+        Status { link_up, ..status }
+    }
+
+    /// What it has received, with what its device had no room for.
+    pub(super) fn rx_counts(&mut self) -> MemberCounts {
+        let (counts, missed) = (self.received.total(), self.device.counters().missed);
+        MemberCounts { dropped: counts.dropped + missed.unwrap_or(0), ..counts }
+    }
+
+    /// Whether its device has had no room for frames since the last call.
+    pub(super) fn has_missed_more(&mut self) -> bool {
+        let missed = self.device.counters().missed;
+        missed > std::mem::replace(&mut self.missed, missed)
+    }
+
+    /// Has it admit what `filter` does. That has the bond's address.
+    pub(super) fn set_filter(&mut self, filter: &MacFilter) -> Result<()> {
+        let set = self.device.set_filter(&self.own_filter(filter));
+        set.map(drop).map_err(|error| error.about(&self.plan.name))
+    }
+
+    fn own_filter(&self, filter: &MacFilter) -> MacFilter {
+        let mut own = filter.clone();
+        own.mac.take_if(|mac| *mac == self.own_mac);
+        own
+    }
+
+    pub(super) fn start(
+        &mut self,
+        config: &PortConfig,
+        pool: &Pool,
+        busy_retry: BusyRetry,
+    ) -> Result<Queues> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        self.set_filter(&config.filter)?;
+        let config = PortConfig { filter: self.own_filter(&config.filter), ..config.clone() };
+        let (needs, queues) =
+            self.start_device(&config, pool, busy_retry, &self.handover.clone())?;
+        (self.needs, self.is_started) = (Some(needs), true);
+        self.last_setup = Some((config, pool.clone()));
+        Ok(queues)
+    }
+
+    fn start_device(
+        &mut self,
+        port: &PortConfig,
+        pool: &Pool,
+        busy_retry: BusyRetry,
+        handover: &Handover,
+    ) -> Result<(Needs, Queues)> {
+        let mut needs = needs::of_member(&self.plan, port)?;
+        let about = |error: Error| error.about(&self.plan.name);
+        if needs.negotiates {
+            needs = self.device.capabilities(&needs).map_err(about)?.limit(&needs);
+        }
+        let queues = self.device.start(Setup { port, needs: &needs, pool, busy_retry, handover });
+        Ok((needs, queues.map_err(about)?))
+    }
+
+    /// Its queues have been closed and dropped.
+    pub(super) fn stop(&mut self) {
+        if std::mem::take(&mut self.is_started) {
+            self.device.stop();
+        }
+    }
+
+    /// Tells the partner of a stopped member to send it no more. The link may stay up, and the partner would then
+    /// lose traffic until its timeout, which is 90 seconds by default.
+    pub(super) fn leave_aggregate(&mut self) {
+        let farewell = self.lacp.leave(self.own_mac).zip(self.last_setup.take());
+        let Some((frame, (config, pool))) = farewell.filter(|_| self.failure.is_none()) else {
+            return;
+        };
+        let config = PortConfig { rx_queues: 0, tx_queues: 1, rss: Rss::Off, ..config };
+        let queues = match self.start_device(&config, &pool, BusyRetry::Off, &Handover::default()) {
+            Ok((_, queues)) => queues,
+            Err(error) => return logging::debug!("cannot send a last LACPDU: {error}"),
+        };
+        let send = |Queues { mut rx, mut tx }| {
+            let (mut burst, mut caches) = (Burst::new(1), Caches::default());
+            let (ledger, deadline) = (Ledger::default(), Instant::now() + LINGER);
+            caches.of(&pool).alloc_copy(&frame).into_iter().for_each(|it| drop(burst.push(it)));
+            for queue in tx.iter_mut().take(1) {
+                queue.transmit(&mut burst, &mut caches, &ledger);
+                while queue.reap(&mut caches, &ledger) && Instant::now() < deadline {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+            }
+            tx.iter_mut().for_each(|queue| queue.close(&ledger));
+            rx.iter_mut().for_each(|queue| queue.close(&ledger));
+        };
+        // The guard logs a panic, and the member's next service returns it.
+        let _ = self.device.guard().run(|| send(queues));
+        self.device.stop();
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.leave_aggregate();
+    }
+}

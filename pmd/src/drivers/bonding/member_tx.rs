@@ -1,0 +1,240 @@
+//! A member's transmit queue, with the packets that wait for it.
+//!
+//! The port counts each packet that it was given once. So the frames that the bond adds, which are LACPDUs,
+//! announcements and copies, are kept out of its ledger.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use pollmode_txq::{DEAD_AFTER, STAGED_BURST};
+
+use super::counts::QueueCounts;
+use crate::driver::{Handover, Ledger, Transmit};
+use crate::{Burst, Caches, Counts, DropReason, Mbuf};
+
+/// The most packets that wait for one member.
+pub(super) const STAGED: usize = STAGED_BURST;
+/// The most of the bond's own frames that do.
+pub(super) const OWN_FRAMES: usize = 4;
+
+/// Stands in for the queue of a member that is not started.
+pub(super) struct Unplugged;
+
+impl Transmit for Unplugged {
+    fn transmit(&mut self, _: &mut Burst, _: &mut Caches, _: &Ledger) {}
+
+    fn is_link_down(&mut self) -> bool {
+        true
+    }
+}
+
+pub(super) struct MemberTx {
+    pub(super) queue: Box<dyn Transmit>,
+    /// The port's packets, or copies of them.
+    pub(super) staged: Burst,
+    /// They go first, so that a full queue cannot starve LACP.
+    own_frames: Burst,
+    books: Books,
+    handover: Handover,
+    /// Since when it has refused all, unless it is a file, which is waited for.
+    refusing_since: Option<Instant>,
+    is_file: bool,
+}
+
+/// Who is owed the count of each packet that the member has yet to record.
+struct Books {
+    counts: Arc<QueueCounts>,
+    /// The port's packets.
+    pending: u64,
+    /// The frames that the bond added, and their bytes.
+    added: u64,
+    added_bytes: u64,
+    /// Where the member records while any of those is on its way.
+    ledger: Box<Ledger>,
+}
+
+impl Books {
+    /// Runs `call` with the ledger that the member is to record in.
+    #[inline(always)]
+    fn record<R>(&mut self, port: &Ledger, call: impl FnOnce(&Ledger) -> R) -> R {
+        if self.added | self.added_bytes != 0 {
+            let before = (self.ledger.counts(), self.ledger.left_in_ring().get());
+            let result = call(&self.ledger);
+            self.pass_on(&before, port);
+            return result;
+        }
+        let before = port.totals();
+        let result = call(port);
+        let after = port.totals();
+        let [packets, bytes, dropped] = std::array::from_fn(|nth| after[nth] - before[nth]);
+        self.count(packets, bytes, dropped);
+        self.pending = self.pending.wrapping_sub(packets + dropped);
+        result
+    }
+
+    #[inline(always)]
+    fn count(&self, packets: u64, bytes: u64, dropped: u64) {
+        self.counts.packets.add(packets);
+        self.counts.bytes.add(bytes);
+        self.counts.dropped.add(dropped);
+    }
+
+    /// A device does not say which packet it means. So a loss is the port's if it can be, and a success the bond's.
+    #[inline(never)]
+    fn pass_on(&mut self, (before, left): &(Counts, u64), port: &Ledger) {
+        let new = self.ledger.counts().since(before);
+        self.count(new.packets, new.bytes, new.total_dropped());
+        (0..new.alloc_failures).for_each(|_| port.alloc_failed());
+        port.left_in_ring().add(self.ledger.left_in_ring().get() - left);
+
+        let (added, added_bytes) = (self.added.min(new.packets), self.added_bytes.min(new.bytes));
+        (self.added, self.added_bytes) = (self.added - added, self.added_bytes - added_bytes);
+        port.passed((new.packets - added) as usize, (new.bytes - added_bytes) as usize);
+        self.pending = self.pending.wrapping_sub(new.packets - added);
+        for (reason, count) in new.drops().filter(|&(_, count)| count > 0) {
+            let added = self.added.min(count.saturating_sub(self.pending));
+            self.forget_added(added);
+            port.dropped(reason, (count - added) as usize);
+            self.pending = self.pending.wrapping_sub(count - added);
+        }
+    }
+
+    fn forget_added(&mut self, count: u64) {
+        self.added_bytes -= (self.added_bytes * count).checked_div(self.added).unwrap_or(0);
+        self.added -= count;
+    }
+}
+
+impl MemberTx {
+    pub(super) fn new(counts: Arc<QueueCounts>, handover: Handover, is_file: bool) -> Self {
+        Self {
+            queue: Box::new(Unplugged),
+            staged: Burst::new(STAGED),
+            own_frames: Burst::new(OWN_FRAMES),
+            books: Books { counts, pending: 0, added: 0, added_bytes: 0, ledger: Box::default() },
+            handover,
+            refusing_since: None,
+            is_file,
+        }
+    }
+
+    /// Notes that so many more of the port's packets are staged, or fewer.
+    #[inline(always)]
+    pub(super) fn note_staged(&mut self, count: isize) {
+        self.books.pending = self.books.pending.wrapping_add_signed(count as i64);
+    }
+
+    /// Notes that the staged packets from position `from` on are copies.
+    #[inline]
+    pub(super) fn note_copies(&mut self, from: usize) {
+        let copies = &self.staged[from..];
+        self.books.added += copies.len() as u64;
+        self.books.added_bytes += copies.iter().map(Mbuf::len).sum::<usize>() as u64;
+    }
+
+    /// Counts copies that it was not given.
+    pub(super) fn miss(&self, count: usize) {
+        self.books.counts.dropped.add(count as u64);
+    }
+
+    /// Frees what is staged for a dead member of a broadcast. The other members have sent the same.
+    pub(super) fn give_up_broadcast(&mut self, caches: &mut Caches, port: &Ledger) {
+        let copies = self.staged.len().min(self.books.added as usize);
+        let originals = &self.staged[copies..];
+        port.passed(originals.len(), originals.iter().map(Mbuf::len).sum());
+        self.note_staged(-(originals.len() as isize));
+        self.books.forget_added(copies as u64);
+        self.miss(self.staged.len());
+        caches.free(&mut self.staged);
+    }
+
+    /// Queues one of the bond's own frames, in place of the oldest if need be.
+    pub(super) fn add_own(&mut self, frame: Mbuf) {
+        if self.own_frames.room() == 0 {
+            self.own_frames.pop_front();
+        }
+        let pushed = self.own_frames.push(frame);
+        debug_assert!(pushed.is_ok(), "there was room");
+    }
+
+    #[inline(always)]
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.staged.is_empty() || !self.own_frames.is_empty()
+    }
+
+    /// Offers `burst`, when nothing waits.
+    #[inline(always)]
+    pub(super) fn send(&mut self, burst: &mut Burst, caches: &mut Caches, port: &Ledger) {
+        let Self { queue, books, .. } = self;
+        books.pending = books.pending.wrapping_add(burst.len() as u64);
+        books.record(port, |ledger| queue.transmit(burst, caches, ledger));
+        books.pending = books.pending.wrapping_sub(burst.len() as u64);
+    }
+
+    /// Returns whether all its own frames have been taken.
+    #[cold]
+    pub(super) fn push_own(&mut self, caches: &mut Caches, port: &Ledger) -> bool {
+        let Self { queue, books, own_frames, .. } = self;
+        if !own_frames.is_empty() {
+            books.added += own_frames.len() as u64;
+            books.added_bytes += own_frames.tally().bytes as u64;
+            books.record(port, |ledger| queue.transmit(own_frames, caches, ledger));
+            books.added = books.added.saturating_sub(own_frames.len() as u64);
+            books.added_bytes = books.added_bytes.saturating_sub(own_frames.tally().bytes as u64);
+        }
+        own_frames.is_empty()
+    }
+
+    /// Offers all that waits. Returns whether it took any staged packet.
+    #[inline(always)]
+    pub(super) fn push(&mut self, caches: &mut Caches, port: &Ledger) -> bool {
+        let before = self.staged.len();
+        if (self.own_frames.is_empty() || self.push_own(caches, port)) && before > 0 {
+            let Self { queue, books, staged, .. } = self;
+            books.record(port, |ledger| queue.transmit(staged, caches, ledger));
+        }
+        let has_taken = self.staged.len() < before;
+        if has_taken {
+            self.refusing_since = None;
+        }
+        has_taken
+    }
+
+    /// Whether it has refused its staged packets for so long that it should get no more. Call it after a refusal.
+    pub(super) fn is_stalled(&mut self) -> bool {
+        !self.is_file
+            && !self.staged.is_empty()
+            && self.refusing_since.get_or_insert_with(Instant::now).elapsed() > DEAD_AFTER
+    }
+
+    pub(super) fn forget_stall(&mut self) {
+        self.refusing_since = None;
+    }
+
+    pub(super) fn reap(&mut self, caches: &mut Caches, port: &Ledger) -> bool {
+        let Self { queue, books, .. } = self;
+        books.record(port, |ledger| queue.reap(caches, ledger))
+    }
+
+    pub(super) fn drain(&mut self, port: &Ledger) {
+        let Self { queue, books, .. } = self;
+        books.record(port, |ledger| queue.drain(ledger));
+    }
+
+    /// Closes and drops its queue. What is staged stays.
+    pub(super) fn unplug(&mut self, is_restarting: bool, port: &Ledger) {
+        if is_restarting {
+            self.handover.begin();
+        }
+        let mut queue = std::mem::replace(&mut self.queue, Box::new(Unplugged));
+        self.books.record(port, |ledger| queue.close(ledger));
+    }
+
+    /// Counts all that will now never leave.
+    pub(super) fn close(&mut self, is_restarting: bool, port: &Ledger) {
+        self.unplug(is_restarting, port);
+        let staged = self.staged.drain().count();
+        self.books.record(port, |ledger| ledger.dropped(DropReason::Stopped, staged));
+        self.own_frames.drain().for_each(drop);
+    }
+}

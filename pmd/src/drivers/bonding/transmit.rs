@@ -1,0 +1,343 @@
+//! One of a bond's transmit queues, which shares packets among its members'.
+//!
+//! A queue may refuse only the end of a burst, so each member's share is staged until that member takes it.
+
+use std::sync::Arc;
+
+use super::counts::Deferred;
+use super::hash::{Buckets, hash};
+use super::member_tx::MemberTx;
+use super::options::{Mode, Options, Policy};
+use super::roles::{Members, SharedRoles, each};
+use crate::driver::{Ledger, Transmit};
+use crate::{Burst, Caches, Flags, Mbuf, Pool};
+
+pub(super) struct BondTx {
+    outputs: Vec<MemberTx>,
+    options: Options,
+    roles: Arc<SharedRoles>,
+    /// The members that get new packets, and the table for them.
+    sending: Members,
+    buckets: Buckets,
+    /// Those for which packets wait.
+    waiting: Members,
+    /// Those that have a link but take nothing. The others stand in, so that one cannot stop the bond.
+    stalled: Members,
+    /// Those that may have packets to reap.
+    in_flight: Members,
+    /// The member that round-robin used last.
+    turn: usize,
+    /// For copies.
+    pool: Pool,
+    deferred: Deferred,
+}
+
+impl BondTx {
+    pub(super) fn new(
+        outputs: Vec<MemberTx>,
+        options: &Options,
+        roles: &Arc<SharedRoles>,
+        pool: &Pool,
+    ) -> Self {
+        Self {
+            buckets: Buckets::new(outputs.len(), 0),
+            turn: outputs.len().saturating_sub(1),
+            outputs,
+            options: *options,
+            roles: Arc::clone(roles),
+            sending: 0,
+            waiting: 0,
+            stalled: 0,
+            in_flight: 0,
+            pool: pool.clone(),
+            deferred: Deferred::default(),
+        }
+    }
+
+    pub(super) fn insert(&mut self, member: usize, queue: Box<dyn Transmit>) {
+        self.outputs[member].queue = queue;
+    }
+
+    /// Closes and drops the queue of a member that restarts.
+    pub(super) fn remove(&mut self, member: usize) {
+        self.outputs[member].unplug(true, &self.deferred.ledger());
+    }
+
+    /// Has the port told of what the control thread counted in `lost`.
+    pub(super) fn count_later(&mut self, lost: &Ledger) {
+        self.deferred.ledger().add(&lost.counts());
+    }
+
+    /// Sends the bond's own `frames`, each on its member, and pushes on those of the `earlier` members. Returns
+    /// the members on which any may still be on its way.
+    pub(super) fn send_own(&mut self, frames: &[(usize, Vec<u8>)], earlier: Members) -> Members {
+        let (mut caches, ledger, mut busy) = (Caches::default(), self.deferred.ledger(), earlier);
+        for (member, frame) in frames {
+            // Without a buffer the frame is not sent, as if the link had lost it.
+            if let Some(frame) = caches.of(&self.pool).alloc_copy(frame) {
+                self.outputs[*member].add_own(frame);
+                busy |= 1 << member;
+            }
+        }
+        for member in each(busy) {
+            let output = &mut self.outputs[member];
+            // Reaping first makes room in a queue that nobody else uses now.
+            output.reap(&mut caches, &ledger);
+            if !output.push_own(&mut caches, &ledger) {
+                self.waiting |= 1 << member;
+            } else if !output.reap(&mut caches, &ledger) {
+                busy &= !(1 << member);
+            }
+        }
+        busy
+    }
+
+    #[inline]
+    pub(super) fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        self.deferred.report(ledger);
+        let mut used = 0;
+        loop {
+            let (sending, offered) = (self.follow_roles(), burst.len());
+            if self.waiting != 0 {
+                used |= self.flush(caches, ledger);
+            }
+            if sending.is_power_of_two() {
+                used |= sending;
+                self.send_on(sending.trailing_zeros() as usize, burst, caches, ledger);
+            } else if sending != 0 {
+                let staged = if self.options.mode == Mode::Broadcast {
+                    self.stage_copies(burst, caches, ledger)
+                } else {
+                    self.stage(burst)
+                };
+                each(staged).for_each(|member| self.push(member, caches, ledger));
+                used |= staged;
+            }
+            // A member that has just been taken out leaves its packets to the others.
+            let is_stuck = burst.len() == offered || sending.is_power_of_two();
+            if burst.is_empty() || (is_stuck && self.follow_roles() == sending) {
+                break;
+            }
+        }
+        // The caller reaps only when it has nothing to send, which a busy member could put off for ever.
+        if self.in_flight & !used != 0 {
+            self.reap_members(self.in_flight & !used, caches, ledger);
+        }
+        self.in_flight |= used;
+    }
+
+    /// The members that get new packets now.
+    #[inline(always)]
+    fn follow_roles(&mut self) -> Members {
+        let distributing = self.roles.get().distributing;
+        let working = distributing & !self.stalled;
+        let sending = if working == 0 { distributing } else { working };
+        if sending != self.sending {
+            std::hint::cold_path();
+            (self.sending, self.buckets) = (sending, Buckets::new(self.outputs.len(), sending));
+        }
+        sending
+    }
+
+    #[inline(always)]
+    fn send_on(&mut self, member: usize, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
+        if self.waiting & 1 << member == 0 {
+            let offered = burst.len();
+            self.outputs[member].send(burst, caches, ledger);
+            if !burst.is_empty() {
+                self.check_link(member);
+            }
+            if self.stalled != 0 && self.options.mode == Mode::Broadcast {
+                self.miss_copies(offered - burst.len());
+            }
+        }
+    }
+
+    /// Moves packets to their members, up to the first that finds no room. Returns the members that got any.
+    #[inline(always)]
+    fn stage(&mut self, burst: &mut Burst) -> Members {
+        let (outputs, buckets) = (&mut self.outputs[..], &self.buckets);
+        let by = |policy| move |packet: &Mbuf| buckets.member(hash(policy, packet.data()));
+        match (self.options.mode, self.options.policy) {
+            (Mode::RoundRobin, _) => {
+                let (sending, turn) = (self.sending, &mut self.turn);
+                stage_by(outputs, burst, |_| {
+                    let later = sending & (!1 << *turn);
+                    *turn = (if later == 0 { sending } else { later }).trailing_zeros() as usize;
+                    *turn
+                })
+            }
+            (_, Policy::L2) => stage_by(outputs, burst, by(Policy::L2)),
+            (_, Policy::L23) => stage_by(outputs, burst, by(Policy::L23)),
+            (_, Policy::L34) => stage_by(outputs, burst, by(Policy::L34)),
+        }
+    }
+
+    /// Gives the first member as many packets as all have room for, and the others copies.
+    fn stage_copies(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) -> Members {
+        let (sending, outputs) = (self.sending, &mut self.outputs);
+        let (first, others) = (sending.trailing_zeros() as usize, sending & (sending - 1));
+        let rooms = each(sending).map(|member| outputs[member].staged.room());
+        let mut count = rooms.fold(burst.len(), usize::min);
+        let mut before = [0; Members::BITS as usize];
+        let cache = caches.of(&self.pool);
+        for member in each(others) {
+            let staged = &mut outputs[member].staged;
+            before[member] = staged.len();
+            for copy in burst[..count].iter().map_while(|packet| cache.alloc_clone(packet)) {
+                let pushed = staged.push(copy);
+                debug_assert!(pushed.is_ok(), "there was room");
+            }
+            if staged.len() - before[member] < count {
+                count = staged.len() - before[member];
+                ledger.alloc_failed();
+            }
+        }
+        for member in each(others) {
+            let (output, end) = (&mut outputs[member], before[member] + count);
+            if output.staged.len() > end {
+                output.staged.filter_from(end, |_| None);
+            }
+            output.note_copies(before[member]);
+        }
+        outputs[first].staged.take_from(burst, count);
+        outputs[first].note_staged(count as isize);
+        self.miss_copies(count);
+        if count > 0 { sending } else { 0 }
+    }
+
+    fn miss_copies(&self, count: usize) {
+        each(self.stalled & !self.sending).for_each(|member| self.outputs[member].miss(count));
+    }
+
+    /// Offers a member all that waits for it.
+    #[inline(always)]
+    fn push(&mut self, member: usize, caches: &mut Caches, ledger: &Ledger) {
+        let (output, bit) = (&mut self.outputs[member], 1 << member);
+        let has_taken = output.push(caches, ledger);
+        if output.has_waiting() {
+            std::hint::cold_path();
+            self.waiting |= bit;
+            self.stalled |= if !has_taken && output.is_stalled() { bit } else { 0 };
+            self.check_link(member);
+        } else {
+            (self.waiting, self.stalled) = (self.waiting & !bit, self.stalled & !bit);
+        }
+    }
+
+    /// A device knows of a lost link before the control thread does.
+    #[cold]
+    fn check_link(&mut self, member: usize) {
+        if self.options.down_delay.is_zero() && self.outputs[member].queue.is_link_down() {
+            self.roles.take_out(member);
+        }
+    }
+
+    /// Pushes on all that waits, and gives the packets of dead members to the living. Returns those that it used.
+    #[inline(never)]
+    fn flush(&mut self, caches: &mut Caches, ledger: &Ledger) -> Members {
+        let distributing = self.roles.get().distributing;
+        for dead in each(self.waiting & !distributing) {
+            let sending = self.follow_roles();
+            if sending == 0 || sending & 1 << dead != 0 {
+                continue;
+            }
+            let output = &mut self.outputs[dead];
+            output.forget_stall();
+            if self.options.mode == Mode::Broadcast {
+                output.give_up_broadcast(caches, ledger);
+            } else if !output.staged.is_empty() {
+                let mut orphans = Burst::new(output.staged.len());
+                orphans.take_from(&mut output.staged, usize::MAX);
+                let count = orphans.len();
+                self.waiting |= self.stage(&mut orphans);
+                self.outputs[dead].note_staged(orphans.len() as isize - count as isize);
+                self.outputs[dead].staged.take_from(&mut orphans, usize::MAX);
+            }
+        }
+        let used = self.waiting;
+        for member in each(used) {
+            let output = &mut self.outputs[member];
+            if distributing & 1 << member != 0 {
+                self.push(member, caches, ledger);
+            } else if output.push_own(caches, ledger) && !output.has_waiting() {
+                self.waiting &= !(1 << member);
+                self.stalled &= !(1 << member);
+            }
+        }
+        used
+    }
+
+    #[inline(never)]
+    fn reap_members(&mut self, members: Members, caches: &mut Caches, ledger: &Ledger) {
+        for member in each(members) {
+            let is_busy = self.outputs[member].reap(caches, ledger);
+            self.in_flight = self.in_flight & !(1 << member) | Members::from(is_busy) << member;
+        }
+    }
+
+    pub(super) fn reap(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
+        self.deferred.report(ledger);
+        if self.waiting != 0 {
+            self.flush(caches, ledger);
+        }
+        self.reap_members(((1_u32 << self.outputs.len()) - 1) as Members, caches, ledger);
+        self.in_flight != 0 || self.outputs.iter().any(|output| !output.staged.is_empty())
+    }
+
+    pub(super) fn awaits_peer(&mut self) -> bool {
+        self.outputs.iter_mut().any(|output| output.queue.awaits_peer())
+    }
+
+    pub(super) fn outlasts_sender(&self) -> bool {
+        self.outputs.iter().all(|output| output.staged.is_empty() && output.queue.outlasts_sender())
+    }
+
+    pub(super) fn spooled(&mut self) -> u64 {
+        self.outputs.iter_mut().map(|output| output.queue.spooled()).sum()
+    }
+
+    pub(super) fn drain(&mut self, ledger: &Ledger) {
+        self.outputs.iter_mut().for_each(|output| output.drain(ledger));
+    }
+
+    pub(super) fn is_link_down(&mut self) -> bool {
+        each(self.follow_roles()).all(|member| self.outputs[member].queue.is_link_down())
+    }
+
+    /// The requests that every member honours.
+    pub(super) fn offloads(&self) -> Flags {
+        let each = self.outputs.iter().map(|output| output.queue.offloads());
+        each.reduce(Flags::intersection).unwrap_or_default()
+    }
+
+    pub(super) fn can_segment(&self, packet: &Mbuf) -> bool {
+        self.outputs.iter().all(|MemberTx { queue, .. }| {
+            queue.offloads().contains(Flags::SEGMENT) || queue.can_segment(packet)
+        })
+    }
+
+    pub(super) fn close(&mut self, is_restarting: bool, ledger: &Ledger) {
+        self.deferred.report(ledger);
+        self.outputs.iter_mut().for_each(|output| output.close(is_restarting, ledger));
+    }
+}
+
+#[inline(always)]
+fn stage_by(
+    outputs: &mut [MemberTx],
+    burst: &mut Burst,
+    mut member_of: impl FnMut(&Mbuf) -> usize,
+) -> Members {
+    let mut used = 0;
+    while let Some(member) = burst.first().map(&mut member_of)
+        && outputs[member].staged.room() > 0
+        && let Some(packet) = burst.pop_front()
+    {
+        let pushed = outputs[member].staged.push(packet);
+        debug_assert!(pushed.is_ok(), "there was room");
+        outputs[member].note_staged(1);
+        used |= 1 << member;
+    }
+    used
+}
