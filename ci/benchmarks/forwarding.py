@@ -1,6 +1,7 @@
 """The same testpmd command line on pollmode and on DPDK."""
 
 import contextlib
+import functools
 import os
 import random
 import re
@@ -30,10 +31,12 @@ class Case:
     # Of each process.
     workers: int = 1
     buffers: int = 16384
+    # The ports that are displayed, if not one for each device.
+    ports: int = 0
 
 
-def loop(must, goal, ports, mode, *flags, counter="Rx-pps", **more):
-    return Case(must, goal, [(ports, [f"--forward-mode={mode}", *flags])], counter, **more)
+def loop(must, goal, devices, mode, *flags, counter="Rx-pps", **more):
+    return Case(must, goal, [(devices, [f"--forward-mode={mode}", *flags])], counter, **more)
 
 
 def replaying(capture):
@@ -60,6 +63,15 @@ def over_vhost(must, goal, size, packed, to_front_end=False):
     return Case(must, goal, ends, first=0 if to_front_end else 1)
 
 
+def bonded(mode, *, loops=False):
+    """A capture into a bond, or a bond that sends back what it receives. DPDK's bond starts on no other virtual members than null ones."""
+    members = [f"--vdev=net_null{nth}{'' if loops else ',no-rx=1'}" for nth in range(2)]
+    bond = f"--vdev=net_bonding0,mode={mode},member=net_null0,member=net_null1"
+    if loops:
+        return loop(1, 1.5, [*members, bond], "io", "--portmask=4", ports=1)
+    return loop(1, 1.5, [*members, bond, f"--vdev=net_pcap0,rx_pcap={SCRATCH}/flows.pcap,infinite_rx=1"], "io", "--portmask=c", ports=2)
+
+
 CASES = {
     "null-io": loop(2.5, 4, NULL_PORTS, "io"),
     "null-macswap": loop(2, 3, NULL_PORTS, "macswap"),
@@ -81,6 +93,10 @@ CASES = {
     "two-workers": loop(0, 0, NULL_PORTS, "macswap", workers=2),
     "replay": loop(1.5, 3, replaying("replay.pcap"), "io"),
     "imix": loop(1.3, 2, replaying("imix.pcap"), "macswap"),
+    "bond-backup": bonded(1, loops=True),
+    "bond-round-robin": bonded(0, loops=True),
+    "bond-balance": bonded("2,xmit_policy=l34"),
+    "bond-broadcast": bonded(3),
     # Half a million packets go round in 512 rings, so each has left every cache before its next turn.
     "large-pool": loop(1.3, 2, [f"--vdev=net_ring{nth}" for nth in range(32)], "macswap", "--rxq=16", "--txq=16",
                        f"--cmdline-file={SCRATCH}/fill", buffers=540_000),
@@ -91,10 +107,20 @@ def write_inputs():
     """Frames of 64 bytes; the simple IMIX, of 7, 4 and 1 frames, in no order; and the command that nearly fills every ring."""
     # DPDK keeps each frame in an mbuf, so this many suit its pool and its caches.
     write_udp(SCRATCH / "replay.pcap", [(bytes([192, 0, 2, 1]), bytes([192, 0, 2, 2]), 1024 + nth, 9) for nth in range(4096)])
+    dice = random.Random(2)
+    write_udp(SCRATCH / "flows.pcap", [(dice.randbytes(4), dice.randbytes(4), dice.randrange(65536), dice.randrange(65536)) for _ in range(4096)])
     lengths = [60] * 700 + [590] * 400 + [1514] * 100
     random.Random(1).shuffle(lengths)
     write_udp(SCRATCH / "imix.pcap", [(bytes([192, 0, 2, 1]), bytes([192, 0, 2, 2]), 9, 9)] * len(lengths), lengths)
     (SCRATCH / "fill").write_text("start tx_first 30\n")
+
+
+@functools.cache
+def word_for_member(program):
+    """DPDK's bond took `slave` until 23.11."""
+    shown = subprocess.run([program, "-v", "--no-pci", "--no-huge", "--no-shconf", "--", "--help"], capture_output=True, text=True, check=False)
+    version = re.search(r"DPDK (\d+)\.(\d+)", shown.stdout + shown.stderr)
+    return "slave=" if version and (int(version[1]), int(version[2])) < (23, 11) else "member="
 
 
 def rate(program, case, cache_size, prefix):
@@ -103,6 +129,7 @@ def rate(program, case, cache_size, prefix):
     memory = ["--in-memory"] if has_hugepages(case.buffers) else ["--no-huge", "-m", str(512 + case.buffers // 400), "--no-shconf"]
     commands = []
     for index, (devices, flags) in enumerate(case.ends):
+        devices = [device.replace("member=", word_for_member(programs[index])) if "member=" in device else device for device in devices]
         worker = CPUS[-1 - index]
         main = CPUS[0] if len(case.ends) == 1 else worker
         more = "".join(f",{1 + nth}@{CPUS[-1 - nth]}" for nth in range(1, case.workers))
@@ -118,7 +145,7 @@ def rate(program, case, cache_size, prefix):
             processes[index] = stack.enter_context(running(commands[index], stdout=subprocess.PIPE))
             if len(processes) < len(commands):
                 next((line for line in processes[index].stdout if "packet forwarding" in line), None)
-        measured, ports, seen, rates = processes[len(commands) - 1], len(case.ends[-1][0]), [], []
+        measured, ports, seen, rates = processes[len(commands) - 1], case.ports or len(case.ends[-1][0]), [], []
         # The first display has no rate, and the second includes start-up, as may one more if the sender starts later.
         displays = 3 + (case.first > 0)
         for line in measured.stdout:

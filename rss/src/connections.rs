@@ -1,7 +1,7 @@
 //! Hashing packets by their connections, with each fragment under that of its datagram.
 //!
 //! Only a datagram's first fragment has the ports, so the others get the hash that it got. One that comes before its
-//! first, and not in the same burst, goes by its addresses. The rest then follow it, so that the datagram stays whole.
+//! first, and not in the same batch, goes by its addresses. The rest then follow it, so that the datagram stays whole.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use pollmode_lookup::FlowTable;
 use pollmode_mbuf::Mbuf;
-use pollmode_mbuf::header::{Encapsulation, FlowKey, Fragment, IpVersion, Layout, Network};
+use pollmode_mbuf::header::{
+    Encapsulation, FlowKey, Fragment, FragmentHeader, IpVersion, Layout, Network,
+};
 
 use crate::soft_rss::{PLAIN_ADDRESSES, key_at, ports_to_hash};
 use crate::symmetric::SymmetricHash;
@@ -17,6 +19,8 @@ use crate::{Block, RssFields, SoftRss};
 
 /// How many fragmented datagrams are remembered. No clock is involved, so a file is always split alike.
 const DATAGRAMS: usize = 4096;
+/// How much of a fragment's payload tells it from others at its offset. In a first one that has the ports.
+const FINGERPRINTED: usize = 16;
 
 /// The hashes of the latest fragmented datagrams.
 pub struct Connections {
@@ -32,7 +36,43 @@ pub struct Connections {
 #[derive(Clone, Copy)]
 struct Datagram {
     hash: Option<u64>,
-    awaits_first: bool,
+    has_first: bool,
+    /// The bytes that its fragments have had, and its length once the last has told that.
+    seen: u32,
+    len: Option<u32>,
+    /// The fingerprint of its latest fragment. A mirror port may deliver each twice.
+    latest: u64,
+}
+
+/// What matters of one fragment.
+#[derive(Clone, Copy)]
+struct Piece {
+    datagram: u64,
+    fingerprint: u64,
+    is_first: bool,
+    len: u32,
+    datagram_len: Option<u32>,
+}
+
+impl Datagram {
+    fn new(hash: Option<u64>) -> Self {
+        Self { hash, has_first: false, seen: 0, len: None, latest: 0 }
+    }
+
+    fn with(self, piece: &Piece) -> Self {
+        Self {
+            has_first: self.has_first || piece.is_first,
+            seen: self.seen.saturating_add(piece.len),
+            len: self.len.or(piece.datagram_len),
+            latest: piece.fingerprint,
+            ..self
+        }
+    }
+
+    /// If it is, another fragment with its id belongs to a new datagram.
+    fn is_complete(&self) -> bool {
+        self.has_first && self.len.is_some_and(|len| self.seen >= len)
+    }
 }
 
 /// A packet's hash, and whether it is a fragment.
@@ -131,19 +171,22 @@ impl Connections {
             ([None; Encapsulation::MAX_DEPTH + 1], None, None);
         for (network, first) in networks.zip(&mut firsts) {
             last = Some(network);
-            let Some(id) = self.id_of(frame, &network) else { continue };
-            let known = self.known.peek(&id, Duration::ZERO).copied();
-            inherited = if network.fragment == Fragment::First {
-                *first = Some(id);
-                known.filter(|datagram| datagram.awaits_first)
-            } else if known.is_some() {
+            let Some(piece) = self.piece_of(frame, &network) else { continue };
+            let known = self.known.peek(&piece.datagram, Duration::ZERO).copied();
+            let open = known.filter(|datagram| !datagram.is_complete());
+            inherited = if known.is_some_and(|datagram| datagram.latest == piece.fingerprint) {
                 known
-            } else if may_wait {
+            } else if piece.is_first {
+                let begun = known.filter(|datagram| !datagram.has_first);
+                *first = Some((piece, begun));
+                begun
+            } else if open.is_none() && may_wait {
                 return None;
             } else {
-                let datagram =
-                    Datagram { hash: hash_of(&key_at(frame, network)), awaits_first: true };
-                self.remember(id, datagram);
+                // Beside a complete datagram it may be a late copy, so the new one gets the same hash.
+                let hash = || known.map_or_else(|| hash_of(&key_at(frame, network)), |it| it.hash);
+                let datagram = open.unwrap_or_else(|| Datagram::new(hash())).with(&piece);
+                self.remember(piece.datagram, datagram);
                 Some(datagram)
             };
             if inherited.is_some() {
@@ -156,18 +199,26 @@ impl Connections {
             hash_of(&key_at(frame, network))
         };
         let hash = inherited.map_or_else(own, |datagram| datagram.hash);
-        firsts
-            .into_iter()
-            .flatten()
-            .for_each(|id| self.remember(id, Datagram { hash, awaits_first: false }));
+        for (piece, begun) in firsts.into_iter().flatten() {
+            let datagram = Datagram { hash, ..begun.unwrap_or(Datagram::new(hash)) };
+            self.remember(piece.datagram, datagram.with(&piece));
+        }
         Some((hash, inherited.is_some() || firsts.iter().any(Option::is_some)))
     }
 
-    /// What the fragments of one datagram have in common. In IPv6 only the first tells the protocol.
-    fn id_of(&self, frame: &[u8], network: &Network) -> Option<u64> {
-        let id = network.datagram_id(frame)?;
+    fn piece_of(&self, frame: &[u8], network: &Network) -> Option<Piece> {
+        let FragmentHeader { id, offset, has_more, payload, .. } =
+            network.fragment_header(frame)?;
+        // In IPv6 only the first fragment tells the protocol.
         let protocol = (network.version == IpVersion::V4).then_some(network.protocol);
-        Some(self.ids.hash_one((&frame[network.addresses()], id, protocol)))
+        let start = frame.get(payload.start..frame.len().min(payload.start + FINGERPRINTED));
+        Some(Piece {
+            datagram: self.ids.hash_one((&frame[network.addresses()], id, protocol)),
+            fingerprint: self.ids.hash_one((offset, payload.len(), start)),
+            is_first: network.fragment == Fragment::First,
+            len: payload.len() as u32,
+            datagram_len: (!has_more).then_some((offset + payload.len()) as u32),
+        })
     }
 
     fn remember(&mut self, id: u64, datagram: Datagram) {

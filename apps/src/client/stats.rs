@@ -184,10 +184,10 @@ pub fn members(snapshot: &Snapshot) -> Table {
 /// What each match has taken, and what none has.
 pub fn matches(snapshot: &Snapshot) -> Table {
     let mut table = Table::new(&["FORWARD", ">MATCHED", "MATCH"]);
-    for Forward { name, filter, received, .. } in &snapshot.forwards {
+    for Forward { name, filter, matched, .. } in &snapshot.forwards {
         filter
             .iter()
-            .for_each(|filter| table.add(&[name, received, &filter.split_whitespace().join(" ")]));
+            .for_each(|filter| table.add(&[name, matched, &filter.split_whitespace().join(" ")]));
     }
     for port in snapshot.ports.iter().filter(|port| port.unmatched > 0) {
         table.add(&[&"", &port.unmatched, &format!("nothing, from {}", port.name)]);

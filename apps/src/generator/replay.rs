@@ -15,11 +15,16 @@ use crate::traffic::{BURST, FCS};
 /// A frame's timestamp, length and first bytes, which tell when a looped capture starts again.
 type Fingerprint = (Duration, usize, [u8; 64]);
 
-const MOST_SKIPPED_BURSTS: usize = 4096;
+/// In one call.
+const MOST_SKIPPED: usize = 1 << 17;
 
 pub struct Replay {
     capture: RxQueue,
     filter: Option<Filter>,
+    has_selected: bool,
+    skipped: u64,
+    /// How often the first frame has come.
+    laps: u64,
     read: Burst,
     /// A packet that was captured before TSO or after GRO, and is being cut into frames.
     segmenting: Option<(Mbuf, Segmenter)>,
@@ -44,6 +49,9 @@ impl Replay {
         Self {
             capture,
             filter: options.filter.clone(),
+            has_selected: false,
+            skipped: 0,
+            laps: 0,
             read: Burst::new(BURST),
             segmenting: None,
             next: None,
@@ -76,7 +84,13 @@ impl Replay {
         while burst.room() > 0 {
             let Some(mut frame) = self.next.take().or_else(|| self.next_frame(now, pool, caches))
             else {
-                return self.segmenting.is_some() || self.capture.has_backlog();
+                if self.selects_nothing() {
+                    log::warn!("the filter selects none of the capture's frames");
+                    return false;
+                }
+                return self.segmenting.is_some()
+                    || !self.read.is_empty()
+                    || self.capture.has_backlog();
             };
             if self.due > now {
                 self.next = Some(frame);
@@ -95,13 +109,7 @@ impl Replay {
 
     fn next_frame(&mut self, now: u64, pool: &Pool, caches: &mut Caches) -> Option<Mbuf> {
         if self.segmenting.is_none() {
-            if self.read.is_empty() {
-                self.read_selected(caches);
-            }
-            let mut packet = self.read.pop_front()?;
-            if let Some(timestamp) = packet.time().filter(|_| self.schedule.is_none()) {
-                self.schedule_by_timestamp(&packet, timestamp, now);
-            }
+            let mut packet = self.next_selected(now, caches)?;
             for (offset, mac) in [0, size_of::<MacAddr>()].into_iter().zip(self.macs) {
                 // The port refuses a frame that is too short for its addresses.
                 let _ = mac.map(|mac| packet.write_at(offset, &mac.0));
@@ -120,22 +128,31 @@ impl Replay {
         Some(piece)
     }
 
-    /// Reads on until the filter selects a frame, but not for so long that the run could not be ended.
-    fn read_selected(&mut self, caches: &mut Caches) {
-        for _ in 0..MOST_SKIPPED_BURSTS {
-            let received = self.capture.receive(&mut self.read, caches);
-            let Some(filter) = self.filter.as_ref().filter(|_| received > 0) else { return };
-            self.read.filter_from(0, |packet| {
-                if filter.passes(&packet) {
-                    return Some(packet);
-                }
-                caches.free_one(packet);
-                None
-            });
-            if !self.read.is_empty() {
-                return;
+    /// Reads on until the filter selects a frame, but not for so long that the run could not be ended. The frames
+    /// that it skips still take their time.
+    fn next_selected(&mut self, now: u64, caches: &mut Caches) -> Option<Mbuf> {
+        for _ in 0..MOST_SKIPPED {
+            if self.read.is_empty() {
+                self.capture.receive(&mut self.read, caches);
             }
+            let packet = self.read.pop_front()?;
+            let is_timed = self.schedule.is_none();
+            if let Some(timestamp) = packet.time().filter(|_| is_timed || !self.has_selected) {
+                self.follow_timestamp(&packet, timestamp, now);
+            }
+            if self.filter.as_ref().is_none_or(|filter| filter.passes(&packet)) {
+                self.has_selected = true;
+                return Some(packet);
+            }
+            self.skipped += 1;
+            caches.free_one(packet);
         }
+        None
+    }
+
+    /// Whether it would loop for ever without a frame. A capture may repeat its first frame, so one lap is no proof.
+    fn selects_nothing(&self) -> bool {
+        !self.has_selected && self.laps > 2 && self.skipped > 8 * MOST_SKIPPED as u64
     }
 
     /// Only TCP is cut: nothing in a capture says where the datagrams of a merged UDP packet ended.
@@ -154,8 +171,8 @@ impl Replay {
         cut(longest.checked_sub(headers_len)?.try_into().ok()?)
     }
 
-    /// Works out when `packet` is due.
-    fn schedule_by_timestamp(&mut self, packet: &Mbuf, timestamp: Duration, now: u64) {
+    /// Counts the laps and, without a fixed rate, works out when `packet` is due.
+    fn follow_timestamp(&mut self, packet: &Mbuf, timestamp: Duration, now: u64) {
         if self.first.is_none() {
             // Start the clock at the first frame, which a pipe may deliver late.
             self.start = self.start.max(now);
@@ -163,6 +180,10 @@ impl Replay {
         let first = *self.first.get_or_insert_with(|| fingerprint(packet, timestamp));
         if self.repeats && timestamp == first.0 && fingerprint(packet, timestamp) == first {
             self.capture_clock.rewind();
+            self.laps += 1;
+        }
+        if self.schedule.is_some() {
+            return;
         }
         let elapsed = self.capture_clock.advance(timestamp);
         self.due = Pacer::constant(self.start, self.speed * 1e9)

@@ -91,27 +91,26 @@ impl<B: Storage> Headers<B> {
     /// Its place in its datagram, if it [is a fragment](Self::is_fragment).
     #[inline(always)]
     pub fn fragment(&self) -> Option<FragmentHeader> {
-        let network = self.layout.network.filter(|_| self.is_fragment())?;
-        let Some(ip) = self.ipv4() else { return fragment_v6(self.bytes(), &network) };
-        Some(FragmentHeader {
-            id: ip.id.get().into(),
-            offset: usize::from(ip.flags_offset.get() & OFFSET_V4) * 8,
-            has_more: ip.flags_offset.get() & MORE_V4 != 0,
-            payload: network.headers_end..network.end,
-        })
+        self.layout.network?.fragment_header(self.bytes())
     }
 }
 
 impl Network {
-    /// The identification of its datagram, if this header of `frame` is a fragment's.
+    /// Its place in its datagram, if this header of `frame` is a fragment's.
     #[doc(hidden)]
-    #[inline]
-    pub fn datagram_id(&self, frame: &[u8]) -> Option<u32> {
-        match self.version {
-            _ if self.fragment == Fragment::Whole => None,
-            IpVersion::V4 => Some(Ipv4::at(frame, self.offset)?.id.get().into()),
-            IpVersion::V6 => Some(fragment_v6(frame, self)?.id),
-        }
+    #[inline(always)]
+    pub fn fragment_header(&self, frame: &[u8]) -> Option<FragmentHeader> {
+        let ip = match self.version {
+            _ if self.fragment == Fragment::Whole => return None,
+            IpVersion::V4 => Ipv4::at(frame, self.offset)?,
+            IpVersion::V6 => return fragment_v6(frame, self),
+        };
+        Some(FragmentHeader {
+            id: ip.id.get().into(),
+            offset: usize::from(ip.flags_offset.get() & OFFSET_V4) * 8,
+            has_more: ip.flags_offset.get() & MORE_V4 != 0,
+            payload: self.headers_end..self.end,
+        })
     }
 }
 

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use super::{
-    Be16, Encapsulation, Ethernet, Header, IpVersion, Ipv4, Ipv6, Layout, MacAddr, TunnelKind,
-    TunnelProtocol, Udp, protocol, tunnel_port,
+    Be16, Encapsulation, Ethernet, Header, Headers, IpVersion, Ipv4, Ipv6, Layout, MacAddr,
+    TunnelKind, TunnelProtocol, Udp, protocol, tunnel_port,
 };
 use crate::{Flags, Mbuf, checksum};
 
@@ -189,8 +189,12 @@ impl Mbuf {
         &mut self,
         find: impl FnOnce(&Layout, &[u8]) -> Option<Encapsulation>,
     ) -> Option<Encapsulation> {
-        let is_uncut = self.segment_size().is_some();
-        let headers = self.parse().ok().filter(|headers| !is_uncut && !headers.is_fragment())?;
+        self.gather_headers();
+        // A capture may have kept only the start of the packet, which is all that is needed.
+        let (wire_len, is_uncut) = (self.wire_len(), self.segment_size().is_some());
+        let is_truncated = wire_len > self.len();
+        let headers = Headers::parse_start(self.borrow_bytes(), wire_len, false).ok();
+        let headers = headers.filter(|headers| !is_uncut && !headers.is_fragment())?;
         let (tunnel, end, link) = (
             find(&headers.layout, headers.bytes())?,
             headers.layout.network?.end,
@@ -213,6 +217,9 @@ impl Mbuf {
         }
         self.advance(start).ok()?;
         self.truncate(end - start);
+        if is_truncated {
+            self.set_wire_len(end - start);
+        }
         self.remove_flags(Flags::FILL_CHECKSUMS);
         if is_congested && let Ok(mut headers) = self.parse() {
             headers.mark_congestion();

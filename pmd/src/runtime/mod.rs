@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 pub use supervisor::Event;
 use supervisor::Supervisor;
-pub(crate) use unsent::{Unsent, UnsentPackets};
+pub(crate) use unsent::{KeptConnections, Unsent, UnsentPackets};
 
 use crate::base::output_file::OldContents;
 use crate::driver::Host;
@@ -47,6 +47,7 @@ pub struct Runtime {
     ports: Vec<Port>,
     supervisor: Supervisor,
     pub(crate) unsent: UnsentPackets,
+    pub(crate) connections: KeptConnections,
     /// The first failure of a device that a change has closed, such as an incomplete output file.
     past_loss: Result<()>,
     /// Only ever borrowed exclusively. The lock lets threads share a runtime.
@@ -87,7 +88,15 @@ impl Runtime {
         }
         let (supervisor, unsent) = (Supervisor::spawn(list)?, UnsentPackets::default());
         supervisor.watch(&ports);
-        Ok(Self { supervisor, unsent, plan, ports, host: host.into(), past_loss: Ok(()) })
+        Ok(Self {
+            supervisor,
+            unsent,
+            connections: KeptConnections::default(),
+            plan,
+            ports,
+            host: host.into(),
+            past_loss: Ok(()),
+        })
     }
 
     /// Empties the output files of the ports that were [started provisionally](Port::start_provisionally), and

@@ -1,10 +1,16 @@
-//! Packets that waited for room when their workers stopped, on their way to the next workers.
+//! What workers leave to the next ones: packets that waited for room, and the datagrams that they were following.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+
+use pollmode_rss::Connections;
 
 use crate::base::lock::lock;
 use crate::port::queue::FileOutput;
 use crate::{Mbuf, QueueId, Stream, WorkerConfig};
+
+/// For each receive queue of a fan-out, its outer connections and its inner ones.
+pub(crate) type KeptConnections = Arc<Mutex<HashMap<QueueId, [Option<Connections>; 2]>>>;
 
 /// What one stream had yet to send. Dropping it counts the packets as stopped on that stream's output.
 pub(crate) struct Unsent {

@@ -104,7 +104,8 @@ pub(crate) fn describe(
             .flat_map(|direction| outputs::describe(outline, &links, direction, &total.outputs));
         let (name, mode, filter) =
             (forward.name.clone(), forward.mode.clone(), forward.filter.clone());
-        snapshot::Forward { name, mode, filter, outputs: outputs.collect(), ..total }
+        let matched = if filter.is_some() { total.matched } else { 0 };
+        snapshot::Forward { name, mode, filter, matched, outputs: outputs.collect(), ..total }
     });
     let workers = outline.plan.config().workers.iter().zip(answers);
     let channels = outline.channels.iter().map(|channel| snapshot::Channel {

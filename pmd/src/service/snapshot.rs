@@ -192,6 +192,8 @@ pub struct Forward {
     /// Its `match`, if it has one.
     #[cfg_attr(feature = "config", serde(rename = "match"))]
     pub filter: Option<String>,
+    /// The packets that its `match` selected, each counted once. It is 0 without one.
+    pub matched: u64,
     /// The ports that it sends on. A stage lists none.
     pub outputs: Vec<Output>,
     /// Packets from its inputs.

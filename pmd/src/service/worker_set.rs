@@ -120,6 +120,10 @@ pub(super) fn add_streams(
         if let Some(rx) = planned.rx.filter(|_| stream.unmatched > 0) {
             *totals.unmatched.entry(name(rx).clone()).or_default() += stream.unmatched;
         }
+        for &(forward, count) in &stream.matched {
+            let name = outline.forwards[forward].name.clone();
+            totals.forwards.entry(name).or_default().matched += count;
+        }
         let parts =
             stream.by_forward.iter().map(|(forward, part)| (&outline.forwards[*forward], part));
         for (forward, part) in parts.chain(stream.by_forward.is_empty().then_some((owner, stream)))

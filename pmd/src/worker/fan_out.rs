@@ -17,6 +17,8 @@ pub(super) struct FanOut<F> {
     hashes: Hashes,
     /// Each with the index of the hashes that it goes by.
     branches: Vec<(Branch, usize)>,
+    /// The forward of each branch.
+    forwards: Vec<usize>,
     unmatched: u64,
     clock: Clock,
     pub(super) streams: Vec<FwdStream<F>>,
@@ -48,7 +50,12 @@ impl<F: Forward> FanOut<F> {
             rx,
             burst: Burst::for_receiving(burst),
             matches: Matches::new(planned),
-            hashes: Hashes::new(is_hashed),
+            hashes: Hashes::new(
+                runtime,
+                streams[0].planned().0.rx.expect("a fan-out receives"),
+                is_hashed,
+            ),
+            forwards: planned.branches.iter().map(|branch| branch.forward).collect(),
             branches,
             unmatched: 0,
             clock: config.clock.clone(),
@@ -117,10 +124,12 @@ impl<F: Forward> FanOut<F> {
     /// Each stream's position and report.
     pub(super) fn reports(&mut self, caches: &mut Caches) -> Vec<(usize, StreamReport)> {
         let (has_input, mut unmatched) = (self.rx.has_backlog(), self.unmatched);
+        let mut matched = self.forwards.iter().copied().zip(self.matches.matched.clone()).collect();
         let report = |stream: &mut FwdStream<F>| {
             let mut report = stream.report_with_origins(caches);
             // The first stream speaks for the fan-out.
             report.unmatched = std::mem::take(&mut unmatched);
+            report.matched = std::mem::take(&mut matched);
             (stream.position, StreamReport { has_input, ..report })
         };
         self.streams.iter_mut().map(report).collect()

@@ -3,8 +3,10 @@
 use pollmode_rss::Connections;
 use pollmode_rss::filter::{BATCH, FilterSet};
 
-use crate::Mbuf;
+use crate::base::lock::lock;
 use crate::plan::FanOutPlan;
+use crate::runtime::KeptConnections;
+use crate::{Mbuf, QueueId, Runtime};
 
 /// For each byte, a word with a byte for each of its bits.
 const BYTES_OF_BITS: [u64; 256] = {
@@ -24,6 +26,8 @@ pub(super) struct Matches {
     pub(super) takers: [u8; BATCH],
     /// Each branch that gets copies, with a bit for each of those packets.
     pub(super) copies: Vec<(usize, u32)>,
+    /// For each branch, how many packets it has matched.
+    pub(super) matched: Vec<u64>,
 }
 
 impl Matches {
@@ -35,7 +39,8 @@ impl Matches {
         });
         let tests: Vec<_> = tests.collect();
         let filters = (!filters.is_empty()).then(|| FilterSet::new(filters));
-        Self { filters, copies: Vec::with_capacity(tests.len()), tests, takers: [0; BATCH] }
+        let (copies, matched) = (Vec::with_capacity(tests.len()), vec![0; tests.len()]);
+        Self { filters, copies, matched, tests, takers: [0; BATCH] }
     }
 
     /// Matches 1 to [`BATCH`] packets.
@@ -53,6 +58,7 @@ impl Matches {
                 .as_mut()
                 .zip(filter)
                 .map_or(left, |(selector, filter)| selector.select(filter, left));
+            self.matched[branch] += u64::from(packets.count_ones());
             if is_copy {
                 self.copies.push((branch, packets));
             } else {
@@ -74,13 +80,28 @@ impl Matches {
 pub(super) struct Hashes {
     connections: [Option<Connections>; 2],
     pub(super) of_batch: [[Option<u64>; BATCH]; 2],
+    /// Where the next workers find `connections`, so that a reload parts no datagram.
+    kept: (KeptConnections, QueueId),
+}
+
+impl Drop for Hashes {
+    fn drop(&mut self) {
+        lock(&self.kept.0).insert(self.kept.1, std::mem::take(&mut self.connections));
+    }
 }
 
 impl Hashes {
-    pub(super) fn new(needs: impl Fn(bool) -> bool) -> Self {
-        let connections =
-            [false, true].map(|is_inner| needs(is_inner).then(|| Connections::new(is_inner)));
-        Self { connections, of_batch: [[None; BATCH]; 2] }
+    pub(super) fn new(runtime: &Runtime, queue: QueueId, needs: impl Fn(bool) -> bool) -> Self {
+        let mut earlier = lock(&runtime.connections).remove(&queue).unwrap_or_default();
+        let connections = [false, true].map(|is_inner| {
+            let earlier = earlier[usize::from(is_inner)].take();
+            needs(is_inner).then(|| earlier.unwrap_or_else(|| Connections::new(is_inner)))
+        });
+        Self {
+            connections,
+            of_batch: [[None; BATCH]; 2],
+            kept: (runtime.connections.clone(), queue),
+        }
     }
 
     pub(super) fn find(&mut self, batch: &[Mbuf]) {

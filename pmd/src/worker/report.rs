@@ -49,6 +49,8 @@ pub struct StreamReport {
     pub(crate) by_forward: Vec<(usize, Self)>,
     /// The packets of its receive queue that no forward wanted.
     pub(crate) unmatched: u64,
+    /// Likewise, each forward with the packets that it matched.
+    pub(crate) matched: Vec<(usize, u64)>,
     /// How long its packets wait for room.
     pub(crate) wait: Wait,
     /// Grows whenever one of those that can wait moves.

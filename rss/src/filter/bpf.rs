@@ -165,7 +165,8 @@ pub(super) fn run(
     };
     let verdict = || {
         let (mut registers, mut next) = ([0; REGISTERS], 0);
-        // Only `protochain` loops, and it moves on through the packet each time.
+        // Only `protochain` loops. libpcap's step over an authentication header can stand still, for ever.
+        let mut loops_left = wire_len;
         loop {
             let value = |operand| match operand {
                 Operand::Constant(value) => value,
@@ -173,6 +174,7 @@ pub(super) fn run(
                 Operand::Length => wire_len as u32,
             };
             let (instruction, a) = (program[next as usize], registers[usize::from(A)]);
+            let here = next;
             next += 1;
             match instruction {
                 Instruction::Move(to, from) => registers[usize::from(to)] = value(from),
@@ -191,6 +193,7 @@ pub(super) fn run(
                 Instruction::Jump(target) => next = target,
                 Instruction::Return(passes) => return Some(passes),
             }
+            loops_left = loops_left.checked_sub((next <= here).into())?;
         }
     };
     verdict() == Some(true)

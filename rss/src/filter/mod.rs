@@ -81,7 +81,14 @@ impl FromStr for Filter {
                 Test::Pattern(filter.with_first_fragments())
             }
             Err(error) if is_meant_as_pattern(text, error.span.start) => {
-                return Err(FilterError { message: error.to_string(), span: error.span });
+                let is_misspelt =
+                    text.split_whitespace().any(|word| matches!(word, "and" | "or" | "not"));
+                let hint = if is_misspelt {
+                    ". In tcpdump's language, write `ether`, `ip` and `ip6`"
+                } else {
+                    ""
+                };
+                return Err(FilterError { message: format!("{error}{hint}"), span: error.span });
             }
             Err(error) if text.split_whitespace().count() == 1 => {
                 compile().map_err(|why| whole(format!("{why}. As a flow pattern, {error}")))?

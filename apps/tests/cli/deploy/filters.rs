@@ -161,6 +161,25 @@ fn gen_replays_only_what_its_filter_selects() {
 }
 
 #[test]
+fn a_filtered_loop_keeps_the_captures_time_and_ends_if_nothing_is_selected() {
+    let mut frames = frames::sequence(11, 60);
+    frames[4] = inner(7, &[1; 10]);
+    let folder = Folder::with_input(&frames);
+    let replay = "gen --tx net_pcap0,tx_pcap=out.pcap --replay in.pcap --loop --count 3 --filter";
+    // The frames are a second apart, so a lap takes at least 100 ms.
+    folder.pollmode(&format!("{replay} tcp --speed 100")).wait().printed(&["Sent 3 frames"]);
+    let sent = capture::decode(&std::fs::read(folder.path("out.pcap")).unwrap());
+    assert!(sent[2].0 >= sent[0].0 + std::time::Duration::from_millis(100), "{sent:?}");
+    for rate in ["", "--rate max"] {
+        let ended = folder.pollmode(&format!("{replay} arp {rate}")).wait();
+        assert!(
+            ended.stdout.contains("Sent 0 frames") && ended.stderr.contains("selects none"),
+            "{ended:?}"
+        );
+    }
+}
+
+#[test]
 fn check_refuses_a_wrong_filter_at_its_place() {
     let folder = Folder::new();
     for (filter, place, message) in [

@@ -2,7 +2,9 @@
 
 use pollmode_testbed::frames::{self, Frame};
 use pollmode_testbed::tunnels::wrapped;
+use pollmode_testbed::{eventually, require};
 
+use super::Cables;
 use crate::process::Folder;
 
 const CONNECTIONS: u8 = 120;
@@ -147,4 +149,44 @@ fn a_datagram_whose_first_fragment_comes_much_later_stays_together() {
         .flat_map(|nth| each.iter().map(move |frames| frames[nth].clone()))
         .collect();
     assert!(split(&frames).concat().iter().all(|outputs| outputs.len() == 1));
+}
+
+#[test]
+fn datagrams_stay_together_when_ids_come_again_and_when_a_mirror_doubles_each_fragment() {
+    for (ids, copies, is_reversed) in [(40, 1, true), (CONNECTIONS, 2, true), (40, 2, false)] {
+        let of = |nth: u8| {
+            let mut pieces = fragments(&datagram(nth, false, 500), (nth % ids).into(), 200);
+            pieces.rotate_right(is_reversed.into());
+            pieces.into_iter().flat_map(move |piece| vec![piece; copies])
+        };
+        let seen = split(&(0..CONNECTIONS).flat_map(of).collect::<Vec<_>>());
+        assert!(seen.concat().iter().all(|outputs| outputs.len() == 1), "{ids} {copies}: {seen:?}");
+    }
+}
+
+#[test]
+fn a_reload_parts_no_datagram() {
+    let (mut cables, folder) = (require!(Cables::new(&["in", "a", "b"])), Folder::new());
+    let ports = ["in", "a", "b"]
+        .map(|it| format!("ports.{it} = {{ driver = 'af_packet', iface = '{it}' }}\n"));
+    let text = |name| {
+        ports.concat() + &format!("forward = [{{ name = '{name}', from = 'in', to = ['a', 'b'] }}]")
+    };
+    let running = folder.deploy(&text("old"));
+    let each: Vec<_> =
+        (0..40).map(|nth| fragments(&datagram(nth, false, 300), nth.into(), 200)).collect();
+    let halves = [0, 1].map(|half| {
+        cables.send(0, &each.iter().map(|pieces| pieces[half].clone()).collect::<Vec<_>>());
+        let mut heard = [Vec::new(), Vec::new()];
+        eventually("all have come", || {
+            for (cable, heard) in (1..).zip(&mut heard) {
+                heard.extend(cables.poll(cable).iter().map(|frame| frame[frame.len() - 1]));
+            }
+            heard.concat().len() == 40
+        });
+        folder.reload(&text("new")).printed(&[]);
+        heard
+    });
+    assert_eq!(halves[0], halves[1]);
+    running.terminate();
 }

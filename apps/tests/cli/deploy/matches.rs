@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use pollmode_testbed::frames::{self, Frame, sequence};
+use pollmode_testbed::host::program;
 use pollmode_testbed::tunnels::{inner, wrapped};
-use pollmode_testbed::{eventually, require};
+use pollmode_testbed::{capture, eventually, require};
 use serde_json::{Value, json};
 
 use super::Cables;
@@ -244,4 +245,40 @@ fn keys_that_cannot_work_are_refused() {
         );
         folder.pollmode("check main.toml").wait().failed(2, &[message]);
     }
+}
+
+#[test]
+fn a_match_counts_a_packet_once_however_many_outputs_get_it() {
+    let (_, stats) = forward(
+        &vec![udp(1, 53, 60); 80],
+        "match = 'port 53', to = ['a', 'b'], spread = 'copy'",
+        160,
+    );
+    assert_eq!([column(&stats, "matched"), column(&stats, "received")], [[80], [160]]);
+}
+
+#[test]
+fn a_packet_on_which_libpcaps_protochain_stands_still_does_not_hang_the_worker() {
+    let mut endless = udp(0x3303, 0, 76);
+    endless[23] = 51;
+    endless[36..].fill(0);
+    let (folder, _) = forward(&[endless, udp(1, 2, 60)], "match = 'ip protochain 17', to = 'a'", 2);
+    assert!(folder.frames("a.pcap") == [udp(1, 2, 60)]);
+}
+
+#[test]
+fn a_tunnel_is_taken_off_a_packet_that_a_capture_has_truncated() {
+    require!(program("tshark"));
+    let (inner, folder) = (inner(9, &[5; 200]), Folder::new());
+    capture::write(folder.path("whole.pcap"), &[wrapped("vxlan", &inner)]);
+    folder.spawn_program("editcap", "-F pcap -s 128 whole.pcap in.pcap").wait().printed(&[]);
+    let forward =
+        "forward = [{ from = 'in', to = ['a', 'b'], spread = 'copy', decapsulate = true }]";
+    folder.write("main.toml", format!("exit_on_eof = true\n{FILES}\n{forward}"));
+    folder.pollmode("run main.toml").wait().printed(&[]);
+    let lengths = folder.spawn_program(
+        "tshark",
+        "-r a.pcap -T fields -e frame.len -e frame.cap_len -e udp.srcport",
+    );
+    assert_eq!(lengths.wait().stdout, format!("{}\t78\t9\n", inner.len()));
 }

@@ -66,6 +66,9 @@ pub(super) fn read_all<'a>(
             .get("name")
             .and_then(Node::text)
             .map_or_else(|| format!("{}>{}", names(&from), names(&to)), str::to_owned);
+        if let Some(empty) = node.get("name").filter(|_| name.is_empty()) {
+            return Err(empty.invalid("text that is not empty"));
+        }
         if forwards.iter().any(|(earlier, _)| earlier.name == name) {
             let cause = format!("two forwards are named `{name}`");
             return node.get("name").unwrap_or(node).refuse(cause, "give each a `name` of its own");

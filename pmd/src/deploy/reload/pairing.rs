@@ -59,21 +59,29 @@ pub(super) fn check_files(
         let is_opened = was.is_none_or(|was| !port.has_device_of(&old.plan.ports[was]));
         // A bond takes over the members that stay as they are.
         let old_members = was.iter().flat_map(|&was| &old.plan.ports[was].args.members);
-        let kept = old_members.filter(|old| port.args.members.iter().any(|new| new.device == old.device));
-        let kept: Vec<_> = kept.flat_map(|member| member.args.given()).map(|(_, it)| Path::new(it)).collect();
+        let kept =
+            old_members.filter(|old| port.args.members.iter().any(|new| new.device == old.device));
+        let kept: Vec<_> =
+            kept.flat_map(|member| member.args.given()).map(|(_, it)| Path::new(it)).collect();
         let clash = |verb: &str, path: &Path, state: &str| {
             let (name, path) = (&entry.name, path.display());
             printable(&format!(
                 "with these arguments, port `{name}` would {verb} `{path}`, which is being {state}"
             ))
         };
-        if is_opened && let Some((path, _)) = output_files(port).filter(|(path, _)| !kept.contains(path)).find(is_written) {
+        if is_opened
+            && let Some((path, _)) =
+                output_files(port).filter(|(path, _)| !kept.contains(path)).find(is_written)
+        {
             return refuse(
                 clash("overwrite", path, "written"),
                 "give it another file, or restart instead",
             );
         }
-        if is_opened && let Some(path) = input_streams(port).filter(|path| !kept.contains(path)).find(is_read) {
+        if is_opened
+            && let Some(path) =
+                input_streams(port).filter(|path| !kept.contains(path)).find(is_read)
+        {
             return refuse(clash("begin in the middle of", path, "read"), "restart instead");
         }
     }

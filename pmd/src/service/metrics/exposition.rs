@@ -250,6 +250,12 @@ impl Page {
                 }
             }
         }
+        let selecting = forwards.iter().filter(|forward| forward.filter.is_some());
+        self.family(
+            "forward_matched_packets_total",
+            "Packets that a forward's match selected.",
+            selecting.map(|forward| (labels([("forward", &forward.name)]), forward.matched)),
+        );
         self.family("forward_match_info", "The match of a forward.", matches);
         self.family("output_state", "1 for the state that an output of a forward is in.", states);
         self.each(
