@@ -11,9 +11,8 @@ fn over_veth(device: &str, arguments: &str) -> Requirement<Rig> {
     Ok(Rig::new(&format!("{device}1,iface=a{arguments}"), &format!("{device}0,iface=b{arguments}")))
 }
 
-/// The default policy keeps all the suite's frames to one address on one member, and so in order.
-fn bonded(mode: &str) -> Requirement<Rig> {
-    let [sender, receiver] = bonds_over_veths(mode)?;
+fn bonded(members: usize, mode: &str) -> Requirement<Rig> {
+    let [sender, receiver] = bonds_over_veths(members, mode)?;
     Ok(Rig::new(&sender, &receiver))
 }
 
@@ -100,8 +99,9 @@ conformance!(
 conformance!(looped, Requirement::Ok(Rig::new("net_ring0", "net_ring0")));
 conformance!(af_packet, over_veth("net_af_packet", ",qpairs=2"));
 conformance!(netvsc_without_vf, over_veth("net_vdev_netvsc", ",force=1"));
-conformance!(bond_active_backup, bonded("mode=1"));
-conformance!(bond_lacp, bonded("mode=4"));
+conformance!(bond_active_backup, bonded(2, "mode=1"));
+// The checks expect one order for all flows, which several active members lose.
+conformance!(bond_lacp, bonded(1, "mode=4"));
 conformance!(pcap_interface, over_veth("net_pcap", ""));
 conformance!(pcap_file, through_pipe());
 conformance!(af_xdp, over_veth("net_af_xdp", ""));

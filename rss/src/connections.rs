@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
+use std::vec::Drain;
 
 use pollmode_lookup::FlowTable;
 use pollmode_mbuf::Mbuf;
@@ -29,8 +30,10 @@ pub struct Connections {
     /// The oldest first.
     order: VecDeque<u64>,
     ids: RandomState,
-    /// The positions of a burst's fragments that were seen before their first ones.
-    early: Vec<u16>,
+    /// The positions of a batch's fragments that were seen before their first ones, each with its datagram.
+    early: Vec<(u16, u64)>,
+    /// What has been worked out for the batch's packets that are not plain.
+    hashed: Vec<(u16, Hashed)>,
 }
 
 #[derive(Clone, Copy)]
@@ -78,6 +81,13 @@ impl Datagram {
 /// A packet's hash, and whether it is a fragment.
 type Hashed = (Option<u64>, bool);
 
+/// The datagrams of which a packet is the first fragment, a tunnel's and the one in that, with what came of them before.
+type Firsts = [Option<(Piece, Option<Datagram>)>; Encapsulation::MAX_DEPTH + 1];
+
+trait HashOf: Fn(&FlowKey) -> Option<u64> {}
+
+impl<F: Fn(&FlowKey) -> Option<u64>> HashOf for F {}
+
 impl Connections {
     /// If it `is_inner`, a tunnel's packets belong to the innermost connection.
     pub fn new(is_inner: bool) -> Self {
@@ -88,6 +98,7 @@ impl Connections {
             order: VecDeque::with_capacity(DATAGRAMS),
             ids: RandomState::new(),
             early: Vec::with_capacity(pollmode_mbuf::MAX_BURST),
+            hashed: Vec::with_capacity(pollmode_mbuf::MAX_BURST),
         }
     }
 
@@ -98,39 +109,29 @@ impl Connections {
             Some(SymmetricHash::UNKEYED.of(key, ports_to_hash(RssFields::all(), key)?))
         };
         for (nth, (packet, hash)) in (0..).zip(packets.iter().zip(&mut *hashes)) {
-            *hash = match self.plain(packet.data()) {
-                Some(block) => Some(SymmetricHash::UNKEYED.of_ipv4(block)),
-                None => self.hash_or_defer(nth, packet.data(), &hash_of).and_then(|(hash, _)| hash),
-            };
+            match self.plain(packet.data()) {
+                Some(block) => *hash = Some(SymmetricHash::UNKEYED.of_ipv4(block)),
+                None => self.hash_or_defer(packets, nth, &hash_of),
+            }
         }
-        for nth in 0..self.early.len() {
-            let position = usize::from(self.early[nth]);
-            hashes[position] =
-                self.follow(packets[position].data(), &hash_of, false).and_then(|(hash, _)| hash);
+        for (position, (hash, _)) in self.finish(packets, &hash_of) {
+            hashes[usize::from(position)] = hash;
         }
-        self.early.clear();
     }
 
     /// Changes the hash of each fragment among `packets` to the one that `rss` gives its connection.
     pub fn rehash_fragments(&mut self, packets: &mut [Mbuf], rss: &SoftRss) {
         let hash_of = |key: &FlowKey| rss.hash_of_key(*key).map(u64::from);
-        let set = |packet: &mut Mbuf, hashed| {
-            if let Some((Some(hash), true)) = hashed {
-                packet.set_hash(hash as u32);
-            }
-        };
-        for (nth, packet) in (0..).zip(&mut *packets) {
+        for (nth, packet) in (0..).zip(&*packets) {
             if self.plain(packet.data()).is_none() {
-                let hashed = self.hash_or_defer(nth, packet.data(), &hash_of);
-                set(packet, hashed);
+                self.hash_or_defer(packets, nth, &hash_of);
             }
         }
-        for nth in 0..self.early.len() {
-            let packet = &mut packets[usize::from(self.early[nth])];
-            let hashed = self.follow(packet.data(), &hash_of, false);
-            set(packet, hashed);
+        for (position, hashed) in self.finish(packets, &hash_of) {
+            if let (Some(hash), true) = hashed {
+                packets[usize::from(position)].set_hash(hash as u32);
+            }
         }
-        self.early.clear();
     }
 
     /// The addresses and ports of whole TCP or UDP in untagged IPv4, if they are what is hashed.
@@ -140,24 +141,46 @@ impl Connections {
     }
 
     #[inline(never)]
-    fn hash_or_defer(
-        &mut self,
-        position: u16,
-        frame: &[u8],
-        hash_of: &impl Fn(&FlowKey) -> Option<u64>,
-    ) -> Option<Hashed> {
-        let hashed = self.follow(frame, hash_of, true);
-        self.early.extend(hashed.is_none().then_some(position));
-        hashed
+    fn hash_or_defer(&mut self, packets: &[Mbuf], position: u16, hash_of: &impl HashOf) {
+        let mut begun = Firsts::default();
+        match self.follow(packets[usize::from(position)].data(), hash_of, true, &mut begun) {
+            Ok(hashed) => self.hashed.push((position, hashed)),
+            Err(datagram) => return self.early.push((position, datagram)),
+        }
+        // Its early fragments must join a datagram now, since its id may come again in this batch.
+        for (Piece { datagram, .. }, _) in begun.into_iter().flatten() {
+            while let Some(nth) = self.early.iter().position(|early| early.1 == datagram) {
+                let (position, _) = self.early.remove(nth);
+                self.hash_now(packets, position, hash_of);
+            }
+        }
     }
 
-    /// Goes in through the IP headers of `frame`. If it `may_wait`, a fragment whose first is unknown gives `None`.
+    fn hash_now(&mut self, packets: &[Mbuf], position: u16, hash_of: &impl HashOf) {
+        let frame = packets[usize::from(position)].data();
+        let hashed = self.follow(frame, hash_of, false, &mut Firsts::default());
+        self.hashed.push((position, hashed.unwrap_or_default()));
+    }
+
+    /// Ends the batch, and returns the hashes of its packets that are not plain.
+    #[inline]
+    fn finish(&mut self, packets: &[Mbuf], hash_of: &impl HashOf) -> Drain<'_, (u16, Hashed)> {
+        for nth in 0..self.early.len() {
+            self.hash_now(packets, self.early[nth].0, hash_of);
+        }
+        self.early.clear();
+        self.hashed.drain(..)
+    }
+
+    /// Goes in through the IP headers of `frame`. If it `may_wait`, a fragment whose first is unknown gives its
+    /// datagram as the error.
     fn follow(
         &mut self,
         frame: &[u8],
-        hash_of: &impl Fn(&FlowKey) -> Option<u64>,
+        hash_of: &impl HashOf,
         may_wait: bool,
-    ) -> Option<Hashed> {
+        firsts: &mut Firsts,
+    ) -> Result<Hashed, u64> {
         let next = |layout: &Layout| layout.encapsulation_of_datagram(frame)?.inner;
         let layouts =
             std::iter::successors(Layout::parse(frame), next).take(Encapsulation::MAX_DEPTH + 1);
@@ -166,10 +189,8 @@ impl Connections {
         } else {
             1
         });
-        // The datagrams of which this is the first fragment: a tunnel's, and the one in that.
-        let (mut firsts, mut last, mut inherited) =
-            ([None; Encapsulation::MAX_DEPTH + 1], None, None);
-        for (network, first) in networks.zip(&mut firsts) {
+        let (mut last, mut inherited) = (None, None);
+        for (network, first) in networks.zip(&mut *firsts) {
             last = Some(network);
             let Some(piece) = self.piece_of(frame, &network) else { continue };
             let known = self.known.peek(&piece.datagram, Duration::ZERO).copied();
@@ -181,7 +202,7 @@ impl Connections {
                 *first = Some((piece, begun));
                 begun
             } else if open.is_none() && may_wait {
-                return None;
+                return Err(piece.datagram);
             } else {
                 // Beside a complete datagram it may be a late copy, so the new one gets the same hash.
                 let hash = || known.map_or_else(|| hash_of(&key_at(frame, network)), |it| it.hash);
@@ -199,11 +220,11 @@ impl Connections {
             hash_of(&key_at(frame, network))
         };
         let hash = inherited.map_or_else(own, |datagram| datagram.hash);
-        for (piece, begun) in firsts.into_iter().flatten() {
+        for &(piece, begun) in firsts.iter().flatten() {
             let datagram = Datagram { hash, ..begun.unwrap_or(Datagram::new(hash)) };
             self.remember(piece.datagram, datagram.with(&piece));
         }
-        Some((hash, inherited.is_some() || firsts.iter().any(Option::is_some)))
+        Ok((hash, inherited.is_some() || firsts.iter().any(Option::is_some)))
     }
 
     fn piece_of(&self, frame: &[u8], network: &Network) -> Option<Piece> {

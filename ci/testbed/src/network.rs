@@ -69,14 +69,15 @@ pub fn veth(one: &str, other: &str) {
     veth_with_queues(one, other, 1);
 }
 
-/// Two bonds with these `arguments` in a new namespace, one over `a` and `a2` and one over their peers `b` and `b2`.
-pub fn bonds_over_veths(arguments: &str) -> Requirement<[String; 2]> {
+/// Two bonds with these `arguments` in a new namespace, each with so many `members`: one over `a0`, `a1` and so on,
+/// and one over their peers `b0`, `b1` and so on.
+pub fn bonds_over_veths(members: usize, arguments: &str) -> Requirement<[String; 2]> {
     isolate()?;
-    veth("a", "b");
-    veth("a2", "b2");
+    (0..members).for_each(|nth| veth(&format!("a{nth}"), &format!("b{nth}")));
     Ok(["a", "b"].map(|end| {
         let member = |nth| format!("member=net_af_packet_{end}{nth}(iface={end}{nth})");
-        format!("net_bonding_{end},{},{},{arguments}", member(""), member("2"))
+        let members: Vec<_> = (0..members).map(member).collect();
+        format!("net_bonding_{end},{},{arguments}", members.join(","))
     }))
 }
 

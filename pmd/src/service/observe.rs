@@ -20,10 +20,18 @@ impl Shared {
         let (outline, ports, answers) =
             (Arc::clone(&workers.outline), workers.ports.clone(), workers.ask());
         let (past, last_links) = (workers.past.clone(), workers.last_links.clone());
+        let last_bonds = workers.last_bonds.clone();
         drop(workers);
         let mut snapshot = describe(&outline, &ports, answers, past, &last_links);
         for (port, was_up) in snapshot.ports.iter_mut().zip(last_links) {
             port.link_up = was_up;
+        }
+        for (port, bond) in snapshot.ports.iter_mut().zip(last_bonds) {
+            for (member, was) in
+                port.members.iter_mut().zip(bond.into_iter().flat_map(|it| it.members))
+            {
+                was.state.name().clone_into(&mut member.state);
+            }
         }
         Snapshot {
             seconds: self.started.elapsed().as_secs_f64(),

@@ -121,6 +121,7 @@ impl Shared {
         self.workers().get().into_iter().for_each(Workers::dismiss);
         let mut workers = self.workers_mut();
         workers.last_links = workers.ports.iter().map(|port| port.info().link_up).collect();
+        workers.last_bonds = workers.ports.iter().map(crate::Port::bond).collect();
         let stopped = workers.stop();
         drop(workers);
         let closed = resources.runtime.close();

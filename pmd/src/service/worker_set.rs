@@ -32,6 +32,8 @@ pub(crate) struct WorkerSet {
     pub(super) past: ForwardTotals,
     /// Which links were up when the service stopped.
     pub(super) last_links: Vec<bool>,
+    /// Likewise, for the states of bonds' members.
+    pub(super) last_bonds: Vec<Option<crate::driver::BondStatus>>,
 }
 
 impl WorkerSet {
@@ -43,6 +45,7 @@ impl WorkerSet {
             workers: Some(workers),
             past: ForwardTotals::default(),
             last_links: Vec::new(),
+            last_bonds: Vec::new(),
         }
     }
 

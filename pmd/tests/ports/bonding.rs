@@ -8,7 +8,7 @@ use pollmode_testbed::frames::{self, Frame, sequence};
 use pollmode_testbed::host::{Requirement, run};
 use pollmode_testbed::network::{isolate, veth};
 use pollmode_testbed::test_port::TestPort;
-use pollmode_testbed::{eventually, require, softvf, tshark};
+use pollmode_testbed::{eventually, extra, require, softvf, tshark};
 
 use crate::assert_says;
 
@@ -101,7 +101,7 @@ fn a_backup_takes_over_announces_itself_and_yields_to_the_primary() {
         let fields = tshark::dissected(&announcement, &["eth.src", "arp.opcode", "_ws.malformed"]);
         assert_eq!(
             fields[0].split_whitespace().collect::<Vec<_>>(),
-            [&mac.to_string().to_lowercase(), "3"]
+            ["eth:arp", &mac.to_string().to_lowercase(), "3"]
         );
         assert!(spread(&mut bond, &mut far, &frames, 1)[active] == frames);
         far[active].send(0, &frames);
@@ -243,20 +243,26 @@ fn one_member_is_reset_while_the_other_goes_on() {
     require!(softvf::cabled("ice"));
     let card = softvf::device(0).replacen(',', "(", 1);
     let mut bond =
-        TestPort::new(&format!("net_bonding0,mode=broadcast,member={card}),member=net_ring0"));
+        TestPort::new(&format!("net_bonding0,mode=broadcast,member=net_ring0,member={card})"));
     let mut far = TestPort::new(&softvf::device(1));
     let frames = sequence(20, 60);
     until_states(&bond, &[Active; 2]);
     far.until_link(true);
     softvf::command("reset 0 300");
-    until_states(&bond, &[Down, Active]);
-    bond.expect_echo(&frames, 20);
-    until_states(&bond, &[Active; 2]);
-    bond.send(0, &frames);
-    assert!(bond.receive(20) == frames && far.receive(20) == frames);
+    let mut sent = 0;
+    eventually("the card sends again", || {
+        bond.expect_echo(&frames, 20);
+        sent += 20;
+        far.poll();
+        extra(&bond.port, "device_faults") == 1
+            && bond.port.bond().unwrap().members[1].state == Active
+    });
+    let last = [frames::numbered(99, 60)];
+    bond.expect_echo(&last, 1);
+    eventually("it has come", || far.poll().contains(&last[0]));
     far.send(0, &frames);
     assert!(bond.receive(20) == frames);
-    assert_eq!((bond.port.stats().tx.packets, bond.port.stats().tx.total_dropped()), (40, 0));
+    assert_eq!((bond.port.stats().tx.packets, bond.port.stats().tx.total_dropped()), (sent + 1, 0));
 }
 
 #[test]

@@ -167,6 +167,7 @@ fn it_survives_the_loss_of_each_member_and_tells_linux_of_one_that_leaves() {
         linux.exchange(&mut bond);
         linux.host.inside(|| run(&format!("ip link set far{lost} up")));
     }
+    until_states(&bond, &[Active; 2]);
     linux.until_aggregated([true; 2]);
 
     let mut config = bond.runtime.config();
@@ -190,14 +191,14 @@ fn without_a_partner_it_carries_nothing_and_its_lacpdus_are_well_formed() {
     let dissected = tshark::dissected(&far.receive(1), &fields);
     assert_eq!(
         dissected[0].split_whitespace().collect::<Vec<_>>(),
-        ["01:80:c2:00:00:02", OURS, "1", "0xc7"]
+        ["eth:slow:lacp", "01:80:c2:00:00:02", OURS, "1", "0xc7"]
     );
     bond.finish();
 }
 
 #[test]
 fn ports_that_only_send_or_only_receive_aggregate_too_and_unpolled_frames_wait() {
-    let [a, b] = require!(bonds_over_veths("mode=4,xmit_policy=l34"));
+    let [a, b] = require!(bonds_over_veths(2, "mode=4,xmit_policy=l34"));
     let mut sender = TestPort::with(&a, |port| port.rx_queues = 0).unwrap();
     let mut receiver =
         TestPort::with(&b, |port| (port.tx_queues, port.rx_depth) = (0, Some(256))).unwrap();

@@ -117,7 +117,7 @@ impl Scenario {
     }
 
     pub fn bonds() -> Requirement<Self> {
-        let [sender, receiver] = host::alone().and_then(|()| bonds_over_veths("mode=2"))?;
+        let [sender, receiver] = host::alone().and_then(|()| bonds_over_veths(2, "mode=2"))?;
         Ok(Self::new([receiver, sender], &[&REPLACEMENTS, &[RestartUnderTraffic, LargerMtu]]))
     }
 

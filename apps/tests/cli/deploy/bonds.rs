@@ -13,10 +13,10 @@ use crate::process::Folder;
 
 #[test]
 fn the_bonded_uplink_shows_its_members_and_reloads_under_traffic() {
-    let [switch, _] = require!(bonds_over_veths("mode=4,lacp_rate=fast"));
+    let [switch, _] = require!(bonds_over_veths(2, "mode=4,lacp_rate=fast"));
     run("ip link set lo up");
     let (mut switch, folder) = (TestPort::new(&switch), Folder::new());
-    let running = start(&folder, "bonded-uplink", "LEFT=b RIGHT=b2 METRICS=127.0.0.1:0");
+    let running = start(&folder, "bonded-uplink", "LEFT=b0 RIGHT=b1 METRICS=127.0.0.1:0");
     let until_states = |states: &[&str]| {
         eventually(&format!("the members are {states:?}"), || {
             let members = folder.stats()["ports"][1]["members"].clone();
@@ -44,7 +44,7 @@ fn the_bonded_uplink_shows_its_members_and_reloads_under_traffic() {
     reload.wait().printed(&[]);
     assert!(heard.into_iter().eq(0..sent));
 
-    run("ip link set a down");
+    run("ip link set a0 down");
     until_states(&["down", "active"]);
     folder.pollmode("stats").wait().printed(&["member down: left of uplink", "BOND", "active"]);
     assert_eq!(running.metric(r#"member_state{port="uplink",member="left",state="down"}"#), 1);
@@ -55,7 +55,7 @@ fn the_bonded_uplink_shows_its_members_and_reloads_under_traffic() {
     let without_left = text.replace(r#""left", "#, "").replace("left = ", "# ");
     folder.reload(&without_left).printed(&[]);
     until_states(&["active"]);
-    running.terminate();
+    assert!(!running.terminate().stdout.contains("down"));
 }
 
 #[test]

@@ -35,7 +35,7 @@ fn each_packet_is_shown_once_with_its_direction_or_its_reason() {
     );
     let running = folder.deploy(&bridge(&format!("{rule}\nmacs = ['02:bb:00:00:00:02']"), "", ""));
     let left = capture(&folder, "--port left -w left.pcapng", "");
-    let right = capture(&folder, "--port right -w right.pcapng --snaplen 50", "eth / ipv4");
+    let right = capture(&folder, "--port right -w right.pcapng --snaplen 50", "ip and not tcp");
     let drops = capture(
         &folder,
         "--port left -w - --direction drop --count 1",

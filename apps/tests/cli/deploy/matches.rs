@@ -262,7 +262,8 @@ fn a_packet_on_which_libpcaps_protochain_stands_still_does_not_hang_the_worker()
     let mut endless = udp(0x3303, 0, 76);
     endless[23] = 51;
     endless[36..].fill(0);
-    let (folder, _) = forward(&[endless, udp(1, 2, 60)], "match = 'ip protochain 17', to = 'a'", 2);
+    let (folder, _) =
+        forward(&[endless, udp(1, 2, 60)], "match = 'ip protochain 17', to = 'a'\nto = 'b'", 2);
     assert!(folder.frames("a.pcap") == [udp(1, 2, 60)]);
 }
 
@@ -278,7 +279,7 @@ fn a_tunnel_is_taken_off_a_packet_that_a_capture_has_truncated() {
     folder.pollmode("run main.toml").wait().printed(&[]);
     let lengths = folder.spawn_program(
         "tshark",
-        "-r a.pcap -T fields -e frame.len -e frame.cap_len -e udp.srcport",
+        "-r a.pcap -T fields -e frame.len -e frame.cap_len -e tcp.srcport",
     );
     assert_eq!(lengths.wait().stdout, format!("{}\t78\t9\n", inner.len()));
 }

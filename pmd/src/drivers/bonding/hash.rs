@@ -1,8 +1,11 @@
 //! Which member sends a frame, in the modes that balance. Both directions of a flow hash alike.
 
+use fastrand::Rng;
+
 use super::options::Policy;
 use super::roles::{self, Members};
 use crate::header::{Fragment, Layout};
+use crate::limits::MAX_MEMBERS;
 
 /// The member for each value of the hash.
 pub(super) struct Buckets([u8; 256]);
@@ -14,12 +17,8 @@ impl Buckets {
         Self(std::array::from_fn(|bucket| {
             let own = bucket % count.max(1);
             // Each bucket ranks the others in an order of its own, so a second loss moves no more than the first.
-            let rank = |&other: &usize| {
-                ((bucket * 16 + other) as u32)
-                    .wrapping_mul(0x9e37_79b9)
-                    .rotate_left(15)
-                    .wrapping_mul(0x85eb_ca6b)
-            };
+            let rank =
+                |&other: &usize| Rng::with_seed((bucket * MAX_MEMBERS + other) as u64).u32(..);
             let stand_in = || roles::each(sending).max_by_key(rank).unwrap_or(own);
             (if sending & 1 << own != 0 { own } else { stand_in() }) as u8
         }))

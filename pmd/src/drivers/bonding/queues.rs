@@ -41,7 +41,7 @@ pub(super) struct BondQueues {
 struct Polled {
     queue: Arc<Biased<BondRx>>,
     polls: Arc<Counter>,
-    /// That count when it last changed, and the time.
+    /// That count when it last changed, and the time. LACP's own queue has none, and is always read.
     seen: (u64, Option<Instant>),
 }
 
@@ -61,7 +61,7 @@ impl BondQueues {
             Ok(Polled {
                 polls: Arc::clone(&queue.polls),
                 queue: Biased::new(queue),
-                seen: (0, None),
+                seen: (0, (of_port.0 > 0).then(Instant::now)),
             })
         };
         let mut members: Vec<_> = members.collect();

@@ -207,6 +207,17 @@ impl BondRx {
     pub(super) fn close(&mut self, port: &Handover, ledger: &Ledger) {
         self.deferred.report(ledger);
         ledger.dropped(DropReason::Stopped, self.held.drain(..).count());
+        // A member would count its unread LACPDUs as the port's packets.
+        if self.depth > 0 && !port.is_restarting() {
+            let (mut burst, mut caches) = (Burst::new(DISCARD_BURST), Caches::default());
+            for _ in 0..DRAIN_BURSTS {
+                if !self.poll(&mut burst, &mut caches, ledger) {
+                    break;
+                }
+                ledger.dropped_packets(DropReason::Stopped, &burst);
+                caches.free(&mut burst);
+            }
+        }
         for mut input in self.inputs.drain(..) {
             if port.is_restarting() {
                 input.handover.begin();
