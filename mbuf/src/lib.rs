@@ -17,7 +17,7 @@ pub mod quota;
 pub mod sync;
 
 pub use buffer::{
-    Burst, Cache, Caches, DeviceAccess, Flags, MAX_BUFFERS, MAX_BURST, Mbuf, NoRoom, Pool,
+    Burst, Cache, Caches, Dealer, DeviceAccess, Flags, MAX_BUFFERS, MAX_BURST, Mbuf, NoRoom, Pool,
     PoolConfig, PoolError, Tally, device, packed, ring, thread_counts,
 };
 pub use clock::{Clock, cycles};

@@ -56,6 +56,13 @@ pub fn gather(drivers: &Drivers, ports: &mut [DeviceSpec]) -> Result<()> {
                     return Err(Error::config(twice).with_remedy("name it once, in one bond"));
                 }
                 Some(own) => std::mem::replace(&mut ports[own], holder(&given[own])),
+                None if member.name().parse::<PortId>().is_ok() => {
+                    let unknown =
+                        Error::config(format!("there is no port {} to be a member", member.name()));
+                    return Err(
+                        unknown.with_remedy(format!("the ports are 0 to {}", given.len() - 1))
+                    );
+                }
                 None => member,
             });
         }

@@ -82,3 +82,16 @@ fn the_configuration_has_dpdks_lines() {
         \tMembers (2): [0 1]\n\tActive Members (2): [0 1]\n\tUser Defined Primary: [1]\n\tCurrent Primary: [1]\n";
     assert!(ours.contains(expected), "{ours}");
 }
+
+#[test]
+fn flows_whose_addresses_and_ports_rise_together_are_balanced() {
+    let folder = Folder::new();
+    let bond = "net_bonding0,mode=2,xmit_policy=l34,member=net_pcap0(tx_pcap=a.pcap),member=net_pcap1(tx_pcap=b.pcap)";
+    for flows in [64, 1000] {
+        folder
+            .pollmode(&format!("gen --tx {bond} --count {flows} --flows {flows}"))
+            .wait()
+            .printed(&[]);
+        assert!(folder.frames("a.pcap").len().abs_diff(flows / 2) <= flows / 8);
+    }
+}

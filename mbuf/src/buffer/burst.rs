@@ -128,6 +128,16 @@ impl Burst {
         self.drain_beside_results().0
     }
 
+    /// Takes up to `most` packets from the front, and no more than 32, to be moved to other bursts a set at a time.
+    #[doc(hidden)]
+    #[inline]
+    pub fn deal(&mut self, most: usize) -> Dealer<'_> {
+        let (start, count) = (self.start, self.len().min(most).min(Dealer::MOST));
+        // The slots keep their contents, and nothing can write to them while they are borrowed.
+        self.forget_front(count);
+        Dealer { slots: &self.slots[start..start + count], left: ((1_u64 << count) - 1) as u32 }
+    }
+
     #[inline(always)]
     fn drain_beside_results(&mut self) -> (Drain<'_>, Option<&ParseResults>) {
         let Self { slots, start, end, tally, parsed, parse_results, .. } = self;
@@ -401,6 +411,53 @@ impl Drop for Drain<'_> {
             (*self.extent.0, *self.extent.1) = (self.rest.start, self.rest.end);
             *self.tally = Tally::UNKNOWN;
         }
+    }
+}
+
+/// The packets of [`Burst::deal`]. A set of them is a bit for each position. Iterating takes those that are left.
+#[doc(hidden)]
+pub struct Dealer<'a> {
+    slots: &'a [MaybeUninit<Mbuf>],
+    /// These slots are initialised.
+    left: u32,
+}
+
+impl Dealer<'_> {
+    /// The most packets that it has.
+    pub const MOST: usize = u32::BITS as usize;
+
+    /// Appends those of `set` to `burst`, in order, as far as there is room. Returns how many.
+    #[inline(always)]
+    pub fn give(&mut self, set: u32, burst: &mut Burst) -> usize {
+        let (mut wanted, mut count) = (Dealer { slots: self.slots, left: self.left & set }, 0);
+        self.left &= !set;
+        for (slot, packet) in burst.spare(Self::MOST).iter_mut().zip(&mut wanted) {
+            slot.write(packet);
+            count += 1;
+        }
+        self.left |= std::mem::take(&mut wanted.left);
+        // SAFETY: so many spare slots were just written.
+        unsafe { burst.commit(count, Tally::UNKNOWN) };
+        count
+    }
+}
+
+impl Iterator for Dealer<'_> {
+    type Item = Mbuf;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Mbuf> {
+        let position = (self.left != 0).then(|| self.left.trailing_zeros() as usize)?;
+        self.left &= self.left - 1;
+        // SAFETY: each bit of `left` is that of an initialised slot, and was cleared just now.
+        Some(unsafe { self.slots.get_unchecked(position).assume_init_read() })
+    }
+}
+
+impl Drop for Dealer<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.for_each(drop);
     }
 }
 

@@ -88,13 +88,27 @@ impl Cache {
     }
 
     /// A copy of `packet`, with its flags and all that they stand for.
+    #[inline]
     pub fn alloc_clone(&mut self, packet: &Mbuf) -> Option<Mbuf> {
+        let mut copy = if packet.is_chained() || packet.data().len() > self.data_room() {
+            self.copy_segments(packet)?
+        } else {
+            self.note_writing();
+            let mut copy = self.alloc_segment(packet.data().len())?;
+            copy.split_first_mut().0.copy_from_slice(packet.data());
+            copy
+        };
+        copy.describe_like(packet);
+        Some(copy)
+    }
+
+    #[inline(never)]
+    fn copy_segments(&mut self, packet: &Mbuf) -> Option<Mbuf> {
         let (mut copy, mut offset) = (self.alloc_unzeroed(packet.len())?, 0);
         for segment in packet.segments() {
             copy.write_at(offset, segment).ok()?;
             offset += segment.len();
         }
-        copy.describe_like(packet);
         Some(copy)
     }
 

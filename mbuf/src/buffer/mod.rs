@@ -23,7 +23,7 @@ mod store;
 pub mod thread_counts;
 
 pub use access::DeviceAccess;
-pub use burst::{Burst, MAX_BURST, Tally};
+pub use burst::{Burst, Dealer, MAX_BURST, Tally};
 pub use cache::{Cache, Caches};
 pub use mbuf::{Mbuf, NoRoom};
 pub use meta::Flags;

@@ -11,5 +11,6 @@ pub(crate) mod notify;
 pub(crate) mod output_file;
 pub(crate) mod panics;
 pub(crate) mod paths;
+pub(crate) mod split_mix;
 pub(crate) mod sysfs;
 pub(crate) mod table;

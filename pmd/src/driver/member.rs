@@ -23,7 +23,16 @@ pub(crate) struct MemberPlan {
     pub(crate) args: Args,
 }
 
+/// A driver's name and its arguments.
+pub(crate) type MemberKey = (&'static str, Vec<(&'static str, String)>);
+
 impl MemberPlan {
+    /// What tells its device from another, whatever the two are called.
+    pub(crate) fn key(&self) -> MemberKey {
+        let args = self.args.given().map(|(arg, value)| (arg.name, value.to_owned()));
+        (self.driver.name(), args.collect())
+    }
+
     /// Whether it is a capture file, and has no link to lose.
     pub(crate) fn has_files(&self) -> bool {
         self.args.has_files()

@@ -25,7 +25,7 @@ pub(super) fn plan(drivers: &Drivers, bond: &DeviceSpec) -> Result<Vec<MemberPla
 }
 
 /// Refuses a member that is also a port, or a member twice. Each frame would arrive twice.
-pub(super) fn check_unshared(ports: &[PortPlan]) -> Result<()> {
+pub(crate) fn check_unshared(ports: &[PortPlan]) -> Result<()> {
     let open = || ports.iter().filter(|port| !port.is_closed);
     let mut seen: Vec<_> = open().map(|port| (&port.name, &port.device, &port.args)).collect();
     for MemberPlan { name, device, driver, args } in open().flat_map(|port| &port.args.members) {

@@ -3,7 +3,7 @@
 mod config;
 mod fan_out;
 pub(crate) mod files;
-mod members;
+pub(crate) mod members;
 mod memory;
 mod pools;
 mod port;
@@ -87,7 +87,10 @@ impl Plan {
             ports.push(PortPlan { is_closed, ..port });
         }
         port::check_overlap(&ports)?;
-        members::check_unshared(&ports)?;
+        // During a reload, a port that leaves may have the device of one that comes. The file was checked.
+        if !config.names_may_repeat {
+            members::check_unshared(&ports)?;
+        }
         files::check(&ports, &config.input_files, &config.reserved_files)?;
         workers::check_streams(&config.workers, &ports)?;
         rss::unify_symmetric(&config, &mut ports);

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use pollmode_rss::filter::{BATCH, bits};
+
 use super::fwd_stream::FwdStream;
 use super::shares::Shares;
 use super::{Forward, Wait};
@@ -34,6 +36,7 @@ impl Branch {
     /// `made` has the shares that other branches have made already.
     pub(super) fn new<F: Forward>(
         runtime: &Runtime,
+        index: usize,
         planned: &plan::Branch,
         streams: &mut [FwdStream<F>],
         made: &mut Vec<Shares>,
@@ -45,7 +48,7 @@ impl Branch {
             let is_file = runtime.plan().ports[port].args.writes_only_files();
             outputs.push(Outlet {
                 stream: position,
-                origin: streams[position].origins.add(planned.forward),
+                origin: streams[position].origins.add(index, planned.forward),
                 is_file,
             });
             links.extend(
@@ -67,6 +70,23 @@ impl Branch {
     pub(super) fn follow_links(&mut self, mut now: impl FnMut() -> Duration) {
         if let Some(shares) = self.shares.as_mut().filter(|_| !self.links.is_empty()) {
             shares.follow(self.links.iter().map(|link| link.up_for(&mut now)));
+        }
+    }
+
+    /// Whether each of its packets goes to one output, as it is.
+    #[inline(always)]
+    pub(super) fn only_moves(&self) -> bool {
+        self.edits.is_none()
+            && self.sample.is_none()
+            && (self.shares.is_some() || self.outputs.len() == 1)
+    }
+
+    /// Adds each of `packets` to the set of its output's stream, if it [only moves](Self::only_moves) them.
+    #[inline(always)]
+    pub(super) fn divide(&self, packets: u32, hashes: &[Option<u64>; BATCH], sets: &mut [u32]) {
+        let Some(shares) = &self.shares else { return sets[self.outputs[0].stream] |= packets };
+        for nth in bits(packets) {
+            sets[self.outputs[shares.output(hashes[nth])].stream] |= 1 << nth;
         }
     }
 

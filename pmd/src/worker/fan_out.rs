@@ -19,6 +19,8 @@ pub(super) struct FanOut<F> {
     branches: Vec<(Branch, usize)>,
     /// The forward of each branch.
     forwards: Vec<usize>,
+    /// For each stream, a bit for each of the batch's packets that it is to get.
+    sets: Vec<u32>,
     unmatched: u64,
     clock: Clock,
     pub(super) streams: Vec<FwdStream<F>>,
@@ -37,10 +39,13 @@ impl<F: Forward> FanOut<F> {
         for (position, stream) in streams.iter_mut().enumerate() {
             stream.set_burst(burst * planned.repeats(position));
         }
-        let branch = |planned| {
-            (Branch::new(runtime, planned, &mut streams, made), planned.hashes_inner().into())
+        let branch = |(index, planned)| {
+            (
+                Branch::new(runtime, index, planned, &mut streams, made),
+                planned.hashes_inner().into(),
+            )
         };
-        let branches: Vec<(_, usize)> = planned.branches.iter().map(branch).collect();
+        let branches: Vec<(_, usize)> = planned.branches.iter().enumerate().map(branch).collect();
         let is_hashed = |is_inner| {
             branches
                 .iter()
@@ -57,6 +62,7 @@ impl<F: Forward> FanOut<F> {
             ),
             forwards: planned.branches.iter().map(|branch| branch.forward).collect(),
             branches,
+            sets: vec![0; streams.len()],
             unmatched: 0,
             clock: config.clock.clone(),
             streams,
@@ -89,11 +95,39 @@ impl<F: Forward> FanOut<F> {
 
     #[inline(never)]
     fn deal_batch(&mut self, caches: &mut Caches) {
+        let batch = &self.burst[..self.burst.len().min(BATCH)];
+        self.matches.find(batch);
+        self.hashes.find(batch);
+        let copied = self.matches.copies.iter().fold(0, |all, (_, packets)| all | packets);
+        let mut taken = self.branches.iter().zip(&self.matches.taken);
+        if copied == 0 && taken.all(|((branch, _), &packets)| packets == 0 || branch.only_moves()) {
+            self.deal_sets(caches);
+        } else {
+            self.deal_each(copied, caches);
+        }
+    }
+
+    /// Moves each stream's packets in one go, which is several times faster than a packet at a time.
+    #[inline(always)]
+    fn deal_sets(&mut self, caches: &mut Caches) {
+        let Self { burst, matches, hashes, branches, streams, sets, .. } = self;
+        for ((branch, level), &packets) in branches.iter().zip(&matches.taken) {
+            branch.divide(packets, &hashes.of_batch[level % 2], sets);
+        }
+        let mut dealer = burst.deal(BATCH);
+        for (stream, set) in streams.iter_mut().zip(sets).filter(|(_, set)| **set != 0) {
+            stream.accept_set(&mut dealer, std::mem::take(set), &matches.taken);
+        }
+        for packet in dealer {
+            self.unmatched += 1;
+            caches.free_one(packet);
+        }
+    }
+
+    #[inline(never)]
+    fn deal_each(&mut self, copied: u32, caches: &mut Caches) {
         let Self { burst, matches, hashes, branches, streams, unmatched, .. } = self;
-        let batch = &burst[..burst.len().min(BATCH)];
-        matches.find(batch);
-        hashes.find(batch);
-        let copied = matches.copies.iter().fold(0, |all, (_, packets)| all | packets);
+        let takers = matches.takers();
         for (nth, packet) in (0..BATCH).zip(burst.drain()) {
             if copied >> nth & 1 != 0 {
                 for (branch, _) in
@@ -103,9 +137,7 @@ impl<F: Forward> FanOut<F> {
                     branch.copy(&packet, hashes.of_batch[level % 2][nth], streams, caches);
                 }
             }
-            if let Some((branch, level)) =
-                branches.get(usize::from(matches.takers[nth]).wrapping_sub(1))
-            {
+            if let Some((branch, level)) = branches.get(usize::from(takers[nth]).wrapping_sub(1)) {
                 branch.take(packet, hashes.of_batch[level % 2][nth], streams, caches);
             } else {
                 *unmatched += 1;

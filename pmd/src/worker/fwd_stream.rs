@@ -1,7 +1,7 @@
 //! One stream of testpmd or of a deployment: receive, run the mode, send.
 
-use pollmode_mbuf::cycles;
 use pollmode_mbuf::ring::Prefetch;
+use pollmode_mbuf::{Dealer, cycles};
 
 use super::origins::Origins;
 use super::report::BurstSizes;
@@ -125,6 +125,15 @@ impl<F: Forward> FwdStream<F> {
         self.origins.note(origin);
         let pushed = self.burst.push(packet);
         debug_assert!(pushed.is_ok(), "its share of the fan-out's burst fits in ours");
+    }
+
+    /// Likewise for a `set` of a batch's packets. `taken` has those of each branch.
+    #[inline(always)]
+    pub(super) fn accept_set(&mut self, dealer: &mut Dealer<'_>, set: u32, taken: &[u32]) {
+        let count = dealer.give(set, &mut self.burst);
+        debug_assert_eq!(count, set.count_ones() as usize, "its share fits in our burst");
+        self.report.received += count as u64;
+        self.origins.note_set(set, taken);
     }
 
     /// A copy of `packet` to accept. If there is no buffer for it, that counts as a drop.

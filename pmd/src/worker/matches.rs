@@ -22,8 +22,8 @@ pub(super) struct Matches {
     filters: Option<FilterSet>,
     /// For each branch, the position of its filter, and whether it is a copy.
     tests: Vec<(Option<usize>, bool)>,
-    /// For each packet, one more than the index of the last branch that gets it, or 0.
-    pub(super) takers: [u8; BATCH],
+    /// For each branch, a bit for each packet of which it gets the original.
+    pub(super) taken: Vec<u32>,
     /// Each branch that gets copies, with a bit for each of those packets.
     pub(super) copies: Vec<(usize, u32)>,
     /// For each branch, how many packets it has matched.
@@ -40,17 +40,12 @@ impl Matches {
         let tests: Vec<_> = tests.collect();
         let filters = (!filters.is_empty()).then(|| FilterSet::new(filters));
         let (copies, matched) = (Vec::with_capacity(tests.len()), vec![0; tests.len()]);
-        Self { filters, copies, matched, tests, takers: [0; BATCH] }
+        Self { filters, copies, matched, taken: vec![0; tests.len()], tests }
     }
 
     /// Matches 1 to [`BATCH`] packets.
     pub(super) fn find(&mut self, batch: &[Mbuf]) {
-        let (mut left, mut takers) = (u32::MAX >> (BATCH - batch.len()), [0_u64; BATCH / 8]);
-        let mut take = |branch: usize, packets: u32| {
-            for (word, bits) in takers.iter_mut().zip(packets.to_le_bytes()) {
-                *word |= BYTES_OF_BITS[usize::from(bits)] * (branch as u64 + 1);
-            }
-        };
+        let mut left = u32::MAX >> (BATCH - batch.len());
         let mut selector = self.filters.as_mut().map(|filters| filters.on(batch));
         self.copies.clear();
         for (branch, &(filter, is_copy)) in self.tests.iter().enumerate() {
@@ -62,17 +57,27 @@ impl Matches {
             if is_copy {
                 self.copies.push((branch, packets));
             } else {
-                take(branch, packets);
+                self.taken[branch] = packets;
                 left &= !packets;
             }
         }
         // A packet that nothing takes need not be copied for the last that wants it.
         for (branch, packets) in self.copies.iter_mut().rev() {
             let originals = *packets & left;
-            take(*branch, originals);
+            self.taken[*branch] = originals;
             (*packets, left) = (*packets & !originals, left & !originals);
         }
-        self.takers = zerocopy::transmute!(takers.map(u64::to_le_bytes));
+    }
+
+    /// For each packet, one more than the index of the branch that gets the original, or 0.
+    pub(super) fn takers(&self) -> [u8; BATCH] {
+        let mut takers = [0_u64; BATCH / 8];
+        for (number, packets) in (1..).zip(&self.taken) {
+            for (word, bits) in takers.iter_mut().zip(packets.to_le_bytes()) {
+                *word |= BYTES_OF_BITS[usize::from(bits)] * number;
+            }
+        }
+        zerocopy::transmute!(takers.map(u64::to_le_bytes))
     }
 }
 

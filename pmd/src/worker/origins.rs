@@ -2,6 +2,8 @@
 //!
 //! Forwards with one output share a stream, so that their packets leave in the order in which they came.
 
+use pollmode_rss::filter::BATCH;
+
 use super::StreamReport;
 use crate::MAX_BURST;
 
@@ -11,12 +13,16 @@ pub(super) struct Origins {
     counts: Vec<Counts>,
     /// The origin of each packet of the last burst. An output takes them from the front, and holds or drops the rest.
     last_burst: Vec<u8>,
+    /// The packets that follow those: for each batch, the set of each origin. They are put in order only if a drop
+    /// needs that.
+    last_sets: Vec<u32>,
     /// How many of the output's drops have been given an origin.
     charged: u64,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Counts {
+    branch: usize,
     forward: usize,
     /// What it gave the stream, or failed to copy for it.
     given: u64,
@@ -26,17 +32,41 @@ struct Counts {
 }
 
 impl Origins {
-    /// Adds a forward, and returns its origin.
-    pub(super) fn add(&mut self, forward: usize) -> u8 {
+    /// Adds a forward with the index of its branch, and returns its origin.
+    pub(super) fn add(&mut self, branch: usize, forward: usize) -> u8 {
         self.last_burst.reserve(MAX_BURST);
-        self.counts.push(Counts { forward, ..Counts::default() });
+        self.last_sets.reserve(MAX_BURST / BATCH * (self.counts.len() + 1));
+        self.counts.push(Counts { branch, forward, ..Counts::default() });
         (self.counts.len() - 1) as u8
     }
 
     #[inline(always)]
     pub(super) fn note(&mut self, origin: u8) {
+        self.expand_sets();
         self.counts[usize::from(origin)].given += 1;
         self.last_burst.push(origin);
+    }
+
+    /// Notes a `set` of a batch's packets. `taken` has those of each branch.
+    #[inline(always)]
+    pub(super) fn note_set(&mut self, set: u32, taken: &[u32]) {
+        for counts in &mut self.counts {
+            let own = taken[counts.branch] & set;
+            counts.given += u64::from(own.count_ones());
+            self.last_sets.push(own);
+        }
+    }
+
+    #[inline(always)]
+    fn expand_sets(&mut self) {
+        if !self.last_sets.is_empty() {
+            std::hint::cold_path();
+            for sets in self.last_sets.chunks(self.counts.len()) {
+                let origin = |nth| sets.iter().position(|set| set >> nth & 1 != 0);
+                self.last_burst.extend((0..BATCH).filter_map(origin).map(|origin| origin as u8));
+            }
+            self.last_sets.clear();
+        }
     }
 
     pub(super) fn count_missing_copy(&mut self, origin: u8) {
@@ -57,22 +87,33 @@ impl Origins {
     #[inline]
     pub(super) fn settle(&mut self, dropped: u64) {
         let new = dropped - std::mem::replace(&mut self.charged, dropped);
+        if new > 0 {
+            self.expand_sets();
+        }
         for &origin in self.last_burst.iter().rev().take(new as usize) {
             self.counts[usize::from(origin)].dropped += 1;
         }
         self.last_burst.clear();
+        self.last_sets.clear();
     }
 
     /// Forgets the last `count` packets, which go to the next workers.
     pub(super) fn withdraw(&mut self, count: usize) {
-        for origin in self.last_burst.drain(self.last_burst.len().saturating_sub(count)..) {
+        self.expand_sets();
+        let withdrawn = self.last_burst.drain(self.last_burst.len().saturating_sub(count)..);
+        for origin in withdrawn {
             self.counts[usize::from(origin)].given -= 1;
         }
     }
 
     /// Divides the stream's report, while it has `held` so many packets. What the device drops later has no known origin,
     /// and counts under the first forward as far as that goes.
-    pub(super) fn divide(&self, whole: &StreamReport, held: usize) -> Vec<(usize, StreamReport)> {
+    pub(super) fn divide(
+        &mut self,
+        whole: &StreamReport,
+        held: usize,
+    ) -> Vec<(usize, StreamReport)> {
+        self.expand_sets();
         let mut rest = whole.clone();
         let mut parts = Vec::new();
         for (origin, counts) in self.counts.iter().enumerate().rev() {

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::base::split_mix::mix;
 use crate::plan::Share;
 
 /// Four outputs then differ from their due by about 2%.
@@ -116,14 +117,6 @@ fn ranking(shares: &[Share], bucket: u64) -> Vec<u16> {
 #[cfg(any(test, feature = "config"))]
 pub(crate) fn hash_name(name: &str) -> u64 {
     name.bytes().fold(0, |hash, byte| mix(hash ^ u64::from(byte)))
-}
-
-/// One step of `SplitMix64`.
-fn mix(value: u64) -> u64 {
-    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ value >> 31
 }
 
 #[cfg(test)]

@@ -230,12 +230,28 @@ fn a_member_that_takes_nothing_does_not_stop_the_others() {
         bond.caches.free(&mut burst);
         offered > 4000
     });
-    bond.port.stop();
-    let sent = bond.port.stats().tx;
-    assert_eq!(
-        (sent.packets + sent.dropped(DropReason::Stopped), sent.total_dropped()),
-        (offered, 64)
-    );
+    eventually("the other has sent what waited for it", || {
+        reader.receive(&mut burst, &mut bond.caches);
+        bond.caches.free(&mut burst);
+        !bond.tx[0].reap(&mut bond.caches)
+    });
+    assert_eq!((bond.port.stats().tx.packets, bond.port.stats().tx.total_dropped()), (offered, 0));
+}
+
+#[test]
+fn the_others_stand_in_while_a_dead_member_waits_out_its_delay() {
+    for mode in ["round-robin", "broadcast"] {
+        let (mut bond, mut far) = require!(bond(2, &format!("mode={mode},down_delay=3600000")));
+        set_far_link(&far, 0, false);
+        eventually("the bond has seen it", || {
+            bond.port.bond().unwrap().members[0].link_changes == 1
+        });
+        let frames = sequence(1000, 60);
+        let mut heard = spread(&mut bond, &mut far, &frames, 1).remove(1);
+        heard.sort_by_key(|frame| frames::serial(frame));
+        assert!(heard == frames, "{mode}");
+        assert_eq!((bond.port.stats().tx.packets, bond.port.stats().tx.total_dropped()), (1000, 0));
+    }
 }
 
 #[test]
@@ -271,13 +287,23 @@ fn another_set_of_members_keeps_those_that_stay_and_what_they_had_received() {
     let frames = sequence(30, 60);
     far.iter_mut().zip(frames.chunks(10)).for_each(|(far, frames)| far.send(0, frames));
     let mut config = bond.runtime.config();
-    config.ports[0].0 = device(2, "mode=broadcast").parse().unwrap();
+    config.ports[0].0 =
+        device(2, "mode=broadcast").replace("net_af_packet", "net_af_packet_new").parse().unwrap();
     bond.runtime.reconfigure(config).unwrap();
     let mut received = bond.receive(20);
     received.sort_by_key(|frame| frames::serial(frame));
     assert!(received == frames[..20]);
     assert_eq!(bond.port.stats().rx.dropped(DropReason::Stopped), 10);
     assert!(spread(&mut bond, &mut far, &frames, 2) == [frames.clone(), frames, vec![]]);
+}
+
+#[test]
+fn the_address_stays_when_the_first_member_leaves() {
+    let (mut bond, _far) = require!(bond(2, "mode=1"));
+    let (mac, mut config) = (bond.port.info().mac, bond.runtime.config());
+    config.ports[0].0 = "net_bonding0,member=net_af_packet1(iface=m1)".parse().unwrap();
+    bond.runtime.reconfigure(config).unwrap();
+    assert_eq!(bond.port.info().mac, mac);
 }
 
 #[test]

@@ -44,19 +44,19 @@ impl Linux {
         Ok(Self { host, socket })
     }
 
-    /// Whether Linux has each member in sync, collecting and distributing, and believes the same of its partner.
-    fn aggregated(&self) -> [bool; 2] {
+    /// For each member, how many of its two ends Linux has as in sync, collecting and distributing.
+    fn aggregated(&self) -> [usize; 2] {
         let report =
             self.host.inside(|| std::fs::read_to_string("/proc/thread-self/net/bonding/up0"));
         let report = report.unwrap();
         ["far0", "far1"].map(|far| {
             let own = report.split("Slave Interface: ").find(|part| part.starts_with(far)).unwrap();
-            own.matches("port state: 63\n").count() == 2 && own.contains(OURS)
+            own.matches("port state: 63\n").count() * usize::from(own.contains(OURS))
         })
     }
 
     #[track_caller]
-    fn until_aggregated(&self, members: [bool; 2]) {
+    fn until_aggregated(&self, members: [usize; 2]) {
         eventually(&format!("Linux has {members:?}"), || self.aggregated() == members);
     }
 
@@ -102,7 +102,7 @@ fn stays_aggregated(linux: &Linux, bond: &mut TestPort, mut work: impl FnMut(&mu
     let start = Instant::now();
     while start.elapsed() < SEVERAL_TIMEOUTS {
         work(bond);
-        assert_eq!(linux.aggregated(), [true; 2], "after {:?}", start.elapsed());
+        assert_eq!(linux.aggregated(), [2; 2], "after {:?}", start.elapsed());
         assert!(bond.port.bond().unwrap().members.iter().all(|member| member.state == Active));
     }
 }
@@ -112,7 +112,7 @@ fn it_aggregates_with_linux_when_idle_and_under_full_load() {
     let linux = require!(Linux::new());
     let mut bond = TestPort::new(&device(&[0, 1]));
     until_states(&bond, &[Active; 2]);
-    linux.until_aggregated([true; 2]);
+    linux.until_aggregated([2; 2]);
     // Nobody polls the port, or sends on it.
     stays_aggregated(&linux, &mut bond, |_| std::thread::sleep(Duration::from_millis(100)));
     linux.exchange(&mut bond);
@@ -154,7 +154,7 @@ fn it_survives_the_loss_of_each_member_and_tells_linux_of_one_that_leaves() {
     let mut bond = TestPort::new(&device(&[0, 1]));
     for (lost, states) in [(0, [Down, Active]), (1, [Active, Down])] {
         until_states(&bond, &[Active; 2]);
-        linux.until_aggregated([true; 2]);
+        linux.until_aggregated([2; 2]);
         linux.exchange(&mut bond);
         linux.host.inside(|| run(&format!("ip link set far{lost} down")));
         until_states(&bond, &states);
@@ -168,13 +168,13 @@ fn it_survives_the_loss_of_each_member_and_tells_linux_of_one_that_leaves() {
         linux.host.inside(|| run(&format!("ip link set far{lost} up")));
     }
     until_states(&bond, &[Active; 2]);
-    linux.until_aggregated([true; 2]);
+    linux.until_aggregated([2; 2]);
 
     let mut config = bond.runtime.config();
     config.ports[0].0 = device(&[1]).parse().unwrap();
     bond.runtime.reconfigure(config).unwrap();
     assert_eq!(bond.port.bond().unwrap().members[0].state, Active);
-    linux.until_aggregated([false, true]);
+    linux.until_aggregated([0, 2]);
     linux.exchange(&mut bond);
 }
 
@@ -222,4 +222,16 @@ fn ports_that_only_send_or_only_receive_aggregate_too_and_unpolled_frames_wait()
     receiver.finish();
     until_states(&sender, &[Negotiating; 2]);
     sender.finish();
+}
+
+#[test]
+fn bonds_that_have_the_same_spare_address_aggregate() {
+    let socket = pollmode_testbed::network::socket_name();
+    let bonds = ["server", "client"].map(|role| {
+        TestPort::new(&format!(
+            "net_bonding0,mode=4,member=net_memif0(socket={socket},role={role})"
+        ))
+    });
+    assert_eq!(bonds[0].port.info().mac, bonds[1].port.info().mac);
+    bonds.iter().for_each(|bond| until_states(bond, &[Active]));
 }

@@ -37,15 +37,14 @@ impl Value {
 /// A packet that lacks either value is refused.
 pub(super) type Test = (Comparison, Id, Id);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Node {
-    pub(super) id: Id,
     pub(super) test: Id,
     /// Where packets go if the test fails, and if it holds.
     pub(super) next: [Id; 2],
 }
 
-/// Each node comes after all that lead to it.
+/// The nodes are at the positions of their ids.
 pub(super) struct Graph {
     pub(super) start: Id,
     pub(super) nodes: Vec<Node>,
@@ -142,7 +141,9 @@ impl Builder {
                 };
             let [if_false, if_true] =
                 targets.map(|position| reach(self, &mut open, Path { position, ..path.clone() }));
-            nodes.push(Node { id, test: self.tests.id(test)?, next: [if_false?, if_true?] });
+            nodes.resize(nodes.len().max(usize::from(id) + 1), Node::default());
+            nodes[usize::from(id)] =
+                Node { test: self.tests.id(test)?, next: [if_false?, if_true?] };
         }
         Some(Graph { start, nodes })
     }

@@ -1,6 +1,7 @@
 //! Filters in tcpdump's language, or as flow patterns.
 
 mod bpf;
+mod columns;
 mod graph;
 mod libpcap;
 mod set;
@@ -11,7 +12,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use pollmode_mbuf::Mbuf;
-pub use set::{BATCH, FilterSet};
+pub use set::{BATCH, FilterSet, bits};
 
 use crate::flow::{PatternFilter, parse_pattern};
 

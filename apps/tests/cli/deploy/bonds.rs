@@ -9,6 +9,7 @@ use pollmode_testbed::test_port::TestPort;
 use pollmode_testbed::{eventually, require};
 
 use super::examples::start;
+use super::{Cables, bridge};
 use crate::process::Folder;
 
 #[test]
@@ -31,7 +32,7 @@ fn the_bonded_uplink_shows_its_members_and_reloads_under_traffic() {
     folder
         .pollmode("check main.toml")
         .wait()
-        .printed(&["uplink: bonding mode=802.3ad", "member left: af_packet iface="]);
+        .printed(&["uplink: bonding mode=802.3ad", "member left: af_xdp iface="]);
 
     let text = fs::read_to_string(folder.path("main.toml")).unwrap();
     folder.write("main.toml", text.replace("l34", "l23"));
@@ -96,4 +97,19 @@ fn wrong_members_are_refused_with_their_places() {
         );
         folder.pollmode("check main.toml").wait().failed(2, &[message, "main.toml:"]);
     }
+}
+
+#[test]
+fn a_reload_moves_an_interface_into_a_bond_and_out_again() {
+    let (mut cables, folder) = (require!(Cables::new(&["left", "right"])), Folder::new());
+    let plain = bridge("", "", "");
+    let bonded = plain.replace("from = 'left'", "from = 'bond'")
+        + "[ports.bond]\ndriver = 'bonding'\nmember = 'left'\n";
+    let running = folder.deploy(&plain);
+    for text in [&bonded, &plain] {
+        folder.reload(text).printed(&[]);
+        cables.send(0, &sequence(20, 60));
+        assert!(cables.receive(1, 20) == sequence(20, 60));
+    }
+    running.terminate();
 }

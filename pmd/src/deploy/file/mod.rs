@@ -69,7 +69,7 @@ fn interpret(loader: &Loader, source: &Source, root: Node<'_>) -> Located<Deploy
     let (forwards, makers) = forwards.into_iter().unzip();
     let ports =
         drafts.iter().map(|draft| draft.plan(&loader.drivers)).collect::<Located<Vec<_>>>()?;
-    check_files(&drafts, &ports)?;
+    check_unshared(&drafts, &ports)?;
 
     let mut config = Config {
         drivers: loader.drivers.clone(),
@@ -121,9 +121,13 @@ fn interpret(loader: &Loader, source: &Source, root: Node<'_>) -> Located<Deploy
     })
 }
 
-fn check_files(drafts: &[PortDraft<'_>], ports: &[PortPlan]) -> Located<()> {
-    let Err(error) = files::check(ports, &[], &[]) else { return Ok(()) };
-    let at_fault = (0..ports.len()).find(|&last| files::check(&ports[..=last], &[], &[]).is_err());
+/// Refuses a file or a device that two ports have, at the second of them.
+fn check_unshared(drafts: &[PortDraft<'_>], ports: &[PortPlan]) -> Located<()> {
+    let check = |ports: &[PortPlan]| {
+        files::check(ports, &[], &[]).and_then(|()| crate::plan::members::check_unshared(ports))
+    };
+    let Err(error) = check(ports) else { return Ok(()) };
+    let at_fault = (0..ports.len()).find(|&last| check(&ports[..=last]).is_err());
     Err(drafts[at_fault.unwrap_or(0)].node.error(error))
 }
 

@@ -60,7 +60,7 @@ pub(super) fn check_files(
         // A bond takes over the members that stay as they are.
         let old_members = was.iter().flat_map(|&was| &old.plan.ports[was].args.members);
         let kept =
-            old_members.filter(|old| port.args.members.iter().any(|new| new.device == old.device));
+            old_members.filter(|old| port.args.members.iter().any(|new| new.key() == old.key()));
         let kept: Vec<_> =
             kept.flat_map(|member| member.args.given()).map(|(_, it)| Path::new(it)).collect();
         let clash = |verb: &str, path: &Path, state: &str| {

@@ -12,7 +12,7 @@ use crate::base::busy_retry::BusyRetry;
 use crate::base::lock::lock;
 use crate::driver::{
     BondStatus, Capabilities, Device, DeviceCounters, FilterBy, Handover, Health, Host, Input,
-    MemberPlan, MemberStatus, Needs, Queues, Setup, Status,
+    Ledger, MemberPlan, MemberStatus, Needs, Queues, Setup, Status, WeakMap,
 };
 use crate::header::MacAddr;
 use crate::{Counts, Error, MacFilter, Pool, PortConfig, Result, logging};
@@ -22,6 +22,9 @@ pub(super) struct Bond {
     members: Vec<Arc<Mutex<Member>>>,
     /// Its address, unless the port has another.
     mac: MacAddr,
+    own: Arc<Addresses>,
+    /// The members under the names that this bond has for them.
+    plans: Vec<MemberPlan>,
     filter: MacFilter,
     roles: Arc<SharedRoles>,
     running: Option<Running>,
@@ -29,6 +32,13 @@ pub(super) struct Bond {
     missed: u64,
     /// Whether the port received when it was last started.
     receives: bool,
+}
+
+/// What a bond has from its first member. A bond that replaces it keeps that, since its neighbours know it so.
+struct Addresses {
+    mac: MacAddr,
+    /// For LACP. Another process gives out the same spare addresses, so for one of those this is random.
+    system: MacAddr,
 }
 
 struct Running {
@@ -46,13 +56,29 @@ fn lock_all(members: &[Arc<Mutex<Member>>]) -> Vec<MutexGuard<'_, Member>> {
 
 impl Bond {
     pub(super) fn open(options: Options, plans: &[MemberPlan], host: &mut Host) -> Result<Self> {
-        let members = plans.iter().map(|plan| Member::open(plan, host));
-        let members = members.collect::<Result<Vec<_>>>()?;
-        let first = members.first().map(|member| lock(member).own_mac);
+        let open = |(position, plan): (usize, &MemberPlan)| {
+            let nth = plans[..position].iter().filter(|other| other.key() == plan.key()).count();
+            Member::open(plan, nth, host)
+        };
+        let members = plans.iter().enumerate().map(open).collect::<Result<Vec<_>>>()?;
+        let (port, spare) = (host.port, host.spare_mac());
+        let addresses = |mac| {
+            let random =
+                MacAddr(std::array::from_fn(|nth| if nth == 0 { 2 } else { fastrand::u8(..) }));
+            Arc::new(Addresses { mac, system: if mac == spare { random } else { mac } })
+        };
+        let own = match members.first() {
+            Some(first) => {
+                host.shared::<WeakMap<_, _>>().get(port, |_| Ok(addresses(lock(first).own_mac)))?
+            }
+            None => addresses(spare),
+        };
         Ok(Self {
             options,
             members,
-            mac: options.mac.or(first).unwrap_or_else(|| host.spare_mac()),
+            mac: options.mac.unwrap_or(own.mac),
+            own,
+            plans: plans.to_vec(),
             filter: MacFilter::default(),
             roles: Arc::default(),
             running: None,
@@ -122,7 +148,7 @@ impl Bond {
             if handover.is_restarting() {
                 handover.include(&member.handover);
             } else {
-                member.handover.end(&Default::default(), &Default::default());
+                member.handover.end(&Ledger::default(), &Ledger::default());
                 member.link.forget();
                 member.leave_aggregate();
             }
@@ -177,6 +203,7 @@ impl Bond {
     /// Follows the links and the partners, and sends what the protocol has to say.
     fn assign_roles(&mut self) {
         let (now, address) = (Instant::now(), self.address());
+        let system = if address == self.own.mac { self.own.system } else { address };
         let Some(Running { queues, .. }) = &mut self.running else { return };
         let mut members = lock_all(&self.members);
         selection::follow_links(&mut members, &self.options, now);
@@ -184,7 +211,7 @@ impl Bond {
         if self.options.mode == Mode::Lacp {
             let (missed, has_unread) = queues.drain_unpolled(now);
             self.missed += missed;
-            frames = selection::run_lacp(&mut members, &self.options, address, has_unread, now);
+            frames = selection::run_lacp(&mut members, &self.options, system, has_unread, now);
         }
         let had_active = members.iter().position(|member| member.was_active);
         let roles = selection::roles(&mut members, &self.options, self.roles.get());
@@ -257,8 +284,8 @@ impl Device for Bond {
     fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
         self.receives = setup.port.rx_queues > 0;
         let mut members = lock_all(&self.members);
-        let each = members.iter_mut().map(|member| &mut **member);
-        let queues = BondQueues::new(&self.options, &self.roles, each, setup)?;
+        members.iter_mut().zip(&self.plans).for_each(|(member, plan)| member.plan = plan.clone());
+        let queues = BondQueues::new(&self.options, &self.roles, &mut members, setup)?;
         drop(members);
         let mut running = Running {
             queues,

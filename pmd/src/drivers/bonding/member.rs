@@ -9,8 +9,8 @@ use super::{lacp, needs};
 use crate::base::busy_retry::BusyRetry;
 use crate::base::panics;
 use crate::driver::{
-    GuardedDevice, Handover, Host, Input, Ledger, MemberCounts, MemberPlan, Needs, Queues, Setup,
-    Status, WeakMap,
+    GuardedDevice, Handover, Host, Input, Ledger, MemberCounts, MemberKey, MemberPlan, Needs,
+    Queues, Setup, Status, WeakMap,
 };
 use crate::header::MacAddr;
 use crate::{Burst, Caches, Error, MacFilter, Pool, PortConfig, PortId, Result, Rss, logging};
@@ -37,6 +37,8 @@ pub(super) struct Member {
     pub(super) sent: SideCounts,
     pub(super) lacp: lacp::Port,
     pub(super) inbox: lacp::Inbox,
+    /// Whether it has had an LACPDU from its own system.
+    pub(super) hears_itself: bool,
     /// What its device had missed at the last look.
     missed: Option<u64>,
     /// Its last settings and pool, for its last LACPDU.
@@ -46,17 +48,16 @@ pub(super) struct Member {
 /// The members that the ports of a runtime have open.
 #[derive(Default)]
 struct Open {
-    members: WeakMap<(PortId, Vec<(String, Option<String>)>), Mutex<Member>>,
+    members: WeakMap<(PortId, MemberKey, usize), Mutex<Member>>,
     /// For LACP's port numbers, which must not change when another member leaves.
     count: u16,
 }
 
 impl Member {
-    /// Opens it, unless the bond that this port has now has it open.
-    pub(super) fn open(plan: &MemberPlan, host: &mut Host) -> Result<Arc<Mutex<Self>>> {
-        let described = std::iter::once((plan.device.name(), None)).chain(plan.device.args());
-        let described = described.map(|(key, value)| (key.to_owned(), value.map(str::to_owned)));
-        let key = (host.port, described.collect());
+    /// Opens it, unless the bond that this port has now has it open, under any name. It is the `nth` of its
+    /// bond's members that have these arguments.
+    pub(super) fn open(plan: &MemberPlan, nth: usize, host: &mut Host) -> Result<Arc<Mutex<Self>>> {
+        let key = (host.port, plan.key(), nth);
         // Opening needs the host, which holds the map.
         let mut open = std::mem::take(host.shared::<Open>());
         let member = open.members.get(key, |_| {
@@ -86,6 +87,7 @@ impl Member {
             sent: SideCounts::default(),
             lacp: lacp::Port::new(number),
             inbox: lacp::Inbox::default(),
+            hears_itself: false,
             missed: None,
             last_setup: None,
         }

@@ -124,12 +124,11 @@ impl MemberTx {
         self.books.pending = self.books.pending.wrapping_add_signed(count as i64);
     }
 
-    /// Notes that the staged packets from position `from` on are copies.
+    /// Notes that so many copies have been staged, with so many `bytes` in all.
     #[inline]
-    pub(super) fn note_copies(&mut self, from: usize) {
-        let copies = &self.staged[from..];
-        self.books.added += copies.len() as u64;
-        self.books.added_bytes += copies.iter().map(Mbuf::len).sum::<usize>() as u64;
+    pub(super) fn note_copies(&mut self, count: usize, bytes: usize) {
+        self.books.added += count as u64;
+        self.books.added_bytes += bytes as u64;
     }
 
     /// Counts copies that it was not given.
@@ -142,7 +141,7 @@ impl MemberTx {
         let copies = self.staged.len().min(self.books.added as usize);
         let originals = &self.staged[copies..];
         port.passed(originals.len(), originals.iter().map(Mbuf::len).sum());
-        self.note_staged(-(originals.len() as isize));
+        self.note_staged(-(originals.len().cast_signed()));
         self.books.forget_added(copies as u64);
         self.miss(self.staged.len());
         caches.free(&mut self.staged);
@@ -169,6 +168,7 @@ impl MemberTx {
         books.pending = books.pending.wrapping_add(burst.len() as u64);
         books.record(port, |ledger| queue.transmit(burst, caches, ledger));
         books.pending = books.pending.wrapping_sub(burst.len() as u64);
+        self.refusing_since = None;
     }
 
     /// Returns whether all its own frames have been taken.
@@ -205,10 +205,6 @@ impl MemberTx {
         !self.is_file
             && !self.staged.is_empty()
             && self.refusing_since.get_or_insert_with(Instant::now).elapsed() > DEAD_AFTER
-    }
-
-    pub(super) fn forget_stall(&mut self) {
-        self.refusing_since = None;
     }
 
     pub(super) fn reap(&mut self, caches: &mut Caches, port: &Ledger) -> bool {

@@ -2,7 +2,7 @@
 //! send an LACPDU, to read a queue that nobody polls, or to restart one member without the others.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use pollmode_mbuf::Counter;
@@ -47,10 +47,10 @@ struct Polled {
 
 impl BondQueues {
     /// Queues that have none of their `members`' yet.
-    pub(super) fn new<'a>(
+    pub(super) fn new(
         options: &Options,
         roles: &Arc<SharedRoles>,
-        members: impl Iterator<Item = &'a mut Member>,
+        members: &mut [MutexGuard<'_, Member>],
         setup: Setup<'_>,
     ) -> Result<Self> {
         let is_lacp = options.mode == Mode::Lacp;
@@ -64,9 +64,8 @@ impl BondQueues {
                 seen: (0, (of_port.0 > 0).then(Instant::now)),
             })
         };
-        let mut members: Vec<_> = members.collect();
         let tx = |nth| {
-            let output = |member: &mut &mut Member| {
+            let output = |member: &mut MutexGuard<'_, Member>| {
                 let is_file = member.plan.has_files();
                 MemberTx::new(member.sent.of_queue(nth), member.handover.clone(), is_file)
             };

@@ -43,10 +43,16 @@ pub(super) fn run_lacp(
     let mut frames = Vec::new();
     for (position, member) in members.iter_mut().enumerate() {
         let may_have_lost = member.has_missed_more() || has_unread;
-        let Member { lacp, inbox, link, own_mac, .. } = &mut **member;
-        lacp.configure(system, options.is_lacp_fast);
+        let Member { lacp, inbox, link, own_mac, plan, hears_itself, .. } = &mut **member;
+        lacp.configure(system, options.is_lacp_fast, now);
         lacp.set_enabled(link.is_usable, now);
         while let Some(message) = inbox.pop() {
+            if message.is_from(system) && !std::mem::replace(hears_itself, true) {
+                logging::warn!(
+                    "the member {} hears LACPDUs from its own bond's address; check its cable, or give one end another `mac`",
+                    plan.name
+                );
+            }
             frames.extend(lacp.receive(&message, *own_mac, now).map(|reply| (position, reply)));
         }
         lacp.run_timer(may_have_lost, now);

@@ -3,6 +3,9 @@
 //! A queue may refuse only the end of a burst, so each member's share is staged until that member takes it.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pollmode_mbuf::Dealer;
 
 use super::counts::Deferred;
 use super::hash::{Buckets, hash};
@@ -10,7 +13,10 @@ use super::member_tx::MemberTx;
 use super::options::{Mode, Options, Policy};
 use super::roles::{Members, SharedRoles, each};
 use crate::driver::{Ledger, Transmit};
+use crate::limits::MAX_MEMBERS;
 use crate::{Burst, Caches, Flags, Mbuf, Pool};
+
+const RETRY_PERIOD: Duration = Duration::from_millis(50);
 
 pub(super) struct BondTx {
     outputs: Vec<MemberTx>,
@@ -21,8 +27,10 @@ pub(super) struct BondTx {
     buckets: Buckets,
     /// Those for which packets wait.
     waiting: Members,
-    /// Those that have a link but take nothing. The others stand in, so that one cannot stop the bond.
+    /// Those that should send but take nothing, and when they are tried again. The others stand in, so that one
+    /// cannot stop the bond.
     stalled: Members,
+    retry_at: Instant,
     /// Those that may have packets to reap.
     in_flight: Members,
     /// The member that round-robin used last.
@@ -48,6 +56,7 @@ impl BondTx {
             sending: 0,
             waiting: 0,
             stalled: 0,
+            retry_at: Instant::now(),
             in_flight: 0,
             pool: pool.clone(),
             deferred: Deferred::default(),
@@ -95,6 +104,9 @@ impl BondTx {
     #[inline]
     pub(super) fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
         self.deferred.report(ledger);
+        if self.stalled != 0 && Instant::now() >= self.retry_at {
+            self.stalled = 0;
+        }
         let mut used = 0;
         loop {
             let (sending, offered) = (self.follow_roles(), burst.len());
@@ -153,11 +165,15 @@ impl BondTx {
         }
     }
 
-    /// Moves packets to their members, up to the first that finds no room. Returns the members that got any.
+    /// Moves up to 32 packets to their members, and stops at one that finds no room. Returns the members.
     #[inline(always)]
     fn stage(&mut self, burst: &mut Burst) -> Members {
         let (outputs, buckets) = (&mut self.outputs[..], &self.buckets);
-        let by = |policy| move |packet: &Mbuf| buckets.member(hash(policy, packet.data()));
+        macro_rules! stage_by_hash {
+            ($policy:expr) => {
+                stage_by(outputs, burst, |packet| buckets.member(hash($policy, packet.data())))
+            };
+        }
         match (self.options.mode, self.options.policy) {
             (Mode::RoundRobin, _) => {
                 let (sending, turn) = (self.sending, &mut self.turn);
@@ -167,9 +183,9 @@ impl BondTx {
                     *turn
                 })
             }
-            (_, Policy::L2) => stage_by(outputs, burst, by(Policy::L2)),
-            (_, Policy::L23) => stage_by(outputs, burst, by(Policy::L23)),
-            (_, Policy::L34) => stage_by(outputs, burst, by(Policy::L34)),
+            (_, Policy::L2) => stage_by_hash!(Policy::L2),
+            (_, Policy::L23) => stage_by_hash!(Policy::L23),
+            (_, Policy::L34) => stage_by_hash!(Policy::L34),
         }
     }
 
@@ -193,15 +209,20 @@ impl BondTx {
                 ledger.alloc_failed();
             }
         }
+        let bytes = if count == burst.len() {
+            burst.tally().bytes
+        } else {
+            burst[..count].iter().map(Mbuf::len).sum()
+        };
         for member in each(others) {
             let (output, end) = (&mut outputs[member], before[member] + count);
             if output.staged.len() > end {
                 output.staged.filter_from(end, |_| None);
             }
-            output.note_copies(before[member]);
+            output.note_copies(count, bytes);
         }
         outputs[first].staged.take_from(burst, count);
-        outputs[first].note_staged(count as isize);
+        outputs[first].note_staged(count.cast_signed());
         self.miss_copies(count);
         if count > 0 { sending } else { 0 }
     }
@@ -218,51 +239,56 @@ impl BondTx {
         if output.has_waiting() {
             std::hint::cold_path();
             self.waiting |= bit;
-            self.stalled |= if !has_taken && output.is_stalled() { bit } else { 0 };
+            if !has_taken && output.is_stalled() {
+                self.stall(member);
+            }
             self.check_link(member);
         } else {
-            (self.waiting, self.stalled) = (self.waiting & !bit, self.stalled & !bit);
+            self.waiting &= !bit;
         }
     }
 
     /// A device knows of a lost link before the control thread does.
     #[cold]
     fn check_link(&mut self, member: usize) {
-        if self.options.down_delay.is_zero() && self.outputs[member].queue.is_link_down() {
-            self.roles.take_out(member);
+        match (self.outputs[member].queue.is_link_down(), self.options.down_delay.is_zero()) {
+            (true, true) => self.roles.take_out(member),
+            (true, false) => self.stall(member),
+            (false, _) => {}
         }
     }
 
-    /// Pushes on all that waits, and gives the packets of dead members to the living. Returns those that it used.
+    #[cold]
+    fn stall(&mut self, member: usize) {
+        (self.stalled, self.retry_at) = (self.stalled | 1 << member, Instant::now() + RETRY_PERIOD);
+    }
+
+    /// Pushes on all that waits, and gives the packets of dead and stalled members to the others. Returns those that it used.
     #[inline(never)]
     fn flush(&mut self, caches: &mut Caches, ledger: &Ledger) -> Members {
-        let distributing = self.roles.get().distributing;
-        for dead in each(self.waiting & !distributing) {
-            let sending = self.follow_roles();
-            if sending == 0 || sending & 1 << dead != 0 {
-                continue;
-            }
+        let sending = self.follow_roles();
+        for dead in each(self.waiting & !sending).filter(|_| sending != 0) {
             let output = &mut self.outputs[dead];
-            output.forget_stall();
             if self.options.mode == Mode::Broadcast {
                 output.give_up_broadcast(caches, ledger);
             } else if !output.staged.is_empty() {
                 let mut orphans = Burst::new(output.staged.len());
                 orphans.take_from(&mut output.staged, usize::MAX);
                 let count = orphans.len();
-                self.waiting |= self.stage(&mut orphans);
-                self.outputs[dead].note_staged(orphans.len() as isize - count as isize);
+                for _ in 0..count.div_ceil(Dealer::MOST) {
+                    self.waiting |= self.stage(&mut orphans);
+                }
+                self.outputs[dead].note_staged(orphans.len().cast_signed() - count.cast_signed());
                 self.outputs[dead].staged.take_from(&mut orphans, usize::MAX);
             }
         }
         let used = self.waiting;
         for member in each(used) {
             let output = &mut self.outputs[member];
-            if distributing & 1 << member != 0 {
+            if sending & 1 << member != 0 {
                 self.push(member, caches, ledger);
             } else if output.push_own(caches, ledger) && !output.has_waiting() {
                 self.waiting &= !(1 << member);
-                self.stalled &= !(1 << member);
             }
         }
         used
@@ -329,15 +355,22 @@ fn stage_by(
     burst: &mut Burst,
     mut member_of: impl FnMut(&Mbuf) -> usize,
 ) -> Members {
-    let mut used = 0;
-    while let Some(member) = burst.first().map(&mut member_of)
-        && outputs[member].staged.room() > 0
-        && let Some(packet) = burst.pop_front()
-    {
-        let pushed = outputs[member].staged.push(packet);
-        debug_assert!(pushed.is_ok(), "there was room");
-        outputs[member].note_staged(1);
+    let (mut sets, mut used) = ([0_u32; MAX_MEMBERS], 0);
+    for (nth, packet) in (0..Dealer::MOST).zip(burst.iter()) {
+        let member = member_of(packet) % MAX_MEMBERS;
+        sets[member] |= 1 << nth;
         used |= 1 << member;
+    }
+    let mut count = Dealer::MOST;
+    for member in each(used).filter(|&member| outputs[member].staged.room() < Dealer::MOST) {
+        let beyond = (0..outputs[member].staged.room())
+            .fold(sets[member], |set, _| set & set.wrapping_sub(1));
+        count = count.min(beyond.trailing_zeros() as usize);
+    }
+    let mut dealer = burst.deal(count);
+    for member in each(used) {
+        let given = dealer.give(sets[member], &mut outputs[member].staged);
+        outputs[member].note_staged(given.cast_signed());
     }
     used
 }

@@ -7,7 +7,8 @@ use crate::drivers::bonding::options::AggMode;
 /// Selects the members of the best aggregate. Each port comes with its speed, if that is known.
 pub(crate) fn select(ports: &mut [(Option<u32>, &mut Port)], mode: AggMode) {
     let merit = |aggregate: &Identity| {
-        let own = || ports.iter().filter(|(_, port)| port.aggregate() == Some(*aggregate));
+        let is_own = |port: &Port| port.aggregate() == Some(*aggregate) && !port.is_refused();
+        let own = || ports.iter().filter(|(_, port)| is_own(port));
         let is_in_use = own().any(|(_, port)| port.is_selected());
         let bandwidth: u64 = own().map(|(speed, _)| u64::from(speed.unwrap_or(1))).sum();
         let count = own().count() as u64;

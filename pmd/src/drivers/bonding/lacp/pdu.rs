@@ -76,6 +76,10 @@ impl Message {
         })
     }
 
+    pub(crate) fn is_from(&self, system: MacAddr) -> bool {
+        matches!(self, Self::Lacp { actor, .. } if actor.identity.system == system)
+    }
+
     /// A later version may change the types and add parts, so only the lengths are checked (5.4.12).
     pub(super) fn parse(frame: &[u8]) -> Self {
         let end = |offset: usize| {

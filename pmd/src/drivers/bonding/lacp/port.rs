@@ -13,6 +13,9 @@ const SLOW_PERIOD: Duration = Duration::from_secs(30);
 /// A partner is given up after so many periods, and at most so many LACPDUs are sent in a fast one.
 const PERIODS: u32 = 3;
 
+/// A partner may wait two seconds before it attaches a link.
+const SYNC_WAIT: Duration = Duration::from_secs(3);
+
 /// As Linux has them by default. All members have one key, so the partner's keys alone decide what aggregates.
 const SYSTEM_PRIORITY: u16 = 0xffff;
 const PORT_PRIORITY: u16 = 0xff;
@@ -27,6 +30,7 @@ enum Receive {
     Defaulted,
 }
 
+#[expect(clippy::struct_excessive_bools, reason = "the standard has them as separate variables")]
 pub(crate) struct Port {
     identity: Identity,
     is_fast: bool,
@@ -34,6 +38,9 @@ pub(crate) struct Port {
     /// What the partner last said of itself. It is in sync only if it had the actor right.
     partner: Option<End>,
     is_selected: bool,
+    /// Since when the partner has been out of sync with a member that is selected, and whether that was too long.
+    waits_since: Option<Instant>,
+    is_refused: bool,
     /// Whether the partner has the actor wrong.
     needs_to_transmit: bool,
     /// The actor as the last LACPDU had it, and the times of the last few, the newest first.
@@ -55,17 +62,24 @@ impl Port {
             receive: Receive::Disabled,
             partner: None,
             is_selected: false,
+            waits_since: None,
+            is_refused: false,
             needs_to_transmit: false,
             told: None,
             sent_at: Default::default(),
         }
     }
 
-    pub(crate) fn configure(&mut self, system: MacAddr, is_fast: bool) {
+    pub(crate) fn configure(&mut self, system: MacAddr, is_fast: bool, now: Instant) {
         if std::mem::replace(&mut self.identity.system, system) != system {
             self.change_partner(|state| state.remove(State::SYNCHRONIZATION));
         }
-        self.is_fast = is_fast;
+        // The partner is about to send at the new rate.
+        if std::mem::replace(&mut self.is_fast, is_fast) != is_fast
+            && let Receive::Current(_) = self.receive
+        {
+            self.receive = Receive::Current(now + self.timeout());
+        }
     }
 
     fn change_partner(&mut self, change: impl FnOnce(&mut State)) {
@@ -86,7 +100,7 @@ impl Port {
     fn expire(&mut self, now: Instant) {
         self.receive = Receive::Expired(now + PERIODS * FAST_PERIOD);
         self.change_partner(|state| {
-            *state = (*state - State::SYNCHRONIZATION) | State::SHORT_TIMEOUT
+            *state = (*state - State::SYNCHRONIZATION) | State::SHORT_TIMEOUT;
         });
     }
 
@@ -105,7 +119,7 @@ impl Port {
             _ if self.receive == Receive::Disabled => {}
             Message::Marker(request) => return Some(pdu::marker_response(source, &request)),
             // Members that are cabled to each other must not aggregate (5.4.14.1).
-            Message::Lacp { actor, .. } if actor.identity.system == self.identity.system => {}
+            _ if message.is_from(self.identity.system) => {}
             Message::Lacp { actor: mut partner, partner: echo } => {
                 let own = self.actor();
                 let agrees =
@@ -123,7 +137,9 @@ impl Port {
                 let aggregate = self.aggregate();
                 (self.partner, self.receive) =
                     (Some(partner), Receive::Current(now + self.timeout()));
-                self.is_selected &= self.aggregate() == aggregate;
+                if self.aggregate() != aggregate {
+                    (self.is_selected, self.waits_since, self.is_refused) = (false, None, false);
+                }
             }
             Message::Other => {}
         }
@@ -142,6 +158,16 @@ impl Port {
             }
             _ => {}
         }
+        let is_awaited = self.partner.is_some_and(|it| !it.state.contains(State::SYNCHRONIZATION));
+        self.waits_since =
+            (is_awaited && self.is_selected).then(|| self.waits_since.unwrap_or(now));
+        self.is_refused = is_awaited
+            && (self.is_refused || self.waits_since.is_some_and(|since| now - since >= SYNC_WAIT));
+    }
+
+    /// Whether its partner answers, but does not use this link.
+    pub(super) fn is_refused(&self) -> bool {
+        self.is_refused
     }
 
     pub(crate) fn partner(&self) -> Option<Identity> {

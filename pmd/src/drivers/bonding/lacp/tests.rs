@@ -31,7 +31,7 @@ impl System {
 
     fn step(&mut self, now: Instant) -> Vec<Option<Vec<u8>>> {
         for port in &mut self.ports {
-            port.configure(self.mac, self.is_fast);
+            port.configure(self.mac, self.is_fast, now);
             port.set_enabled(true, now);
             port.run_timer(self.is_overrun, now);
         }
@@ -126,6 +126,29 @@ fn a_member_that_leaves_stops_its_partner_at_once() {
     let frame = systems[0].ports[1].leave(MacAddr([2; 6])).unwrap();
     systems[1].ports[1].receive(&Message::parse(&frame), MacAddr([4; 6]), now);
     assert_eq!(systems[1].distributing(), [true, false]);
+}
+
+#[test]
+fn a_partner_that_has_left_does_not_keep_the_bond_from_another() {
+    let mut systems = [(1, 2), (2, 1), (3, 1)].map(|(id, count)| System::new(id, count, false));
+    let (mut now, cables) = (Instant::now(), [[(0, 0), (1, 0)], [(0, 1), (2, 0)]]);
+    run(&mut systems, &cables, &mut now, 2);
+    assert_eq!(systems[0].distributing(), [true, false]);
+    let frame = systems[1].ports[0].leave(MacAddr([2; 6])).unwrap();
+    systems[0].ports[0].receive(&Message::parse(&frame), MacAddr([4; 6]), now);
+    run(&mut systems, &cables[1..], &mut now, 4);
+    assert_eq!(systems[0].distributing(), [false, true]);
+}
+
+#[test]
+fn asking_for_the_slow_rate_does_not_time_the_partner_out() {
+    let (mut systems, mut now) =
+        ([System::new(1, 2, true), System::new(2, 2, true)], Instant::now());
+    run(&mut systems, &BOTH, &mut now, 2);
+    systems[0].is_fast = false;
+    systems[1].sent[0].clear();
+    run(&mut systems, &BOTH, &mut now, 20);
+    assert!(systems[1].sent[0].len() <= 1 && systems[0].distributing() == [true, true]);
 }
 
 fn marker() -> Vec<u8> {
