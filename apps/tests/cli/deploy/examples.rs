@@ -49,8 +49,8 @@ jsonschema.validate(tomllib.loads(sys.stdin.read()), schema)";
         python.close_stdin().wait().status
     };
     let examples = [
-        "bonded-uplink",
         "bridge",
+        "bonded-uplink",
         "capture-splitter",
         "connectx-rss",
         "container-uplink",
