@@ -96,7 +96,7 @@ CASES = {
     "bond-backup": bonded(1, loops=True),
     "bond-round-robin": bonded(0, loops=True),
     "bond-balance": bonded("2,xmit_policy=l34"),
-    "bond-broadcast": bonded(3),
+    "bond-broadcast": bonded(3, loops=True),
     # Half a million packets go round in 512 rings, so each has left every cache before its next turn.
     "large-pool": loop(1.3, 2, [f"--vdev=net_ring{nth}" for nth in range(32)], "macswap", "--rxq=16", "--txq=16",
                        f"--cmdline-file={SCRATCH}/fill", buffers=540_000),

@@ -95,11 +95,51 @@ impl Cache {
         } else {
             self.note_writing();
             let mut copy = self.alloc_segment(packet.data().len())?;
-            copy.split_first_mut().0.copy_from_slice(packet.data());
+            copy_bytes(copy.split_first_mut().0, packet.data());
             copy
         };
         copy.describe_like(packet);
         Some(copy)
+    }
+
+    /// Appends a copy of each of `packets` to `burst`, as far as it has room and the pool allows. Returns how many.
+    #[doc(hidden)]
+    #[inline]
+    pub fn clone_burst(&mut self, packets: &[Mbuf], burst: &mut Burst) -> usize {
+        let (before, room, data_room) = (burst.len(), burst.room(), self.data_room());
+        let packets = &packets[..packets.len().min(room)];
+        if packets.is_empty()
+            || packets.iter().any(|it| it.is_chained() | (it.data().len() > data_room))
+        {
+            return packets
+                .iter()
+                .map_while(|packet| burst.push(self.alloc_clone(packet)?).ok())
+                .count();
+        }
+        burst.set_limit(before + packets.len());
+        let count = self.alloc_burst_unzeroed(burst, 0);
+        burst.set_limit(before + room);
+        let mut added = Tally::default();
+        let copies = &mut burst.packets_mut()[before..];
+        for (copy, packet) in copies.iter_mut().zip(packets) {
+            let len = packet.data().len();
+            (added.bytes, added.flags) = (added.bytes + len, added.flags | packet.flags());
+            copy.meta_mut().state.len = len as u16;
+            copy.describe_like(packet);
+        }
+        let ((groups, rest), originals) =
+            (copies.as_chunks_mut::<GROUP>(), packets[..count].as_chunks::<GROUP>());
+        for (group, originals) in groups.iter_mut().zip(originals.0) {
+            let to = group.each_mut().map(|copy| copy.split_first_mut().0);
+            let from = originals.each_ref().map(Mbuf::data);
+            to.into_iter().zip(from).for_each(|(to, from)| copy_bytes(to, from));
+        }
+        for (copy, packet) in rest.iter_mut().zip(originals.1) {
+            copy_bytes(copy.split_first_mut().0, packet.data());
+        }
+        // SAFETY: it appends no slot.
+        unsafe { burst.commit(0, added) };
+        count
     }
 
     #[inline(never)]
@@ -316,14 +356,40 @@ impl Cache {
     }
 }
 
+/// For the shortest frames, two moves of this many bytes are far faster than a call to `memcpy` or `memset`.
+const HALF: usize = 32;
+
+#[inline(always)]
+fn copy_bytes(to: &mut [u8], from: &[u8]) {
+    let len = from.len();
+    if (HALF..=2 * HALF).contains(&len) && to.len() == len {
+        to[..HALF].copy_from_slice(&from[..HALF]);
+        to[len - HALF..][..HALF].copy_from_slice(&from[len - HALF..][..HALF]);
+    } else {
+        to.copy_from_slice(from);
+    }
+}
+
 #[inline]
 fn zero(packet: &mut Mbuf) {
     packet.segments_mut().for_each(|bytes| bytes.fill(0));
 }
 
+/// The last `count` packets of `burst` are new, and so of one length.
 #[inline(never)]
 fn zero_last(burst: &mut Burst, count: usize) {
-    burst.packets_mut().iter_mut().rev().take(count).for_each(zero);
+    let first = burst.len() - count;
+    let mut packets = &mut burst.packets_mut()[first..];
+    if packets.first().is_some_and(|packet| !packet.is_chained() && packet.len() <= 2 * HALF) {
+        let groups;
+        (groups, packets) = packets.as_chunks_mut::<GROUP>();
+        for group in groups {
+            for bytes in group.each_mut().map(|packet| packet.split_first_mut().0) {
+                copy_bytes(bytes, &[0; 2 * HALF][..bytes.len()]);
+            }
+        }
+    }
+    packets.iter_mut().for_each(zero);
 }
 
 impl Drop for Cache {

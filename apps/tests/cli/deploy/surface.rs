@@ -73,6 +73,7 @@ fn every_json_key_stays() {
     // Only a program has channels.
     stats["channels"] = json!([{}]);
     stats["ports"][0]["rules"] = json!([{}]);
+    stats["ports"][0]["members"] = json!([{}]);
     let whole = serde_json::to_value(serde_json::from_value::<Snapshot>(stats).unwrap()).unwrap();
     check("json", "stats", keys(&whole, &["extra", "discards", "counters"]));
 }

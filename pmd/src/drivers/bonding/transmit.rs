@@ -200,12 +200,9 @@ impl BondTx {
         for member in each(others) {
             let staged = &mut outputs[member].staged;
             before[member] = staged.len();
-            for copy in burst[..count].iter().map_while(|packet| cache.alloc_clone(packet)) {
-                let pushed = staged.push(copy);
-                debug_assert!(pushed.is_ok(), "there was room");
-            }
-            if staged.len() - before[member] < count {
-                count = staged.len() - before[member];
+            let copied = cache.clone_burst(&burst[..count], staged);
+            if copied < count {
+                count = copied;
                 ledger.alloc_failed();
             }
         }
