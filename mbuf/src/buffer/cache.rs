@@ -106,40 +106,41 @@ impl Cache {
     #[doc(hidden)]
     #[inline]
     pub fn clone_burst(&mut self, packets: &[Mbuf], burst: &mut Burst) -> usize {
-        let (before, room, data_room) = (burst.len(), burst.room(), self.data_room());
+        let (before, room) = (burst.len(), burst.room());
         let packets = &packets[..packets.len().min(room)];
-        if packets.is_empty()
-            || packets.iter().any(|it| it.is_chained() | (it.data().len() > data_room))
-        {
-            return packets
-                .iter()
-                .map_while(|packet| burst.push(self.alloc_clone(packet)?).ok())
-                .count();
-        }
-        burst.set_limit(before + packets.len());
-        let count = self.alloc_burst_unzeroed(burst, 0);
-        burst.set_limit(before + room);
-        let mut added = Tally::default();
-        let copies = &mut burst.packets_mut()[before..];
-        for (copy, packet) in copies.iter_mut().zip(packets) {
+        let (mut added, mut longest) = (Tally::default(), 0);
+        for packet in packets {
             let len = packet.data().len();
             (added.bytes, added.flags) = (added.bytes + len, added.flags | packet.flags());
-            copy.meta_mut().state.len = len as u16;
-            copy.describe_like(packet);
+            longest = longest.max(len);
         }
-        let ((groups, rest), originals) =
-            (copies.as_chunks_mut::<GROUP>(), packets[..count].as_chunks::<GROUP>());
-        for (group, originals) in groups.iter_mut().zip(originals.0) {
+        let are_plain = !added.flags.contains(Flags::CHAINED) && longest <= self.data_room();
+        if packets.is_empty() || !are_plain || self.stack_with(packets.len()).len() < packets.len()
+        {
+            let push = |packet| burst.push(self.alloc_clone(packet)?).ok();
+            return packets.iter().map_while(push).count();
+        }
+        burst.set_limit(before + packets.len());
+        self.alloc_burst_unzeroed(burst, longest);
+        burst.set_limit(before + room);
+        // Flags guard all else that describes a packet.
+        if added.bytes != longest * packets.len() || !added.flags.is_empty() {
+            for (copy, packet) in burst[before..].iter_mut().zip(packets) {
+                copy.meta_mut().state.len = packet.data().len() as u16;
+                copy.describe_like(packet);
+            }
+        }
+        let copies = burst.packets_mut()[before..].as_chunks_mut::<GROUP>();
+        let originals = packets.as_chunks::<GROUP>();
+        for (group, originals) in copies.0.iter_mut().zip(originals.0) {
             let to = group.each_mut().map(|copy| copy.split_first_mut().0);
             let from = originals.each_ref().map(Mbuf::data);
             to.into_iter().zip(from).for_each(|(to, from)| copy_bytes(to, from));
         }
-        for (copy, packet) in rest.iter_mut().zip(originals.1) {
+        for (copy, packet) in copies.1.iter_mut().zip(originals.1) {
             copy_bytes(copy.split_first_mut().0, packet.data());
         }
-        // SAFETY: it appends no slot.
-        unsafe { burst.commit(0, added) };
-        count
+        packets.len()
     }
 
     #[inline(never)]
