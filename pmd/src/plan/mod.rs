@@ -11,7 +11,9 @@ mod rss;
 mod workers;
 
 pub use config::{Config, Idle, MemoryConfig, Retry, Stream, WorkerConfig};
-pub(crate) use fan_out::{Branch, Edits, FanOutPlan, Leg, Share, Spread};
+#[cfg(feature = "config")]
+pub(crate) use fan_out::Spread;
+pub(crate) use fan_out::{Branch, Edits, FanOutPlan, Leg, Share};
 pub(crate) use memory::check_memory;
 pub(crate) use pools::PoolPlan;
 use pools::Sizing;

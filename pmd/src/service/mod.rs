@@ -25,7 +25,9 @@ mod worker_set;
 use std::sync::Arc;
 
 pub(crate) use observe::describe;
-pub(crate) use outline::{Direction, ForwardEntry, Outline, PortEntry};
+#[cfg(feature = "config")]
+pub(crate) use outline::Direction;
+pub(crate) use outline::{ForwardEntry, Outline, PortEntry};
 #[cfg(feature = "reload")]
 pub(crate) use reload::Reload;
 pub(crate) use shared::{Resources, Shared};
