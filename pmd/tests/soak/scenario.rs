@@ -118,6 +118,10 @@ impl Scenario {
 
     pub fn bonds() -> Requirement<Self> {
         let [sender, receiver] = host::alone().and_then(|()| bonds_over_veths(2, "mode=2"))?;
+        // The faults know the interfaces as `a` and `b`.
+        for end in ["a", "b"] {
+            run(&format!("ip link property add dev {end}0 altname {end}"));
+        }
         Ok(Self::new([receiver, sender], &[&REPLACEMENTS, &[RestartUnderTraffic, LargerMtu]]))
     }
 
