@@ -238,7 +238,7 @@ impl Connections {
             fingerprint: self.ids.hash_one((offset, payload.len(), start)),
             is_first: network.fragment == Fragment::First,
             len: payload.len() as u32,
-            datagram_len: (!has_more).then_some((offset + payload.len()) as u32),
+            datagram_len: (!has_more).then_some(offset.saturating_add(payload.len()) as u32),
         })
     }
 

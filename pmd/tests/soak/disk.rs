@@ -4,8 +4,10 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::process::Command;
 
 use pollmode_testbed::capture::Dialect;
+use pollmode_testbed::eventually;
 use pollmode_testbed::host::{Requirement, run};
 use pollmode_testbed::network::{isolate, isolate_mounts};
 use rustix::fs::{CWD, Mode, OFlags};
@@ -78,8 +80,14 @@ impl Disk {
 
     /// Leaves room for little more than is written already.
     pub fn fill(&self) {
-        let usage = rustix::fs::statvfs(self.folder.path()).unwrap();
-        self.resize((usage.f_blocks - usage.f_bfree) * usage.f_frsize + (64 << 10));
+        // The kernel refuses a size that a writer's thread has outgrown meanwhile.
+        eventually("the disk has shrunk", || {
+            let usage = rustix::fs::statvfs(self.folder.path()).unwrap();
+            let bytes = (usage.f_blocks - usage.f_bfree) * usage.f_frsize + (64 << 10);
+            let mut mount = Command::new("mount");
+            mount.args(["-o", &format!("remount,size={bytes}")]).arg(self.folder.path());
+            mount.output().unwrap().status.success()
+        });
     }
 
     /// Empties the capture, all of which must have been passed on.
