@@ -17,7 +17,8 @@ fn set_up(host: &Neighbour, commands: &str) {
     host.inside(|| commands.split(';').for_each(|command| drop(run(command.trim()))));
 }
 
-/// A client behind `a`, and behind `b` a Linux router with a server behind that. The MTU is 1500, then 1400, then 1300.
+/// A client behind `a`, and behind `b` a Linux router with a server behind that. The MTU is 1500, then 1440, then 1380.
+/// A tunnel's stays above 1280, since some kernels learn no smaller one, even for IPv4.
 fn three_hosts() -> Requirement<[Neighbour; 3]> {
     program("ping").and(program("traceroute")).and(isolate())?;
     let [client, router, server] = [(); 3].map(|()| Neighbour::empty());
@@ -31,7 +32,7 @@ fn three_hosts() -> Requirement<[Neighbour; 3]> {
     client.add_link("a", "eth0");
     router.add_link("b", "eth0");
     router.inside(|| server.add_link("eth1", "eth0"));
-    run("ip link set dev b mtu 1400");
+    run("ip link set dev b mtu 1440");
     set_up(
         &client,
         "ip address add 10.0.0.2/24 dev eth0; ip route add default via 10.0.0.1;
@@ -39,15 +40,15 @@ fn three_hosts() -> Requirement<[Neighbour; 3]> {
     );
     set_up(
         &router,
-        "sysctl net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1; ip link set eth0 mtu 1400; ip link set eth1 mtu 1300;
+        "sysctl net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1; ip link set eth0 mtu 1440; ip link set eth1 mtu 1380;
         ip address add 192.0.2.1/24 dev eth0; ip address add 203.0.113.1/24 dev eth1;
         ip address add 2001:db8::1/64 dev eth0; ip address add 3fff::1/64 dev eth1",
     );
     // The server's own end is wide, so its MSS says nothing of the path.
     set_up(
         &server,
-        "ip address add 203.0.113.7/24 dev eth0; ip route add default via 203.0.113.1 mtu 1300 advmss 1440;
-        ip address add 3fff::7/64 dev eth0; ip route add default via 3fff::1 mtu 1300 advmss 1440",
+        "ip address add 203.0.113.7/24 dev eth0; ip route add default via 203.0.113.1 mtu 1380 advmss 1440;
+        ip address add 3fff::7/64 dev eth0; ip route add default via 3fff::1 mtu 1380 advmss 1440",
     );
     Ok([client, router, server])
 }
@@ -122,7 +123,7 @@ fn the_router_carries_both_ips_over_narrow_links() {
         );
         assert_eq!(echoes_datagram(&client, &server, [own, last]), own);
         forget_mtus(&client);
-        discovers(&client, last, &[1400, 1300]);
+        discovers(&client, last, &[1440, 1380]);
         forget_mtus(&client);
         client.copy_to(&server, last, 100_000_000);
     }
@@ -137,7 +138,7 @@ fn the_nat_carries_a_client_over_narrow_links_and_lists_its_sessions() {
     assert_eq!(["", "-I", "-T"].map(|options| hops(&client, options, last)), [path; 3]);
     assert_eq!(echoes_datagram(&client, &server, ["10.0.0.2", last]), "192.0.2.2");
     assert!(client.inside(|| run(&format!("ping -c1 -W30 -s8000 {last}"))).contains("8008 bytes"));
-    discovers(&client, last, &[1400, 1300]);
+    discovers(&client, last, &[1440, 1380]);
     forget_mtus(&client);
     client.copy_to(&server, last, 100_000_000);
 
@@ -229,9 +230,9 @@ fn under_floods_the_nat_takes_no_more_memory_and_a_connection_goes_on() {
 #[test]
 fn the_vtep_talks_to_linuxs_vxlan_device_over_narrow_links() {
     for (own, remote, via, port, inner_mtu) in [
-        ("192.0.2.2/24", "203.0.113.7", "192.0.2.1", 4789, 1250),
-        ("192.0.2.2/24", "203.0.113.7", "192.0.2.1", 8472, 1250),
-        ("2001:db8::2/64", "3fff::7", "2001:db8::1", 4789, 1230),
+        ("192.0.2.2/24", "203.0.113.7", "192.0.2.1", 4789, 1330),
+        ("192.0.2.2/24", "203.0.113.7", "192.0.2.1", 8472, 1330),
+        ("2001:db8::2/64", "3fff::7", "2001:db8::1", 4789, 1310),
     ] {
         let [client, _router, server] = require!(three_hosts());
         let (local, _) = own.split_once('/').unwrap();
@@ -247,7 +248,7 @@ fn the_vtep_talks_to_linuxs_vxlan_device_over_narrow_links() {
         eventually("ping crosses both ways", || {
             pings(&client, "10.0.0.7") && pings(&server, "10.0.0.2")
         });
-        discovers(&client, "10.0.0.7", &[inner_mtu + 100, inner_mtu]);
+        discovers(&client, "10.0.0.7", &[inner_mtu + 60, inner_mtu]);
         forget_mtus(&client);
         assert_eq!(echoes_datagram(&client, &server, ["10.0.0.2", "10.0.0.7"]), "10.0.0.2");
         client.copy_to(&server, "10.0.0.7", 10 << 20);
