@@ -84,12 +84,10 @@ pub use base::error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use base::output_file::OutputFile;
 pub use base::table::Table;
-pub use base::{channel, limits, logging};
+pub use base::{channel, limits, logging, lookup};
 #[doc(hidden)]
 pub use drivers::{Recorder, RecorderLimits};
 pub use plan::{Config, Idle, MemoryConfig, Plan, Retry, Steering, Stream, WorkerConfig};
-#[doc(inline)]
-pub use pollmode_lookup as lookup;
 pub use pollmode_mbuf::quota::{cpu_quota, hugepages_left};
 pub use pollmode_mbuf::{
     Burst, Cache, Caches, Clock, Counts, DropReason, Flags, Hugepages, Mbuf, MemoryError, NoRoom,

@@ -48,6 +48,7 @@ bitflags::bitflags! {
 
 impl RssOnly {
     /// DPDK's names.
+    #[doc(hidden)]
     pub const NAMES: [(&str, Self); 4] = [
         ("l3-src-only", Self::L3_SRC),
         ("l3-dst-only", Self::L3_DST),
@@ -83,6 +84,7 @@ pub enum RssFunction {
 
 impl RssFunction {
     /// DPDK's names.
+    #[doc(hidden)]
     pub const NAMES: [(&str, Self); 4] = [
         ("default", Self::Toeplitz),
         ("toeplitz", Self::Toeplitz),
@@ -197,6 +199,7 @@ impl RssConfig {
     }
 
     /// These settings with a key of 40 or 52 bytes, written as for [`RssKey::from_hex`].
+    #[doc(hidden)]
     pub fn with_hex_key(self, text: &str) -> Option<Self> {
         let bytes = parse_hex(text)?;
         let (key, tail) = bytes.split_first_chunk()?;

@@ -46,6 +46,7 @@ pub fn fill_sctp(packet: &mut Mbuf, network: &Network) -> bool {
 }
 
 /// Recomputes the checksum of GRE. Returns `false`, changing nothing, unless the packet is a whole one that has it.
+#[doc(hidden)]
 pub fn fill_gre(packet: &mut Mbuf, network: &Network) -> bool {
     let Some(Transport { protocol: protocol::GRE, offset }) = network.whole_transport() else {
         return false;

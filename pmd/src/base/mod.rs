@@ -7,6 +7,7 @@ pub(crate) mod error;
 pub mod limits;
 pub(crate) mod lock;
 pub mod logging;
+pub mod lookup;
 pub(crate) mod notify;
 pub(crate) mod output_file;
 pub(crate) mod panics;

@@ -109,6 +109,7 @@ pub enum MemberState {
 
 impl MemberState {
     /// Every state.
+    #[doc(hidden)]
     pub const ALL: &[Self] = &[
         Self::Active,
         Self::Standby,

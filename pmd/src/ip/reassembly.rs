@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use pollmode_lookup::KeyedHash;
+
 use super::datagram::DatagramKey;
 use crate::base::error::refuse;
 use crate::checksum::Sum;
 use crate::header::{FragmentHeader, IpVersion, Layout};
 use crate::limits::{MAX_FRAGMENTS, MAX_REASSEMBLY_BUFFERS};
-use crate::lookup::KeyedHash;
 use crate::{App, Burst, Mbuf, PortId, Result, Worker};
 
 const BUFFERS: usize = 1024;

@@ -6,6 +6,7 @@ use crate::{Counts, Result};
 impl Port {
     /// Starts the port, but leaves its output files as they are until [`start`](Self::start) or
     /// [`Runtime::begin_outputs`](crate::Runtime::begin_outputs). What is sent to them waits meanwhile.
+    #[doc(hidden)]
     pub fn start_provisionally(&self) -> Result<()> {
         let mut state = self.state();
         state.start().inspect(|()| state.is_provisional = true)

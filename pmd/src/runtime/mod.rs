@@ -101,6 +101,7 @@ impl Runtime {
 
     /// Empties the output files of the ports that were [started provisionally](Port::start_provisionally), and
     /// has them write.
+    #[doc(hidden)]
     pub fn begin_outputs(&self) -> Result<()> {
         self.ports.iter().try_for_each(|port| port.state().begin_outputs())
     }

@@ -220,6 +220,7 @@ impl Workers {
 
     /// Has the next stop keep a file's packets that wait for room, and not drop them. The runtime's next
     /// workers send them first; if it has none, they count as [stopped](crate::DropReason::Stopped).
+    #[doc(hidden)]
     pub fn keep_unsent(&self) {
         for commander in &*self.commanders {
             commander.send(Command::KeepUnsent(self.unsent.clone()));

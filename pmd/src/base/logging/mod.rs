@@ -50,6 +50,7 @@ pub fn flush() {
 }
 
 /// How many lines this process has lost.
+#[doc(hidden)]
 pub fn lost_lines() -> u64 {
     QUEUE.lost()
 }
