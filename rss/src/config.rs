@@ -178,8 +178,8 @@ pub struct RssConfig {
     /// A device does that by Toeplitz with the [effective key](Self::effective_key), and software by a hash that
     /// spreads better. So if a plan has software hash for one symmetric port of an app or a forward, it does for all.
     pub symmetric: bool,
-    /// The queue for each value of the hash's low bits. By default there are 128 entries, and entry
-    /// `i` holds `i` modulo the number of queues.
+    /// The queue for each value of the hash's low bits. By default there are 128 entries, or enough for all the
+    /// queues, and entry `i` holds `i` modulo the number of queues.
     pub table: Option<Vec<u16>>,
     /// With any of these, software hashes and spreads, whatever the device can do.
     pub options: RssOptions,

@@ -46,7 +46,7 @@ impl<T> TryLock<T> {
         Some(Held { lock: self, _exclusive: PhantomData })
     }
 
-    /// Waits for the lock. For control threads, never for a poll loop.
+    /// Waits for the lock. A poll loop may do so only if every holder keeps it briefly.
     pub fn take(&self) -> Held<'_, T> {
         loop {
             if let Some(held) = self.try_take() {
