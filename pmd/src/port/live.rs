@@ -88,6 +88,16 @@ impl LiveStatus {
         })
     }
 
+    /// Has a link that has been back for `delay` count as never lost.
+    #[cfg(feature = "reload")]
+    pub(crate) fn forget_loss_after(&self, delay: Duration, now: Duration) {
+        let is_over = |nanos| now.saturating_sub(Duration::from_nanos(nanos)) >= delay;
+        // A link that is still waiting stays as it is.
+        let _ = self.link.returned_at.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |nanos| {
+            is_over(nanos).then_some(0)
+        });
+    }
+
     pub(crate) fn queue_of(&mut self, flow: FiveTuple) -> Option<u16> {
         match self.queues.get() {
             QueueMap::First => Some(0),

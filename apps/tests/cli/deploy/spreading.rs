@@ -79,6 +79,8 @@ fn only_the_connections_of_a_cut_output_move_and_they_return_after_the_delay() {
     assert!(outputs(&mut cables, CONNECTIONS) == during);
     folder.reload(&text.replace("1h", "1ms")).printed(&[]);
     assert!(outputs(&mut cables, CONNECTIONS) == before);
+    folder.reload(&text).printed(&[]);
+    assert!(outputs(&mut cables, 1000) == before[..1000], "a longer delay took it out again");
     running.terminate();
 }
 

@@ -15,7 +15,7 @@ use super::{Assignment, Deployment};
 use crate::base::error::refuse;
 #[cfg(feature = "metrics")]
 use crate::service::metrics;
-use crate::service::{Reload, Resources, Shared, watch_for_eof};
+use crate::service::{Outline, Reload, Resources, Shared, watch_for_eof};
 use crate::worker::Waits;
 use crate::{Config, Port, Result, Runtime};
 
@@ -42,6 +42,7 @@ impl Reload for Running {
             })
             .transpose()?;
 
+        keep_returned_outputs(&old.outline, &old_ports);
         let mut change = Change::new(&resources.runtime, &old.outline, &old_ports, &next.outline)?;
         let changed = change.apply(&mut resources.runtime, |runtime, change| {
             next.check_rule_places(&change.ports)?;
@@ -71,6 +72,19 @@ impl Reload for Running {
         }
         resources.reloader = Some(Arc::new(Self { deployment: next, assignments }));
         Ok(lines)
+    }
+}
+
+/// An output that has waited out its delay must not be taken out again by a longer one.
+fn keep_returned_outputs(old: &Outline, ports: &[Port]) {
+    let directions = old.forwards.iter().flat_map(|forward| &forward.directions);
+    let mut delays = vec![None; ports.len()];
+    for (&port, share) in directions.flat_map(|it| it.outputs.iter().zip(&it.shares)) {
+        delays[port] = delays[port].max(Some(share.return_after));
+    }
+    let now = old.plan.config().clock.steady();
+    for (port, delay) in ports.iter().zip(delays) {
+        delay.into_iter().for_each(|delay| port.live_status().forget_loss_after(delay, now));
     }
 }
 
