@@ -54,7 +54,7 @@ pub(super) fn alerts(snapshot: &Snapshot) -> Vec<String> {
     }));
     for port in &snapshot.ports {
         alerts.extend(port.members.iter().filter_map(|Member { name, state, error, .. }| {
-            let is_out = matches!(state.as_str(), "down" | "negotiating");
+            let is_out = matches!(state.as_str(), "down" | "negotiating" | "stalled");
             error
                 .clone()
                 .or_else(|| is_out.then(|| format!("member {state}: {name} of {}", port.name)))

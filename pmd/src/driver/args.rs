@@ -248,6 +248,12 @@ impl Args {
         self.given.iter().map(|(arg, value)| (*arg, value.as_str()))
     }
 
+    /// Whether both name one device of `driver`. Its required arguments are those that identify a device.
+    pub(crate) fn names_device_of(&self, other: &Self, driver: &dyn super::Driver) -> bool {
+        let mut naming = driver.arguments().iter().filter(|arg| arg.required).peekable();
+        naming.peek().is_some() && naming.all(|arg| self.text(arg) == other.text(arg))
+    }
+
     /// These arguments, and then those of each member.
     pub(crate) fn with_members(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(self.members.iter().map(|member| &member.args))

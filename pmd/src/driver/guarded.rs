@@ -93,6 +93,11 @@ impl GuardedDevice {
         self.call(|device| device.bond()).ok()?
     }
 
+    pub(crate) fn prepare_to_yield(&mut self, next: &super::Args) {
+        // The next service returns a panic.
+        let _ = self.call(|device| device.prepare_to_yield(next));
+    }
+
     pub(crate) fn counters(&mut self) -> DeviceCounters {
         if let Ok(counters) = self.call(|device| device.counters()) {
             self.counters = counters;

@@ -15,6 +15,11 @@ pub(crate) trait Predecessor: Any + Send {
         false
     }
 
+    /// Whether only a device on the same kernel interface takes it, so that it can be offered to any.
+    fn names_interface(&self) -> bool {
+        false
+    }
+
     /// Counts all that it has as lost, since no queue takes over.
     fn abandon(&mut self, ledger: &Ledger);
 }
@@ -65,9 +70,17 @@ impl Handover {
         side.into_iter().for_each(|mut left| left.abandon(ledger));
     }
 
+    /// Passes on what names an interface, which can so move into a bond or out of one.
+    pub(crate) fn pass_interfaces_to(&self, other: &Self) {
+        let named: Vec<_> =
+            lock(&self.0.predecessors).extract_if(.., |left| left.names_interface()).collect();
+        lock(&other.0.predecessors).extend(named);
+    }
+
     /// Begins the restart of a `member` of this port's device. It ends with this one.
     pub(crate) fn include(&self, member: &Self) {
         member.begin();
+        member.pass_interfaces_to(self);
         for is_transmit in [false, true] {
             self.leave(Included { handover: member.clone(), is_transmit });
         }

@@ -23,14 +23,17 @@ pub(crate) struct MemberPlan {
     pub(crate) args: Args,
 }
 
-/// A driver's name and its arguments.
-pub(crate) type MemberKey = (&'static str, Vec<(&'static str, String)>);
-
 impl MemberPlan {
-    /// What tells its device from another, whatever the two are called.
-    pub(crate) fn key(&self) -> MemberKey {
+    /// Its driver's name and its arguments, whatever it is called.
+    pub(crate) fn key(&self) -> (&'static str, Vec<(&'static str, String)>) {
         let args = self.args.given().map(|(arg, value)| (arg.name, value.to_owned()));
         (self.driver.name(), args.collect())
+    }
+
+    /// Whether the two are one device, perhaps with other settings.
+    pub(crate) fn is_device_of(&self, other: &Self) -> bool {
+        self.driver.name() == other.driver.name()
+            && (self.key() == other.key() || self.args.names_device_of(&other.args, &*self.driver))
     }
 
     /// Whether it is a capture file, and has no link to lose.
@@ -101,6 +104,8 @@ pub enum MemberState {
     Returning,
     /// It has a link, and no agreement with an LACP partner.
     Negotiating,
+    /// It has a link, but has taken no packet for a second.
+    Stalled,
     /// It has no link, or is not started.
     Down,
     /// Its device has failed for good.
@@ -115,6 +120,7 @@ impl MemberState {
         Self::Standby,
         Self::Returning,
         Self::Negotiating,
+        Self::Stalled,
         Self::Down,
         Self::Failed,
     ];
@@ -126,6 +132,7 @@ impl MemberState {
             Self::Standby => "standby",
             Self::Returning => "returning",
             Self::Negotiating => "negotiating",
+            Self::Stalled => "stalled",
             Self::Down => "down",
             Self::Failed => "failed",
         }

@@ -31,8 +31,8 @@ pub(crate) use handover::{Handover, Predecessor};
 pub use host::Host;
 pub(crate) use host::WeakMap;
 pub(crate) use lease::{Lease, Lender};
+pub(crate) use member::MemberPlan;
 pub use member::{BondStatus, MemberCounts, MemberState, MemberStatus};
-pub(crate) use member::{MemberKey, MemberPlan};
 pub use pollmode_mbuf::{Backing, DeviceAccess, Ledger, Region, barrier};
 pub use pollmode_rxq::{Receive, RxBuffer, RxBuffers};
 pub use pollmode_txq::{Transmit, TxBuffers};
@@ -358,6 +358,10 @@ pub trait Device: Send {
     fn flow_table(&mut self) -> Option<&mut dyn FlowTable> {
         None
     }
+
+    /// It is about to be stopped, and replaced by a device with the `next` arguments. Its queues still run.
+    #[doc(hidden)]
+    fn prepare_to_yield(&mut self, _next: &Args) {}
 
     /// Its members, if it is a bond.
     #[doc(hidden)]

@@ -23,6 +23,7 @@ impl State {
             return self.change_to(&next.plan, &next.pool).map(|()| undo);
         }
         let starts = self.phase != Phase::Stopped;
+        self.device.prepare_to_yield(&next.plan.args);
         undo.device = self.detach_device();
         if let Err(error) = self.attach_device(next, starts, host) {
             self.detach_device();

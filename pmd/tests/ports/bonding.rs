@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use pollmode::driver::MemberState::{self, Active, Down, Returning, Standby};
-use pollmode::{Burst, DropReason};
+use pollmode::driver::MemberState::{self, Active, Down, Returning, Stalled, Standby};
+use pollmode::{Burst, Caches, DropReason, Mbuf, RxQueue};
 use pollmode_testbed::frames::{self, Frame, sequence};
 use pollmode_testbed::host::{Requirement, run};
 use pollmode_testbed::network::{isolate, veth};
@@ -213,13 +213,73 @@ fn every_packet_is_sent_or_counted_while_members_are_cut_under_traffic() {
     }
 }
 
-#[test]
-fn a_member_that_takes_nothing_does_not_stop_the_others() {
+/// A bond of two rings. Their far ends are the ports 1 and 2.
+fn of_rings(arguments: &str) -> String {
     let ring = |name, action| format!("net_ring_{name}{action}(nodeaction={name}:0:{action})");
     let [near, far] = ["CREATE", "ATTACH"].map(|action| ["a", "b"].map(|name| ring(name, action)));
     let far = far.map(|device| device.replace('(', ",").replace(')', "")).join(" ");
-    let mut bond =
-        TestPort::new(&format!("net_bonding0,mode=0,member={},member={} {far}", near[0], near[1]));
+    format!("net_bonding0,{arguments},member={},member={} {far}", near[0], near[1])
+}
+
+fn read_serials(queue: &mut RxQueue, caches: &mut Caches) -> Vec<u32> {
+    let mut burst = Burst::new(32);
+    queue.receive(&mut burst, caches);
+    let is_numbered = |frame: &&[u8]| frame[12..14] == [8, 0];
+    burst.iter().map(Mbuf::data).filter(is_numbered).map(frames::serial).collect()
+}
+
+#[test]
+fn a_backup_stands_in_for_a_primary_until_that_takes_packets_again() {
+    let mut bond = TestPort::new(&of_rings("primary=net_ring_aCREATE"));
+    let mut far = [1, 2].map(|port| bond.runtime.ports()[port].rx_queue(0).unwrap());
+    let (mut heard, mut sent) = ([Vec::new(), Vec::new()], 0);
+    eventually("the backup sends", || {
+        for _ in 0..32 {
+            sent += u32::from(bond.offer(0, &frames::numbered(sent, 60)));
+        }
+        heard[1].extend(read_serials(&mut far[1], &mut bond.caches));
+        !heard[1].is_empty()
+    });
+    until_states(&bond, &[Stalled, Active]);
+    eventually("all have come", || {
+        for (heard, far) in heard.iter_mut().zip(&mut far) {
+            heard.extend(read_serials(far, &mut bond.caches));
+        }
+        heard.concat().into_iter().eq(0..sent)
+    });
+    until_states(&bond, &[Active, Standby]);
+    let counts = bond.port.stats().tx;
+    assert_eq!((counts.packets, counts.total_dropped()), (sent.into(), 0));
+}
+
+#[test]
+fn what_waits_for_full_members_outlasts_a_restart_of_the_bond() {
+    for (mode, copies) in [("round-robin", 1), ("balance,xmit_policy=l34", 1), ("broadcast", 2)] {
+        let mut bond = TestPort::new(&of_rings(&format!("mode={mode}")));
+        let mut far = [1, 2].map(|port| bond.runtime.ports()[port].rx_queue(0).unwrap());
+        let sent = (0..100_000).find(|&nth| !bond.offer(0, &frames::numbered(nth, 60))).unwrap();
+        assert!(bond.port.stats().tx.packets < sent.into(), "{mode}: nothing waits");
+        for delay in [1, 2] {
+            let (mut config, devices) =
+                (bond.runtime.config(), of_rings(&format!("mode={mode},up_delay={delay}")));
+            config.ports[0].0 = devices.split(' ').next().unwrap().parse().unwrap();
+            bond.runtime.reconfigure(config).unwrap();
+        }
+        let mut heard = Vec::new();
+        eventually(&format!("all have come in {mode}"), || {
+            far.iter_mut().for_each(|far| heard.extend(read_serials(far, &mut bond.caches)));
+            !bond.tx[0].reap(&mut bond.caches) && heard.len() >= copies * sent as usize
+        });
+        heard.sort_unstable();
+        assert!(heard.into_iter().eq((0..sent).flat_map(|nth| vec![nth; copies])), "{mode}");
+        let counts = bond.port.stats().tx;
+        assert_eq!((counts.packets, counts.total_dropped()), (sent.into(), 0), "{mode}");
+    }
+}
+
+#[test]
+fn a_member_that_takes_nothing_does_not_stop_the_others() {
+    let mut bond = TestPort::new(&of_rings("mode=0"));
     let mut reader = bond.runtime.ports()[1].rx_queue(0).unwrap();
     let (mut burst, mut offered) = (Burst::new(32), 0);
     eventually("far more than a ring holds has been taken", || {
@@ -236,6 +296,7 @@ fn a_member_that_takes_nothing_does_not_stop_the_others() {
         !bond.tx[0].reap(&mut bond.caches)
     });
     assert_eq!((bond.port.stats().tx.packets, bond.port.stats().tx.total_dropped()), (offered, 0));
+    until_states(&bond, &[Active, Stalled]);
 }
 
 #[test]

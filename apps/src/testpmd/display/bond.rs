@@ -34,7 +34,10 @@ pub fn bond_config(runtime: &Runtime, bond: &BondStatus) -> String {
     let has_link = |member: &&MemberStatus| {
         matches!(
             member.state,
-            MemberState::Active | MemberState::Standby | MemberState::Negotiating
+            MemberState::Active
+                | MemberState::Standby
+                | MemberState::Negotiating
+                | MemberState::Stalled
         )
     };
     let lists = [

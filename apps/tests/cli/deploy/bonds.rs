@@ -2,15 +2,37 @@
 
 use std::fs;
 
-use pollmode_testbed::frames::{sequence, serial};
+use pollmode::driver::MemberState;
+use pollmode_testbed::frames::{numbered, sequence, serial};
 use pollmode_testbed::host::run;
-use pollmode_testbed::network::bonds_over_veths;
+use pollmode_testbed::network::{bonds_over_veths, isolate, veth};
 use pollmode_testbed::test_port::TestPort;
 use pollmode_testbed::{eventually, require};
 
+use super::bridge;
 use super::examples::start;
-use super::{Cables, bridge};
 use crate::process::Folder;
+
+/// Checks that each frame that `from` sends during a reload reaches `to` once.
+#[track_caller]
+fn reload_under_traffic(folder: &Folder, text: &str, from: &mut TestPort, to: &mut TestPort) {
+    folder.write("main.toml", text);
+    let (mut reload, mut sent, mut heard) = (folder.pollmode("reload"), 0, Vec::new());
+    eventually("the reload has ended", || {
+        // The window keeps the rings from overflowing.
+        if (sent as usize) < heard.len() + 400 {
+            from.send(0, &[numbered(sent, 60)]);
+            sent += 1;
+        }
+        heard.extend(to.poll());
+        reload.has_ended()
+    });
+    reload.wait().printed(&["has restarted"]);
+    heard.extend(to.receive(sent as usize - heard.len()));
+    let mut serials: Vec<_> = heard.iter().map(|frame| serial(frame)).collect();
+    serials.sort_unstable();
+    assert!(serials.into_iter().eq(0..sent), "{text}");
+}
 
 #[test]
 fn the_bonded_uplink_shows_its_members_and_reloads_under_traffic() {
@@ -60,6 +82,48 @@ fn the_bonded_uplink_shows_its_members_and_reloads_under_traffic() {
 }
 
 #[test]
+fn every_frame_from_the_partner_arrives_once_while_reloads_change_the_bond() {
+    let [switch, _] = require!(bonds_over_veths(3, "mode=4,xmit_policy=l34"));
+    let (mut switch, folder) = (TestPort::new(&switch), Folder::new());
+    let text = |name: &str, members: &[u8], more: &str| {
+        let table = |nth| format!("ports.m{nth} = {{ driver = 'af_packet', iface = 'b{nth}' }}\n");
+        let names: Vec<_> = members.iter().map(|nth| format!("m{nth}")).collect();
+        format!(
+            "{}ports.{name} = {{ driver = 'bonding', mode = '802.3ad', member = {names:?}{more} }}
+             ports.host = {{ driver = 'tap', iface = 'host' }}
+             forward = [{{ from = '{name}', to = 'host' }}]",
+            members.iter().map(table).collect::<String>()
+        )
+    };
+    let running = folder.deploy(&text("bond", &[0, 1, 2], ", queues = 2"));
+    eventually("all are aggregated", || {
+        switch.port.bond().unwrap().members.iter().all(|member| member.state == MemberState::Active)
+    });
+    let mut host = TestPort::new("net_af_packet,iface=host");
+    let uncounted = |switch: &TestPort| {
+        let counted = folder.count("/ports/0/members/0/rx_packets");
+        switch.port.bond().unwrap().members[0].tx.packets.saturating_sub(counted)
+    };
+    switch.expect_to_reach(&mut host, &sequence(300, 60), 1);
+    let sent_before_start = uncounted(&switch);
+    for next in [
+        text("bond", &[0, 1, 2], ""),
+        text("renamed", &[0, 1, 2], ", up_delay = 5"),
+        text("renamed", &[0, 1], ", up_delay = 5"),
+    ] {
+        reload_under_traffic(&folder, &next, &mut switch, &mut host);
+    }
+    let members = switch.port.bond().unwrap().members;
+    assert_eq!(
+        members.iter().map(|it| it.state.name()).collect::<Vec<_>>(),
+        ["active", "active", "negotiating"]
+    );
+    // An LACPDU may be on its way at either reading.
+    assert!(uncounted(&switch) <= sent_before_start + 2, "the member's counts began anew");
+    running.terminate();
+}
+
+#[test]
 fn a_file_reaches_every_member_of_a_broadcast_whole() {
     let frames = sequence(20_000, 100);
     let folder = Folder::with_input(&frames);
@@ -101,15 +165,17 @@ fn wrong_members_are_refused_with_their_places() {
 
 #[test]
 fn a_reload_moves_an_interface_into_a_bond_and_out_again() {
-    let (mut cables, folder) = (require!(Cables::new(&["left", "right"])), Folder::new());
-    let plain = bridge("", "", "");
+    require!(isolate());
+    let [mut from, mut to] = ["left", "right"].map(|name| {
+        veth(name, &format!("far-{name}"));
+        TestPort::new(&format!("net_af_packet,iface=far-{name}"))
+    });
+    let (plain, folder) = (bridge("", "", ""), Folder::new());
     let bonded = plain.replace("from = 'left'", "from = 'bond'")
         + "[ports.bond]\ndriver = 'bonding'\nmember = 'left'\n";
     let running = folder.deploy(&plain);
     for text in [&bonded, &plain] {
-        folder.reload(text).printed(&[]);
-        cables.send(0, &sequence(20, 60));
-        assert!(cables.receive(1, 20) == sequence(20, 60));
+        reload_under_traffic(&folder, text, &mut from, &mut to);
     }
     running.terminate();
 }

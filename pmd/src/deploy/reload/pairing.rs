@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::Result;
 use crate::base::error::refuse;
 use crate::base::paths;
-use crate::driver::ArgKind;
+use crate::driver::{ArgKind, Args, Driver};
 use crate::plan::{PortPlan, files};
 use crate::service::{Outline, printable};
 
@@ -34,12 +34,19 @@ pub(super) fn old_indexes(old: &Outline, next: &Outline) -> Vec<Option<usize>> {
     old_indexes
 }
 
-/// A driver's required arguments are those that identify the device.
+/// A bond stands for each of its members.
 fn is_same_device(one: &PortPlan, other: &PortPlan) -> bool {
-    let mut naming = one.driver.arguments().iter().filter(|arg| arg.required).peekable();
-    one.driver.name() == other.driver.name()
-        && naming.peek().is_some()
-        && naming.all(|arg| one.args.text(arg) == other.args.text(arg))
+    fn devices(port: &PortPlan) -> impl Iterator<Item = (&dyn Driver, &Args)> {
+        let members = port.args.members.iter().map(|member| (&*member.driver, &member.args));
+        members.chain([(&*port.driver, &port.args)])
+    }
+    let is_shared = |member| other.args.members.iter().any(|its| its.is_device_of(member));
+    one.args.members.iter().any(is_shared)
+        || devices(one).any(|(driver, args)| {
+            devices(other).any(|(its, its_args)| {
+                its.name() == driver.name() && args.names_device_of(its_args, driver)
+            })
+        })
 }
 
 /// Refuses to open a file or a pipe that is in use. That would truncate an output file, put a second header into

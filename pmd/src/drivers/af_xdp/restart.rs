@@ -33,6 +33,10 @@ struct Unread {
 }
 
 impl Predecessor for Unread {
+    fn names_interface(&self) -> bool {
+        true
+    }
+
     fn abandon(&mut self, ledger: &Ledger) {
         self.backlog.abandon(ledger);
     }

@@ -1,6 +1,7 @@
 //! The counts that a bond keeps beside its port's.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pollmode_mbuf::Counter;
 
@@ -14,16 +15,22 @@ pub(super) struct QueueCounts {
     pub(super) packets: Counter,
     pub(super) bytes: Counter,
     pub(super) dropped: Counter,
+    /// Whether it has been refusing this queue's packets for too long.
+    pub(super) is_stalled: AtomicBool,
 }
 
 /// A member's counts in one direction, for each queue that the bond has had.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct SideCounts(Vec<Arc<QueueCounts>>);
 
 impl SideCounts {
     pub(super) fn of_queue(&mut self, queue: usize) -> Arc<QueueCounts> {
         self.0.resize_with(self.0.len().max(queue + 1), Arc::default);
         Arc::clone(&self.0[queue])
+    }
+
+    pub(super) fn is_any_stalled(&self) -> bool {
+        self.0.iter().any(|queue| queue.is_stalled.load(Ordering::Relaxed))
     }
 
     pub(super) fn total(&self) -> MemberCounts {

@@ -1,21 +1,24 @@
 //! The open bond: starting its members, watching them, and giving each its role.
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::member::Member;
 use super::options::{Mode, Options};
 use super::queues::BondQueues;
-use super::roles::{Roles, SharedRoles, each};
-use super::{lacp, needs, selection};
+use super::roles::{Roles, SharedRoles, each, set_of};
+use super::{frames, lacp, needs, selection};
 use crate::base::busy_retry::BusyRetry;
 use crate::base::lock::lock;
 use crate::driver::{
-    BondStatus, Capabilities, Device, DeviceCounters, FilterBy, Handover, Health, Host, Input,
-    Ledger, MemberPlan, MemberStatus, Needs, Queues, Setup, Status, WeakMap,
+    Args, BondStatus, Capabilities, Device, DeviceCounters, FilterBy, Handover, Health, Host,
+    Input, Ledger, MemberPlan, MemberStatus, Needs, Queues, Setup, Status, WeakMap,
 };
 use crate::header::MacAddr;
 use crate::{Counts, Error, MacFilter, Pool, PortConfig, Result, logging};
+
+/// How long a partner has to stop sending to a member that leaves. LACP's rate limit can delay each side by a second.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Bond {
     options: Options,
@@ -56,11 +59,7 @@ fn lock_all(members: &[Arc<Mutex<Member>>]) -> Vec<MutexGuard<'_, Member>> {
 
 impl Bond {
     pub(super) fn open(options: Options, plans: &[MemberPlan], host: &mut Host) -> Result<Self> {
-        let open = |(position, plan): (usize, &MemberPlan)| {
-            let nth = plans[..position].iter().filter(|other| other.key() == plan.key()).count();
-            Member::open(plan, nth, host)
-        };
-        let members = plans.iter().enumerate().map(open).collect::<Result<Vec<_>>>()?;
+        let members = Member::open_all(plans, host)?;
         let (port, spare) = (host.port, host.spare_mac());
         let addresses = |mac| {
             let random =
@@ -119,7 +118,10 @@ impl Bond {
             if self.options.mode != Mode::Lacp {
                 member.leave_aggregate();
             }
-            match member.start(&running.config, &running.pool, busy_retry) {
+            running.handover.pass_interfaces_to(&member.handover);
+            let started = member.start(&running.config, &running.pool, busy_retry);
+            member.handover.pass_interfaces_to(&running.handover);
+            match started {
                 Ok(queues) => {
                     let fits = running.queues.can_take(&queues);
                     running.queues.insert(position, &mut member, queues);
@@ -145,6 +147,7 @@ impl Bond {
         self.roles.set(Roles::default());
         for mut member in lock_all(&self.members) {
             member.stop();
+            (member.is_leaving, member.is_stalled) = (false, false);
             if handover.is_restarting() {
                 handover.include(&member.handover);
             } else {
@@ -207,11 +210,11 @@ impl Bond {
         let Some(Running { queues, .. }) = &mut self.running else { return };
         let mut members = lock_all(&self.members);
         selection::follow_links(&mut members, &self.options, now);
-        let mut frames = Vec::new();
+        let mut own_frames = Vec::new();
         if self.options.mode == Mode::Lacp {
             let (missed, has_unread) = queues.drain_unpolled(now);
             self.missed += missed;
-            frames = selection::run_lacp(&mut members, &self.options, system, has_unread, now);
+            own_frames = selection::run_lacp(&mut members, &self.options, system, has_unread, now);
         }
         let had_active = members.iter().position(|member| member.was_active);
         let roles = selection::roles(&mut members, &self.options, self.roles.get());
@@ -222,18 +225,16 @@ impl Bond {
         {
             logging::info!("{} takes over from {}", members[new].plan.name, members[old].plan.name);
             if self.receives && !members[new].plan.has_files() {
-                frames.push((new, announcement(address)));
+                own_frames.push((new, frames::announcement(address)));
             }
         }
-        queues.send_own(&frames);
+        queues.send_own(&own_frames);
+        let standbys = roles.ready & !roles.distributing;
+        let stalled = standbys & set_of(members.iter().map(|member| member.is_stalled));
+        if stalled != 0 {
+            queues.probe(stalled, &frames::probe());
+        }
     }
-}
-
-/// A RARP request, as hypervisors send when a guest moves. From it switches learn where `mac` is now; until then
-/// they would send to the backup, whose frames are dropped.
-fn announcement(MacAddr(mac): MacAddr) -> Vec<u8> {
-    const RARP_REQUEST: [u8; 10] = [0x80, 0x35, 0, 1, 0x08, 0, 6, 4, 0, 3];
-    [&MacAddr::BROADCAST.0[..], &mac, &RARP_REQUEST, &mac, &[0; 4], &mac, &[0; 22]].concat()
 }
 
 impl Device for Bond {
@@ -284,7 +285,10 @@ impl Device for Bond {
     fn start(&mut self, setup: Setup<'_>) -> Result<Queues> {
         self.receives = setup.port.rx_queues > 0;
         let mut members = lock_all(&self.members);
-        members.iter_mut().zip(&self.plans).for_each(|(member, plan)| member.plan = plan.clone());
+        for (member, plan) in members.iter_mut().zip(&self.plans) {
+            member.plan = plan.clone();
+            member.take_over();
+        }
         let queues = BondQueues::new(&self.options, &self.roles, &mut members, setup)?;
         drop(members);
         let mut running = Running {
@@ -315,6 +319,22 @@ impl Device for Bond {
         let files = own.map(|member| lock(member)).filter(|member| member.plan.has_files());
         let verdicts: Vec<_> = files.map(|mut member| member.device.check_outputs(sent)).collect();
         verdicts.into_iter().collect()
+    }
+
+    /// A partner goes on sending to a member until it is told, and what came after the member closed would be lost.
+    fn prepare_to_yield(&mut self, next: &Args) {
+        if self.options.mode != Mode::Lacp || self.running.is_none() {
+            return;
+        }
+        for mut member in lock_all(&self.members) {
+            member.is_leaving = !next.members.iter().any(|plan| plan.is_device_of(&member.plan));
+        }
+        let deadline = Instant::now() + LEAVE_TIMEOUT;
+        let is_in_use = |member: &Member| member.is_leaving && member.lacp.may_be_sent_to();
+        while lock_all(&self.members).iter().any(|it| is_in_use(it)) && Instant::now() < deadline {
+            self.assign_roles();
+            std::thread::sleep(Duration::from_millis(5));
+        }
     }
 
     fn stop(&mut self) {

@@ -1,16 +1,17 @@
 //! One open member. It outlasts its bond when a reload replaces that, and so keeps its link, its partner and its counts.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::counts::SideCounts;
 use super::link::Link;
 use super::{lacp, needs};
 use crate::base::busy_retry::BusyRetry;
+use crate::base::lock::lock;
 use crate::base::panics;
 use crate::driver::{
-    GuardedDevice, Handover, Host, Input, Ledger, MemberCounts, MemberKey, MemberPlan, Needs,
-    Queues, Setup, Status, WeakMap,
+    GuardedDevice, Handover, Host, Input, Ledger, MemberCounts, MemberPlan, Needs, Queues, Setup,
+    Status,
 };
 use crate::header::MacAddr;
 use crate::{Burst, Caches, Error, MacFilter, Pool, PortConfig, PortId, Result, Rss, logging};
@@ -18,6 +19,7 @@ use crate::{Burst, Caches, Error, MacFilter, Pool, PortConfig, PortId, Result, R
 /// How long the last LACPDU may take to leave.
 const LINGER: Duration = Duration::from_millis(100);
 
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub(super) struct Member {
     pub(super) plan: MemberPlan,
     pub(super) device: GuardedDevice,
@@ -33,6 +35,10 @@ pub(super) struct Member {
     pub(super) speed: Option<u32>,
     /// Whether it was the one that active-backup last used.
     pub(super) was_active: bool,
+    /// Whether it has a link and takes no packets, as last seen.
+    pub(super) is_stalled: bool,
+    /// Whether the next bond lacks it, so that its partner is being told.
+    pub(super) is_leaving: bool,
     pub(super) received: SideCounts,
     pub(super) sent: SideCounts,
     pub(super) lacp: lacp::Port,
@@ -41,6 +47,10 @@ pub(super) struct Member {
     pub(super) hears_itself: bool,
     /// What its device had missed at the last look.
     missed: Option<u64>,
+    /// What the device had missed before it was opened with its present arguments.
+    missed_before: u64,
+    /// The same device with other arguments, which runs until this one starts.
+    predecessor: Weak<Mutex<Self>>,
     /// Its last settings and pool, for its last LACPDU.
     last_setup: Option<(PortConfig, Pool)>,
 }
@@ -48,27 +58,59 @@ pub(super) struct Member {
 /// The members that the ports of a runtime have open.
 #[derive(Default)]
 struct Open {
-    members: WeakMap<(PortId, MemberKey, usize), Mutex<Member>>,
+    members: Vec<(PortId, Weak<Mutex<Member>>)>,
     /// For LACP's port numbers, which must not change when another member leaves.
     count: u16,
 }
 
 impl Member {
-    /// Opens it, unless the bond that this port has now has it open, under any name. It is the `nth` of its
-    /// bond's members that have these arguments.
-    pub(super) fn open(plan: &MemberPlan, nth: usize, host: &mut Host) -> Result<Arc<Mutex<Self>>> {
-        let key = (host.port, plan.key(), nth);
-        // Opening needs the host, which holds the map.
-        let mut open = std::mem::take(host.shared::<Open>());
-        let member = open.members.get(key, |_| {
-            let device = panics::catch(&plan.name, || plan.driver.open(&plan.args, host)).flatten();
-            let device = device.map_err(|error| error.about(&plan.name))?;
-            open.count = open.count % u16::MAX + 1;
-            let device = GuardedDevice::new(&plan.name, device);
-            Ok(Arc::new(Mutex::new(Self::new(plan, device, open.count))))
-        });
-        *host.shared() = open;
-        member
+    /// Opens those of `plans` that this port's present bond does not have open, under any name.
+    pub(super) fn open_all(plans: &[MemberPlan], host: &mut Host) -> Result<Vec<Arc<Mutex<Self>>>> {
+        let port = host.port;
+        let open = &mut host.shared::<Open>().members;
+        open.retain(|(_, member)| member.strong_count() > 0);
+        let own = open.iter().filter(|(owner, _)| *owner == port);
+        let mut old: Vec<_> = own.filter_map(|(_, member)| member.upgrade()).collect();
+        let mut claim = |is_wanted: &dyn Fn(&MemberPlan) -> bool| {
+            old.iter().position(|member| is_wanted(&lock(member).plan)).map(|nth| old.remove(nth))
+        };
+        let kept: Vec<_> = plans.iter().map(|plan| claim(&|old| old.key() == plan.key())).collect();
+        let open = |(plan, kept): (&MemberPlan, Option<_>)| {
+            kept.map_or_else(|| Self::open(plan, claim(&|old| old.is_device_of(plan)), host), Ok)
+        };
+        plans.iter().zip(kept).map(open).collect()
+    }
+
+    /// The `old` member is the same device with other arguments.
+    fn open(
+        plan: &MemberPlan,
+        old: Option<Arc<Mutex<Self>>>,
+        host: &mut Host,
+    ) -> Result<Arc<Mutex<Self>>> {
+        let device = panics::catch(&plan.name, || plan.driver.open(&plan.args, host)).flatten();
+        let device =
+            GuardedDevice::new(&plan.name, device.map_err(|error| error.about(&plan.name))?);
+        let (port, open) = (host.port, host.shared::<Open>());
+        open.count = open.count % u16::MAX + 1;
+        let mut member = Self::new(plan, device, open.count);
+        if let Some(old) = old {
+            (member.own_mac, member.predecessor) = (lock(&old).own_mac, Arc::downgrade(&old));
+        }
+        let member = Arc::new(Mutex::new(member));
+        open.members.push((port, Arc::downgrade(&member)));
+        Ok(member)
+    }
+
+    /// Takes over the partner and the counts of its predecessor, which has stopped, and what that one's queues left.
+    pub(super) fn take_over(&mut self) {
+        let Some(old) = std::mem::take(&mut self.predecessor).upgrade() else { return };
+        let old = &mut *lock(&old);
+        std::mem::swap(&mut self.lacp, &mut old.lacp);
+        std::mem::swap(&mut self.link, &mut old.link);
+        self.was_active = old.was_active;
+        (self.handover, self.inbox) = (old.handover.clone(), old.inbox.clone());
+        (self.received, self.sent) = (old.received.clone(), old.sent.clone());
+        self.missed_before = old.device_missed();
     }
 
     fn new(plan: &MemberPlan, mut device: GuardedDevice, number: u16) -> Self {
@@ -83,12 +125,16 @@ impl Member {
             link: Link::default(),
             speed: None,
             was_active: false,
+            is_stalled: false,
+            is_leaving: false,
             received: SideCounts::default(),
             sent: SideCounts::default(),
             lacp: lacp::Port::new(number),
             inbox: lacp::Inbox::default(),
             hears_itself: false,
             missed: None,
+            missed_before: 0,
+            predecessor: Weak::new(),
             last_setup: None,
         }
     }
@@ -102,8 +148,12 @@ impl Member {
 
     /// What it has received, with what its device had no room for.
     pub(super) fn rx_counts(&mut self) -> MemberCounts {
-        let (counts, missed) = (self.received.total(), self.device.counters().missed);
-        MemberCounts { dropped: counts.dropped + missed.unwrap_or(0), ..counts }
+        let counts = self.received.total();
+        MemberCounts { dropped: counts.dropped + self.device_missed(), ..counts }
+    }
+
+    fn device_missed(&mut self) -> u64 {
+        self.missed_before + self.device.counters().missed.unwrap_or(0)
     }
 
     /// Whether its device has had no room for frames since the last call.

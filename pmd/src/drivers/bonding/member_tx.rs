@@ -4,6 +4,7 @@
 //! announcements and copies, are kept out of its ledger.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use pollmode_txq::{DEAD_AFTER, STAGED_BURST};
@@ -136,6 +137,18 @@ impl MemberTx {
         self.books.counts.dropped.add(count as u64);
     }
 
+    /// Takes out the last `count` packets that are staged for a broadcast, and returns those that are no copies.
+    pub(super) fn unstage_broadcast(&mut self, count: usize) -> Burst {
+        let (staged, mut last) = (self.staged.len(), Burst::new(STAGED));
+        let first = staged.saturating_sub(count);
+        let copies = staged.min(self.books.added as usize).saturating_sub(first);
+        self.staged.filter_from(first, |packet| last.push(packet).err());
+        (0..copies).for_each(|_| drop(last.pop_front()));
+        self.books.forget_added(copies as u64);
+        self.note_staged(-(last.len().cast_signed()));
+        last
+    }
+
     /// Frees what is staged for a dead member of a broadcast. The other members have sent the same.
     pub(super) fn give_up_broadcast(&mut self, caches: &mut Caches, port: &Ledger) {
         let copies = self.staged.len().min(self.books.added as usize);
@@ -165,24 +178,39 @@ impl MemberTx {
     #[inline(always)]
     pub(super) fn send(&mut self, burst: &mut Burst, caches: &mut Caches, port: &Ledger) {
         let Self { queue, books, .. } = self;
-        books.pending = books.pending.wrapping_add(burst.len() as u64);
+        let offered = burst.len();
+        books.pending = books.pending.wrapping_add(offered as u64);
         books.record(port, |ledger| queue.transmit(burst, caches, ledger));
         books.pending = books.pending.wrapping_sub(burst.len() as u64);
-        self.refusing_since = None;
+        if burst.len() < offered {
+            self.end_refusal();
+        }
+    }
+
+    #[inline(always)]
+    fn end_refusal(&mut self) {
+        if self.refusing_since.is_some() {
+            self.refusing_since = None;
+            self.books.counts.is_stalled.store(false, Ordering::Relaxed);
+        }
     }
 
     /// Returns whether all its own frames have been taken.
     #[cold]
     pub(super) fn push_own(&mut self, caches: &mut Caches, port: &Ledger) -> bool {
         let Self { queue, books, own_frames, .. } = self;
-        if !own_frames.is_empty() {
-            books.added += own_frames.len() as u64;
+        let offered = own_frames.len();
+        if offered > 0 {
+            books.added += offered as u64;
             books.added_bytes += own_frames.tally().bytes as u64;
             books.record(port, |ledger| queue.transmit(own_frames, caches, ledger));
             books.added = books.added.saturating_sub(own_frames.len() as u64);
             books.added_bytes = books.added_bytes.saturating_sub(own_frames.tally().bytes as u64);
         }
-        own_frames.is_empty()
+        if own_frames.len() < offered {
+            self.end_refusal();
+        }
+        self.own_frames.is_empty()
     }
 
     /// Offers all that waits. Returns whether it took any staged packet.
@@ -195,16 +223,22 @@ impl MemberTx {
         }
         let has_taken = self.staged.len() < before;
         if has_taken {
-            self.refusing_since = None;
+            self.end_refusal();
         }
         has_taken
     }
 
-    /// Whether it has refused its staged packets for so long that it should get no more. Call it after a refusal.
-    pub(super) fn is_stalled(&mut self) -> bool {
-        !self.is_file
-            && !self.staged.is_empty()
-            && self.refusing_since.get_or_insert_with(Instant::now).elapsed() > DEAD_AFTER
+    /// Notes that it took none of the port's packets. Returns whether that has gone on so long that it should get no more.
+    #[cold]
+    pub(super) fn note_refusal(&mut self) -> bool {
+        let is_stalled = !self.is_file
+            && self.refusing_since.get_or_insert_with(Instant::now).elapsed() > DEAD_AFTER;
+        self.books.counts.is_stalled.store(is_stalled, Ordering::Relaxed);
+        is_stalled
+    }
+
+    pub(super) fn is_stalled(&self) -> bool {
+        self.books.counts.is_stalled.load(Ordering::Relaxed)
     }
 
     pub(super) fn reap(&mut self, caches: &mut Caches, port: &Ledger) -> bool {
@@ -224,11 +258,11 @@ impl MemberTx {
         }
         let mut queue = std::mem::replace(&mut self.queue, Box::new(Unplugged));
         self.books.record(port, |ledger| queue.close(ledger));
+        self.end_refusal();
     }
 
-    /// Counts all that will now never leave.
-    pub(super) fn close(&mut self, is_restarting: bool, port: &Ledger) {
-        self.unplug(is_restarting, port);
+    /// Counts what is still staged when its queue has gone for good.
+    pub(super) fn abandon(&mut self, port: &Ledger) {
         let staged = self.staged.drain().count();
         self.books.record(port, |ledger| ledger.dropped(DropReason::Stopped, staged));
         self.own_frames.drain().for_each(drop);

@@ -2,6 +2,7 @@
 
 mod counts;
 mod device;
+mod frames;
 mod hash;
 mod lacp;
 mod link;
@@ -14,6 +15,7 @@ mod receive;
 mod roles;
 mod selection;
 mod transmit;
+mod unsent;
 
 use std::path::Path;
 

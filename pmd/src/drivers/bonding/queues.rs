@@ -16,6 +16,7 @@ use super::options::{Mode, Options};
 use super::receive::{BondRx, MemberRx};
 use super::roles::{Members, SharedRoles};
 use super::transmit::BondTx;
+use super::unsent::Unsent;
 use crate::base::error::OrCannot;
 use crate::driver::{Handover, Ledger, Queues, Receive, Setup, Transmit};
 use crate::{Burst, Caches, Flags, Mbuf, Result, Sleeper};
@@ -61,7 +62,7 @@ impl BondQueues {
             Ok(Polled {
                 polls: Arc::clone(&queue.polls),
                 queue: Biased::new(queue),
-                seen: (0, (of_port.0 > 0).then(Instant::now)),
+                seen: (0, None),
             })
         };
         let tx = |nth| {
@@ -70,7 +71,7 @@ impl BondQueues {
                 MemberTx::new(member.sent.of_queue(nth), member.handover.clone(), is_file)
             };
             let outputs = members.iter_mut().map(output).collect();
-            Biased::new(BondTx::new(outputs, options, roles, setup.pool))
+            Biased::new(BondTx::new(nth, outputs, options, roles, setup.pool))
         };
         Ok(Self {
             rx: (0..of_port.0.max(is_lacp.into())).map(rx).collect::<Result<_>>()?,
@@ -87,6 +88,11 @@ impl BondQueues {
     /// The port's handles. They can be had once.
     pub(super) fn handles(&mut self) -> Queues {
         self.offloads = self.tx.first().map(|tx| tx.visit(|tx| tx.offloads())).unwrap_or_default();
+        for unsent in self.handover.take(|_: &Unsent| self.of_port.1 > 0) {
+            self.tx[unsent.queue % self.of_port.1].visit(|tx| tx.take_over(unsent));
+        }
+        // Starting the members may have taken long, and nobody could poll meanwhile.
+        self.rx[..self.of_port.0].iter_mut().for_each(|rx| rx.seen.1 = Some(Instant::now()));
         let rx = self.rx[..self.of_port.0].iter().filter_map(|Polled { queue, .. }| {
             let (is_patient, handover) = (queue.visit(|rx| rx.is_patient()), self.handover.clone());
             Some(Box::new(RxHandle { queue: queue.own()?.into(), is_patient, handover }) as _)
@@ -148,6 +154,11 @@ impl BondQueues {
         }
     }
 
+    /// Finds out whether these stalled `standbys` take frames again.
+    pub(super) fn probe(&self, standbys: Members, frame: &[u8]) {
+        self.tx.iter().for_each(|tx| tx.visit(|tx| tx.probe(standbys, frame)));
+    }
+
     /// Reads the queues that nobody polls. Returns how many frames found no room, and whether any are unread.
     pub(super) fn drain_unpolled(&mut self, now: Instant) -> (u64, bool) {
         let (mut missed, mut has_more) = (0, false);
@@ -164,9 +175,9 @@ impl BondQueues {
 
     /// Closes the members' queues that the port has not.
     pub(super) fn close(self) {
-        let (ledger, is_restarting) = (Ledger::default(), self.handover.is_restarting());
+        let ledger = Ledger::default();
         self.rx.iter().for_each(|rx| rx.queue.visit(|rx| rx.close(&self.handover, &ledger)));
-        self.tx.iter().for_each(|tx| tx.visit(|tx| tx.close(is_restarting, &ledger)));
+        self.tx.iter().for_each(|tx| tx.visit(|tx| tx.close(&self.handover, &ledger)));
         self.unused.into_iter().for_each(|(_, mut queue)| queue.close(&ledger));
     }
 }
@@ -257,6 +268,6 @@ impl Transmit for TxHandle {
     }
 
     fn close(&mut self, ledger: &Ledger) {
-        enter(self.queue.get_mut(), |tx| tx.close(self.handover.is_restarting(), ledger));
+        enter(self.queue.get_mut(), |tx| tx.close(&self.handover, ledger));
     }
 }

@@ -24,6 +24,16 @@ pub(super) fn follow_links(members: &mut [Locked<'_>], options: &Options, now: I
             let what = if has_carrier { "up" } else { "down" };
             logging::info!("the link of the member {} is {what}", member.plan.name);
         }
+        let is_stalled = has_carrier && member.sent.is_any_stalled();
+        match (std::mem::replace(&mut member.is_stalled, is_stalled), is_stalled) {
+            (false, true) => {
+                logging::warn!("the member {} has a link, but takes no packets", member.plan.name);
+            }
+            (true, false) if has_carrier => {
+                logging::info!("the member {} takes packets again", member.plan.name);
+            }
+            _ => {}
+        }
     }
     // A link that may flap is better than none.
     if !members.iter().any(|member| member.link.is_usable) {
@@ -57,7 +67,9 @@ pub(super) fn run_lacp(
         }
         lacp.run_timer(may_have_lost, now);
     }
-    let mut ports: Vec<_> = members.iter_mut().map(|it| (it.speed, &mut it.lacp)).collect();
+    let (leaving, staying): (Vec<_>, Vec<_>) = members.iter_mut().partition(|it| it.is_leaving);
+    leaving.into_iter().for_each(|member| member.lacp.set_selected(false));
+    let mut ports: Vec<_> = staying.into_iter().map(|it| (it.speed, &mut it.lacp)).collect();
     lacp::select(&mut ports, options.agg_mode);
     for (position, member) in members.iter_mut().enumerate() {
         let source = member.own_mac;
@@ -76,16 +88,20 @@ pub(super) fn roles(members: &mut [Locked<'_>], options: &Options, old: Roles) -
         Mode::ActiveBackup => {
             let primary = options.primary.map_or(0, |position| 1 << position);
             let last = those(|member| member.was_active);
-            let choices = [primary, old.distributing, last, usable].map(|set| set & usable);
-            let active = choices.into_iter().find(|&set| set != 0).map_or(0, first_of);
+            let choose = |among: Members| {
+                [primary, old.distributing, last, usable].map(|set| set & usable & among)
+            };
+            let choices = [!those(|member| member.is_stalled), usable].map(choose);
+            let active = choices.into_iter().flatten().find(|&set| set != 0).map_or(0, first_of);
             let roles =
                 Roles { ready: usable, distributing: active, collecting: active | draining };
             (roles, if active == 0 { last } else { active })
         }
         Mode::Lacp => {
             let distributing = those(|member| member.lacp.is_distributing());
-            // The partner may send as soon as it hears that a member is selected.
-            let collecting = those(|member| member.lacp.is_selected()) | draining;
+            // The partner may send as soon as it hears that a member is selected, and until it hears that it leaves.
+            let leaving = old.collecting & those(|member| member.is_leaving);
+            let collecting = those(|member| member.lacp.is_selected()) | draining | leaving;
             (Roles { ready: distributing, distributing, collecting }, 0)
         }
         _ => (Roles { ready: usable, distributing: usable, collecting: Members::MAX }, 0),
@@ -104,6 +120,7 @@ pub(super) fn state_of(
     let (link, lacp) = (&member.link, &member.lacp);
     match options.mode {
         _ if member.failure.is_some() => MemberState::Failed,
+        _ if member.is_stalled => MemberState::Stalled,
         _ if is_in(roles.distributing) => MemberState::Active,
         _ if !link.has_carrier => MemberState::Down,
         _ if !link.is_usable => MemberState::Returning,

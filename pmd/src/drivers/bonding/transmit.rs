@@ -9,10 +9,11 @@ use pollmode_mbuf::Dealer;
 
 use super::counts::Deferred;
 use super::hash::{Buckets, hash};
-use super::member_tx::MemberTx;
+use super::member_tx::{MemberTx, STAGED};
 use super::options::{Mode, Options, Policy};
-use super::roles::{Members, SharedRoles, each};
-use crate::driver::{Ledger, Transmit};
+use super::roles::{Members, SharedRoles, each, set_of};
+use super::unsent::Unsent;
+use crate::driver::{Handover, Ledger, Predecessor, Transmit};
 use crate::limits::MAX_MEMBERS;
 use crate::{Burst, Caches, Flags, Mbuf, Pool};
 
@@ -38,10 +39,14 @@ pub(super) struct BondTx {
     /// For copies.
     pool: Pool,
     deferred: Deferred,
+    /// What the last bond left. It goes before any new packet.
+    unsent: Unsent,
+    has_unsent: bool,
 }
 
 impl BondTx {
     pub(super) fn new(
+        queue: usize,
         outputs: Vec<MemberTx>,
         options: &Options,
         roles: &Arc<SharedRoles>,
@@ -60,7 +65,28 @@ impl BondTx {
             in_flight: 0,
             pool: pool.clone(),
             deferred: Deferred::default(),
+            unsent: Unsent { queue, bursts: Vec::new() },
+            has_unsent: false,
         }
+    }
+
+    pub(super) fn take_over(&mut self, mut unsent: Unsent) {
+        unsent.keep_sendable(self.offloads(), &self.deferred.ledger());
+        self.unsent.bursts.append(&mut unsent.bursts);
+        self.has_unsent = true;
+    }
+
+    /// Returns whether all have been taken.
+    #[cold]
+    fn send_unsent(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
+        let mut bursts = std::mem::take(&mut self.unsent.bursts);
+        self.has_unsent = false;
+        self.has_unsent = !bursts.iter_mut().filter(|burst| !burst.is_empty()).all(|burst| {
+            self.transmit(burst, caches, ledger);
+            burst.is_empty()
+        });
+        self.unsent.bursts = bursts;
+        !self.has_unsent
     }
 
     pub(super) fn insert(&mut self, member: usize, queue: Box<dyn Transmit>) {
@@ -101,9 +127,20 @@ impl BondTx {
         busy
     }
 
+    /// Offers `frame` to those of the `standbys` that have stalled, which no packet would show to work again.
+    pub(super) fn probe(&mut self, standbys: Members, frame: &[u8]) {
+        let stalled = standbys & set_of(self.outputs.iter().map(MemberTx::is_stalled));
+        let unprobed = each(stalled).filter(|&member| !self.outputs[member].has_waiting());
+        let frames: Vec<_> = unprobed.map(|member| (member, frame.to_vec())).collect();
+        self.send_own(&frames, stalled);
+    }
+
     #[inline]
     pub(super) fn transmit(&mut self, burst: &mut Burst, caches: &mut Caches, ledger: &Ledger) {
         self.deferred.report(ledger);
+        if self.has_unsent && !self.send_unsent(caches, ledger) {
+            return;
+        }
         if self.stalled != 0 && Instant::now() >= self.retry_at {
             self.stalled = 0;
         }
@@ -157,6 +194,9 @@ impl BondTx {
             let offered = burst.len();
             self.outputs[member].send(burst, caches, ledger);
             if !burst.is_empty() {
+                if burst.len() == offered && self.outputs[member].note_refusal() {
+                    self.stall(member);
+                }
                 self.check_link(member);
             }
             if self.stalled != 0 && self.options.mode == Mode::Broadcast {
@@ -236,7 +276,7 @@ impl BondTx {
         if output.has_waiting() {
             std::hint::cold_path();
             self.waiting |= bit;
-            if !has_taken && output.is_stalled() {
+            if !has_taken && !output.staged.is_empty() && output.note_refusal() {
                 self.stall(member);
             }
             self.check_link(member);
@@ -304,8 +344,15 @@ impl BondTx {
         if self.waiting != 0 {
             self.flush(caches, ledger);
         }
+        if self.has_unsent {
+            self.send_unsent(caches, ledger);
+        }
         self.reap_members(((1_u32 << self.outputs.len()) - 1) as Members, caches, ledger);
-        self.in_flight != 0 || self.outputs.iter().any(|output| !output.staged.is_empty())
+        self.in_flight != 0 || self.holds_packets()
+    }
+
+    fn holds_packets(&self) -> bool {
+        self.has_unsent || self.outputs.iter().any(|output| !output.staged.is_empty())
     }
 
     pub(super) fn awaits_peer(&mut self) -> bool {
@@ -313,7 +360,7 @@ impl BondTx {
     }
 
     pub(super) fn outlasts_sender(&self) -> bool {
-        self.outputs.iter().all(|output| output.staged.is_empty() && output.queue.outlasts_sender())
+        !self.holds_packets() && self.outputs.iter().all(|output| output.queue.outlasts_sender())
     }
 
     pub(super) fn spooled(&mut self) -> u64 {
@@ -340,9 +387,35 @@ impl BondTx {
         })
     }
 
-    pub(super) fn close(&mut self, is_restarting: bool, ledger: &Ledger) {
+    pub(super) fn close(&mut self, port: &Handover, ledger: &Ledger) {
         self.deferred.report(ledger);
-        self.outputs.iter_mut().for_each(|output| output.close(is_restarting, ledger));
+        self.outputs.iter_mut().for_each(|output| output.unplug(port.is_restarting(), ledger));
+        if port.is_restarting() && self.holds_packets() {
+            let mut bursts = self.unstage(ledger);
+            bursts.append(&mut self.unsent.bursts);
+            port.leave(Unsent { queue: self.unsent.queue, bursts });
+        }
+        self.has_unsent = false;
+        self.unsent.abandon(ledger);
+        self.outputs.iter_mut().for_each(|output| output.abandon(ledger));
+    }
+
+    /// Takes back the packets that no member has sent.
+    fn unstage(&mut self, ledger: &Ledger) -> Vec<Burst> {
+        let outputs = &mut self.outputs;
+        if self.options.mode != Mode::Broadcast {
+            let take = |it: &mut MemberTx| std::mem::replace(&mut it.staged, Burst::new(STAGED));
+            return outputs.iter_mut().map(take).collect();
+        }
+        // All are given the same packets, so the one that is furthest ahead has just those.
+        let given = if self.sending == 0 { self.waiting } else { self.sending };
+        let unsent = each(given).map(|member| outputs[member].staged.len()).min().unwrap_or(0);
+        let take = |output: &mut MemberTx| {
+            let last = output.unstage_broadcast(unsent);
+            output.give_up_broadcast(&mut Caches::default(), ledger);
+            last
+        };
+        outputs.iter_mut().map(take).collect()
     }
 }
 

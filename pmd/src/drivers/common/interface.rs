@@ -349,6 +349,10 @@ impl Interface {
 }
 
 impl Predecessor for Interface {
+    fn names_interface(&self) -> bool {
+        true
+    }
+
     /// It holds no frames, and undoes its changes as it is dropped.
     fn abandon(&mut self, _: &Ledger) {}
 }

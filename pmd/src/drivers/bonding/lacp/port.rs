@@ -183,7 +183,7 @@ impl Port {
         Some(Identity { port, port_priority: Be16::new(0), ..identity })
     }
 
-    pub(super) fn set_selected(&mut self, is_selected: bool) {
+    pub(crate) fn set_selected(&mut self, is_selected: bool) {
         self.is_selected = is_selected;
     }
 
@@ -193,6 +193,13 @@ impl Port {
 
     pub(crate) fn is_distributing(&self) -> bool {
         self.actor().state.contains(State::DISTRIBUTING)
+    }
+
+    /// Whether the partner has been invited to send to this member, or says that it does.
+    pub(crate) fn may_be_sent_to(&self) -> bool {
+        self.is_selected
+            || self.told.is_some_and(|it| it.state.contains(State::SYNCHRONIZATION))
+            || self.partner.is_some_and(|it| it.state.contains(State::DISTRIBUTING))
     }
 
     fn actor(&self) -> End {
@@ -226,9 +233,10 @@ impl Port {
 
     /// Forgets the partner. Returns the LACPDU that tells it so, if it may be sending to this member.
     pub(crate) fn leave(&mut self, source: MacAddr) -> Option<Vec<u8>> {
-        let was_selected = std::mem::take(&mut self.is_selected);
+        let must_tell = self.may_be_sent_to();
+        self.is_selected = false;
         let frame = pdu::lacpdu(source, &self.actor(), &self.partner.unwrap_or_default());
         *self = Self::new(self.identity.port.get());
-        was_selected.then_some(frame)
+        must_tell.then_some(frame)
     }
 }

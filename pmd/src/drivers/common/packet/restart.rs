@@ -62,6 +62,10 @@ impl Listener {
 }
 
 impl Predecessor for Listener {
+    fn names_interface(&self) -> bool {
+        true
+    }
+
     fn abandon(&mut self, ledger: &Ledger) {
         self.receiver.close(ledger);
         let missed = self.receiver.socket.take_statistics().map_or(0, |counts| counts.missed);
