@@ -15,7 +15,9 @@ pub fn check(listing: &str, section: &str, entries: impl IntoIterator<Item = Str
     let found: BTreeSet<_> = entries.into_iter().map(|entry| format!("{prefix}{entry}")).collect();
     let mut listed: BTreeSet<_> =
         fs::read_to_string(&path).unwrap().lines().map(String::from).collect();
-    let removed = removed_names(include_str!("../../../CHANGELOG.md"));
+    let changelog = concat!(env!("CARGO_MANIFEST_DIR"), "/../../CHANGELOG.md");
+    let changelog = fs::read_to_string(changelog).unwrap();
+    let removed = removed_names(&changelog);
     let is_removed = |line: &str| removed.iter().any(|name| names(line, name));
     listed.retain(|line| !line.starts_with(&prefix) || found.contains(line) || !is_removed(line));
     if std::env::var_os("POLLMODE_RECORD").is_some() {
