@@ -89,6 +89,8 @@ fn dedicated(variables: &[(&str, &str)]) -> Requirement {
     }
     let mut launcher = launcher("")?;
     launcher.envs(variables.iter().map(|(name, value)| (format!("POLLMODE_GUEST_{name}"), value)));
+    // A test that never ends would take its captured output with it.
+    launcher.env("RUST_TEST_NOCAPTURE", "1");
     host::run_again_under(launcher);
     Err(Unmet::PassedElsewhere)
 }

@@ -115,15 +115,21 @@ pub fn under_valgrind(options: &str) -> Requirement {
 const GUEST_ENDED: i32 = 125;
 /// QEMU 10.0 can fail this assertion of its own when one CPU maps or unmaps a device's registers while another runs.
 const QEMU_RACE: &str = "iotlb_to_section: Assertion";
+/// What `ci/guest/run` says when nothing at all runs in the guest. A test that hangs does not cause this.
+const GUEST_STOPPED: &str = "the guest has stopped";
 
 /// Has `launcher` run this test in a process of its own, where it must pass. Returns its standard error.
 pub(crate) fn run_again_under(mut launcher: Command) -> String {
     launcher.arg(env::current_exe().unwrap()).args(["--exact", &test_name()]).env(ALONE, "1");
     let mut output = launcher.output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
     if output.status.code() == Some(GUEST_ENDED)
-        && String::from_utf8_lossy(&output.stderr).contains(QEMU_RACE)
+        && [QEMU_RACE, GUEST_STOPPED].iter().any(|sign| stderr.contains(sign))
     {
-        print_uncaptured(&format!("{}: QEMU aborted, so it runs once more\n", test_name()));
+        print_uncaptured(&format!(
+            "{}: its guest failed, so it runs once more:\n{stderr}",
+            test_name()
+        ));
         output = launcher.output().unwrap();
     }
     let (stdout, stderr) =
