@@ -59,7 +59,15 @@ impl Handover {
     /// Ends the restart, and counts in `rx` and `tx` what no queue has taken over.
     pub(crate) fn end(&self, rx: &Ledger, tx: &Ledger) {
         self.end_side(false, rx);
-        self.end_side(true, tx);
+        self.end_transmit(tx);
+    }
+
+    pub(crate) fn end_transmit(&self, ledger: &Ledger) {
+        self.end_side(true, ledger);
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     fn end_side(&self, is_transmit: bool, ledger: &Ledger) {

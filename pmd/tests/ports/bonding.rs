@@ -221,6 +221,12 @@ fn of_rings(arguments: &str) -> String {
     format!("net_bonding0,{arguments},member={},member={} {far}", near[0], near[1])
 }
 
+fn restart_rings(bond: &mut TestPort, arguments: &str) {
+    let mut config = bond.runtime.config();
+    config.ports[0].0 = of_rings(arguments).split(' ').next().unwrap().parse().unwrap();
+    bond.runtime.reconfigure(config).unwrap();
+}
+
 fn read_serials(queue: &mut RxQueue, caches: &mut Caches) -> Vec<u32> {
     let mut burst = Burst::new(32);
     queue.receive(&mut burst, caches);
@@ -260,10 +266,7 @@ fn what_waits_for_full_members_outlasts_a_restart_of_the_bond() {
         let sent = (0..100_000).find(|&nth| !bond.offer(0, &frames::numbered(nth, 60))).unwrap();
         assert!(bond.port.stats().tx.packets < sent.into(), "{mode}: nothing waits");
         for delay in [1, 2] {
-            let (mut config, devices) =
-                (bond.runtime.config(), of_rings(&format!("mode={mode},up_delay={delay}")));
-            config.ports[0].0 = devices.split(' ').next().unwrap().parse().unwrap();
-            bond.runtime.reconfigure(config).unwrap();
+            restart_rings(&mut bond, &format!("mode={mode},up_delay={delay}"));
         }
         let mut heard = Vec::new();
         eventually(&format!("all have come in {mode}"), || {
@@ -274,6 +277,48 @@ fn what_waits_for_full_members_outlasts_a_restart_of_the_bond() {
         assert!(heard.into_iter().eq((0..sent).flat_map(|nth| vec![nth; copies])), "{mode}");
         let counts = bond.port.stats().tx;
         assert_eq!((counts.packets, counts.total_dropped()), (sent.into(), 0), "{mode}");
+    }
+}
+
+#[test]
+fn a_member_that_lags_in_a_broadcast_gets_every_packet_across_restarts() {
+    for slow in [0, 1] {
+        let mut bond = TestPort::new(&of_rings("mode=broadcast"));
+        let mut far = [1, 2].map(|port| bond.runtime.ports()[port].rx_queue(0).unwrap());
+        let mut heard = [Vec::new(), Vec::new()];
+        let is_refused = |&nth: &u32| {
+            heard[1 - slow].extend(read_serials(&mut far[1 - slow], &mut bond.caches));
+            !bond.offer(0, &frames::numbered(nth, 60))
+        };
+        let sent = (0..100_000).find(is_refused).unwrap();
+        for delay in [1, 2] {
+            restart_rings(&mut bond, &format!("mode=broadcast,up_delay={delay}"));
+        }
+        eventually("all have come", || {
+            let is_busy = bond.tx[0].reap(&mut bond.caches);
+            let read = far.each_mut().map(|far| read_serials(far, &mut bond.caches));
+            heard.iter_mut().zip(&read).for_each(|(heard, read)| heard.extend(read));
+            !is_busy && read.concat().is_empty()
+        });
+        assert!(heard.iter().all(|heard| heard.iter().copied().eq(0..sent)), "{slow} lags");
+        let counts = bond.port.stats().tx;
+        assert_eq!((counts.packets, counts.bytes), (sent.into(), u64::from(sent) * 60));
+    }
+}
+
+#[test]
+fn a_primary_that_refuses_its_announcement_is_left_again() {
+    let mut bond = TestPort::new(&of_rings("primary=net_ring_aCREATE"));
+    let mut far = bond.runtime.ports()[2].rx_queue(0).unwrap();
+    for delay in [1, 2] {
+        let mut has_come = false;
+        eventually("the backup sends", || {
+            (0..32).for_each(|_| _ = bond.offer(0, &frames::numbered(delay, 60)));
+            has_come |= read_serials(&mut far, &mut bond.caches).contains(&delay);
+            has_come && bond.port.bond().unwrap().members[0].state == Stalled
+        });
+        // The restart forgets the stall, so the full primary takes over.
+        restart_rings(&mut bond, &format!("primary=net_ring_aCREATE,up_delay={delay}"));
     }
 }
 

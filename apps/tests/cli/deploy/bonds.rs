@@ -179,3 +179,60 @@ fn a_reload_moves_an_interface_into_a_bond_and_out_again() {
     }
     running.terminate();
 }
+
+#[test]
+fn a_move_between_a_bond_and_another_port_takes_two_reloads() {
+    require!(isolate());
+    ["a", "b"].into_iter().for_each(|name| veth(name, &format!("far-{name}")));
+    for driver in ["af_packet", "pcap"] {
+        let folder = Folder::new();
+        let text = |members: &[&str], plain: &[&str]| {
+            let table =
+                |name| format!("ports.{name} = {{ driver = '{driver}', iface = '{name}' }}\n");
+            let tables: String = members.iter().chain(plain).map(table).collect();
+            let bond = format!("ports.bond = {{ driver = 'bonding', member = {members:?} }}\n");
+            let (bond, name) =
+                if members.is_empty() { ("", None) } else { (&*bond, Some(&"bond")) };
+            let from: Vec<_> = plain.iter().chain(name).collect();
+            format!("{tables}{bond}forward = [{{ from = {from:?}, mode = 'rxonly' }}]")
+        };
+        let running = folder.deploy(&text(&["a", "b"], &[]));
+        for next in [text(&["a"], &["b"]), text(&[], &["a", "b"])] {
+            folder.reload(&next).failed(2, &["from port `bond` to port `b`", "in the next"]);
+        }
+        for next in [text(&["a"], &[]), text(&["a"], &["b"])] {
+            folder.reload(&next).printed(&[]);
+        }
+        folder.reload(&text(&["a", "b"], &[])).failed(2, &["from port `b` to port `bond`"]);
+        running.terminate();
+    }
+}
+
+#[test]
+fn frames_are_counted_when_a_reload_fails_after_one_member_has_started() {
+    require!(isolate());
+    ["a", "b"].into_iter().for_each(|name| veth(name, &format!("far-{name}")));
+    let _owner = TestPort::new("net_af_xdp,iface=b");
+    let (mut far, folder) = (TestPort::new("net_af_packet,iface=far-a"), Folder::new());
+    let text = |members: &[&str]| {
+        let table = |name| format!("ports.{name} = {{ driver = 'af_xdp', iface = '{name}' }}\n");
+        format!(
+            "{}ports.bond = {{ driver = 'bonding', member = {members:?} }}
+             forward = [{{ from = 'bond', mode = 'rxonly' }}]",
+            members.iter().map(table).collect::<String>()
+        )
+    };
+    let running = folder.deploy(&text(&["a"]));
+    folder.write("main.toml", text(&["a", "b"]));
+    let (mut reload, mut sent) = (folder.pollmode("reload"), 0);
+    eventually("the reload has ended", || {
+        far.send(0, &[numbered(sent, 60)]);
+        sent += 1;
+        reload.has_ended()
+    });
+    reload.wait().failed(1, &["somebody else's XDP program"]);
+    eventually("all are counted", || {
+        folder.count("/ports/0/rx/packets") + folder.count("/ports/0/rx/dropped") == u64::from(sent)
+    });
+    running.terminate();
+}

@@ -216,3 +216,31 @@ fn live_traffic_that_keeps_a_files_output_full_does_not_keep_the_run_going() {
     let written = capture::decode(&file).into_iter().map(|(_, frame)| frame);
     assert!(written.filter(|frame| frame.len() == 100).eq(frames));
 }
+
+#[test]
+fn a_reload_keeps_what_waits_for_one_member_of_a_broadcast() {
+    let frames = sequence(20_000, 200);
+    for members in [["slow", "fast"], ["fast", "slow"]] {
+        let (folder, pipe) = with_pipe(&frames);
+        let file = |delay| {
+            format!(
+                "{PORTS}ports.bond = {{ driver = 'bonding', member = {members:?}, mode = 'broadcast', up_delay = {delay} }}
+                 forward = [{{ from = 'file', to = 'bond' }}]"
+            )
+        };
+        let running = folder.deploy(&file(0));
+        let sent_by = |name| {
+            let nth = members.iter().position(|&member| member == name).unwrap();
+            folder.count(&format!("/ports/1/members/{nth}/tx_packets"))
+        };
+        for delay in [1, 2] {
+            eventually("one lags", || sent_by("fast") > sent_by("slow"));
+            folder.reload(&file(delay)).printed(&["has restarted"]);
+        }
+        let reader = std::thread::spawn(|| read_all(pipe));
+        eventually("both have all", || members.map(sent_by) == [20_000; 2]);
+        assert_eq!(folder.count("/ports/1/tx/packets"), 20_000, "{members:?}");
+        running.terminate();
+        assert!(reader.join().unwrap() == frames && folder.frames("fast.pcap") == frames);
+    }
+}

@@ -34,6 +34,7 @@ impl<'a> Change<'a> {
     ) -> Result<Self> {
         let old_indexes = pairing::old_indexes(old, next);
         pairing::check_files(old, next, &old_indexes)?;
+        pairing::check_moves(old, next, &old_indexes)?;
         let before = old_ports.iter().map(|port| (port.pool(), port.history().starts)).collect();
         Ok(Self {
             old,

@@ -34,19 +34,59 @@ pub(super) fn old_indexes(old: &Outline, next: &Outline) -> Vec<Option<usize>> {
     old_indexes
 }
 
-/// A bond stands for each of its members.
 fn is_same_device(one: &PortPlan, other: &PortPlan) -> bool {
-    fn devices(port: &PortPlan) -> impl Iterator<Item = (&dyn Driver, &Args)> {
-        let members = port.args.members.iter().map(|member| (&*member.driver, &member.args));
-        members.chain([(&*port.driver, &port.args)])
-    }
     let is_shared = |member| other.args.members.iter().any(|its| its.is_device_of(member));
-    one.args.members.iter().any(is_shared)
-        || devices(one).any(|(driver, args)| {
-            devices(other).any(|(its, its_args)| {
-                its.name() == driver.name() && args.names_device_of(its_args, driver)
-            })
-        })
+    one.args.members.iter().any(is_shared) || devices(one).any(|device| has_device(other, device))
+}
+
+/// A bond stands for each of its members.
+fn devices(port: &PortPlan) -> impl Iterator<Item = (&dyn Driver, &Args)> {
+    let members = port.args.members.iter().map(|member| (&*member.driver, &member.args));
+    members.chain(port.args.members.is_empty().then_some((&*port.driver, &port.args)))
+}
+
+fn has_device(port: &PortPlan, (driver, args): (&dyn Driver, &Args)) -> bool {
+    devices(port).any(|(its, its_args)| {
+        // No one argument names the interface of a `net_pcap`.
+        let is_same_interface = driver.follows_interface()
+            && !args.has_files()
+            && args
+                .given()
+                .map(|(arg, value)| (arg.name, value))
+                .eq(its_args.given().map(|(arg, value)| (arg.name, value)));
+        its.name() == driver.name() && (args.names_device_of(its_args, driver) || is_same_interface)
+    })
+}
+
+/// Refuses to move a device between a bond and a port that it is not paired with. Each port restarts alone, so
+/// nothing would receive or count the device's frames in between.
+pub(super) fn check_moves(
+    old: &Outline,
+    next: &Outline,
+    old_indexes: &[Option<usize>],
+) -> Result<()> {
+    let is_bond = |port: &PortPlan| !port.args.members.is_empty();
+    for (was, from) in old.plan.ports.iter().enumerate() {
+        let successor = old_indexes.iter().position(|&index| index == Some(was));
+        let stays = |device| successor.is_some_and(|is| has_device(&next.plan.ports[is], device));
+        for device in devices(from).filter(|&device| !stays(device)) {
+            let gains = |(to, earlier): (&PortPlan, &Option<usize>)| {
+                (is_bond(from) || is_bond(to))
+                    && has_device(to, device)
+                    && !earlier.is_some_and(|was| has_device(&old.plan.ports[was], device))
+            };
+            if let Some(is) = next.plan.ports.iter().zip(old_indexes).position(gains) {
+                let (from, to) = (&old.ports[was].name, &next.ports[is].name);
+                return refuse(
+                    printable(&format!(
+                        "a device cannot move from port `{from}` to port `{to}` without a gap"
+                    )),
+                    "remove it in one reload and add it in the next, or restart instead",
+                );
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Refuses to open a file or a pipe that is in use. That would truncate an output file, put a second header into

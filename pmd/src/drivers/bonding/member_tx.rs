@@ -10,7 +10,7 @@ use std::time::Instant;
 use pollmode_txq::{DEAD_AFTER, STAGED_BURST};
 
 use super::counts::QueueCounts;
-use crate::driver::{Handover, Ledger, Transmit};
+use crate::driver::{Handover, Ledger, Predecessor, Transmit};
 use crate::{Burst, Caches, Counts, DropReason, Mbuf};
 
 /// The most packets that wait for one member.
@@ -54,7 +54,39 @@ struct Books {
     ledger: Box<Ledger>,
 }
 
+/// What a bond that restarts leaves for one member's transmit queue.
+pub(super) struct Unfinished {
+    pub(super) queue: usize,
+    /// What the other members of a broadcast have sent.
+    copies: Burst,
+    /// They cover the copies, and what a device keeps over a restart, as a file's writer does.
+    books: Books,
+    handover: Handover,
+}
+
+impl Unfinished {
+    pub(super) fn is_for(&self, output: &MemberTx) -> bool {
+        self.handover.is_same(&output.handover)
+    }
+}
+
+impl Predecessor for Unfinished {
+    fn is_transmit(&self) -> bool {
+        true
+    }
+
+    fn abandon(&mut self, port: &Ledger) {
+        self.books.miss_copies(&self.copies);
+        self.copies.drain().for_each(drop);
+        self.books.record(port, |ledger| self.handover.end_transmit(ledger));
+    }
+}
+
 impl Books {
+    fn new(counts: Arc<QueueCounts>) -> Self {
+        Self { counts, pending: 0, added: 0, added_bytes: 0, ledger: Box::default() }
+    }
+
     /// Runs `call` with the ledger that the member is to record in.
     #[inline(always)]
     fn record<R>(&mut self, port: &Ledger, call: impl FnOnce(&Ledger) -> R) -> R {
@@ -104,6 +136,17 @@ impl Books {
         self.added_bytes -= (self.added_bytes * count).checked_div(self.added).unwrap_or(0);
         self.added -= count;
     }
+
+    fn forget_copies(&mut self, copies: &[Mbuf]) {
+        let bytes: usize = copies.iter().map(Mbuf::len).sum();
+        self.added = self.added.saturating_sub(copies.len() as u64);
+        self.added_bytes = self.added_bytes.saturating_sub(bytes as u64);
+    }
+
+    fn miss_copies(&mut self, copies: &[Mbuf]) {
+        self.forget_copies(copies);
+        self.counts.dropped.add(copies.len() as u64);
+    }
 }
 
 impl MemberTx {
@@ -112,7 +155,7 @@ impl MemberTx {
             queue: Box::new(Unplugged),
             staged: Burst::new(STAGED),
             own_frames: Burst::new(OWN_FRAMES),
-            books: Books { counts, pending: 0, added: 0, added_bytes: 0, ledger: Box::default() },
+            books: Books::new(counts),
             handover,
             refusing_since: None,
             is_file,
@@ -137,27 +180,58 @@ impl MemberTx {
         self.books.counts.dropped.add(count as u64);
     }
 
-    /// Takes out the last `count` packets that are staged for a broadcast, and returns those that are no copies.
-    pub(super) fn unstage_broadcast(&mut self, count: usize) -> Burst {
-        let (staged, mut last) = (self.staged.len(), Burst::new(STAGED));
-        let first = staged.saturating_sub(count);
-        let copies = staged.min(self.books.added as usize).saturating_sub(first);
+    /// How many of the first packets that are staged for a broadcast are copies.
+    pub(super) fn copies(&self) -> usize {
+        self.staged.len().min(self.books.added as usize)
+    }
+
+    /// Takes out the last `count` staged packets, and returns those that are not among the first `copies`.
+    pub(super) fn unstage(&mut self, count: usize, copies: usize) -> Burst {
+        let (first, mut last) =
+            (self.staged.len().saturating_sub(count), Burst::new(self.staged.len().max(1)));
+        self.books.forget_copies(&self.staged[first..copies.max(first)]);
         self.staged.filter_from(first, |packet| last.push(packet).err());
-        (0..copies).for_each(|_| drop(last.pop_front()));
-        self.books.forget_added(copies as u64);
+        (first..copies).for_each(|_| drop(last.pop_front()));
         self.note_staged(-(last.len().cast_signed()));
         last
     }
 
-    /// Frees what is staged for a dead member of a broadcast. The other members have sent the same.
+    /// Tells the port that the staged packets have left, on the other members of a broadcast. They stay as copies.
+    pub(super) fn count_staged_as_sent(&mut self, port: &Ledger) {
+        let originals = &self.staged[self.copies()..];
+        let (count, bytes) = (originals.len(), originals.iter().map(Mbuf::len).sum());
+        port.passed(count, bytes);
+        self.note_staged(-(count.cast_signed()));
+        self.note_copies(count, bytes);
+    }
+
+    /// Frees what is staged for a dead member of a broadcast.
     pub(super) fn give_up_broadcast(&mut self, caches: &mut Caches, port: &Ledger) {
-        let copies = self.staged.len().min(self.books.added as usize);
-        let originals = &self.staged[copies..];
-        port.passed(originals.len(), originals.iter().map(Mbuf::len).sum());
-        self.note_staged(-(originals.len().cast_signed()));
-        self.books.forget_added(copies as u64);
-        self.miss(self.staged.len());
+        self.count_staged_as_sent(port);
+        self.books.miss_copies(&self.staged);
         caches.free(&mut self.staged);
+    }
+
+    /// What the next bond must know, once this `queue` is closed and only copies are staged.
+    pub(super) fn suspend(&mut self, queue: usize) -> Option<Unfinished> {
+        let Books { counts, pending, added, added_bytes, .. } = &self.books;
+        let empty = (pending | added | added_bytes != 0).then(|| Books::new(Arc::clone(counts)))?;
+        Some(Unfinished {
+            queue,
+            copies: std::mem::replace(&mut self.staged, Burst::new(STAGED)),
+            books: std::mem::replace(&mut self.books, empty),
+            handover: self.handover.clone(),
+        })
+    }
+
+    pub(super) fn resume(&mut self, mut old: Unfinished, is_broadcast: bool) {
+        if is_broadcast {
+            self.staged.take_from(&mut old.copies, usize::MAX);
+        }
+        old.books.miss_copies(&old.copies);
+        self.books.pending = self.books.pending.wrapping_add(old.books.pending);
+        self.books.added += old.books.added;
+        self.books.added_bytes += old.books.added_bytes;
     }
 
     /// Queues one of the bond's own frames, in place of the oldest if need be.
@@ -228,7 +302,7 @@ impl MemberTx {
         has_taken
     }
 
-    /// Notes that it took none of the port's packets. Returns whether that has gone on so long that it should get no more.
+    /// Notes that it took nothing. Returns whether that has gone on so long that it should get no more.
     #[cold]
     pub(super) fn note_refusal(&mut self) -> bool {
         let is_stalled = !self.is_file

@@ -18,8 +18,8 @@ use super::roles::{Members, SharedRoles};
 use super::transmit::BondTx;
 use super::unsent::Unsent;
 use crate::base::error::OrCannot;
-use crate::driver::{Handover, Ledger, Queues, Receive, Setup, Transmit};
-use crate::{Burst, Caches, Flags, Mbuf, Result, Sleeper};
+use crate::driver::{Handover, Ledger, Predecessor, Queues, Receive, Setup, Transmit};
+use crate::{Burst, Caches, Counts, Flags, Mbuf, Result, Sleeper};
 
 /// The control thread reads a queue for LACPDUs once nobody has polled it for this long.
 const UNPOLLED_AFTER: Duration = Duration::from_millis(250);
@@ -90,6 +90,10 @@ impl BondQueues {
         self.offloads = self.tx.first().map(|tx| tx.visit(|tx| tx.offloads())).unwrap_or_default();
         for unsent in self.handover.take(|_: &Unsent| self.of_port.1 > 0) {
             self.tx[unsent.queue % self.of_port.1].visit(|tx| tx.take_over(unsent));
+        }
+        let count = self.tx.len();
+        for (nth, tx) in self.tx.iter().enumerate() {
+            tx.visit(|tx| tx.resume_members(&self.handover, |queue| queue % count == nth));
         }
         // Starting the members may have taken long, and nobody could poll meanwhile.
         self.rx[..self.of_port.0].iter_mut().for_each(|rx| rx.seen.1 = Some(Instant::now()));
@@ -173,12 +177,27 @@ impl BondQueues {
         (missed, has_more)
     }
 
-    /// Closes the members' queues that the port has not.
+    /// Closes the members' queues that the port has not, which after a failed start is all of them.
     pub(super) fn close(self) {
-        let ledger = Ledger::default();
-        self.rx.iter().for_each(|rx| rx.queue.visit(|rx| rx.close(&self.handover, &ledger)));
+        let (ledger, lost) = (Ledger::default(), Ledger::default());
+        for (nth, rx) in self.rx.iter().enumerate() {
+            let ledger = if nth < self.of_port.0 { &lost } else { &ledger };
+            rx.queue.visit(|rx| rx.close(&self.handover, ledger));
+        }
+        if lost.total_dropped() > 0 {
+            self.handover.leave(Lost(lost.counts()));
+        }
         self.tx.iter().for_each(|tx| tx.visit(|tx| tx.close(&self.handover, &ledger)));
         self.unused.into_iter().for_each(|(_, mut queue)| queue.close(&ledger));
+    }
+}
+
+/// The frames that members had received for a bond that then failed to start.
+struct Lost(Counts);
+
+impl Predecessor for Lost {
+    fn abandon(&mut self, ledger: &Ledger) {
+        self.0.drops().for_each(|(reason, count)| ledger.dropped(reason, count as usize));
     }
 }
 

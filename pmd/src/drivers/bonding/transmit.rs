@@ -9,7 +9,7 @@ use pollmode_mbuf::Dealer;
 
 use super::counts::Deferred;
 use super::hash::{Buckets, hash};
-use super::member_tx::{MemberTx, STAGED};
+use super::member_tx::{MemberTx, Unfinished};
 use super::options::{Mode, Options, Policy};
 use super::roles::{Members, SharedRoles, each, set_of};
 use super::unsent::Unsent;
@@ -76,10 +76,21 @@ impl BondTx {
         self.has_unsent = true;
     }
 
+    /// Gives each member what the last bond left for it alone, if that was on a queue that `is_ours`.
+    pub(super) fn resume_members(&mut self, port: &Handover, is_ours: impl Fn(usize) -> bool) {
+        for (member, output) in self.outputs.iter_mut().enumerate() {
+            for old in port.take(|old: &Unfinished| is_ours(old.queue) && old.is_for(output)) {
+                output.resume(old, self.options.mode == Mode::Broadcast);
+            }
+            self.waiting |= Members::from(output.has_waiting()) << member;
+        }
+    }
+
     /// Returns whether all have been taken.
     #[cold]
     fn send_unsent(&mut self, caches: &mut Caches, ledger: &Ledger) -> bool {
         let mut bursts = std::mem::take(&mut self.unsent.bursts);
+        // Otherwise `transmit` would call this again.
         self.has_unsent = false;
         self.has_unsent = !bursts.iter_mut().filter(|burst| !burst.is_empty()).all(|burst| {
             self.transmit(burst, caches, ledger);
@@ -276,7 +287,7 @@ impl BondTx {
         if output.has_waiting() {
             std::hint::cold_path();
             self.waiting |= bit;
-            if !has_taken && !output.staged.is_empty() && output.note_refusal() {
+            if !has_taken && output.note_refusal() {
                 self.stall(member);
             }
             self.check_link(member);
@@ -390,29 +401,34 @@ impl BondTx {
     pub(super) fn close(&mut self, port: &Handover, ledger: &Ledger) {
         self.deferred.report(ledger);
         self.outputs.iter_mut().for_each(|output| output.unplug(port.is_restarting(), ledger));
-        if port.is_restarting() && self.holds_packets() {
-            let mut bursts = self.unstage(ledger);
-            bursts.append(&mut self.unsent.bursts);
-            port.leave(Unsent { queue: self.unsent.queue, bursts });
+        if port.is_restarting() {
+            let queue = self.unsent.queue;
+            if self.holds_packets() {
+                let mut bursts = self.unstage(ledger);
+                bursts.append(&mut self.unsent.bursts);
+                port.leave(Unsent { queue, bursts });
+            }
+            let unfinished = self.outputs.iter_mut().filter_map(|output| output.suspend(queue));
+            unfinished.for_each(|unfinished| port.leave(unfinished));
         }
         self.has_unsent = false;
         self.unsent.abandon(ledger);
         self.outputs.iter_mut().for_each(|output| output.abandon(ledger));
     }
 
-    /// Takes back the packets that no member has sent.
+    /// Takes back the packets that no member has sent. A broadcast's member that lags keeps the rest, as copies.
     fn unstage(&mut self, ledger: &Ledger) -> Vec<Burst> {
         let outputs = &mut self.outputs;
         if self.options.mode != Mode::Broadcast {
-            let take = |it: &mut MemberTx| std::mem::replace(&mut it.staged, Burst::new(STAGED));
-            return outputs.iter_mut().map(take).collect();
+            return outputs.iter_mut().map(|output| output.unstage(usize::MAX, 0)).collect();
         }
         // All are given the same packets, so the one that is furthest ahead has just those.
         let given = if self.sending == 0 { self.waiting } else { self.sending };
-        let unsent = each(given).map(|member| outputs[member].staged.len()).min().unwrap_or(0);
+        let ahead = each(given).map(|member| outputs[member].staged.len()).min().unwrap_or(0);
+        let unsent = ahead.min(outputs.iter().map(|it| it.staged.len() - it.copies()).sum());
         let take = |output: &mut MemberTx| {
-            let last = output.unstage_broadcast(unsent);
-            output.give_up_broadcast(&mut Caches::default(), ledger);
+            let last = output.unstage(unsent, output.copies());
+            output.count_staged_as_sent(ledger);
             last
         };
         outputs.iter_mut().map(take).collect()
