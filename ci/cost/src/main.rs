@@ -63,10 +63,13 @@ fn main() -> Result<()> {
     for _ in 0..PACKETS / BURST / bursts {
         for _ in 0..bursts {
             caches.of(&pool).alloc_burst(&mut burst, 64);
-            assert_eq!(
-                timed(&mut sending, || measured_send(&mut tx, &mut burst, &mut caches)),
-                BURST
-            );
+            assert_eq!(burst.len(), BURST, "the pool is too small");
+            // On a busy host a model may deliver frames well before it completes their sends.
+            while timed(&mut sending, || measured_send(&mut tx, &mut burst, &mut caches)) < BURST
+                && !burst.is_empty()
+            {
+                std::thread::sleep(SHORTEST_PAUSE);
+            }
         }
         let mut expected = bursts * BURST;
         while expected > 0 {
